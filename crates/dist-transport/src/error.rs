@@ -1,0 +1,95 @@
+//! The crate's one error.
+
+use std::io;
+use std::sync::Arc;
+use std::time::Duration;
+
+use crate::log::name_ranks;
+
+/// The result of a transport call.
+pub type Result<T, E = TransportError> = std::result::Result<T, E>;
+
+/// Why a transport call failed.
+///
+/// An error about an argument repeats the rank as the caller passed it. An error about a failure numbers ranks as
+/// the whole job does, also in a sub-group, because that is how launchers and logs name a process.
+#[derive(Debug, Clone, thiserror::Error)]
+#[non_exhaustive]
+#[allow(missing_docs, reason = "each variant's doc and message explain its fields")]
+pub enum TransportError {
+    /// A group must have from 1 to `max` ranks.
+    #[error("a group has from 1 to {max} ranks, not {world_size}")]
+    InvalidWorldSize { world_size: usize, max: usize },
+
+    /// The group has no such rank.
+    #[error("there is no rank {rank} in a group of {world_size}")]
+    InvalidRank { rank: usize, world_size: usize },
+
+    /// A rank made a sub-group that it is not part of.
+    #[error("rank {rank} is not one of the members of the sub-group that it tried to make")]
+    NotAMember { rank: usize },
+
+    /// A rank named itself as the other end of a message.
+    #[error("rank {rank} cannot send to or receive from itself")]
+    SelfSend { rank: usize },
+
+    /// The next message does not have the length of the buffer. It stays queued.
+    #[error("the message from rank {rank} has {actual} bytes, but the buffer has {expected}")]
+    SizeMismatch { rank: usize, expected: usize, actual: usize },
+
+    /// A variable or a field of the configuration has a value that cannot be used.
+    #[error("{name}: {reason}")]
+    InvalidSetting { name: String, reason: String },
+
+    /// The operating system refused something.
+    #[error("cannot {action}: {source}")]
+    Io { action: String, source: Arc<io::Error> },
+
+    /// No connection to a rank could be made.
+    #[error("no connection to rank {rank}: {reason}")]
+    NoConnection { rank: usize, reason: String },
+
+    /// A rank ended cleanly, or dropped the group, without making this call.
+    #[error("rank {rank} left without making this call")]
+    ChannelClosed { rank: usize },
+
+    /// A rank was killed, panicked, fell silent or sent bytes that make no sense.
+    #[error("rank {rank} was lost: {reason}")]
+    RankLost { rank: usize, reason: String },
+
+    /// A rank called `abort`.
+    #[error("rank {rank} aborted the job: {reason}")]
+    Aborted { rank: usize, reason: String },
+
+    /// A call ran out of time. `late` holds the ranks that held it up, and none that only waited for those.
+    #[error("{call} timed out after {waited:.1?}, waiting for {}", name_ranks(late))]
+    Timeout { call: String, waited: Duration, late: Vec<usize> },
+
+    /// Two ranks made different collective calls. `rank` is the one that fewer ranks agree with.
+    #[error("ranks disagree on call {number}: rank {rank} made {call}, but rank {other_rank} made {other_call}")]
+    CallMismatch { number: u64, rank: usize, call: String, other_rank: usize, other_call: String },
+}
+
+impl TransportError {
+    /// The rank at fault, if the error has one.
+    pub fn rank(&self) -> Option<usize> {
+        match self {
+            Self::InvalidWorldSize { .. } | Self::InvalidSetting { .. } | Self::Io { .. } => None,
+            Self::Timeout { late, .. } => late.first().copied(),
+            Self::InvalidRank { rank, .. }
+            | Self::NotAMember { rank }
+            | Self::SelfSend { rank }
+            | Self::SizeMismatch { rank, .. }
+            | Self::NoConnection { rank, .. }
+            | Self::ChannelClosed { rank }
+            | Self::RankLost { rank, .. }
+            | Self::Aborted { rank, .. }
+            | Self::CallMismatch { rank, .. } => Some(*rank),
+        }
+    }
+
+    /// Wraps an I/O error; `action` completes "cannot ...".
+    pub(crate) fn io(action: impl Into<String>, source: impl Into<io::Error>) -> Self {
+        Self::Io { action: action.into(), source: Arc::new(source.into()) }
+    }
+}

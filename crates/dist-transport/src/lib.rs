@@ -1,0 +1,7 @@
+//! Bytes between the ranks of a job.
+
+mod error;
+mod log;
+mod wire;
+
+pub use error::{Result, TransportError};

@@ -1,0 +1,27 @@
+//! Warnings that a user must see even if the program never set up `tracing`.
+
+use std::io::Write;
+
+/// Sends a warning to the `tracing` subscriber, or to standard error if there is none.
+pub(crate) fn warn(text: &str) {
+    if tracing::dispatcher::has_been_set() {
+        tracing::warn!(target: "dist", "{text}");
+    } else {
+        // One write, so that the lines of ranks that share a terminal do not mix.
+        let _ = std::io::stderr().write_all(format!("dist: {text}\n").as_bytes());
+    }
+}
+
+/// Writes sorted ranks as `rank 3`, or `rank 1, rank 4 and rank 5`; a long list ends with a count.
+pub(crate) fn name_ranks(ranks: &[usize]) -> String {
+    const SHOWN: usize = 16;
+    let mut names: Vec<String> = ranks.iter().take(SHOWN).map(|rank| format!("rank {rank}")).collect();
+    if ranks.len() > SHOWN {
+        names.push(format!("{} more", ranks.len() - SHOWN));
+    }
+    match names.split_last() {
+        None => "no rank".to_owned(),
+        Some((only, [])) => only.clone(),
+        Some((last, others)) => format!("{} and {last}", others.join(", ")),
+    }
+}
