@@ -1,0 +1,101 @@
+//! What a rank finds when it starts: its variables, and its share of the cores.
+
+use std::process::Command;
+
+use crate::error::{Context, Result};
+use crate::nodes::Place;
+use crate::options::Options;
+
+/// Thread pools that would otherwise take every core in every rank. candle falls back on the first, and MKL and
+/// OpenBLAS on the second.
+const THREAD_POOLS: [&str; 2] = ["RAYON_NUM_THREADS", "OMP_NUM_THREADS"];
+
+/// What stays the same from one attempt to the next.
+pub(crate) struct Environment {
+    variables: Vec<(&'static str, String)>,
+    first_rank: u32,
+    ranks: usize,
+    /// Empty unless ranks are bound.
+    cpus: Vec<usize>,
+}
+
+impl Environment {
+    pub(crate) fn new(options: &Options, place: &Place) -> Result<Self> {
+        let ranks = options.nproc_per_node as usize;
+        let mut variables = vec![
+            ("WORLD_SIZE", place.world_size.to_string()),
+            ("LOCAL_WORLD_SIZE", ranks.to_string()),
+            ("GROUP_RANK", options.node_rank.to_string()),
+            ("GROUP_WORLD_SIZE", options.nnodes.to_string()),
+            ("MASTER_ADDR", place.master_addr.clone()),
+            ("MASTER_PORT", place.master_port.to_string()),
+        ];
+        // Several nodes could share a fresh secret only by sending it in the clear.
+        if options.nnodes == 1 && !is_set("DIST_SECRET") {
+            variables.push(("DIST_SECRET", random_hex::<32>()?));
+        }
+        let threads = (std::thread::available_parallelism().map_or(1, usize::from) / ranks).max(1);
+        variables.extend(THREAD_POOLS.into_iter().filter(|name| !is_set(name)).map(|name| (name, threads.to_string())));
+        let cpus = if options.bind_cores { cpus_by_core()? } else { Vec::new() };
+        Ok(Self { variables, first_rank: place.first_rank, ranks, cpus })
+    }
+
+    pub(crate) fn rank(&self, local_rank: u32) -> u32 {
+        self.first_rank + local_rank
+    }
+
+    pub(crate) fn apply(&self, command: &mut Command, local_rank: u32) {
+        command.envs(self.variables.iter().cloned());
+        command.env("RANK", self.rank(local_rank).to_string()).env("LOCAL_RANK", local_rank.to_string());
+        // Left by an outer torchrun, it would send ranks to a store that is not on our port.
+        command.env_remove("TORCHELASTIC_USE_AGENT_STORE");
+    }
+
+    /// The CPUs to bind a rank to, or none.
+    pub(crate) fn cpus(&self, local_rank: u32) -> &[usize] {
+        share(&self.cpus, local_rank as usize, self.ranks)
+    }
+}
+
+/// Equal runs of `cpus`, since a job goes at the pace of its slowest rank. With too few, neighbours share one.
+fn share(cpus: &[usize], rank: usize, ranks: usize) -> &[usize] {
+    let each = cpus.len() / ranks;
+    let start = if each > 0 { rank * each } else { rank * cpus.len() / ranks };
+    cpus.get(start..start + each.max(1)).unwrap_or_default()
+}
+
+#[cfg(target_os = "linux")]
+fn cpus_by_core() -> Result<Vec<usize>> {
+    crate::linux::cpus_by_core().doing("list the cores for --bind-cores")
+}
+
+#[cfg(not(target_os = "linux"))]
+fn cpus_by_core() -> Result<Vec<usize>> {
+    Err(crate::error::Error::Setting("--bind-cores works only on Linux".to_owned()))
+}
+
+fn is_set(name: &str) -> bool {
+    std::env::var_os(name).is_some_and(|value| !value.is_empty())
+}
+
+pub(crate) fn random_hex<const BYTES: usize>() -> Result<String> {
+    let mut bytes = [0; BYTES];
+    getrandom::fill(&mut bytes).map_err(|error| std::io::Error::other(error.to_string())).doing("get random bytes")?;
+    Ok(bytes.iter().map(|byte| format!("{byte:02x}")).collect())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn shares(cpus: &[usize], ranks: usize) -> Vec<&[usize]> {
+        (0..ranks).map(|rank| share(cpus, rank, ranks)).collect()
+    }
+
+    #[test]
+    fn ranks_get_equal_runs_of_cores() {
+        assert_eq!(shares(&[0, 4, 1, 5, 2, 6, 3, 7], 3), [[0, 4], [1, 5], [2, 6]]);
+        assert_eq!(shares(&[2, 3], 4), [[2], [2], [3], [3]]);
+        assert_eq!(shares(&[], 2), [[0; 0]; 2]);
+    }
+}

@@ -1,0 +1,50 @@
+//! `distrun` starts the ranks of a job, watches them, and says why the job failed.
+//!
+//! ```sh
+//! distrun -n 4 PROGRAM ARGS...
+//! ```
+//!
+//! `distrun --help` lists the flags. A program that starts its own ranks calls [`run`].
+
+mod attempt;
+mod environment;
+mod error;
+mod event;
+mod job;
+#[cfg(target_os = "linux")]
+mod linux;
+mod nodes;
+mod options;
+mod output;
+mod rank;
+mod unix;
+mod verdict;
+
+use std::ffi::OsString;
+use std::process::ExitCode;
+
+use options::Options;
+
+/// Runs a job as `distrun ARGS...` does, and gives the status to exit with.
+///
+/// This takes over the process's signals and waits for all of its children, so call it once, as the last thing that
+/// `main` does.
+///
+/// ```
+/// use std::process::ExitCode;
+///
+/// assert_eq!(dist_launch::run(["-n", "2", "sh", "-c", "test $WORLD_SIZE = 2"]), ExitCode::SUCCESS);
+/// ```
+pub fn run(args: impl IntoIterator<Item = impl Into<OsString>>) -> ExitCode {
+    let options = match Options::from_args(args.into_iter().map(Into::into)) {
+        Ok(options) => options,
+        Err(usage) => {
+            let _ = usage.print();
+            return ExitCode::from(usage.exit_code() as u8);
+        }
+    };
+    ExitCode::from(job::run(&options).unwrap_or_else(|error| {
+        output::say(&error);
+        error.status()
+    }))
+}

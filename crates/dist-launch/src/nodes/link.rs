@@ -1,0 +1,161 @@
+//! The connection between two launchers: a JSON message a line, and empty lines as heartbeats.
+
+use std::fmt::Display;
+use std::io::{self, BufRead, BufReader, Read, Write};
+use std::net::{Shutdown, TcpStream};
+use std::sync::Arc;
+use std::sync::mpsc::SyncSender;
+use std::time::Duration;
+
+use parking_lot::Mutex;
+use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
+
+use crate::error::{Context, Result};
+use crate::event::{self, Event};
+use crate::verdict::{Alarm, Ending, Verdict};
+
+/// Far above the longest message, which holds one rank's last lines and its report.
+const MAX_MESSAGE: u64 = 1 << 20;
+const HEARTBEAT: Duration = Duration::from_millis(250);
+
+#[derive(Debug, Serialize, Deserialize)]
+pub(crate) enum Message {
+    /// From node 0, once all nodes have come.
+    Start {
+        first_rank: u32,
+        world_size: u32,
+        run_id: String,
+    },
+    Alarm(Alarm),
+    /// To node 0, for each rank, once all of a node's ranks have ended.
+    Ended(Ending),
+    /// From node 0, once all ranks have ended.
+    Verdict {
+        verdict: Verdict,
+        next_run_id: Option<String>,
+    },
+    /// The job cannot go on.
+    Quit {
+        reason: String,
+    },
+}
+
+impl Message {
+    pub(crate) fn quit(node: u32, error: impl Display) -> Self {
+        Self::Quit { reason: format!("node {node} gave up: {error}") }
+    }
+}
+
+pub(super) struct Link(Arc<Mutex<TcpStream>>);
+
+impl Link {
+    /// Turns what `node` sends, and its loss after `patience` of silence, into events.
+    pub(super) fn open(stream: TcpStream, node: u32, patience: Duration, events: SyncSender<Event>) -> Result<Self> {
+        let reader = set_timeouts(&stream, patience).and_then(|()| stream.try_clone()).doing("set up a connection")?;
+        event::spawn(move || {
+            let mut reader = BufReader::new(reader);
+            let error = loop {
+                match read(&mut reader) {
+                    Ok(message) => drop(events.send(Event::Message { node, message })),
+                    Err(error) => break error,
+                }
+            };
+            let _ = events.send(Event::NodeLost { node, reason: explain(&error, patience) });
+        })?;
+        let writer = Arc::new(Mutex::new(stream));
+        let heart = Arc::downgrade(&writer);
+        event::spawn(move || {
+            while heart.upgrade().is_some_and(|writer| writer.lock().write_all(b"\n").is_ok()) {
+                std::thread::sleep(HEARTBEAT);
+            }
+        })?;
+        Ok(Self(writer))
+    }
+
+    pub(super) fn send(&self, message: &Message) {
+        let stream = self.0.lock();
+        if write(&*stream, message).is_err() {
+            // The reading thread then reports the loss.
+            let _ = stream.shutdown(Shutdown::Both);
+        }
+    }
+}
+
+pub(super) fn set_timeouts(stream: &TcpStream, patience: Duration) -> io::Result<()> {
+    stream.set_nonblocking(false)?;
+    stream.set_nodelay(true)?;
+    stream.set_read_timeout(Some(patience))?;
+    stream.set_write_timeout(Some(patience))
+}
+
+pub(super) fn write(mut stream: impl Write, message: &impl Serialize) -> io::Result<()> {
+    let mut line = serde_json::to_vec(message)?;
+    line.push(b'\n');
+    stream.write_all(&line)
+}
+
+pub(super) fn read<T: DeserializeOwned>(reader: &mut impl BufRead) -> io::Result<T> {
+    loop {
+        let mut line = Vec::new();
+        match reader.take(MAX_MESSAGE).read_until(b'\n', &mut line)? {
+            0 => return Err(io::ErrorKind::UnexpectedEof.into()),
+            _ if line == b"\n" => {}
+            _ => return Ok(serde_json::from_slice(&line)?),
+        }
+    }
+}
+
+pub(super) fn explain(error: &io::Error, patience: Duration) -> String {
+    match error.kind() {
+        io::ErrorKind::UnexpectedEof | io::ErrorKind::ConnectionReset => "its connection closed".to_owned(),
+        io::ErrorKind::WouldBlock | io::ErrorKind::TimedOut => format!("it was silent for {patience:?}"),
+        _ => error.to_string(),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+    use proptest::test_runner::RngSeed;
+
+    use super::*;
+    use crate::verdict::{Accusation, Exit, judge};
+
+    fn sample() -> Vec<u8> {
+        let accusation = Accusation::parse(b"1\tlost");
+        let last_lines = vec!["a line".to_owned()];
+        let ending = Ending { rank: 3, exit: Some(Exit::Signal(11)), accusation, last_lines, ..Ending::default() };
+        let mut bytes = b"\n\n".to_vec();
+        write(&mut bytes, &Message::Ended(ending)).unwrap();
+        bytes
+    }
+
+    #[test]
+    fn heartbeats_are_skipped_and_a_cut_message_is_an_error() {
+        let bytes = sample();
+        assert!(matches!(read(&mut &bytes[..]), Ok(Message::Ended(Ending { rank: 3, .. }))));
+        for cut in 0..bytes.len() - 1 {
+            assert!(read::<Message>(&mut &bytes[..cut]).is_err(), "cut at {cut}");
+        }
+    }
+
+    #[test]
+    fn a_line_without_end_is_refused() {
+        assert!(read::<Message>(&mut BufReader::new(io::repeat(b' '))).is_err());
+    }
+
+    proptest! {
+        #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), cases: 2000, ..ProptestConfig::default() })]
+
+        #[test]
+        fn a_garbled_message_is_refused_or_harmless(at in 0..sample().len(), byte: u8) {
+            let mut bytes = sample();
+            bytes[at] = byte;
+            if let Ok(Message::Ended(ending)) = read(&mut &bytes[..]) {
+                let alarm = Alarm::Failed { rank: ending.rank, culprit: None };
+                prop_assert_ne!(judge(Some(alarm), &[(ending.rank, ending)].into()).status, 0);
+            }
+        }
+    }
+}

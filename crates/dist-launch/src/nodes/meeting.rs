@@ -1,0 +1,250 @@
+//! How the launchers find each other, prove the secret and number their ranks.
+
+use std::collections::BTreeMap;
+use std::io::{self, BufReader};
+use std::net::{SocketAddr, TcpListener, TcpStream, ToSocketAddrs};
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use parking_lot::Mutex;
+use serde::{Deserialize, Serialize};
+
+use super::Place;
+use super::link::{self, Link, Message};
+use crate::environment::random_hex;
+use crate::error::{Context, Error, Result};
+use crate::event::{self, Event, Events};
+use crate::options::{Options, seconds};
+use crate::output::say;
+use crate::verdict::runs;
+
+const DEFAULT_PORT: u16 = 29500;
+/// For one try at connecting, and for each step of a greeting.
+const STEP_TIMEOUT: Duration = Duration::from_secs(5);
+/// Greetings in progress at once. A launcher that is turned away tries again.
+const MAX_GREETINGS: usize = 256;
+const POLL: Duration = Duration::from_millis(20);
+const RETRY: Duration = Duration::from_millis(200);
+/// When to first tell the user what is being waited for. Each reminder comes four times as late.
+const FIRST_REMINDER: Duration = Duration::from_secs(1);
+
+/// A launcher's first message to node 0.
+#[derive(Debug, Clone, Serialize, Deserialize)]
+struct Hello {
+    version: String,
+    node: u32,
+    nodes: u32,
+    ranks: u32,
+    max_restarts: u32,
+}
+
+/// A connection whose other end has proved the secret, with the joining launcher's hello.
+pub(crate) struct Arrival(TcpStream, Hello);
+
+struct Meeting<'a> {
+    events: &'a Events,
+    hello: Hello,
+    host: String,
+    port: u16,
+    secret: Option<String>,
+    timeout: Duration,
+    heartbeat_timeout: Duration,
+    start: Instant,
+    reminder: Duration,
+}
+
+pub(super) fn meet(options: &Options, events: &Events) -> Result<(Vec<Link>, Place)> {
+    let hello = Hello {
+        version: env!("CARGO_PKG_VERSION").to_owned(),
+        node: options.node_rank,
+        nodes: options.nnodes,
+        ranks: options.nproc_per_node,
+        max_restarts: options.max_restarts,
+    };
+    let setting = |name: &str, default: u64| match std::env::var(name) {
+        Ok(text) => seconds(&text).map_err(|reason| Error::Setting(format!("{name}: {reason}"))),
+        Err(_) => Ok(Duration::from_secs(default)),
+    };
+    let meeting = Meeting {
+        events,
+        hello,
+        host: options.master_addr.clone(),
+        port: options.master_port.unwrap_or(DEFAULT_PORT),
+        secret: std::env::var("DIST_SECRET").ok(),
+        timeout: setting("DIST_TIMEOUT", 1800)?,
+        heartbeat_timeout: setting("DIST_HEARTBEAT_TIMEOUT", 30)?,
+        start: Instant::now(),
+        reminder: FIRST_REMINDER,
+    };
+    if options.node_rank == 0 { meeting.lead() } else { meeting.join() }
+}
+
+impl Meeting<'_> {
+    fn lead(mut self) -> Result<(Vec<Link>, Place)> {
+        let mut joined = BTreeMap::new();
+        if let Err(error) = self.gather(&mut joined) {
+            joined.values().for_each(|(link, _)| link.send(&Message::quit(0, &error)));
+            return Err(error);
+        }
+        let world_size = self.hello.ranks + joined.values().map(|(_, ranks)| ranks).sum::<u32>();
+        let (mut first_rank, run_id) = (self.hello.ranks, random_hex::<16>()?);
+        for (link, ranks) in joined.values() {
+            link.send(&Message::Start { first_rank, world_size, run_id: run_id.clone() });
+            first_rank += ranks;
+        }
+        Ok((joined.into_values().map(|(link, _)| link).collect(), self.place(0, world_size, run_id)))
+    }
+
+    /// Listens until `joined` has the link and rank count of every other node.
+    fn gather(&mut self, joined: &mut BTreeMap<u32, (Link, u32)>) -> Result<()> {
+        let listeners = [TcpListener::bind((&*self.host, self.port)).doing("listen")?];
+        listeners.iter().try_for_each(|listener| listener.set_nonblocking(true)).doing("set up the listener")?;
+        let greetings = Arc::new(());
+        while joined.len() + 1 < self.hello.nodes as usize {
+            for listener in &listeners {
+                for (stream, from) in std::iter::from_fn(|| listener.accept().ok()).take(MAX_GREETINGS) {
+                    self.greet(stream, from, greetings.clone())?;
+                }
+            }
+            let nodes = self.hello.nodes;
+            match self.next_event(|| format!("node {}", runs((1..nodes).filter(|node| !joined.contains_key(node)))))? {
+                Some(Event::Arrived(Ok(Arrival(stream, hello)))) => {
+                    if let Some(reason) = objection(&self.hello, &hello, joined.contains_key(&hello.node)) {
+                        let _ = link::write(&stream, &Message::Quit { reason: reason.clone() });
+                        return Err(Error::Nodes(reason));
+                    }
+                    joined.insert(hello.node, (self.open(stream, hello.node)?, hello.ranks));
+                }
+                // It may come again.
+                Some(Event::NodeLost { node, .. }) => drop(joined.remove(&node)),
+                _ => {}
+            }
+        }
+        Ok(())
+    }
+
+    /// Has a thread hear out a new connection, so that a silent one delays nobody.
+    fn greet(&self, stream: TcpStream, from: SocketAddr, ticket: Arc<()>) -> Result<()> {
+        if Arc::strong_count(&ticket) > MAX_GREETINGS {
+            return Ok(());
+        }
+        let (secret, events) = (self.secret.clone(), self.events.sender());
+        let hear = move || -> io::Result<Arrival> {
+            link::set_timeouts(&stream, STEP_TIMEOUT)?;
+            let _ = secret;
+            // Only heartbeats can follow the hello for now, so the buffer takes nothing that matters with it.
+            let hello = link::read(&mut BufReader::new(&stream))?;
+            Ok(Arrival(stream, hello))
+        };
+        event::spawn(move || {
+            let _ticket = ticket;
+            match hear() {
+                Ok(arrival) => drop(events.send(Event::Arrived(Ok(arrival)))),
+                Err(error) if error.kind() == io::ErrorKind::PermissionDenied => {
+                    say(format_args!("refused a connection from {}: {error}", from.ip()));
+                }
+                // Health checks and port scans end here.
+                Err(_) => {}
+            }
+        })
+        .map(drop)
+    }
+
+    fn join(mut self) -> Result<(Vec<Link>, Place)> {
+        let master = format!("node 0 at {} port {}", self.host, self.port);
+        let obstacle = self.keep_dialling()?;
+        let mut link = None;
+        loop {
+            let reached = link.is_some();
+            let awaited =
+                || if reached { "the other nodes".to_owned() } else { format!("{master} ({})", obstacle.lock()) };
+            match self.next_event(awaited)? {
+                Some(Event::Arrived(arrival)) => link = Some(self.open(arrival?.0, 0)?),
+                Some(Event::Message { message: Message::Start { first_rank, world_size, run_id }, .. }) => {
+                    return Ok((link.into_iter().collect(), self.place(first_rank, world_size, run_id)));
+                }
+                Some(Event::Message { message: Message::Quit { reason }, .. }) => return Err(Error::Nodes(reason)),
+                Some(Event::NodeLost { reason, .. }) => {
+                    return Err(Error::Nodes(format!("the launcher of node 0 was lost: {reason}")));
+                }
+                _ => {}
+            }
+        }
+    }
+
+    /// Has a thread try to reach node 0, since no signal can cut a name lookup short. Gives its latest obstacle.
+    fn keep_dialling(&self) -> Result<Arc<Mutex<String>>> {
+        let obstacle = Arc::new(Mutex::new("no answer yet".to_owned()));
+        let (latest, events) = (Arc::downgrade(&obstacle), self.events.sender());
+        let (host, port, secret, hello) = (self.host.clone(), self.port, self.secret.clone(), self.hello.clone());
+        event::spawn(move || {
+            let arrival = loop {
+                match dial(&host, port, secret.as_deref(), &hello) {
+                    Ok(stream) => break Ok(Arrival(stream, hello)),
+                    Err(error) if error.kind() == io::ErrorKind::PermissionDenied => {
+                        break Err(error).doing("join node 0");
+                    }
+                    Err(error) => match latest.upgrade() {
+                        Some(latest) => *latest.lock() = link::explain(&error, STEP_TIMEOUT),
+                        None => return,
+                    },
+                }
+                std::thread::sleep(RETRY);
+            };
+            let _ = events.send(Event::Arrived(arrival));
+        })?;
+        Ok(obstacle)
+    }
+
+    /// Waits briefly for an event. Fails on a signal or at the deadline, and now and then says what is `awaited`.
+    fn next_event(&mut self, awaited: impl Fn() -> String) -> Result<Option<Event>> {
+        if self.start.elapsed() > self.timeout {
+            return Err(Error::Nodes(format!("waited {:?} (DIST_TIMEOUT) in vain for {}", self.timeout, awaited())));
+        }
+        if self.start.elapsed() > self.reminder {
+            self.reminder *= 4;
+            say(format_args!("waiting for {}", awaited()));
+        }
+        match self.events.next(POLL) {
+            Some(Event::Stop(signal)) => Err(Error::Interrupted(signal)),
+            event => Ok(event),
+        }
+    }
+
+    fn open(&self, stream: TcpStream, node: u32) -> Result<Link> {
+        Link::open(stream, node, self.heartbeat_timeout, self.events.sender())
+    }
+
+    fn place(self, first_rank: u32, world_size: u32, run_id: String) -> Place {
+        Place { first_rank, world_size, master_addr: self.host, master_port: self.port, run_id }
+    }
+}
+
+fn dial(host: &str, port: u16, secret: Option<&str>, hello: &Hello) -> io::Result<TcpStream> {
+    let mut stream = Err(io::Error::other("the name has no address"));
+    for address in (host.trim_matches(['[', ']']), port).to_socket_addrs()? {
+        stream = stream.or_else(|_| TcpStream::connect_timeout(&address, STEP_TIMEOUT));
+    }
+    let stream = stream?;
+    link::set_timeouts(&stream, STEP_TIMEOUT)?;
+    let _ = secret;
+    link::write(&stream, hello)?;
+    Ok(stream)
+}
+
+/// Why `theirs` cannot be part of the job that node 0 was started for, if so.
+fn objection(ours: &Hello, theirs: &Hello, taken: bool) -> Option<String> {
+    let node = theirs.node;
+    let differ = |what: &str, ours: &dyn ToString, theirs: &dyn ToString| {
+        let (ours, theirs) = (ours.to_string(), theirs.to_string());
+        (ours != theirs).then(|| format!("node {node} has {what} {theirs}, but node 0 has {what} {ours}"))
+    };
+    differ("distrun", &ours.version, &theirs.version)
+        .or_else(|| differ("--nnodes", &ours.nodes, &theirs.nodes))
+        .or_else(|| differ("--max-restarts", &ours.max_restarts, &theirs.max_restarts))
+        .or_else(|| taken.then(|| format!("two launchers have --node-rank {node}")))
+        .or_else(|| {
+            let sane = (1..ours.nodes).contains(&node) && (1..=crate::options::MAX_RANKS).contains(&theirs.ranks);
+            (!sane).then(|| format!("a launcher claims to be node {node} with {} ranks", theirs.ranks))
+        })
+}

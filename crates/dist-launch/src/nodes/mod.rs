@@ -1,0 +1,81 @@
+//! The launchers of a job, one a node. Each has a link to node 0, which relays alarms and gives the verdict.
+//!
+//! The launchers meet on the master port. Node 0 then stops listening, so that rank 0 can have the same port.
+
+mod link;
+mod meeting;
+
+use std::net::{Ipv4Addr, SocketAddr};
+
+use socket2::{Domain, Socket, Type};
+
+use crate::environment::random_hex;
+use crate::error::{Context, Result};
+use crate::event::Events;
+use crate::options::Options;
+
+pub(crate) use link::Message;
+pub(crate) use meeting::Arrival;
+
+/// This node's place in the job.
+pub(crate) struct Place {
+    pub(crate) first_rank: u32,
+    pub(crate) world_size: u32,
+    pub(crate) master_addr: String,
+    pub(crate) master_port: u16,
+    /// The first attempt's.
+    pub(crate) run_id: String,
+}
+
+pub(crate) struct Nodes {
+    leader: bool,
+    world_size: usize,
+    /// On node 0, to every other node; elsewhere, to node 0.
+    links: Vec<link::Link>,
+    _reserved_port: Option<Socket>,
+}
+
+impl Nodes {
+    /// Waits until every node's launcher is there.
+    pub(crate) fn meet(options: &Options, events: &Events) -> Result<(Self, Place)> {
+        let (links, place, reserved) = if options.nnodes > 1 {
+            let (links, place) = meeting::meet(options, events)?;
+            (links, place, None)
+        } else {
+            let port = options.master_port.unwrap_or(0);
+            let (socket, master_port) = reserve(port).doing(format!("take port {port} of {}", Ipv4Addr::LOCALHOST))?;
+            let (master_addr, run_id) = (Ipv4Addr::LOCALHOST.to_string(), random_hex::<16>()?);
+            let place = Place { first_rank: 0, world_size: options.nproc_per_node, master_addr, master_port, run_id };
+            (Vec::new(), place, Some(socket))
+        };
+        let world_size = place.world_size as usize;
+        Ok((Self { leader: options.node_rank == 0, world_size, links, _reserved_port: reserved }, place))
+    }
+
+    pub(crate) fn is_leader(&self) -> bool {
+        self.leader
+    }
+
+    pub(crate) fn world_size(&self) -> usize {
+        self.world_size
+    }
+
+    pub(crate) fn tell(&self, message: &Message) {
+        self.links.iter().for_each(|link| link.send(message));
+    }
+}
+
+/// Binds a loopback port, or with 0 a free one, without listening.
+///
+/// The system then gives the port to nobody who asks for a free one, but rank 0 can still listen on it.
+fn reserve(port: u16) -> std::io::Result<(Socket, u16)> {
+    let socket = Socket::new(Domain::IPV4, Type::STREAM, None)?;
+    // Only after the bind when any port will do: with the option set, the system may pick one that is reserved.
+    socket.set_reuse_address(port != 0)?;
+    socket.bind(&SocketAddr::from((Ipv4Addr::LOCALHOST, port)).into())?;
+    socket.set_reuse_address(true)?;
+    let port = socket.local_addr()?.as_socket().map_or(port, |address| address.port());
+    // Elsewhere two sockets cannot share an address, so the port is only found, not kept.
+    let kept = if cfg!(target_os = "linux") { socket } else { Socket::new(Domain::IPV4, Type::STREAM, None)? };
+    Ok((kept, port))
+}

@@ -1,0 +1,133 @@
+//! The command line.
+
+use std::ffi::OsString;
+use std::path::PathBuf;
+use std::time::Duration;
+
+use clap::error::ErrorKind;
+use clap::{CommandFactory, Parser, value_parser};
+
+/// The most ranks on one node.
+pub(crate) const MAX_RANKS: u32 = 4096;
+
+/// Starts the ranks of a job, watches them, and says why the job failed.
+#[derive(Debug, Parser)]
+#[command(name = "distrun", version, no_binary_name = true, arg_required_else_help = true)]
+pub(crate) struct Options {
+    /// Ranks to start on this node
+    #[arg(short = 'n', long, alias = "nproc_per_node", value_name = "N", default_value_t = 1)]
+    #[arg(value_parser = value_parser!(u32).range(1..=i64::from(MAX_RANKS)))]
+    pub(crate) nproc_per_node: u32,
+
+    /// Times to start all ranks again after one fails
+    #[arg(long, alias = "max_restarts", value_name = "N", default_value_t = 0)]
+    pub(crate) max_restarts: u32,
+
+    /// Time between asking ranks to stop and killing them
+    #[arg(long, value_name = "SECONDS", default_value = "30", value_parser = seconds)]
+    pub(crate) grace_period: Duration,
+
+    /// Pin each rank to its own share of the cores (Linux)
+    #[arg(long)]
+    pub(crate) bind_cores: bool,
+
+    /// Nodes in the job; run distrun on each
+    #[arg(long, value_name = "N", default_value_t = 1, help_heading = "Several nodes")]
+    #[arg(value_parser = value_parser!(u32).range(1..=65536))]
+    pub(crate) nnodes: u32,
+
+    /// This node's number, from 0
+    #[arg(long, alias = "node_rank", value_name = "N", default_value_t = 0, help_heading = "Several nodes")]
+    pub(crate) node_rank: u32,
+
+    /// Name or address of node 0
+    #[arg(long, alias = "master_addr", value_name = "HOST", default_value = "127.0.0.1")]
+    #[arg(help_heading = "Several nodes")]
+    pub(crate) master_addr: String,
+
+    /// Port on node 0 [default: 29500, or a free one in a job of one node]
+    #[arg(long, alias = "master_port", value_name = "PORT", help_heading = "Several nodes")]
+    #[arg(value_parser = value_parser!(u16).range(1..))]
+    pub(crate) master_port: Option<u16>,
+
+    /// Also append each rank's output to DIR/rank-N.log
+    #[arg(long, alias = "log_dir", value_name = "DIR", help_heading = "Output")]
+    pub(crate) log_dir: Option<PathBuf>,
+
+    /// Show the output of these ranks only
+    #[arg(long, value_name = "A,B", value_delimiter = ',', help_heading = "Output")]
+    pub(crate) show_ranks: Option<Vec<u32>>,
+
+    /// Let ranks write straight to distrun's own output: no tags, and a terminal stays a terminal
+    #[arg(long, conflicts_with_all = ["log_dir", "show_ranks"], help_heading = "Output")]
+    pub(crate) raw: bool,
+
+    /// Print no summary when the cause is a rank that exited with an error of its own
+    #[arg(short, long, help_heading = "Output")]
+    pub(crate) quiet: bool,
+
+    /// The program that each rank runs, and its arguments
+    #[arg(value_name = "PROGRAM", trailing_var_arg = true, required = true)]
+    pub(crate) command: Vec<OsString>,
+}
+
+impl Options {
+    pub(crate) fn from_args(args: impl IntoIterator<Item = OsString>) -> Result<Self, clap::Error> {
+        let options = Self::try_parse_from(args)?;
+        if options.node_rank >= options.nnodes {
+            let reason = format!("--node-rank {} must be below --nnodes {}", options.node_rank, options.nnodes);
+            return Err(Self::command().error(ErrorKind::ValueValidation, reason));
+        }
+        Ok(options)
+    }
+}
+
+/// Reads a time in seconds, of a year at most, so that adding it to the clock cannot overflow.
+pub(crate) fn seconds(text: &str) -> Result<Duration, String> {
+    let seconds = text.parse().ok().filter(|seconds| (0.0..=365.0 * 86_400.0).contains(seconds));
+    seconds.map(Duration::from_secs_f64).ok_or_else(|| "expected a number of seconds, from 0 to a year".to_owned())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn parse(line: &str) -> Result<Options, clap::Error> {
+        Options::from_args(line.split(' ').map(OsString::from))
+    }
+
+    #[test]
+    fn everything_after_the_program_belongs_to_it() {
+        let options = parse("-n 3 train -n 5 --help --raw -- -q").unwrap();
+        assert_eq!((options.nproc_per_node, options.raw), (3, false));
+        assert_eq!(options.command, ["train", "-n", "5", "--help", "--raw", "--", "-q"]);
+    }
+
+    #[test]
+    fn both_of_torchruns_spellings_work() {
+        let dashes = "--nnodes=2 --node-rank=1 --nproc-per-node=8 --master-addr=a --master-port=9 --max-restarts=3 x";
+        let underscores =
+            "--nnodes 2 --node_rank 1 --nproc_per_node 8 --master_addr a --master_port 9 --max_restarts 3 x";
+        for o in [parse(dashes).unwrap(), parse(underscores).unwrap()] {
+            assert_eq!((o.nnodes, o.node_rank, o.nproc_per_node, o.max_restarts), (2, 1, 8, 3));
+            assert_eq!((&*o.master_addr, o.master_port), ("a", Some(9)));
+        }
+    }
+
+    #[test]
+    fn bad_values_are_refused_by_name() {
+        for (line, name) in [
+            ("-n 0 x", "--nproc-per-node"),
+            ("--nnodes 2 --node-rank 2 x", "--node-rank"),
+            ("--grace-period nan x", "--grace-period"),
+            ("--grace-period 1e30 x", "--grace-period"),
+            ("--master-port 0 x", "--master-port"),
+            ("--raw --log-dir d x", "--log-dir"),
+            ("--typo x", "--typo"),
+            ("-n 2", "PROGRAM"),
+        ] {
+            let message = parse(line).unwrap_err().to_string();
+            assert!(message.contains(name), "{line}: {message}");
+        }
+    }
+}

@@ -1,0 +1,177 @@
+//! The ranks' output: tagged by line, copied to logs, and its end kept for the summary.
+
+use std::collections::VecDeque;
+use std::fmt::Display;
+use std::fs::File;
+use std::io::{self, PipeReader, PipeWriter, Read, Write};
+use std::process::Command;
+use std::sync::Arc;
+use std::thread::JoinHandle;
+
+use parking_lot::Mutex;
+use rustix::event::{PollFd, PollFlags, poll};
+
+use crate::error::{Context, Result};
+use crate::event;
+use crate::options::Options;
+
+/// A longer line is shown in parts.
+const MAX_LINE: usize = 1 << 20;
+const TAIL_LINES: usize = 20;
+const TAIL_LINE_BYTES: usize = 400;
+
+/// Keeps lines whole when standard output and standard error are the same pipe.
+static CONSOLE: Mutex<()> = Mutex::new(());
+
+/// Prints a message of the launcher's own.
+pub(crate) fn say(text: impl Display) {
+    let _ = io::stderr().write_all(format!("distrun: {text}\n").as_bytes());
+}
+
+/// One rank's standard output and standard error, each read by a thread.
+pub(crate) struct Capture {
+    record: Arc<Mutex<Record>>,
+    threads: Vec<JoinHandle<()>>,
+    /// Closing it tells the threads to end once their pipes are empty, even if some daemon still holds those open.
+    running: Option<PipeWriter>,
+}
+
+struct Record {
+    rank: u32,
+    log: Option<File>,
+    tail: VecDeque<String>,
+}
+
+impl Capture {
+    pub(crate) fn attach(command: &mut Command, rank: u32, options: &Options) -> Result<Self> {
+        let log = options.log_dir.as_ref().map(|folder| {
+            let path = folder.join(format!("rank-{rank}.log"));
+            let opened =
+                std::fs::create_dir_all(folder).and_then(|()| File::options().create(true).append(true).open(&path));
+            opened.doing(format!("open {}", path.display()))
+        });
+        let record = Arc::new(Mutex::new(Record { rank, log: log.transpose()?, tail: VecDeque::new() }));
+        if options.raw {
+            return Ok(Self { record, threads: Vec::new(), running: None });
+        }
+        let shown = options.show_ranks.as_ref().is_none_or(|ranks| ranks.contains(&rank));
+        let (finished, running) = io::pipe().doing("make a pipe")?;
+        let finished = Arc::new(finished);
+        let mut threads = Vec::new();
+        let mut pump_to = |console: Box<dyn Write + Send>| -> Result<PipeWriter> {
+            let (reader, writer) = io::pipe().doing("make a pipe")?;
+            let (finished, record) = (finished.clone(), record.clone());
+            let console = if shown { console } else { Box::new(io::sink()) };
+            threads.push(event::spawn(move || pump(reader, &finished, console, &record))?);
+            Ok(writer)
+        };
+        command.stdout(pump_to(Box::new(io::stdout()))?).stderr(pump_to(Box::new(io::stderr()))?);
+        Ok(Self { record, threads, running: Some(running) })
+    }
+
+    /// Adds a line of the launcher's own to the log.
+    pub(crate) fn note(&self, text: impl Display) {
+        self.record.lock().log(format!("distrun: {text}\n").as_bytes());
+    }
+
+    /// To be called once the rank has ended. Tells whether all that it wrote has been passed on.
+    pub(crate) fn drained(&mut self) -> bool {
+        self.running = None;
+        self.threads.iter().all(JoinHandle::is_finished)
+    }
+
+    pub(crate) fn last_lines(&self) -> Vec<String> {
+        self.record.lock().tail.iter().cloned().collect()
+    }
+}
+
+impl Record {
+    fn log(&mut self, bytes: &[u8]) {
+        if let Some(Err(error)) = self.log.as_mut().map(|log| log.write_all(bytes)) {
+            // A full disk should not end a job that is otherwise healthy.
+            self.log = None;
+            say(format_args!("the log of rank {} stops here: {error}", self.rank));
+        }
+    }
+
+    fn remember(&mut self, line: &[u8]) {
+        if self.tail.len() == TAIL_LINES {
+            self.tail.pop_front();
+        }
+        let text = String::from_utf8_lossy(&line[..line.len().min(TAIL_LINE_BYTES)]);
+        self.tail.push_back(text.trim_end().to_owned());
+    }
+}
+
+/// Copies a pipe to the console until it ends. If the console closes, so does the pipe, as if the rank wrote there.
+fn pump(mut pipe: PipeReader, finished: &PipeReader, mut console: impl Write, record: &Mutex<Record>) {
+    let tag = format!("[rank {}] ", record.lock().rank);
+    let (mut chunk, mut pending, mut tagged) = (vec![0; 1 << 16], Vec::new(), Vec::new());
+    loop {
+        let count = read_unless_finished(&mut pipe, finished, &mut chunk);
+        pending.extend_from_slice(&chunk[..count]);
+        let whole = if count == 0 { pending.len() } else { whole_lines(&pending) };
+        tagged.clear();
+        {
+            let mut record = record.lock();
+            record.log(&pending[..whole]);
+            for line in lines(&pending[..whole]) {
+                record.remember(line);
+                tagged.extend_from_slice(tag.as_bytes());
+                tagged.extend_from_slice(line);
+                tagged.extend((!ends_line(line[line.len() - 1])).then_some(b'\n'));
+            }
+        }
+        pending.drain(..whole);
+        let _turn = CONSOLE.lock();
+        if console.write_all(&tagged).and_then(|()| console.flush()).is_err() || count == 0 {
+            return;
+        }
+    }
+}
+
+fn read_unless_finished(pipe: &mut PipeReader, finished: &PipeReader, chunk: &mut [u8]) -> usize {
+    let mut waits = [PollFd::new(pipe, PollFlags::IN), PollFd::new(finished, PollFlags::IN)];
+    let _ = rustix::io::retry_on_intr(|| poll(&mut waits, None));
+    if waits[0].revents().is_empty() { 0 } else { pipe.read(chunk).unwrap_or(0) }
+}
+
+/// A carriage return counts, so that a progress bar shows as it is drawn.
+fn ends_line(byte: u8) -> bool {
+    byte == b'\n' || byte == b'\r'
+}
+
+/// How many bytes of `pending` can be shown now.
+fn whole_lines(pending: &[u8]) -> usize {
+    // A last carriage return may be the first half of CR LF.
+    let settled = pending.strip_suffix(b"\r").unwrap_or(pending);
+    match settled.iter().rposition(|&byte| ends_line(byte)) {
+        Some(last) => last + 1,
+        None if pending.len() > MAX_LINE => pending.len(),
+        None => 0,
+    }
+}
+
+/// Splits after each LF, CR or CR LF. No line is empty.
+fn lines(bytes: &[u8]) -> impl Iterator<Item = &[u8]> {
+    bytes.chunk_by(|&byte, &next| !ends_line(byte) || (byte, next) == (b'\r', b'\n'))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn lines_end_with_lf_cr_or_both() {
+        let found: Vec<_> = lines(b"a\n\nb\r\n1%\r2%\rrest").map(String::from_utf8_lossy).collect();
+        assert_eq!(found, ["a\n", "\n", "b\r\n", "1%\r", "2%\r", "rest"]);
+    }
+
+    #[test]
+    fn an_unfinished_line_waits_unless_it_is_huge() {
+        assert_eq!(whole_lines(b"a\nb"), 2);
+        assert_eq!(whole_lines(b"a\nb\r"), 2);
+        assert_eq!(whole_lines(&vec![b'x'; MAX_LINE]), 0);
+        assert_eq!(whole_lines(&vec![b'x'; MAX_LINE + 1]), MAX_LINE + 1);
+    }
+}

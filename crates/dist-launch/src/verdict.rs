@@ -1,0 +1,232 @@
+//! From how each rank ended to the job's exit status and summary. No I/O.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::fmt::{self, Write};
+
+use serde::{Deserialize, Serialize};
+
+use crate::event::signal_name;
+
+#[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize)]
+pub(crate) enum Exit {
+    Code(i32),
+    Signal(i32),
+}
+
+impl Exit {
+    /// The status as a shell gives it.
+    pub(crate) fn status(self) -> u8 {
+        match self {
+            Self::Code(code) => code as u8,
+            Self::Signal(signal) => 128 | signal as u8,
+        }
+    }
+}
+
+/// A rank's word that another rank's failure reached it.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub(crate) struct Accusation {
+    pub(crate) culprit: u32,
+    message: String,
+}
+
+impl Accusation {
+    /// Reads the first line that a rank wrote to `DIST_REPORT_FD`: a rank, a tab and a message.
+    pub(crate) fn parse(report: &[u8]) -> Option<Self> {
+        let report = String::from_utf8_lossy(report);
+        let (culprit, message) = report.lines().next()?.split_once('\t')?;
+        Some(Self { culprit: culprit.parse().ok()?, message: message.to_owned() })
+    }
+}
+
+#[derive(Debug, Clone, Default, Serialize, Deserialize)]
+pub(crate) struct Ending {
+    pub(crate) rank: u32,
+    pub(crate) node: u32,
+    pub(crate) pid: i32,
+    /// `None` while it runs, and for a process that even SIGKILL did not end.
+    pub(crate) exit: Option<Exit>,
+    /// It was still running when the launcher asked it to stop.
+    pub(crate) stopped: bool,
+    pub(crate) accusation: Option<Accusation>,
+    pub(crate) last_lines: Vec<String>,
+}
+
+impl Ending {
+    /// How it exited, if that was a failure and not the launcher's doing.
+    pub(crate) fn failure(&self) -> Option<Exit> {
+        self.exit.filter(|&exit| exit != Exit::Code(0) && !self.stopped)
+    }
+}
+
+impl fmt::Display for Ending {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match (self.exit, self.stopped) {
+            (None, _) => write!(f, "could not be killed"),
+            (Some(Exit::Signal(libc::SIGKILL)), true) => write!(f, "did not stop in time, so distrun killed it"),
+            (Some(Exit::Signal(_)), true) => write!(f, "was stopped by distrun"),
+            (Some(Exit::Code(code)), true) => write!(f, "exited with status {code} when asked to stop"),
+            (Some(Exit::Signal(signal)), false) => write!(f, "was killed by {}", signal_name(signal)),
+            (Some(Exit::Code(code)), false) => write!(f, "exited with status {code}"),
+        }
+    }
+}
+
+/// The first thing that told the launchers to end an attempt.
+#[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize)]
+pub(crate) enum Alarm {
+    /// A rank failed. It may be only a victim, of `culprit` or of whoever that one blames.
+    Failed {
+        rank: u32,
+        culprit: Option<u32>,
+    },
+    Interrupted {
+        node: u32,
+        signal: i32,
+    },
+}
+
+#[derive(Debug, Clone, Default, Serialize, Deserialize)]
+pub(crate) struct Verdict {
+    pub(crate) status: u8,
+    /// Empty for a job that succeeded.
+    pub(crate) summary: String,
+    /// The cause is a rank that exited with an error code, and so has had its say.
+    pub(crate) self_explained: bool,
+}
+
+/// Judges an attempt, given the ending of every rank of the job.
+pub(crate) fn judge(alarm: Option<Alarm>, endings: &BTreeMap<u32, Ending>) -> Verdict {
+    let several_nodes = endings.values().any(|ending| ending.node > 0);
+    let on = |node: u32| if several_nodes { format!(" on node {node}") } else { String::new() };
+    let first = match alarm {
+        Some(Alarm::Failed { rank, .. }) => endings.get(&rank),
+        Some(Alarm::Interrupted { node, signal }) if endings.values().any(|end| end.exit != Some(Exit::Code(0))) => {
+            let mut summary = format!("stopped by {}{}", signal_name(signal), on(node));
+            list(&mut summary, endings.values().filter(|end| end.exit != Some(Exit::Signal(signal))));
+            return Verdict { status: Exit::Signal(signal).status(), summary, self_explained: false };
+        }
+        _ => None,
+    };
+    let Some(first) = first else { return Verdict::default() };
+
+    let (cause, witness) = first_cause(first, endings);
+    let mut summary =
+        format!("the job failed because of rank {} (process {}{})", cause.rank, cause.pid, on(cause.node));
+    let _ = write!(summary, ", which {cause}");
+    if cause.failure() == Some(Exit::Signal(libc::SIGKILL)) {
+        summary.push_str("; the kernel does that when memory runs out");
+    }
+    if let Some(accusation) = witness.and_then(|witness| witness.accusation.as_ref()) {
+        let _ = write!(summary, "\n  what the job saw: {}", accusation.message);
+    }
+    if !cause.last_lines.is_empty() {
+        let _ = write!(summary, "\n  last output of rank {}:\n    {}", cause.rank, cause.last_lines.join("\n    "));
+    }
+    list(&mut summary, endings.values().filter(|ending| ending.rank != cause.rank));
+    Verdict {
+        // A rank that left early, froze or was late has no failing status of its own.
+        status: cause.failure().or(first.failure()).map_or(1, Exit::status),
+        summary,
+        self_explained: matches!(cause.failure(), Some(Exit::Code(_))),
+    }
+}
+
+/// Follows accusations from the first rank seen to fail, to a rank that blames nobody. Also gives that rank's accuser.
+///
+/// Where ranks blame each other, as across a cut link, the one that was accused first is the cause.
+fn first_cause<'a>(first: &'a Ending, endings: &'a BTreeMap<u32, Ending>) -> (&'a Ending, Option<&'a Ending>) {
+    let mut accusers = BTreeMap::new();
+    let mut suspect = first;
+    while let Some(accused) = suspect.accusation.as_ref().and_then(|accusation| endings.get(&accusation.culprit)) {
+        let witness = std::mem::replace(&mut suspect, accused);
+        if accusers.contains_key(&accused.rank) {
+            break;
+        }
+        accusers.insert(accused.rank, witness);
+    }
+    (suspect, accusers.get(&suspect.rank).copied())
+}
+
+/// Adds a line for each way in which `endings` ended, so that a thousand ranks take a few lines.
+fn list<'a>(summary: &mut String, endings: impl Iterator<Item = &'a Ending>) {
+    let mut ways: BTreeMap<String, BTreeSet<u32>> = BTreeMap::new();
+    for ending in endings {
+        ways.entry(ending.to_string()).or_default().insert(ending.rank);
+    }
+    for (way, ranks) in ways {
+        let several = ranks.len() > 1;
+        let _ = write!(summary, "\n  {} {} {way}", if several { "each of ranks" } else { "rank" }, runs(ranks));
+    }
+}
+
+/// Writes rising numbers as `0-3, 5`.
+pub(crate) fn runs(numbers: impl IntoIterator<Item = u32>) -> String {
+    let numbers: Vec<u32> = numbers.into_iter().collect();
+    let runs = numbers.chunk_by(|a, b| a + 1 == *b).map(|run| match run {
+        [first, .., last] => format!("{first}-{last}"),
+        _ => run[0].to_string(),
+    });
+    runs.collect::<Vec<_>>().join(", ")
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// Ranks as (exit code, whom it blames); rank 0 is the first seen to fail. Gives the cause and the job's status.
+    fn check(ranks: &[(i32, Option<u32>)], cause: u32, status: u8) {
+        let endings = (0..).zip(ranks).map(|(rank, &(code, culprit))| {
+            let accusation = culprit.map(|culprit| Accusation { culprit, message: String::new() });
+            (rank, Ending { rank, exit: Some(Exit::Code(code)), accusation, ..Ending::default() })
+        });
+        let verdict = judge(Some(Alarm::Failed { rank: 0, culprit: None }), &endings.collect());
+        assert!(verdict.summary.starts_with(&format!("the job failed because of rank {cause} ")), "{verdict:?}");
+        assert_eq!(verdict.status, status);
+    }
+
+    #[test]
+    fn a_rank_that_blames_nobody_is_the_cause() {
+        check(&[(3, None), (1, Some(0))], 0, 3);
+    }
+
+    #[test]
+    fn blame_is_followed_through_victims() {
+        check(&[(1, Some(1)), (1, Some(2)), (7, None)], 2, 7);
+    }
+
+    #[test]
+    fn a_failure_that_a_rank_survived_is_not_the_cause_of_anothers() {
+        check(&[(9, None), (0, Some(2)), (0, None)], 0, 9);
+    }
+
+    #[test]
+    fn in_a_circle_of_blame_the_first_accused_is_the_cause() {
+        check(&[(1, Some(1)), (5, Some(0))], 1, 5);
+        check(&[(1, Some(1)), (5, Some(2)), (1, Some(1))], 1, 5);
+        check(&[(1, Some(1)), (5, Some(1))], 1, 5);
+    }
+
+    #[test]
+    fn a_rank_that_left_early_is_the_cause_but_the_job_does_not_succeed() {
+        check(&[(4, Some(1)), (0, None)], 1, 4);
+    }
+
+    #[test]
+    fn blame_on_a_rank_outside_the_job_is_ignored() {
+        check(&[(4, Some(99))], 0, 4);
+    }
+
+    #[test]
+    fn a_report_is_a_rank_a_tab_and_a_message() {
+        assert_eq!(Accusation::parse(b"12\ta\tb\n3\tc\n"), Some(Accusation { culprit: 12, message: "a\tb".into() }));
+        for garbled in [&b""[..], b"\n", b"12", b"-1\tx", b"\xff\tx", b"99999999999\tx"] {
+            assert_eq!(Accusation::parse(garbled), None);
+        }
+    }
+
+    #[test]
+    fn neighbouring_ranks_are_written_as_runs() {
+        assert_eq!(runs([0, 1, 2, 4, 6, 7]), "0-2, 4, 6-7");
+    }
+}

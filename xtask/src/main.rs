@@ -1,0 +1,49 @@
+//! The project's chores, run as `cargo xtask TASK`.
+
+mod bench;
+mod ci;
+mod flags;
+mod integration;
+mod shell;
+mod train;
+
+use std::process::ExitCode;
+
+use flags::Flags;
+
+/// A task's outcome. The error is the line to print.
+type Result<T = ()> = std::result::Result<T, String>;
+
+const USAGE: &str = "\
+Usage: cargo xtask TASK [FLAGS]
+
+  train         train a small language model on several processes
+  bench         time the collectives, alone or beside MPI and PyTorch
+  integration   run the multi-process tests
+  ci            run every check that CI runs
+
+`cargo xtask TASK --help` lists a task's flags.";
+
+fn main() -> ExitCode {
+    let mut args = std::env::args_os().skip(1);
+    let task = args.next().unwrap_or_default();
+    let flags = Flags::new(args);
+    let outcome = match &*task.to_string_lossy() {
+        "train" => train::run(flags),
+        "bench" => bench::run(flags),
+        "integration" => integration::run(flags),
+        "ci" => ci::run(flags),
+        "" | "help" | "-h" | "--help" => {
+            println!("{USAGE}");
+            Ok(())
+        }
+        other => Err(format!("there is no task `{other}`\n\n{USAGE}")),
+    };
+    match outcome {
+        Ok(()) => ExitCode::SUCCESS,
+        Err(reason) => {
+            eprintln!("xtask: {reason}");
+            ExitCode::FAILURE
+        }
+    }
+}

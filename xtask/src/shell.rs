@@ -1,0 +1,53 @@
+//! Running cargo and other programs.
+
+use std::os::unix::process::CommandExt;
+use std::path::{Path, PathBuf};
+use std::process::Command;
+
+use crate::Result;
+
+/// The workspace's folder.
+pub(crate) fn root() -> &'static Path {
+    Path::new(env!("CARGO_MANIFEST_DIR")).parent().expect("xtask lies in the workspace")
+}
+
+/// Cargo's target folder, wherever the user has put it: this program is `debug/xtask` in it.
+pub(crate) fn target_dir() -> PathBuf {
+    let program = std::env::current_exe().ok();
+    program.and_then(|path| Some(path.parent()?.parent()?.to_owned())).unwrap_or_else(|| root().join("target"))
+}
+
+/// `cargo` with the space-separated `words`, in the workspace's folder.
+pub(crate) fn cargo(words: &str) -> Command {
+    let mut command = Command::new(std::env::var_os("CARGO").unwrap_or_else(|| "cargo".into()));
+    command.current_dir(root()).args(words.split_whitespace());
+    command
+}
+
+/// Builds `packages` in release mode, and gives the folder with their programs.
+pub(crate) fn build_release(packages: &[&str]) -> Result<PathBuf> {
+    run(cargo("build --release").args(packages.iter().flat_map(|package| ["--package", package])))?;
+    Ok(target_dir().join("release"))
+}
+
+/// Runs a command to its end, and fails if it does.
+pub(crate) fn run(command: &mut Command) -> Result {
+    let status = command.status().map_err(|error| cannot_start(command, &error))?;
+    if status.success() { Ok(()) } else { Err(format!("`{}` failed ({status})", describe(command))) }
+}
+
+/// Replaces this process with a command, so that signals and the exit status pass straight through.
+pub(crate) fn exec(command: &mut Command) -> Result {
+    let error = command.exec();
+    Err(cannot_start(command, &error))
+}
+
+fn cannot_start(command: &Command, error: &std::io::Error) -> String {
+    format!("cannot start {}: {error}", command.get_program().display())
+}
+
+fn describe(command: &Command) -> String {
+    let program = Path::new(command.get_program()).file_name().unwrap_or_default();
+    let words: Vec<_> = [program].into_iter().chain(command.get_args()).map(|word| word.to_string_lossy()).collect();
+    words.join(" ")
+}
