@@ -1,10 +1,17 @@
-//! `cargo xtask bench`: the multi-process benchmark in `benches`.
+//! `cargo xtask bench`: the multi-process benchmark in `benches`, alone or beside its peers.
 
 use std::process::Command;
 
 use crate::{Flags, Result, shell};
 
-pub(crate) fn run(flags: Flags) -> Result {
+pub(crate) fn run(mut flags: Flags) -> Result {
     let benchmark = shell::build_release(&["dist-benches"])?.join("dist-bench");
-    shell::exec(Command::new(benchmark).args(flags.rest()))
+    if !flags.switch("--peers") {
+        return shell::exec(Command::new(benchmark).args(flags.rest()));
+    }
+    // The script splits the command as a shell would.
+    let quoted = format!("'{}'", benchmark.display().to_string().replace('\'', r"'\''"));
+    shell::exec(
+        Command::new(shell::root().join("benches/peers/compare.py")).args(["--ours", &quoted]).args(flags.rest()),
+    )
 }
