@@ -1,11 +1,95 @@
-//! `cargo xtask ci`: every check that CI runs.
+//! `cargo xtask ci`: every check that CI runs, the quick ones first.
 
-use crate::shell::cargo;
-use crate::{Flags, Result, shell};
+use std::path::Path;
+use std::process::Command;
+use std::time::Instant;
 
-pub(crate) fn run(flags: Flags) -> Result {
+use crate::shell::{self, cargo};
+use crate::{Flags, Result};
+
+const USAGE: &str = "\
+Usage: cargo xtask ci [--only STEP]
+
+Runs these steps in order: fmt, python, clippy, doc, macos, test, loom.
+`python` is skipped without ruff and mypy, and `macos` without that target.";
+
+/// Every step that builds the workspace asks for the same features, so that each dependency is checked once and
+/// compiled once.
+const WORKSPACE: &str = "--locked --workspace --all-features";
+const MACOS: &str = "aarch64-apple-darwin";
+
+struct Step {
+    name: &'static str,
+    /// What it needs and cannot find.
+    missing: Option<&'static str>,
+    commands: Vec<Command>,
+}
+
+pub(crate) fn run(mut flags: Flags) -> Result {
+    if flags.help() {
+        println!("{USAGE}");
+        return Ok(());
+    }
+    let only: Option<String> = flags.value("--only")?;
     flags.finish()?;
-    shell::run(&mut cargo("fmt --all --check"))?;
-    shell::run(&mut cargo("clippy --workspace --all-targets -- -D warnings"))?;
-    shell::run(&mut cargo("test --workspace"))
+    let mut steps = steps();
+    steps.retain(|step| only.as_ref().is_none_or(|only| only == step.name));
+    if steps.is_empty() {
+        return Err(format!("there is no such step\n\n{USAGE}"));
+    }
+
+    let mut summary = String::new();
+    for Step { name, missing, mut commands } in steps {
+        let outcome = match missing {
+            Some(missing) => format!("skipped: needs {missing}"),
+            None => {
+                eprintln!("\n== {name}");
+                let start = Instant::now();
+                commands.iter_mut().try_for_each(shell::run)?;
+                format!("passed in {:.0} s", start.elapsed().as_secs_f64())
+            }
+        };
+        summary += &format!("\n{name:<8}{outcome}");
+    }
+    eprintln!("{summary}");
+    Ok(())
+}
+
+fn steps() -> Vec<Step> {
+    let step = |name, commands| Step { name, missing: None, commands };
+    let python = ["ruff check", "ruff format --check", "mypy .", "python3 -m unittest discover -s benches/peers"];
+    let has_python = ["ruff --version", "mypy --version"].into_iter().all(|line| output(line).is_some());
+    let has_macos =
+        output(&format!("rustc --print target-libdir --target {MACOS}")).is_some_and(|path| Path::new(&path).exists());
+
+    let mut doc = cargo(&format!("doc {WORKSPACE} --no-deps"));
+    doc.env("RUSTDOCFLAGS", "-D warnings");
+    // Other flags would otherwise replace everything that the other steps have built.
+    let mut loom = cargo("test --locked --package dist-transport --lib loom --target-dir");
+    loom.arg(shell::target_dir().join("loom")).env("RUSTFLAGS", "--cfg loom");
+
+    vec![
+        step("fmt", vec![cargo("fmt --all --check")]),
+        Step { missing: (!has_python).then_some("ruff and mypy"), ..step("python", python.map(command).into()) },
+        step("clippy", vec![cargo(&format!("clippy {WORKSPACE} --all-targets -- -D warnings"))]),
+        step("doc", vec![doc]),
+        Step {
+            missing: (!has_macos).then_some("`rustup target add aarch64-apple-darwin`"),
+            ..step("macos", vec![cargo(&format!("check --locked --package dist-transport --target {MACOS}"))])
+        },
+        // This includes a short chaos run.
+        step("test", vec![cargo(&format!("test {WORKSPACE} --no-fail-fast"))]),
+        step("loom", vec![loom]),
+    ]
+}
+
+fn command(line: &str) -> Command {
+    let (program, args) = line.split_once(' ').unwrap_or((line, ""));
+    shell::command(program, args)
+}
+
+/// What a command prints, if it can be run and succeeds.
+fn output(line: &str) -> Option<String> {
+    let output = command(line).output().ok().filter(|output| output.status.success())?;
+    Some(String::from_utf8_lossy(&output.stdout).trim().to_owned())
 }

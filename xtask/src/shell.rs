@@ -1,5 +1,6 @@
 //! Running cargo and other programs.
 
+use std::ffi::OsStr;
 use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};
 use std::process::Command;
@@ -17,11 +18,16 @@ pub(crate) fn target_dir() -> PathBuf {
     program.and_then(|path| Some(path.parent()?.parent()?.to_owned())).unwrap_or_else(|| root().join("target"))
 }
 
-/// `cargo` with the space-separated `words`, in the workspace's folder.
-pub(crate) fn cargo(words: &str) -> Command {
-    let mut command = Command::new(std::env::var_os("CARGO").unwrap_or_else(|| "cargo".into()));
+/// `program` with the space-separated `words`, in the workspace's folder.
+pub(crate) fn command(program: impl AsRef<OsStr>, words: &str) -> Command {
+    let mut command = Command::new(program);
     command.current_dir(root()).args(words.split_whitespace());
     command
+}
+
+/// The same for the cargo that started this program.
+pub(crate) fn cargo(words: &str) -> Command {
+    command(std::env::var_os("CARGO").unwrap_or_else(|| "cargo".into()), words)
 }
 
 /// Builds `packages` in release mode, and gives the folder with their programs.
