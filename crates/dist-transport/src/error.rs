@@ -5,6 +5,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use crate::log::name_ranks;
+use crate::net::StartError;
 
 /// The result of a transport call.
 pub type Result<T, E = TransportError> = std::result::Result<T, E>;
@@ -41,6 +42,10 @@ pub enum TransportError {
     #[error("{name}: {reason}")]
     InvalidSetting { name: String, reason: String },
 
+    /// The ranks of a job could not meet.
+    #[error(transparent)]
+    Start(#[from] StartError),
+
     /// The operating system refused something.
     #[error("cannot {action}: {source}")]
     Io { action: String, source: Arc<io::Error> },
@@ -75,6 +80,7 @@ impl TransportError {
     pub fn rank(&self) -> Option<usize> {
         match self {
             Self::InvalidWorldSize { .. } | Self::InvalidSetting { .. } | Self::Io { .. } => None,
+            Self::Start(error) => error.rank(),
             Self::Timeout { late, .. } => late.first().copied(),
             Self::InvalidRank { rank, .. }
             | Self::NotAMember { rank }

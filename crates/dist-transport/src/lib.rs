@@ -3,8 +3,12 @@
 mod config;
 mod error;
 mod log;
+#[allow(dead_code, unused_imports)]
 mod net;
 mod wire;
 
 pub use config::{Config, Transport};
 pub use error::{Result, TransportError};
+pub use net::StartError;
+#[doc(hidden)]
+pub use net::handshake;

@@ -191,6 +191,16 @@ impl Config {
         }
     }
 
+    /// Sets the master's address and port from `host:port`, or `[ipv6]:port`.
+    #[allow(dead_code)]
+    pub(crate) fn set_master(&mut self, address: &str) -> Result<()> {
+        let parts = address.rsplit_once(':').and_then(|(host, port)| Some((host, port.parse().ok()?)));
+        let (host, port) =
+            parts.ok_or_else(|| invalid("master_addr", format!("expected host:port, not {address:?}")))?;
+        (self.master_addr, self.master_port) = (host.to_owned(), Some(port));
+        Ok(())
+    }
+
     /// The master's name or address, without the brackets that an IPv6 address may have.
     pub(crate) fn master_host(&self) -> &str {
         let address = self.master_addr.as_str();

@@ -1,5 +1,98 @@
 //! Start-up: how ranks find each other, prove who they are, and open links.
+//!
+//! Rank 0 runs a [`master`] on a thread. Every rank, rank 0 too, is a [`member`] that goes through three rounds:
+//!
+//! ```text
+//! member                                   master
+//!   Join: rank, settings, addresses   -->  checks it against rank 0's
+//!                                     <--  Listen: on this address
+//!   Listening: port                   -->
+//!                                     <--  Directory: where everyone listens
+//!   opens a control link to every rank, tries shared memory
+//!   Linked: who shares its host       -->
+//!                                     <--  Met: the roster
+//! ```
+//!
+//! A failure in any round goes to the master, which tells everyone the first that it hears of. After that, links
+//! open directly between ranks, through each one's [`Switchboard`].
 
-mod linux;
+mod address;
+mod cores;
+mod dial;
+mod door;
+mod error;
+mod files;
+mod interface;
+mod line;
+mod master;
+mod member;
+mod mesh;
+mod messages;
+mod operator;
+mod proof;
+mod pulse;
+mod roster;
+mod seek;
+mod store;
+mod switchboard;
+#[cfg_attr(target_os = "linux", path = "linux.rs")]
+#[cfg_attr(not(target_os = "linux"), path = "portable.rs")]
+mod system;
+#[cfg(test)]
+mod tests;
+mod venue;
+mod watch;
 
-pub(crate) use self::linux::ancestor_without;
+use std::net::TcpStream;
+use std::os::fd::OwnedFd;
+use std::os::unix::net::UnixStream;
+use std::time::Instant;
+
+pub use self::error::StartError;
+pub(crate) use self::roster::Roster;
+pub(crate) use self::switchboard::Switchboard;
+pub(crate) use self::system::ancestor_without;
+use crate::config::Config;
+use crate::error::Result;
+
+/// The parts of start-up that `distrun` uses for the link between its own nodes.
+pub mod handshake {
+    pub use super::address::{connect, listen};
+    pub use super::proof::{prove, verify};
+}
+
+/// What a rank has once its job has met.
+pub(crate) struct Meeting {
+    pub(crate) roster: Roster,
+    /// A non-blocking link to each rank, and `None` for this one.
+    pub(crate) control: Vec<Option<TcpStream>>,
+    pub(crate) switchboard: Switchboard,
+}
+
+/// A link to a rank: proven, non-blocking, and with nothing read past the handshake.
+pub(crate) enum Connection {
+    Tcp(TcpStream),
+    Shared { memory: OwnedFd, doorbell: UnixStream },
+}
+
+/// Meets the other ranks of a job of two or more. Every rank gets the same roster, or the same error.
+pub(crate) fn meet(config: &Config) -> Result<Meeting> {
+    let started = Instant::now();
+    config.validate()?;
+    files::make_room(config)?;
+    let join = member::introduce(config)?;
+    if config.rank != 0 {
+        return member::attend(config, started, seek::find_master(config, started, join)?, None);
+    }
+    let (master, line) = master::Master::start(config, started, join)?;
+    member::attend(config, started, line, Some(master))
+}
+
+/// A name that nothing else has.
+type Token = [u8; 16];
+
+fn fresh_token() -> std::io::Result<Token> {
+    let mut token = Token::default();
+    getrandom::fill(&mut token).map_err(std::io::Error::other)?;
+    Ok(token)
+}

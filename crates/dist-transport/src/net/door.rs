@@ -1,0 +1,116 @@
+//! Listeners, and the callers who have not yet proved themselves and said what they want.
+//!
+//! Health checks, port scans and silent connections end here. Nothing waits for them.
+
+use std::collections::VecDeque;
+use std::io::ErrorKind;
+use std::time::{Duration, Instant};
+
+use socket2::Socket;
+
+use super::line::Line;
+use super::proof::{Key, Role};
+use super::watch::{Ready, Watch};
+use crate::log::warn;
+use crate::wire::Wire;
+
+/// How long a caller may take. A rank that is dropped calls again.
+const CALLER_TIMEOUT: Duration = Duration::from_secs(60);
+
+/// How many callers may wait beside one for each rank. Beyond that, the oldest is dropped.
+const SPARE_CALLERS: usize = 64;
+
+pub(super) struct Door {
+    listeners: Vec<Socket>,
+    key: Key,
+    /// Oldest first, each with its deadline.
+    callers: VecDeque<(Line, Instant)>,
+    room: usize,
+    /// A listener that cannot accept stays readable, so it is left alone for a moment.
+    resting_until: Option<Instant>,
+    warned_of_secret: bool,
+    warned_of_files: bool,
+}
+
+impl Door {
+    /// The listeners must be non-blocking.
+    pub(super) fn new(listeners: Vec<Socket>, key: Key, ranks: usize) -> Self {
+        Self {
+            listeners,
+            key,
+            callers: VecDeque::new(),
+            room: ranks + SPARE_CALLERS,
+            resting_until: None,
+            warned_of_secret: false,
+            warned_of_files: false,
+        }
+    }
+
+    pub(super) fn listeners(&mut self) -> &mut Vec<Socket> {
+        &mut self.listeners
+    }
+
+    pub(super) fn watch<'a>(&'a self, watch: &mut Watch<'a>) {
+        match self.resting_until {
+            Some(moment) => watch.until(moment),
+            None => self.listeners.iter().for_each(|listener| watch.readable(listener)),
+        }
+        for (line, deadline) in &self.callers {
+            line.watch(watch);
+            watch.until(*deadline);
+        }
+    }
+
+    /// The callers that have now proved themselves, each with its first message.
+    pub(super) fn admit<M: Wire>(&mut self, ready: &Ready) -> Vec<(Line, M)> {
+        let now = Instant::now();
+        let mut admitted = Vec::new();
+        for (mut line, deadline) in std::mem::take(&mut self.callers) {
+            match if ready.has(&line) { line.receive() } else { Ok(None) } {
+                Ok(Some(message)) => admitted.push((line, message)),
+                Ok(None) if now < deadline => self.callers.push_back((line, deadline)),
+                Err(error) if error.kind() == ErrorKind::PermissionDenied => self.warn_of_secret(&line),
+                Ok(None) | Err(_) => {}
+            }
+        }
+        self.resting_until = self.resting_until.filter(|&moment| now < moment);
+        for listener in 0..self.listeners.len() {
+            if ready.has(&self.listeners[listener]) {
+                self.accept(listener, now);
+            }
+        }
+        admitted
+    }
+
+    fn accept(&mut self, listener: usize, now: Instant) {
+        // A few at a time, so that a flood cannot push out a caller before it has had its turns.
+        for _ in 0..SPARE_CALLERS / 8 {
+            match self.listeners[listener].accept() {
+                Ok((socket, _)) => {
+                    let Ok(line) = Line::open(socket, &self.key, Role::Acceptor) else { continue };
+                    if self.callers.len() == self.room {
+                        self.callers.pop_front();
+                    }
+                    self.callers.push_back((line, now + CALLER_TIMEOUT));
+                }
+                Err(error) if error.kind() == ErrorKind::WouldBlock => return,
+                Err(error) if matches!(error.kind(), ErrorKind::Interrupted | ErrorKind::ConnectionAborted) => {}
+                Err(error) => {
+                    if self.callers.pop_front().is_none() && !std::mem::replace(&mut self.warned_of_files, true) {
+                        warn(&format!("cannot accept a connection, and will keep trying: {error}"));
+                    }
+                    self.resting_until = Some(now + Duration::from_millis(10));
+                    return;
+                }
+            }
+        }
+    }
+
+    fn warn_of_secret(&mut self, line: &Line) {
+        if !std::mem::replace(&mut self.warned_of_secret, true) {
+            let address = line.socket().peer_addr().ok().and_then(|address| address.as_socket());
+            let from = address.map_or("this host".to_owned(), |address| address.ip().to_canonical().to_string());
+            warn(&format!("refused a connection from {from} that has another DIST_SECRET"));
+        }
+    }
+}

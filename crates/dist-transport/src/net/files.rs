@@ -1,0 +1,28 @@
+//! The limit on open files.
+
+use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
+
+use super::StartError;
+use crate::config::Config;
+
+/// A control link and two data lanes.
+const FILES_PER_PEER: u64 = 3;
+
+/// Listeners, wake-up sockets and handshakes in progress.
+const FILES_BESIDE: u64 = 24;
+
+/// What is left for the program and for silent callers when the soft limit is raised.
+const HEADROOM: u64 = 256;
+
+/// Raises the soft limit if the job could come near it, and fails now if the hard limit is too low.
+pub(super) fn make_room(config: &Config) -> Result<(), StartError> {
+    let open = std::fs::read_dir("/dev/fd").map_or(0, Iterator::count) as u64;
+    let needed = open + FILES_BESIDE + FILES_PER_PEER * (config.world_size as u64 - 1);
+    let limits = getrlimit(Resource::Nofile);
+    let mut limit = limits.current.unwrap_or(u64::MAX);
+    let wanted = (needed + HEADROOM).min(limits.maximum.unwrap_or(u64::MAX));
+    if limit < wanted && setrlimit(Resource::Nofile, Rlimit { current: Some(wanted), ..limits }).is_ok() {
+        limit = wanted;
+    }
+    if limit < needed { Err(StartError::TooFewFiles { rank: config.rank, needed, limit }) } else { Ok(()) }
+}

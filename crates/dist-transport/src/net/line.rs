@@ -1,0 +1,210 @@
+//! A non-blocking socket that carries start-up's messages, each behind its length as a `u32`.
+
+use std::io::{self, ErrorKind, Read};
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::time::Instant;
+
+use socket2::{Domain, SockAddr, Socket, Type};
+
+use super::proof::{Key, Proof, Role};
+use super::system;
+use super::watch::Watch;
+use crate::wire::Wire;
+
+/// The most bytes in a message. The directory of the largest job has under 4 MiB.
+const MAX_MESSAGE: usize = 8 << 20;
+
+/// It never reads past the message that it was asked for, so the socket can be handed on.
+pub(super) struct Line {
+    socket: Socket,
+    /// A Unix socket, which can carry a descriptor.
+    local: bool,
+    /// The challenge and response, until it is done.
+    proof: Option<Box<Proof>>,
+    inbox: Vec<u8>,
+    outbox: Vec<u8>,
+    /// A failed write. Reading reports it, after whatever the other side said before it left.
+    broken: Option<io::Error>,
+    descriptor: Option<OwnedFd>,
+}
+
+impl Line {
+    /// A line that needs no proof: both ends are in this process.
+    pub(super) fn pair() -> io::Result<(Self, Self)> {
+        let (one, other) = Socket::pair(Domain::UNIX, Type::STREAM, None)?;
+        Ok((Self::trusting(one, false)?, Self::trusting(other, false)?))
+    }
+
+    /// Starts the challenge and response on a socket that is connected, or connecting.
+    pub(super) fn open(socket: Socket, key: &Key, role: Role) -> io::Result<Self> {
+        let local = socket.local_addr()?.is_unix();
+        if local {
+            system::check_same_user(&socket)?;
+        } else {
+            socket.set_tcp_nodelay(true)?;
+        }
+        let mut line = Self::trusting(socket, local)?;
+        line.proof = Some(Box::new(Proof::start(key, role, &mut line.outbox)?));
+        line.flush();
+        Ok(line)
+    }
+
+    fn trusting(socket: Socket, local: bool) -> io::Result<Self> {
+        socket.set_nonblocking(true)?;
+        Ok(Self { socket, local, proof: None, inbox: Vec::new(), outbox: Vec::new(), broken: None, descriptor: None })
+    }
+
+    pub(super) fn socket(&self) -> &Socket {
+        &self.socket
+    }
+
+    /// The socket, and the descriptor that came over it.
+    pub(super) fn into_parts(self) -> (Socket, Option<OwnedFd>) {
+        (self.socket, self.descriptor)
+    }
+
+    pub(super) fn is_local(&self) -> bool {
+        self.local
+    }
+
+    pub(super) fn has_descriptor(&self) -> bool {
+        self.descriptor.is_some()
+    }
+
+    pub(super) fn watch<'a>(&'a self, watch: &mut Watch<'a>) {
+        if self.outbox.is_empty() { watch.readable(self) } else { watch.readable_or_writable(self) }
+    }
+
+    /// Takes the challenge and response as far as it can go now, and says whether it is done.
+    pub(super) fn proven(&mut self) -> io::Result<bool> {
+        self.flush();
+        while let Some(wanted) = self.proof.as_ref().and_then(|proof| proof.wanted()) {
+            if !self.fill(wanted)? {
+                return Ok(false);
+            }
+            let fed = self.proof.as_mut().map_or(Ok(()), |proof| proof.feed(&self.inbox, &mut self.outbox));
+            self.inbox.clear();
+            self.flush();
+            fed?;
+        }
+        self.proof = None;
+        Ok(true)
+    }
+
+    /// The next message, if all of it has come. Nothing is read as a message before the other side has proved itself.
+    pub(super) fn receive<M: Wire>(&mut self) -> io::Result<Option<M>> {
+        const PREFIX: usize = size_of::<u32>();
+        if !self.proven()? || !self.fill(PREFIX)? {
+            return Ok(None);
+        }
+        let garbled = || io::Error::new(ErrorKind::InvalidData, "it sent a malformed message");
+        let length = u32::decode(&self.inbox[..PREFIX]).map(|length| length as usize);
+        if !self.fill(PREFIX + length.filter(|&length| length <= MAX_MESSAGE).ok_or_else(garbled)?)? {
+            return Ok(None);
+        }
+        M::decode(&std::mem::take(&mut self.inbox)[PREFIX..]).map(Some).ok_or_else(garbled)
+    }
+
+    /// Queues a message, and writes what fits. A failure shows when the line is next read.
+    pub(super) fn send(&mut self, message: &impl Wire) {
+        self.send_frame(&frame(message));
+    }
+
+    /// Like [`Self::send`], for a message that [`frame`] has encoded.
+    pub(super) fn send_frame(&mut self, frame: &[u8]) {
+        self.outbox.extend_from_slice(frame);
+        self.flush();
+    }
+
+    /// Sends a short message together with a descriptor, on a local line that has nothing queued.
+    pub(super) fn send_with(&mut self, message: &impl Wire, descriptor: BorrowedFd<'_>) -> io::Result<()> {
+        let frame = frame(message);
+        let sent = system::send_with_descriptor(&self.socket, &frame, descriptor)?;
+        self.send_frame(&frame[sent..]);
+        Ok(())
+    }
+
+    /// Writes what fits, and says whether nothing is left.
+    pub(super) fn flush(&mut self) -> bool {
+        while !self.outbox.is_empty() {
+            match self.socket.send_with_flags(&self.outbox, libc::MSG_NOSIGNAL) {
+                Ok(sent) => drop(self.outbox.drain(..sent)),
+                Err(error) if error.kind() == ErrorKind::Interrupted => {}
+                Err(error) if is_pending(&error) => return false,
+                Err(error) => {
+                    self.broken.get_or_insert(error);
+                    self.outbox.clear();
+                }
+            }
+        }
+        true
+    }
+
+    /// Waits until everything queued is written, or until the deadline.
+    pub(super) fn drain(&mut self, deadline: Instant) {
+        while !self.flush() && Instant::now() < deadline {
+            let mut watch = Watch::default();
+            watch.writable(self);
+            watch.until(deadline);
+            watch.wait();
+        }
+    }
+
+    /// Reads until the inbox has `wanted` bytes. It grows only by what has really come.
+    fn fill(&mut self, wanted: usize) -> io::Result<bool> {
+        let mut chunk = [0; 4096];
+        while self.inbox.len() < wanted {
+            let room = (wanted - self.inbox.len()).min(chunk.len());
+            let chunk = &mut chunk[..room];
+            let read = if self.local && self.proof.is_none() {
+                system::receive_with_descriptor(&self.socket, chunk, &mut self.descriptor)
+            } else {
+                (&self.socket).read(chunk)
+            };
+            match read {
+                Ok(0) => return Err(self.broken.take().unwrap_or_else(closed)),
+                Ok(count) => self.inbox.extend_from_slice(&chunk[..count]),
+                Err(error) if error.kind() == ErrorKind::Interrupted => {}
+                Err(error) if is_pending(&error) => return self.broken.take().map_or(Ok(false), Err),
+                Err(error) => return Err(error),
+            }
+        }
+        Ok(true)
+    }
+}
+
+impl AsFd for Line {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.socket.as_fd()
+    }
+}
+
+/// A message behind its length.
+pub(super) fn frame(message: &impl Wire) -> Vec<u8> {
+    let mut body = Vec::new();
+    message.put(&mut body);
+    [&(body.len() as u32).to_le_bytes(), body.as_slice()].concat()
+}
+
+/// Starts a connection without waiting for it. A Unix listener whose queue is full gives `WouldBlock`.
+pub(super) fn start_connecting(address: &SockAddr) -> io::Result<Socket> {
+    let socket = Socket::new(address.domain(), Type::STREAM, None)?;
+    socket.set_nonblocking(true)?;
+    if !address.is_unix() {
+        // Otherwise the port that the kernel lends this socket could not become a master's port for a minute.
+        socket.set_reuse_address(true)?;
+    }
+    match socket.connect(address) {
+        Err(error) if error.raw_os_error() != Some(libc::EINPROGRESS) => Err(error),
+        _ => Ok(socket),
+    }
+}
+
+fn closed() -> io::Error {
+    io::Error::new(ErrorKind::UnexpectedEof, "the connection was closed")
+}
+
+/// Some systems say `NotConnected` of a socket that is still connecting.
+fn is_pending(error: &io::Error) -> bool {
+    matches!(error.kind(), ErrorKind::WouldBlock | ErrorKind::NotConnected)
+}

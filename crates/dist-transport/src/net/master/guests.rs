@@ -1,0 +1,72 @@
+//! Who has joined, and whether another may. There is no I/O here.
+
+use std::collections::BTreeMap;
+
+use crate::config::Config;
+use crate::net::StartError;
+use crate::net::messages::{Entry, Join, Knock, ToMember, VERSION};
+use crate::wire::Wire;
+
+/// Why a rank is not let in.
+pub(super) enum Refusal {
+    /// Its message makes no sense.
+    Garbled,
+    /// It belongs to another run, so this one goes on.
+    Stranger(StartError),
+    /// It belongs to this job, which therefore cannot start.
+    Misfit(StartError),
+}
+
+pub(super) struct Guests {
+    run_id: Option<String>,
+    /// By rank. Rank 0 is always there, and the others must agree with it.
+    pub(super) joins: BTreeMap<usize, Join>,
+    /// Where each rank listens, once all do.
+    pub(super) entries: Vec<Entry>,
+}
+
+impl Guests {
+    pub(super) fn new(config: &Config, own: Join) -> Self {
+        Self { run_id: config.run_id.clone(), joins: BTreeMap::from([(0, own)]), entries: Vec::new() }
+    }
+
+    pub(super) fn check(&self, knock: &Knock) -> Result<Join, Refusal> {
+        let rank = knock.rank;
+        if knock.run_id != self.run_id {
+            let show = |id: &Option<String>| id.as_ref().map_or("not set".to_owned(), |id| format!("{id:?}"));
+            let error = StartError::StaleRank { rank, run_id: show(&knock.run_id), expected: show(&self.run_id) };
+            return Err(Refusal::Stranger(error));
+        }
+        if knock.version != VERSION {
+            let error = StartError::VersionMismatch { rank, version: knock.version.clone(), expected: VERSION.into() };
+            return Err(Refusal::Misfit(error));
+        }
+        let own = &self.joins[&0];
+        let join = Join::decode(&knock.join).filter(|join| rank < join.world_size).ok_or(Refusal::Garbled)?;
+        let differing = join.settings.iter().zip(&own.settings).find(|(theirs, ours)| theirs != ours);
+        let error = if join.world_size != own.world_size {
+            StartError::WorldSizeMismatch { rank, world_size: join.world_size, expected: own.world_size }
+        } else if let Some(first) = self.joins.get(&rank) {
+            StartError::DuplicateRank { rank, first: first.process.clone(), second: join.process }
+        } else if let Some((theirs, ours)) = differing {
+            let (name, value, expected) = (ours.name.clone(), theirs.value.clone(), ours.value.clone());
+            StartError::SettingMismatch { rank, name, value, expected }
+        } else {
+            return Ok(join);
+        };
+        Err(Refusal::Misfit(error))
+    }
+
+    /// A rank that comes while the job runs is a mistake, or it is early for the next job on the same port.
+    pub(super) fn answer_while_running(&self, knock: &Knock) -> Option<ToMember> {
+        let thread = Join::decode(&knock.join).map(|join| join.thread);
+        if self.joins.get(&knock.rank).is_some_and(|first| Some(first.thread) == thread) {
+            return Some(ToMember::Later {});
+        }
+        let Err(Refusal::Stranger(error) | Refusal::Misfit(error)) = self.check(knock) else { return None };
+        Some(match self.entries.get(knock.rank).filter(|_| knock.version == VERSION) {
+            Some(holder) => ToMember::Taken { holder: holder.clone(), failure: error.into() },
+            None => ToMember::Failed { failure: error.into() },
+        })
+    }
+}

@@ -1,0 +1,212 @@
+//! What ranks say to each other during start-up, and when they open a link.
+
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
+use std::time::Duration;
+
+use super::cores::Cores;
+use super::{Roster, StartError, Token};
+use crate::error::TransportError;
+use crate::wire::{Wire, wire_enum, wire_struct};
+
+/// Ranks must run the same release, since any release may change a frame or an algorithm. The number in front is for
+/// changes between releases.
+pub(super) const VERSION: &str = concat!("1/", env!("CARGO_PKG_VERSION"));
+
+/// A member's first message. It is the same in every release, so that a master can name a rank of another.
+#[derive(Debug, Clone, PartialEq)]
+pub(super) struct Knock {
+    pub(super) version: String,
+    pub(super) rank: usize,
+    pub(super) run_id: Option<String>,
+    /// An encoded [`Join`], to be read only if the versions are equal.
+    pub(super) join: Vec<u8>,
+}
+wire_struct!(Knock { version, rank, run_id, join });
+
+/// What the master needs to know of a rank.
+#[derive(Debug, Clone, PartialEq)]
+pub(super) struct Join {
+    pub(super) world_size: usize,
+    /// The settings that must agree, in a fixed order.
+    pub(super) settings: Vec<Setting>,
+    pub(super) timeout: Duration,
+    /// How much of its timeout the rank has used.
+    pub(super) waited: Duration,
+    /// Its process and host, for people.
+    pub(super) process: String,
+    /// Its thread, which comes again if the program starts a second job.
+    pub(super) thread: Token,
+    /// Where it could listen, best first. Empty if it is on the master's host and has no wish.
+    pub(super) addresses: Vec<IpAddr>,
+    pub(super) cores: Cores,
+}
+wire_struct!(Join { world_size, settings, timeout, waited, process, thread, addresses, cores });
+
+#[derive(Debug, Clone, PartialEq)]
+pub(super) struct Setting {
+    pub(super) name: String,
+    pub(super) value: String,
+}
+wire_struct!(Setting { name, value });
+
+/// Where a rank listens for links.
+#[derive(Debug, Clone, PartialEq)]
+pub(super) struct Entry {
+    pub(super) ip: IpAddr,
+    pub(super) port: u16,
+    /// The name of its Unix socket, which only ranks of its host can reach.
+    pub(super) local: Option<Token>,
+    /// It can make shared memory, and wants to.
+    pub(super) shares: bool,
+}
+wire_struct!(Entry { ip, port, local, shares });
+
+/// What a rank found by trying the ranks below it.
+#[derive(Debug, Clone, PartialEq)]
+pub(super) struct Neighbours {
+    /// The lowest rank on its host, which may be itself.
+    pub(super) host: usize,
+    /// The lowest rank with which it shares memory, which may be itself.
+    pub(super) shares_with: Option<usize>,
+    /// What kept it from sharing with a rank of its host.
+    pub(super) obstacle: Option<String>,
+}
+wire_struct!(Neighbours { host, shares_with, obstacle });
+
+#[derive(Debug, Clone, PartialEq)]
+pub(super) enum ToMaster {
+    Alive {},
+    Listening { entry: Entry },
+    Linked { neighbours: Neighbours },
+    Failed { failure: Failure },
+}
+wire_enum!(ToMaster { 0 => Alive {}, 1 => Listening { entry }, 2 => Linked { neighbours }, 3 => Failed { failure } });
+
+#[derive(Debug, Clone, PartialEq)]
+pub(super) enum ToMember {
+    Failed {
+        failure: Failure,
+    },
+    /// The master's job is running, and this thread is in it: try again until rank 0 starts the next.
+    Later {},
+    /// The master's job is running. The failure holds if its rank of this number is still there, and else it is `Later`.
+    Taken {
+        holder: Entry,
+        failure: Failure,
+    },
+    Alive {},
+    Waiting {
+        waited: Duration,
+        late: Vec<usize>,
+    },
+    /// `scope` is the interface of the master's host on which link-local addresses are.
+    Listen {
+        ip: IpAddr,
+        scope: u32,
+    },
+    Directory {
+        job: Token,
+        entries: Vec<Entry>,
+    },
+    Met {
+        roster: Roster,
+    },
+}
+// Tag 0 crosses between releases, so it never changes.
+wire_enum!(ToMember {
+    0 => Failed { failure },
+    1 => Later {},
+    2 => Taken { holder, failure },
+    3 => Alive {},
+    4 => Waiting { waited, late },
+    5 => Listen { ip, scope },
+    6 => Directory { job, entries },
+    7 => Met { roster },
+});
+
+/// An error that every rank is told.
+#[derive(Debug, Clone, PartialEq)]
+pub(super) enum Failure {
+    Start { error: StartError },
+    Lost { rank: usize, reason: String },
+    NoConnection { rank: usize, reason: String },
+    Timeout { waited: Duration, late: Vec<usize> },
+}
+// Tag 0 crosses between releases, so it never changes.
+wire_enum!(Failure {
+    0 => Start { error },
+    1 => Lost { rank, reason },
+    2 => NoConnection { rank, reason },
+    3 => Timeout { waited, late },
+});
+
+impl Failure {
+    /// The line between the master and `rank` broke.
+    pub(super) fn lost(rank: usize, error: &std::io::Error) -> Self {
+        Self::Lost { rank, reason: format!("it left during start-up ({error})") }
+    }
+
+    pub(super) fn silent(rank: usize, time: Duration) -> Self {
+        Self::Lost { rank, reason: format!("it was silent for {time:.1?} during start-up") }
+    }
+
+    pub(super) fn out_of_turn(rank: usize) -> Self {
+        Self::Lost { rank, reason: "it sent a message that start-up does not expect".to_owned() }
+    }
+}
+
+impl From<StartError> for Failure {
+    fn from(error: StartError) -> Self {
+        Self::Start { error }
+    }
+}
+
+impl From<Failure> for TransportError {
+    fn from(failure: Failure) -> Self {
+        match failure {
+            Failure::Start { error } => Self::Start(error),
+            Failure::Lost { rank, reason } => Self::RankLost { rank, reason },
+            Failure::NoConnection { rank, reason } => Self::NoConnection { rank, reason },
+            Failure::Timeout { waited, late } => Self::Timeout { call: "start-up".to_owned(), waited, late },
+        }
+    }
+}
+
+/// The first message on a link. On a Unix socket, the shared memory comes with it.
+#[derive(Debug, Clone, PartialEq)]
+pub(super) struct Hello {
+    pub(super) job: Token,
+    pub(super) from: usize,
+    pub(super) to: usize,
+    pub(super) lane: u8,
+}
+wire_struct!(Hello { job, from, to, lane });
+
+/// The answer to a [`Hello`].
+#[derive(Debug, Clone, PartialEq)]
+pub(super) enum Answer {
+    Welcome {},
+    /// Both ranks dialled at once, and the other dial wins.
+    Crossed {},
+    Refused {
+        reason: String,
+    },
+}
+wire_enum!(Answer { 0 => Welcome {}, 1 => Crossed {}, 2 => Refused { reason } });
+
+impl Wire for IpAddr {
+    fn put(&self, out: &mut Vec<u8>) {
+        self.is_ipv6().put(out);
+        match self {
+            Self::V4(ip) => ip.octets().put(out),
+            Self::V6(ip) => ip.octets().put(out),
+        }
+    }
+    fn take(input: &mut &[u8]) -> Option<Self> {
+        Some(if bool::take(input)? {
+            Ipv6Addr::from_octets(Wire::take(input)?).into()
+        } else {
+            Ipv4Addr::from_octets(Wire::take(input)?).into()
+        })
+    }
+}

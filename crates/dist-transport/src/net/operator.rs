@@ -1,0 +1,121 @@
+//! Opens links between this rank and the others, so that each pair of ranks gets exactly one on each lane.
+
+use std::collections::{BTreeMap, HashSet};
+use std::io::{self, ErrorKind};
+
+use socket2::SockAddr;
+
+use super::dial::Dial;
+use super::door::Door;
+use super::line::Line;
+use super::messages::{Answer, Entry, Hello};
+use super::proof::Key;
+use super::watch::{Ready, Watch};
+use super::{Connection, Token, address, system};
+
+/// The lane of the links that start-up opens between all ranks.
+pub(super) const CONTROL_LANE: u8 = 0;
+
+/// The lane on which start-up tries whether two ranks can share memory.
+pub(super) const TRIAL_LANE: u8 = u8::MAX;
+
+/// Where the ranks of a job listen.
+pub(super) struct Directory {
+    pub(super) job: Token,
+    pub(super) entries: Vec<Entry>,
+    /// The interface on which link-local addresses are.
+    pub(super) scope: u32,
+}
+
+impl Directory {
+    pub(super) fn local_address(&self, rank: usize) -> io::Result<SockAddr> {
+        system::local_address(self.entries[rank].local.as_ref().ok_or(ErrorKind::Unsupported)?)
+    }
+
+    /// A rank's TCP address, for people.
+    pub(super) fn display(&self, rank: usize) -> String {
+        address::display(&self.entries[rank].ip.to_string(), self.entries[rank].port)
+    }
+}
+
+/// A link that is up, or that cannot be had.
+pub(super) struct Outcome {
+    pub(super) peer: usize,
+    pub(super) lane: u8,
+    pub(super) link: io::Result<Connection>,
+}
+
+pub(super) struct Operator {
+    rank: usize,
+    key: Key,
+    pub(super) directory: Directory,
+    door: Door,
+    dials: BTreeMap<(usize, u8), Dial>,
+    /// The peers and lanes that have had their outcome.
+    settled: HashSet<(usize, u8)>,
+}
+
+impl Operator {
+    pub(super) fn new(rank: usize, key: Key, directory: Directory, door: Door) -> Self {
+        Self { rank, key, directory, door, dials: BTreeMap::new(), settled: HashSet::new() }
+    }
+
+    /// Starts to open a link, unless that has begun or is over. With `shared_bytes` it is shared memory.
+    pub(super) fn dial(&mut self, peer: usize, lane: u8, shared_bytes: Option<usize>) {
+        if self.settled.contains(&(peer, lane)) || self.dials.contains_key(&(peer, lane)) {
+            return;
+        }
+        let Entry { ip, port, .. } = self.directory.entries[peer];
+        let local = shared_bytes.and_then(|_| self.directory.local_address(peer).ok());
+        let shared_bytes = shared_bytes.filter(|_| local.is_some());
+        let address = local.unwrap_or_else(|| address::scoped(ip, port, self.directory.scope));
+        let hello = Hello { job: self.directory.job, from: self.rank, to: peer, lane };
+        let for_engine = !matches!(lane, CONTROL_LANE | TRIAL_LANE);
+        self.dials.insert((peer, lane), Dial::new(address, hello, shared_bytes, for_engine));
+    }
+
+    pub(super) fn watch<'a>(&'a self, watch: &mut Watch<'a>) {
+        self.door.watch(watch);
+        self.dials.values().for_each(|dial| dial.watch(watch));
+    }
+
+    /// Takes every handshake as far as it can go now.
+    pub(super) fn advance(&mut self, ready: &Ready, deliver: &mut dyn FnMut(Outcome)) {
+        self.dials.retain(|&(peer, lane), dial| {
+            let Some(link) = dial.advance(&self.key, ready).transpose() else { return true };
+            self.settled.insert((peer, lane));
+            deliver(Outcome { peer, lane, link });
+            false
+        });
+        for (line, hello) in self.door.admit(ready) {
+            if let Some(outcome) = self.answer(line, &hello) {
+                deliver(outcome);
+            }
+        }
+    }
+
+    fn answer(&mut self, mut line: Line, hello: &Hello) -> Option<Outcome> {
+        let &Hello { job, from: peer, to, lane } = hello;
+        let refuse = |reason: &str| Answer::Refused { reason: reason.to_owned() };
+        let is_peer = peer < self.directory.entries.len() && peer != self.rank;
+        let answer = if job != self.directory.job || to != self.rank || !is_peer {
+            refuse("another process listens at its address")
+        } else if self.settled.contains(&(peer, lane)) {
+            refuse("its own attempt to open this link has ended")
+        } else if self.dials.contains_key(&(peer, lane)) && self.rank < peer {
+            Answer::Crossed {}
+        } else if line.is_local() && !line.has_descriptor() {
+            refuse("it could not receive the shared memory, and may have too many open files")
+        } else {
+            Answer::Welcome {}
+        };
+        line.send(&answer);
+        if answer != (Answer::Welcome {}) || !line.flush() {
+            return None;
+        }
+        self.dials.remove(&(peer, lane));
+        self.settled.insert((peer, lane));
+        let (socket, memory) = line.into_parts();
+        Some(Outcome { peer, lane, link: Ok(Connection::new(socket, memory)) })
+    }
+}

@@ -1,0 +1,109 @@
+//! Finding the master through torchrun's key-value store, which holds `MASTER_PORT` itself.
+//!
+//! Keys outlive a restart, and agents do not agree on a restart count, so a port in the store may be that of a rank 0
+//! long dead. Each member therefore draws a ticket from a counter, and the master keeps writing its port together with
+//! the highest ticket that it has seen. An entry that covers a member's ticket was written after the member started.
+
+use std::io::{self, ErrorKind, Read, Write};
+use std::net::TcpStream;
+use std::time::Duration;
+
+use socket2::Socket;
+
+use crate::wire::Wire;
+
+const TICKETS: &str = "/dist-rs/tickets";
+const MASTER: &str = "/dist-rs/master";
+
+// The requests of c10d's TCPStore. Its integers are in the host's order, and a string is a `u64` length and its bytes.
+const VALIDATE: u8 = 0;
+const SET: u8 = 1;
+const GET: u8 = 3;
+const ADD: u8 = 4;
+const CHECK: u8 = 5;
+const PING: u8 = 13;
+const VALIDATION_MAGIC: u32 = 0x3C85_F7CE;
+
+/// The master's entry: the highest ticket that it covers, and the port.
+const ENTRY_BYTES: usize = size_of::<u64>() + size_of::<u16>();
+
+/// A blocking client.
+pub(super) struct Store<S = TcpStream> {
+    stream: S,
+    /// The highest ticket that this client has covered.
+    covered: u64,
+}
+
+impl Store {
+    /// Each request may take `timeout`.
+    pub(super) fn over(socket: Socket, timeout: Duration) -> io::Result<Self> {
+        socket.set_nonblocking(false)?;
+        socket.set_tcp_nodelay(true)?;
+        socket.set_read_timeout(Some(timeout))?;
+        socket.set_write_timeout(Some(timeout))?;
+        Self::open(socket.into())
+    }
+}
+
+impl<S: Read + Write> Store<S> {
+    pub(super) fn open(stream: S) -> io::Result<Self> {
+        const ECHO: [u8; 4] = *b"dist";
+        let mut store = Self { stream, covered: 0 };
+        store.stream.write_all(&[&[VALIDATE][..], &VALIDATION_MAGIC.to_ne_bytes(), &[PING], &ECHO].concat())?;
+        if store.read()? == ECHO { Ok(store) } else { Err(foreign()) }
+    }
+
+    pub(super) fn draw_ticket(&mut self) -> io::Result<u64> {
+        self.add_tickets(1)
+    }
+
+    /// The port of a master that has seen `ticket`.
+    pub(super) fn master_port(&mut self, ticket: u64) -> io::Result<Option<u16>> {
+        // One kind of server hangs up when asked for a missing key.
+        self.stream.write_all(&[&[CHECK][..], &1u64.to_ne_bytes(), &string(MASTER.as_bytes())].concat())?;
+        if self.read()? != [0] {
+            return Ok(None);
+        }
+        self.stream.write_all(&[&[GET][..], &string(MASTER.as_bytes())].concat())?;
+        if u64::from_ne_bytes(self.read()?) != ENTRY_BYTES as u64 {
+            return Err(foreign());
+        }
+        let mut entry = &self.read::<ENTRY_BYTES>()?[..];
+        Ok(u64::take(&mut entry).filter(|&covered| covered >= ticket).and_then(|_| u16::take(&mut entry)))
+    }
+
+    /// Gives the master's port to every member that has drawn a ticket so far.
+    pub(super) fn publish(&mut self, port: u16) -> io::Result<()> {
+        let drawn = self.add_tickets(0)?;
+        if std::mem::replace(&mut self.covered, drawn) == drawn {
+            return Ok(());
+        }
+        let mut entry = Vec::new();
+        drawn.put(&mut entry);
+        port.put(&mut entry);
+        self.stream.write_all(&[&[SET][..], &string(MASTER.as_bytes()), &string(&entry)].concat())
+    }
+
+    fn add_tickets(&mut self, count: u64) -> io::Result<u64> {
+        self.stream.write_all(&[&[ADD][..], &string(TICKETS.as_bytes()), &count.to_ne_bytes()].concat())?;
+        Ok(u64::from_ne_bytes(self.read()?))
+    }
+
+    fn read<const N: usize>(&mut self) -> io::Result<[u8; N]> {
+        let mut bytes = [0; N];
+        self.stream.read_exact(&mut bytes).map_err(|error| match error.kind() {
+            ErrorKind::WouldBlock | ErrorKind::TimedOut => io::Error::new(ErrorKind::TimedOut, "it does not answer"),
+            ErrorKind::UnexpectedEof => io::Error::new(ErrorKind::UnexpectedEof, "the connection was closed"),
+            _ => error,
+        })?;
+        Ok(bytes)
+    }
+}
+
+fn string(bytes: &[u8]) -> Vec<u8> {
+    [&(bytes.len() as u64).to_ne_bytes(), bytes].concat()
+}
+
+fn foreign() -> io::Error {
+    io::Error::new(ErrorKind::InvalidData, "it does not speak the protocol of torchrun's store")
+}
