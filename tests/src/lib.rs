@@ -1,1 +1,6 @@
-//! Compiles and runs the Rust examples in the README and under `docs/`, each page as the docs of a struct.
+//! What several tests share. It also compiles and runs the Rust examples in the README and under `docs/`, each page
+//! as the docs of a struct.
+
+mod network;
+
+pub use network::{Host, Network};
