@@ -2,10 +2,11 @@
 
 use std::collections::BTreeMap;
 use std::io::{self, BufReader};
-use std::net::{SocketAddr, TcpListener, TcpStream, ToSocketAddrs};
+use std::net::{SocketAddr, TcpStream};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use dist_transport::handshake;
 use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 
@@ -68,7 +69,7 @@ pub(super) fn meet(options: &Options, events: &Events) -> Result<(Vec<Link>, Pla
     let meeting = Meeting {
         events,
         hello,
-        host: options.master_addr.clone(),
+        host: options.master_addr.trim_matches(['[', ']']).to_owned(),
         port: options.master_port.unwrap_or(DEFAULT_PORT),
         secret: std::env::var("DIST_SECRET").ok(),
         timeout: setting("DIST_TIMEOUT", 1800)?,
@@ -97,8 +98,14 @@ impl Meeting<'_> {
 
     /// Listens until `joined` has the link and rank count of every other node.
     fn gather(&mut self, joined: &mut BTreeMap<u32, (Link, u32)>) -> Result<()> {
-        let listeners = [TcpListener::bind((&*self.host, self.port)).doing("listen")?];
-        listeners.iter().try_for_each(|listener| listener.set_nonblocking(true)).doing("set up the listener")?;
+        let listeners = handshake::listen(&self.host, self.port).doing(format!("listen on port {}", self.port))?;
+        let exposed = listeners.iter().any(|listener| listener.local_addr().is_ok_and(|at| !at.ip().is_loopback()));
+        if exposed && self.secret.is_none() {
+            say(format_args!(
+                "anyone who can reach port {} can join this job; set DIST_SECRET on all nodes",
+                self.port
+            ));
+        }
         let greetings = Arc::new(());
         while joined.len() + 1 < self.hello.nodes as usize {
             for listener in &listeners {
@@ -124,14 +131,14 @@ impl Meeting<'_> {
     }
 
     /// Has a thread hear out a new connection, so that a silent one delays nobody.
-    fn greet(&self, stream: TcpStream, from: SocketAddr, ticket: Arc<()>) -> Result<()> {
+    fn greet(&self, mut stream: TcpStream, from: SocketAddr, ticket: Arc<()>) -> Result<()> {
         if Arc::strong_count(&ticket) > MAX_GREETINGS {
             return Ok(());
         }
         let (secret, events) = (self.secret.clone(), self.events.sender());
         let hear = move || -> io::Result<Arrival> {
             link::set_timeouts(&stream, STEP_TIMEOUT)?;
-            let _ = secret;
+            handshake::verify(&mut stream, secret.as_deref())?;
             // Only heartbeats can follow the hello for now, so the buffer takes nothing that matters with it.
             let hello = link::read(&mut BufReader::new(&stream))?;
             Ok(Arrival(stream, hello))
@@ -182,7 +189,9 @@ impl Meeting<'_> {
                 match dial(&host, port, secret.as_deref(), &hello) {
                     Ok(stream) => break Ok(Arrival(stream, hello)),
                     Err(error) if error.kind() == io::ErrorKind::PermissionDenied => {
-                        break Err(error).doing("join node 0");
+                        break Err(Error::Nodes(format!(
+                            "cannot join node 0: {error}; give all nodes one DIST_SECRET"
+                        )));
                     }
                     Err(error) => match latest.upgrade() {
                         Some(latest) => *latest.lock() = link::explain(&error, STEP_TIMEOUT),
@@ -221,13 +230,9 @@ impl Meeting<'_> {
 }
 
 fn dial(host: &str, port: u16, secret: Option<&str>, hello: &Hello) -> io::Result<TcpStream> {
-    let mut stream = Err(io::Error::other("the name has no address"));
-    for address in (host.trim_matches(['[', ']']), port).to_socket_addrs()? {
-        stream = stream.or_else(|_| TcpStream::connect_timeout(&address, STEP_TIMEOUT));
-    }
-    let stream = stream?;
+    let mut stream = handshake::connect(host, port, STEP_TIMEOUT)?;
     link::set_timeouts(&stream, STEP_TIMEOUT)?;
-    let _ = secret;
+    handshake::prove(&mut stream, secret)?;
     link::write(&stream, hello)?;
     Ok(stream)
 }

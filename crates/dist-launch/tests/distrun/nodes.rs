@@ -150,6 +150,8 @@ fn strangers_and_wrong_secrets_do_not_keep_the_job_from_starting() {
     assert!(eventually(|| connect().is_ok()));
     let (_silent, mut health_check) = (connect().unwrap(), connect().unwrap());
     health_check.write_all(b"GET /healthz HTTP/1.1\r\nHost: localhost\r\n\r\n").unwrap();
+    start(cluster.command(1, "", "").env("DIST_SECRET", "wrong")).finish().expect(1, &["DIST_SECRET"]);
+    start(cluster.command(1, "", "").env_remove("DIST_SECRET")).finish().expect(1, &["DIST_SECRET"]);
     cluster.node(1, "", "").finish().expect(0, &[]);
     first.finish().expect(0, &[]);
 }
