@@ -15,7 +15,7 @@ use crate::log::warn;
 use crate::wire::Wire;
 
 /// How long a caller may take. A rank that is dropped calls again.
-const CALLER_TIMEOUT: Duration = Duration::from_secs(60);
+pub(super) const CALLER_TIMEOUT: Duration = Duration::from_secs(60);
 
 /// How many callers may wait beside one for each rank. Beyond that, the oldest is dropped.
 const SPARE_CALLERS: usize = 64;

@@ -1,12 +1,10 @@
 //! The links that a job has after it has met.
 
-use std::io::{Read, Write};
 use std::os::unix::fs::{FileExt, MetadataExt};
 use std::sync::mpsc::{self, Receiver};
 
 use super::*;
 use crate::config::Transport;
-use crate::error::TransportError;
 
 type Delivery = (usize, u8, Result<Connection>);
 

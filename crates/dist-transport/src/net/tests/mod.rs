@@ -1,7 +1,12 @@
 //! Start-up with real sockets, and a thread for each rank.
 
+mod decoders;
+mod errors;
 mod links;
+mod store;
+mod strangers;
 
+use std::io::{Read, Write};
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::thread;
 use std::time::Duration;
@@ -9,6 +14,8 @@ use std::time::Duration;
 use socket2::{Domain, Socket, Type};
 
 use super::*;
+use crate::error::TransportError;
+use crate::wire::Wire;
 
 /// Long enough for a busy machine. No test that passes waits for it.
 const TIMEOUT: Duration = Duration::from_secs(30);
@@ -51,4 +58,49 @@ fn meet_all(configs: &[Config]) -> Vec<Result<Meeting>> {
 
 fn met(configs: &[Config]) -> Vec<Meeting> {
     meet_all(configs).into_iter().map(Result::unwrap).collect()
+}
+
+/// Meets on a thread of its own, so that a test can act meanwhile.
+fn start(config: Config) -> thread::JoinHandle<Result<Meeting>> {
+    thread::spawn(move || meet(&config))
+}
+
+fn error_of(outcome: Result<Meeting>) -> TransportError {
+    outcome.err().expect("the job started")
+}
+
+/// A connection to a listener that may not be there yet.
+fn connect_when_up(address: std::net::SocketAddr) -> TcpStream {
+    let deadline = Instant::now() + TIMEOUT;
+    loop {
+        match TcpStream::connect(address) {
+            Ok(stream) => return stream.set_read_timeout(Some(TIMEOUT)).map(|()| stream).unwrap(),
+            Err(error) => assert!(Instant::now() < deadline, "{error}"),
+        }
+        thread::sleep(Duration::from_millis(1));
+    }
+}
+
+/// The first message of a rank with this configuration.
+fn knock(config: &Config) -> messages::Knock {
+    let mut join = Vec::new();
+    member::introduce(config).unwrap().put(&mut join);
+    messages::Knock { version: messages::VERSION.into(), rank: config.rank, run_id: config.run_id.clone(), join }
+}
+
+/// Plays a rank by hand, up to the master's first answer.
+fn knock_at(port: &Port, knock: &messages::Knock) -> (TcpStream, messages::ToMember) {
+    let mut stream = connect_when_up(port.address());
+    handshake::prove(&mut stream, None).unwrap();
+    stream.write_all(&line::frame(knock)).unwrap();
+    let answer = read_message(&mut stream);
+    (stream, answer)
+}
+
+fn read_message<M: Wire>(stream: &mut TcpStream) -> M {
+    let mut length = [0; 4];
+    stream.read_exact(&mut length).unwrap();
+    let mut body = vec![0; u32::from_le_bytes(length) as usize];
+    stream.read_exact(&mut body).unwrap();
+    M::decode(&body).unwrap()
 }
