@@ -127,9 +127,21 @@ impl Config {
         Self::from_variables(&Variables::new(&|name| std::env::var_os(name)))
     }
 
+    /// Reads only the `DIST_` settings, for a launcher, which is not a rank of whatever started it.
+    #[doc(hidden)]
+    pub fn settings_from_env() -> Result<Self> {
+        Self::settings(&Variables::new(&|name| std::env::var_os(name)))
+    }
+
     fn from_variables(variables: &Variables<'_>) -> Result<Self> {
+        let mut config = Self::settings(variables)?;
+        launcher::read(variables, &mut config)?;
+        config.validate().map(|()| config)
+    }
+
+    fn settings(variables: &Variables<'_>) -> Result<Self> {
         let defaults = Self::default();
-        let mut config = Self {
+        let config = Self {
             transport: variables.transport("DIST_TRANSPORT")?.unwrap_or(defaults.transport),
             timeout: variables.seconds("DIST_TIMEOUT")?.unwrap_or(defaults.timeout),
             heartbeat_timeout: variables.seconds("DIST_HEARTBEAT_TIMEOUT")?.unwrap_or(defaults.heartbeat_timeout),
@@ -139,9 +151,7 @@ impl Config {
             reproducible: variables.switch("DIST_REPRODUCIBLE")?.unwrap_or(defaults.reproducible),
             ..defaults
         };
-        launcher::read(variables, &mut config)?;
-        config.validate()?;
-        Ok(config)
+        config.validate().map(|()| config)
     }
 
     /// Checks what can be checked without the other ranks. Starting a job does this first.

@@ -66,6 +66,16 @@ pub(super) fn find_store(config: &Config, started: Instant, host: &str, port: u1
     Seeker::new(config, started).persist(|seeker| seeker.open_store(host, port))
 }
 
+/// Tries once whether the master's address leads to another rank 0 of this job. One on this host would hold the port.
+pub(super) fn find_rival(config: &Config, started: Instant, join: Join) -> Option<StartError> {
+    let mut seeker = Seeker::new(config, started);
+    let Venue::Port { host, port } = seeker.venue.clone() else { return None };
+    match seeker.connect(&host, port).and_then(|socket| seeker.knock(socket, join)) {
+        Err(Miss::Final(TransportError::Start(error @ StartError::DuplicateRank { .. }))) => Some(error),
+        _ => None,
+    }
+}
+
 struct Seeker<'a> {
     config: &'a Config,
     venue: Venue,

@@ -5,6 +5,7 @@ use std::net::{IpAddr, SocketAddr};
 use std::time::{Duration, Instant};
 
 use super::guests::{Guests, Refusal};
+use super::scout::Scout;
 use crate::config::{Config, Transport};
 use crate::log::warn;
 use crate::net::door::Door;
@@ -35,6 +36,7 @@ pub(super) struct Gathering {
     guests: Guests,
     seats: BTreeMap<usize, Seat>,
     pulse: Pulse,
+    scout: Scout,
     /// The earliest deadline of any rank, and that rank's timeout.
     deadline: (Instant, Duration),
     /// How many processes of this job have come, whether or not they got a seat.
@@ -56,6 +58,7 @@ impl Gathering {
             guests: Guests::new(&config, join),
             seats: BTreeMap::from([(0, Seat { line, heard: Duration::ZERO, answer: None })]),
             pulse: Pulse::new(),
+            scout: Scout::new(),
             deadline: (started + config.timeout, config.timeout),
             arrivals: 1,
             warned_of_delay: false,
@@ -180,7 +183,7 @@ impl Gathering {
         for (mut line, knock) in self.door.admit::<Knock>(ready) {
             match self.guests.check(&knock) {
                 Ok(join) => self.seat(knock.rank, line, join),
-                Err(Refusal::Garbled) => {}
+                Err(Refusal::Ignored) => {}
                 Err(Refusal::Stranger(error)) => {
                     if !std::mem::replace(&mut self.warned_of_stranger, true) {
                         warn(&format!("refused a connection: {error}"));
@@ -222,6 +225,9 @@ impl Gathering {
             if seat.line.flush() {
                 seat.line.send(&ToMember::Alive {});
             }
+        }
+        if self.seats.len() == 1 {
+            self.scout.check(&self.config, self.started, &self.guests.joins[&0])?;
         }
         let waited = self.started.elapsed();
         if waited >= WARN_AFTER && !std::mem::replace(&mut self.warned_of_delay, true) {

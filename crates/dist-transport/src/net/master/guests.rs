@@ -9,8 +9,8 @@ use crate::wire::Wire;
 
 /// Why a rank is not let in.
 pub(super) enum Refusal {
-    /// Its message makes no sense.
-    Garbled,
+    /// Its message makes no sense, or it is this master looking for a rival.
+    Ignored,
     /// It belongs to another run, so this one goes on.
     Stranger(StartError),
     /// It belongs to this job, which therefore cannot start.
@@ -42,7 +42,9 @@ impl Guests {
             return Err(Refusal::Misfit(error));
         }
         let own = &self.joins[&0];
-        let join = Join::decode(&knock.join).filter(|join| rank < join.world_size).ok_or(Refusal::Garbled)?;
+        let is_own = |join: &Join| rank == 0 && join.thread == own.thread;
+        let join = Join::decode(&knock.join).filter(|join| rank < join.world_size && !is_own(join));
+        let join = join.ok_or(Refusal::Ignored)?;
         let differing = join.settings.iter().zip(&own.settings).find(|(theirs, ours)| theirs != ours);
         let error = if join.world_size != own.world_size {
             StartError::WorldSizeMismatch { rank, world_size: join.world_size, expected: own.world_size }

@@ -2,6 +2,7 @@
 
 mod gathering;
 mod guests;
+mod scout;
 
 use std::cell::RefCell;
 use std::net::Shutdown;

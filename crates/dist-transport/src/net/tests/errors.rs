@@ -139,3 +139,26 @@ fn an_unknown_interface_is_reported_with_those_there_are() {
     let error = error_of(meet(&Config { interface: Some("nope0".into()), ..local_job(2).remove(1) })).to_string();
     assert!(error.starts_with("DIST_INTERFACE: no interface \"nope0\"") && error.contains("(127.0.0.1)"), "{error}");
 }
+
+#[test]
+fn silence_during_start_up_is_named_after_the_heartbeat_timeout() {
+    let config = |port: &Port, rank| Config { heartbeat_timeout: Duration::from_secs(1), ..port.config(rank, 3) };
+    let (port, frozen_master, mute_program) = (Port::new(), Port::new(), Port::new());
+
+    let with_frozen_member = [start(config(&port, 0)), start(config(&port, 1))];
+    let _member = knock_at(&port, &knock(&config(&port, 2)));
+
+    let _listener = TcpListener::bind(mute_program.address()).unwrap();
+    let with_mute_program = start(config(&mute_program, 1));
+
+    let listener = TcpListener::bind(frozen_master.address()).unwrap();
+    let with_frozen_master = start(config(&frozen_master, 1));
+    let (mut master, _) = listener.accept().unwrap();
+    handshake::verify(&mut master, None).unwrap();
+    master.write_all(&line::frame(&ToMember::Alive {})).unwrap();
+
+    let message = |rank: thread::JoinHandle<_>| error_of(rank.join().unwrap()).to_string();
+    assert_eq!(with_frozen_member.map(message), ["rank 2 was lost: it was silent for 5.0s during start-up"; 2]);
+    assert_eq!(message(with_frozen_master), "rank 0 was lost: it was silent for 5.0s during start-up");
+    assert!(message(with_mute_program).contains("is not this job's master: it said nothing for 5.0s"));
+}

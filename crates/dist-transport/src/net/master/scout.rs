@@ -1,0 +1,37 @@
+//! Finding out that this is a second rank 0, on another host than the master's. Nobody would ever come here.
+
+use std::thread::{self, JoinHandle};
+use std::time::{Duration, Instant};
+
+use crate::config::Config;
+use crate::net::messages::Join;
+use crate::net::{StartError, seek};
+
+/// How long a master is alone before it looks, and between looks.
+const INTERVAL: Duration = Duration::from_secs(1);
+
+/// Dials the master's address from a thread of its own, since the master must stay free to answer itself.
+pub(super) struct Scout {
+    out: Option<JoinHandle<Option<StartError>>>,
+    next: Instant,
+}
+
+impl Scout {
+    pub(super) fn new() -> Self {
+        Self { out: None, next: Instant::now() + INTERVAL }
+    }
+
+    /// Fails if the last look found a rival, and starts the next when it is due. It never waits.
+    pub(super) fn check(&mut self, config: &Config, started: Instant, join: &Join) -> Result<(), StartError> {
+        if let Some(Ok(Some(error))) = self.out.take_if(|thread| thread.is_finished()).map(JoinHandle::join) {
+            return Err(error);
+        }
+        if self.out.is_none() && Instant::now() >= self.next {
+            self.next = Instant::now() + INTERVAL;
+            let (config, join) = (config.clone(), join.clone());
+            let thread = thread::Builder::new().name("dist-scout".into());
+            self.out = thread.spawn(move || seek::find_rival(&config, started, join)).ok();
+        }
+        Ok(())
+    }
+}
