@@ -62,16 +62,18 @@ impl Launcher {
     }
 
     /// The launcher's own name for this attempt of the job.
-    fn run_id(self, variables: &Variables<'_>, single_host: bool) -> Result<Option<String>> {
+    fn run_id(self, variables: &Variables<'_>, config: &Config) -> Result<Option<String>> {
         Ok(match self {
+            Self::Plain if config.torchrun_store => variables.text("TORCHELASTIC_RUN_ID")?,
             Self::Plain | Self::Kubernetes => None,
             Self::OpenMpi => variables.text("PMIX_NAMESPACE")?,
-            // Hydra names no job, but one proxy process starts all the ranks of a host.
-            Self::Pmi => single_host.then(|| format!("mpiexec-{}", crate::net::ancestor_without("PMI_RANK"))),
+            // Hydra names no job, but one proxy process starts all the ranks of a host. A container may hide that
+            // process, so it is looked for only when there is no port to meet at.
+            Self::Pmi => (config.single_host && config.master_port.is_none())
+                .then(|| format!("mpiexec-{}", crate::net::ancestor_without("MPI_LOCALNRANKS"))),
             Self::Slurm => {
-                let (job, step) = slurm_step(variables)?;
                 let restarts = variables.number("SLURM_RESTART_COUNT", ANY_ID)?.unwrap_or(0);
-                Some(format!("slurm-{job}.{step}-{restarts}"))
+                slurm_step(variables)?.map(|(job, step)| format!("slurm-{job}.{step}-{restarts}"))
             }
         })
     }
@@ -98,31 +100,27 @@ pub(super) fn read(variables: &Variables<'_>, config: &mut Config) -> Result<()>
     config.world_size = variables.number(world_size, 1..=MAX_RANKS)?.ok_or_else(|| missing(world_size, rank))?;
     config.rank = variables.number(rank, 0..=config.world_size - 1)?.ok_or_else(|| missing(rank, world_size))?;
     config.single_host = launcher.single_host(variables, config.world_size)?;
-    config.run_id = match (launcher.run_id(variables, config.single_host)?, variables.text("DIST_RUN_ID")?) {
+    config.master_port = variables.port("MASTER_PORT")?;
+    config.torchrun_store =
+        launcher == Launcher::Plain && variables.switch("TORCHELASTIC_USE_AGENT_STORE")?.unwrap_or(false);
+    config.run_id = match (launcher.run_id(variables, config)?, variables.text("DIST_RUN_ID")?) {
         (Some(launchers), Some(users)) => Some(format!("{launchers}/{users}")),
         (launchers, users) => launchers.or(users),
     };
-    config.torchrun_store =
-        launcher == Launcher::Plain && variables.switch("TORCHELASTIC_USE_AGENT_STORE")?.unwrap_or(false);
     read_master(launcher, variables, config)
 }
 
 fn read_master(launcher: Launcher, variables: &Variables<'_>, config: &mut Config) -> Result<()> {
-    config.master_port = variables.port("MASTER_PORT")?;
     match variables.text("MASTER_ADDR")? {
         Some(address) => config.master_addr = address,
         None if config.single_host || config.world_size == 1 => {}
-        None if launcher == Launcher::Slurm => {
-            let name = "SLURM_STEP_NODELIST";
-            let host = variables.parse(name, "a host list such as gpu[08-10,15]", first_host)?;
-            config.master_addr = host.ok_or_else(|| invalid(name, "is not set, and neither is MASTER_ADDR"))?;
-        }
+        None if launcher == Launcher::Slurm => config.master_addr = slurm_master(variables)?,
         None => return Err(invalid("MASTER_ADDR", format!("is not set; {}", launcher.how_to_name_the_master()))),
     }
     // Ranks of one host that know their job's name need no port, so any number of such jobs can run at once.
     let needs_port = !(config.single_host && config.run_id.is_some());
     if config.master_port.is_none() && needs_port {
-        let step = (launcher == Launcher::Slurm).then(|| slurm_step(variables)).transpose()?;
+        let step = if launcher == Launcher::Slurm { slurm_step(variables)? } else { None };
         config.master_port = Some(step.map_or(DEFAULT_PORT, slurm_port));
     }
     Ok(())
@@ -130,10 +128,22 @@ fn read_master(launcher: Launcher, variables: &Variables<'_>, config: &mut Confi
 
 const ANY_ID: std::ops::RangeInclusive<usize> = 0..=u32::MAX as usize;
 
-fn slurm_step(variables: &Variables<'_>) -> Result<(usize, usize)> {
-    let id =
-        |name| variables.number(name, ANY_ID)?.ok_or_else(|| invalid(name, "is not set, though this is a Slurm step"));
-    Ok((id("SLURM_JOB_ID")?, id("SLURM_STEP_ID")?))
+/// The step's first node. Only `--distribution=arbitrary` puts rank 0 elsewhere, and no variable then says where.
+fn slurm_master(variables: &Variables<'_>) -> Result<String> {
+    if let (Some(node), Some(ranks)) = (variables.number("SLURM_NODEID", ANY_ID)?, variables.text("SLURM_GTIDS")?)
+        && (node == 0) != ranks.split(',').any(|rank| rank == "0")
+    {
+        let reason = "is not set, and rank 0 is not on the step's first node; set it to the name of rank 0's node";
+        return Err(invalid("MASTER_ADDR", reason));
+    }
+    let name = "SLURM_STEP_NODELIST";
+    let host = variables.parse(name, "a host list such as gpu[08-10,15]", first_host)?;
+    host.ok_or_else(|| invalid(name, "is not set, and neither is MASTER_ADDR"))
+}
+
+/// The ids of the job and the step.
+fn slurm_step(variables: &Variables<'_>) -> Result<Option<(usize, usize)>> {
+    Ok(variables.number("SLURM_JOB_ID", ANY_ID)?.zip(variables.number("SLURM_STEP_ID", ANY_ID)?))
 }
 
 /// A port from 20000 to 28998: below the ephemeral range and torchrun's port. The modulus is prime, so neither 8,999

@@ -98,6 +98,7 @@ fn a_missing_variable_says_what_to_set() {
         ("WORLD_SIZE=2", "RANK: is not set"),
         ("RANK=0", "WORLD_SIZE: has no value"),
         ("RANK=0 WORLD_SIZE=2", "MASTER_ADDR: is not set"),
+        (&format!("{SLURM} SLURM_NODEID=1 SLURM_GTIDS=0,9"), "rank 0 is not on the step's first node"),
         (OPEN_MPI, "-x MASTER_ADDR=HOST"),
         ("PMI_RANK=1 PMI_SIZE=2 MPI_LOCALNRANKS=1", "-genv MASTER_ADDR HOST"),
     ];

@@ -51,7 +51,10 @@ fn is_crowded(ranks: &[&Cores]) -> bool {
 mod tests {
     use super::*;
 
-    fn check(ranks: &[(&str, &[u16], &[(u64, u64)])]) -> Vec<bool> {
+    /// A rank's machine, cores and quotas.
+    type Rank<'a> = (&'a str, &'a [u16], &'a [(u64, u64)]);
+
+    fn check(ranks: &[Rank<'_>]) -> Vec<bool> {
         let cores = ranks.iter().map(|&(machine, allowed, quotas)| Cores {
             machine: machine.to_owned(),
             allowed: allowed.to_vec(),

@@ -12,8 +12,9 @@ use super::proof::{Key, Role};
 use super::watch::{Ready, Watch};
 use super::{Connection, system};
 
-/// How often a handshake may break off. A door that is crowded, or that waited long for this rank, drops a caller.
-const ATTEMPTS: u32 = 16;
+/// How often a handshake may break off. A door that is crowded, or that waited long for this rank, drops a caller, and
+/// many handshakes at once can use up the descriptors of either side.
+const ATTEMPTS: u32 = 32;
 const PAUSE: Duration = Duration::from_millis(4);
 
 enum Stage {
@@ -64,12 +65,25 @@ impl Dial {
         let rest = Stage::Resting(Instant::now() + PAUSE * (1 + self.attempts));
         let stage = std::mem::replace(&mut self.stage, rest);
         self.step(stage, key).or_else(|error| {
-            let broke_off =
-                matches!(error.kind(), ErrorKind::UnexpectedEof | ErrorKind::ConnectionReset | ErrorKind::BrokenPipe);
-            // A full queue, or too many of the user's descriptors on their way, passes when the acceptors run.
-            let congested = error.kind() == ErrorKind::WouldBlock || error.raw_os_error() == Some(libc::ETOOMANYREFS);
-            self.attempts += u32::from(broke_off);
-            if congested || (broke_off && self.attempts < ATTEMPTS) { Ok(None) } else { Err(error) }
+            self.memory = None;
+            match (error.kind(), error.raw_os_error()) {
+                // A full queue, or too many of the user's descriptors on their way, passes when the acceptors run.
+                (ErrorKind::WouldBlock, _) | (_, Some(libc::ETOOMANYREFS)) => Ok(None),
+                (
+                    ErrorKind::UnexpectedEof
+                    | ErrorKind::ConnectionReset
+                    | ErrorKind::BrokenPipe
+                    | ErrorKind::ResourceBusy,
+                    _,
+                )
+                | (_, Some(libc::EMFILE))
+                    if self.attempts < ATTEMPTS =>
+                {
+                    self.attempts += 1;
+                    Ok(None)
+                }
+                _ => Err(error),
+            }
         })
     }
 
@@ -88,6 +102,9 @@ impl Dial {
             Stage::Asking(mut line) => match line.receive()? {
                 None => Stage::Asking(line),
                 Some(Answer::Crossed {}) => return Ok(None),
+                Some(Answer::Busy {}) => {
+                    return Err(io::Error::new(ErrorKind::ResourceBusy, "it has too many open files"));
+                }
                 Some(Answer::Refused { reason }) => return Err(io::Error::other(reason)),
                 Some(Answer::Welcome {}) => match self.confirm.then(|| start_connecting(&self.address)) {
                     Some(Ok(second)) => Stage::Confirming(line, second),

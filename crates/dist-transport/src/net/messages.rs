@@ -188,11 +188,13 @@ pub(super) enum Answer {
     Welcome {},
     /// Both ranks dialled at once, and the other dial wins.
     Crossed {},
+    /// The shared memory did not arrive, because the acceptor has no descriptor to spare just now.
+    Busy {},
     Refused {
         reason: String,
     },
 }
-wire_enum!(Answer { 0 => Welcome {}, 1 => Crossed {}, 2 => Refused { reason } });
+wire_enum!(Answer { 0 => Welcome {}, 1 => Crossed {}, 2 => Busy {}, 3 => Refused { reason } });
 
 impl Wire for IpAddr {
     fn put(&self, out: &mut Vec<u8>) {

@@ -105,7 +105,7 @@ impl Operator {
         } else if self.dials.contains_key(&(peer, lane)) && self.rank < peer {
             Answer::Crossed {}
         } else if line.is_local() && !line.has_descriptor() {
-            refuse("it could not receive the shared memory, and may have too many open files")
+            Answer::Busy {}
         } else {
             Answer::Welcome {}
         };

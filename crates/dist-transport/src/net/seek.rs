@@ -25,6 +25,9 @@ const CONNECT_TIMEOUT: Duration = Duration::from_secs(3);
 /// How long a name's addresses are used before it is looked up again.
 const NAME_LIFETIME: Duration = Duration::from_secs(1);
 
+/// The least time that a try gets, so that the last one before the deadline still fails for the real reason.
+const LEAST_TRY: Duration = Duration::from_millis(500);
+
 /// Why a try failed.
 enum Miss {
     Again(String),
@@ -80,6 +83,7 @@ struct Seeker<'a> {
     config: &'a Config,
     venue: Venue,
     started: Instant,
+    /// When the current try must end.
     deadline: Instant,
     /// The master's addresses or why it has none, and when they were looked up.
     resolved: Option<(Result<Vec<SocketAddr>, String>, Instant)>,
@@ -93,6 +97,7 @@ impl<'a> Seeker<'a> {
     fn persist<T>(&mut self, mut attempt: impl FnMut(&mut Self) -> Result<T, Miss>) -> Result<T> {
         let mut warned = false;
         loop {
+            self.deadline = self.deadline.max(Instant::now() + LEAST_TRY);
             let reason = match attempt(self) {
                 Ok(found) => return Ok(found),
                 Err(Miss::Final(error)) => return Err(error),
@@ -103,7 +108,7 @@ impl<'a> Seeker<'a> {
                 warn(&format!("start-up has waited {} s for rank 0 at {venue}: {reason}", waited.as_secs()));
             }
             std::thread::sleep(pause_after(waited).min(self.config.timeout.saturating_sub(waited)));
-            if Instant::now() >= self.deadline {
+            if self.started.elapsed() >= self.config.timeout {
                 let call = format!("start-up at {venue} ({reason})");
                 return Err(TransportError::Timeout { call, waited: self.config.timeout, late: vec![0] });
             }
@@ -122,7 +127,8 @@ impl<'a> Seeker<'a> {
 
     fn open_store(&mut self, host: &str, port: u16) -> Result<Store, Miss> {
         let timeout = patience(self.config).min(self.config.timeout);
-        Store::over(self.connect(host, port)?, timeout).map_err(|error| match error.kind() {
+        let run_id = self.config.run_id.as_deref().unwrap_or_default();
+        Store::over(self.connect(host, port)?, run_id, timeout).map_err(|error| match error.kind() {
             ErrorKind::InvalidData | ErrorKind::TimedOut => {
                 self.not_a_master(format!("{error}, though TORCHELASTIC_USE_AGENT_STORE says that torchrun is there"))
             }

@@ -12,9 +12,6 @@ use socket2::Socket;
 
 use crate::wire::Wire;
 
-const TICKETS: &str = "/dist-rs/tickets";
-const MASTER: &str = "/dist-rs/master";
-
 // The requests of c10d's TCPStore. Its integers are in the host's order, and a string is a `u64` length and its bytes.
 const VALIDATE: u8 = 0;
 const SET: u8 = 1;
@@ -30,25 +27,29 @@ const ENTRY_BYTES: usize = size_of::<u64>() + size_of::<u16>();
 /// A blocking client.
 pub(super) struct Store<S = TcpStream> {
     stream: S,
+    /// The two keys, encoded. Several runs may share a store.
+    tickets: Vec<u8>,
+    master: Vec<u8>,
     /// The highest ticket that this client has covered.
     covered: u64,
 }
 
 impl Store {
     /// Each request may take `timeout`.
-    pub(super) fn over(socket: Socket, timeout: Duration) -> io::Result<Self> {
+    pub(super) fn over(socket: Socket, run_id: &str, timeout: Duration) -> io::Result<Self> {
         socket.set_nonblocking(false)?;
         socket.set_tcp_nodelay(true)?;
         socket.set_read_timeout(Some(timeout))?;
         socket.set_write_timeout(Some(timeout))?;
-        Self::open(socket.into())
+        Self::open(socket.into(), run_id)
     }
 }
 
 impl<S: Read + Write> Store<S> {
-    pub(super) fn open(stream: S) -> io::Result<Self> {
+    pub(super) fn open(stream: S, run_id: &str) -> io::Result<Self> {
         const ECHO: [u8; 4] = *b"dist";
-        let mut store = Self { stream, covered: 0 };
+        let key = |name| string(format!("/dist-rs/{run_id}/{name}").as_bytes());
+        let mut store = Self { stream, tickets: key("tickets"), master: key("master"), covered: 0 };
         store.stream.write_all(&[&[VALIDATE][..], &VALIDATION_MAGIC.to_ne_bytes(), &[PING], &ECHO].concat())?;
         if store.read()? == ECHO { Ok(store) } else { Err(foreign()) }
     }
@@ -60,11 +61,11 @@ impl<S: Read + Write> Store<S> {
     /// The port of a master that has seen `ticket`.
     pub(super) fn master_port(&mut self, ticket: u64) -> io::Result<Option<u16>> {
         // One kind of server hangs up when asked for a missing key.
-        self.stream.write_all(&[&[CHECK][..], &1u64.to_ne_bytes(), &string(MASTER.as_bytes())].concat())?;
+        self.stream.write_all(&[&[CHECK][..], &1u64.to_ne_bytes(), &self.master].concat())?;
         if self.read()? != [0] {
             return Ok(None);
         }
-        self.stream.write_all(&[&[GET][..], &string(MASTER.as_bytes())].concat())?;
+        self.stream.write_all(&[&[GET][..], &self.master].concat())?;
         if u64::from_ne_bytes(self.read()?) != ENTRY_BYTES as u64 {
             return Err(foreign());
         }
@@ -81,11 +82,11 @@ impl<S: Read + Write> Store<S> {
         let mut entry = Vec::new();
         drawn.put(&mut entry);
         port.put(&mut entry);
-        self.stream.write_all(&[&[SET][..], &string(MASTER.as_bytes()), &string(&entry)].concat())
+        self.stream.write_all(&[&[SET][..], &self.master, &string(&entry)].concat())
     }
 
     fn add_tickets(&mut self, count: u64) -> io::Result<u64> {
-        self.stream.write_all(&[&[ADD][..], &string(TICKETS.as_bytes()), &count.to_ne_bytes()].concat())?;
+        self.stream.write_all(&[&[ADD][..], &self.tickets, &count.to_ne_bytes()].concat())?;
         Ok(u64::from_ne_bytes(self.read()?))
     }
 

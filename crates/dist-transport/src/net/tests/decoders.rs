@@ -125,7 +125,7 @@ proptest! {
     #[test]
     fn messages_that_open_a_link(damage in damage()) {
         check(&[Hello { job: [1; 16], from: 2, to: 3, lane: 1 }], &damage);
-        check(&[Answer::Welcome {}, Answer::Crossed {}, Answer::Refused { reason: "why".into() }], &damage);
+        check(&[Answer::Welcome {}, Answer::Crossed {}, Answer::Busy {}, Answer::Refused { reason: "why".into() }], &damage);
     }
 
     #[test]
@@ -160,7 +160,7 @@ proptest! {
         let number = u64::to_ne_bytes;
         let whole = [&b"dist"[..], &number(5), &[0], &number(10), &5u64.to_le_bytes(), &80u16.to_le_bytes()].concat();
         let bytes = damaged(&whole, &damage);
-        let port = crate::net::store::Store::open(Playback(Cursor::new(bytes.clone())))
+        let port = crate::net::store::Store::open(Playback(Cursor::new(bytes.clone())), "run")
             .and_then(|mut store| store.draw_ticket().and_then(|ticket| store.master_port(ticket)));
         match port {
             Ok(Some(port)) => prop_assert_eq!(&port.to_le_bytes()[..], &bytes[whole.len() - 2..]),
