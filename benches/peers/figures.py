@@ -3,6 +3,8 @@
 
 import argparse
 import json
+import math
+import re
 import statistics
 import sys
 from dataclasses import asdict, dataclass
@@ -26,6 +28,16 @@ class Cell:
     core_to_core: float
     ratio: float
     """The best peer's time over ours."""
+
+    def __post_init__(self) -> None:
+        sane = (
+            re.fullmatch("[a-z_]+", self.op)
+            and self.transport in ("shm", "tcp")
+            and all(isinstance(count, int) and count >= 0 for count in (self.ranks, self.bytes))
+            and all(0 < figure < math.inf for figure in (*dict(self.us).values(), self.core_to_core, self.ratio))
+        )
+        if not sane:
+            raise ValueError(f"this is no measurement: {self}")
 
     def title(self) -> str:
         return f"{self.op}, {self.ranks} ranks, {'shared memory' if self.transport == 'shm' else 'TCP'}"
@@ -70,7 +82,7 @@ def draw(cells: list[Cell]) -> str:
         sized = [cell for cell in group if cell.bytes > 0]
         lines = {name: [(cell.bytes, cell.us[name]) for cell in sized if name in cell.us] for name in names}
         if len(sized) > 1:
-            panels.append(plot.Panel(title, f"{mean_ratio(group):.2f} times as fast as the best peer", lines))
+            panels.append(plot.Panel(title, f"{mean_ratio(group):.2f} times as fast as the best peer (mean)", lines))
     return plot.svg(panels)
 
 

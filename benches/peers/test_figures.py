@@ -37,9 +37,9 @@ class Figures(unittest.TestCase):
         self.assertEqual(len(lines), 2)
         self.assertGreater(heights[plot.COLOURS["ours"]], heights[plot.COLOURS["openmpi"]])
 
-    def test_another_version_or_a_cut_file_is_refused(self) -> None:
+    def test_another_version_a_cut_file_or_a_bad_figure_is_refused(self) -> None:
         text = SAMPLE.read_text()
-        for bad in (text.replace('"version": 1', '"version": 2'), text[:-20], ""):
+        for bad in (text.replace('"version": 1', '"version": 2'), text[:-20], "", text.replace("0.5", "NaN")):
             self.path.write_text(bad)
             with self.assertRaisesRegex(SystemExit, "cannot read figures from .*figures.jsonl"):
                 figures.load(self.path)
