@@ -2,6 +2,8 @@
 
 use std::process::Command;
 
+use dist_transport::Config;
+
 use crate::error::{Context, Result};
 use crate::nodes::Place;
 use crate::options::Options;
@@ -20,7 +22,7 @@ pub(crate) struct Environment {
 }
 
 impl Environment {
-    pub(crate) fn new(options: &Options, place: &Place) -> Result<Self> {
+    pub(crate) fn new(options: &Options, settings: &Config, place: &Place) -> Result<Self> {
         let ranks = options.nproc_per_node as usize;
         let mut variables = vec![
             ("WORLD_SIZE", place.world_size.to_string()),
@@ -31,7 +33,7 @@ impl Environment {
             ("MASTER_PORT", place.master_port.to_string()),
         ];
         // Several nodes could share a fresh secret only by sending it in the clear.
-        if options.nnodes == 1 && !is_set("DIST_SECRET") {
+        if options.nnodes == 1 && settings.secret.is_none() {
             variables.push(("DIST_SECRET", random_hex::<32>()?));
         }
         let threads = (std::thread::available_parallelism().map_or(1, usize::from) / ranks).max(1);

@@ -1,8 +1,10 @@
 //! A job from start to end: the nodes meet, and then attempts run until one is the last.
 
+use dist_transport::Config;
+
 use crate::attempt::Attempt;
 use crate::environment::Environment;
-use crate::error::{Context, Result};
+use crate::error::{Context, Error, Result};
 use crate::event::Events;
 use crate::nodes::{Message, Nodes};
 use crate::options::Options;
@@ -20,13 +22,15 @@ pub(crate) struct Job<'a> {
 
 /// Runs the job, and gives the status to exit with.
 pub(crate) fn run(options: &Options) -> Result<u8> {
-    // First, while there is no thread, handler or socket for the fork to copy.
+    // A malformed setting is reported once here, not once by each rank.
+    let settings = &Config::settings_from_env().map_err(|error| Error::Setting(error.to_string()))?;
+    // While there is no thread, handler or socket for the fork to copy.
     let watchdog = Watchdog::start(options.nproc_per_node as usize).doing("start the watchdog")?;
     #[cfg(target_os = "linux")]
     crate::linux::adopt_orphans();
     let events = &Events::start()?;
-    let (nodes, place) = &Nodes::meet(options, events)?;
-    let outcome = Environment::new(options, place)
+    let (nodes, place) = &Nodes::meet(options, settings, events)?;
+    let outcome = Environment::new(options, settings, place)
         .and_then(|environment| attempts(&Job { options, environment, events, nodes, watchdog }, &place.run_id));
     outcome.inspect_err(|error| nodes.tell(&Message::quit(options.node_rank, error)))
 }

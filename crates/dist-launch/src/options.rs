@@ -83,7 +83,7 @@ impl Options {
 }
 
 /// Reads a time in seconds, of a year at most, so that adding it to the clock cannot overflow.
-pub(crate) fn seconds(text: &str) -> Result<Duration, String> {
+fn seconds(text: &str) -> Result<Duration, String> {
     let seconds = text.parse().ok().filter(|seconds| (0.0..=365.0 * 86_400.0).contains(seconds));
     seconds.map(Duration::from_secs_f64).ok_or_else(|| "expected a number of seconds, from 0 to a year".to_owned())
 }

@@ -67,7 +67,7 @@ impl Link {
         let heart = Arc::downgrade(&writer);
         event::spawn(move || {
             while heart.upgrade().is_some_and(|writer| writer.lock().write_all(b"\n").is_ok()) {
-                std::thread::sleep(HEARTBEAT);
+                std::thread::sleep(HEARTBEAT.min(patience / 4));
             }
         })?;
         Ok(Self(writer))

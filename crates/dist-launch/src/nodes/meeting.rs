@@ -6,7 +6,7 @@ use std::net::{SocketAddr, TcpStream};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use dist_transport::handshake;
+use dist_transport::{Config, handshake};
 use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 
@@ -15,7 +15,7 @@ use super::link::{self, Link, Message};
 use crate::environment::random_hex;
 use crate::error::{Context, Error, Result};
 use crate::event::{self, Event, Events};
-use crate::options::{Options, seconds};
+use crate::options::{MAX_RANKS, Options};
 use crate::output::say;
 use crate::verdict::runs;
 
@@ -47,14 +47,12 @@ struct Meeting<'a> {
     hello: Hello,
     host: String,
     port: u16,
-    secret: Option<String>,
-    timeout: Duration,
-    heartbeat_timeout: Duration,
+    settings: &'a Config,
     start: Instant,
     reminder: Duration,
 }
 
-pub(super) fn meet(options: &Options, events: &Events) -> Result<(Vec<Link>, Place)> {
+pub(super) fn meet(options: &Options, settings: &Config, events: &Events) -> Result<(Vec<Link>, Place)> {
     let hello = Hello {
         version: env!("CARGO_PKG_VERSION").to_owned(),
         node: options.node_rank,
@@ -62,18 +60,12 @@ pub(super) fn meet(options: &Options, events: &Events) -> Result<(Vec<Link>, Pla
         ranks: options.nproc_per_node,
         max_restarts: options.max_restarts,
     };
-    let setting = |name: &str, default: u64| match std::env::var(name) {
-        Ok(text) => seconds(&text).map_err(|reason| Error::Setting(format!("{name}: {reason}"))),
-        Err(_) => Ok(Duration::from_secs(default)),
-    };
     let meeting = Meeting {
         events,
         hello,
         host: options.master_addr.trim_matches(['[', ']']).to_owned(),
         port: options.master_port.unwrap_or(DEFAULT_PORT),
-        secret: std::env::var("DIST_SECRET").ok(),
-        timeout: setting("DIST_TIMEOUT", 1800)?,
-        heartbeat_timeout: setting("DIST_HEARTBEAT_TIMEOUT", 30)?,
+        settings,
         start: Instant::now(),
         reminder: FIRST_REMINDER,
     };
@@ -100,7 +92,7 @@ impl Meeting<'_> {
     fn gather(&mut self, joined: &mut BTreeMap<u32, (Link, u32)>) -> Result<()> {
         let listeners = handshake::listen(&self.host, self.port).doing(format!("listen on port {}", self.port))?;
         let exposed = listeners.iter().any(|listener| listener.local_addr().is_ok_and(|at| !at.ip().is_loopback()));
-        if exposed && self.secret.is_none() {
+        if exposed && self.settings.secret.is_none() {
             say(format_args!(
                 "anyone who can reach port {} can join this job; set DIST_SECRET on all nodes",
                 self.port
@@ -135,7 +127,7 @@ impl Meeting<'_> {
         if Arc::strong_count(&ticket) > MAX_GREETINGS {
             return Ok(());
         }
-        let (secret, events) = (self.secret.clone(), self.events.sender());
+        let (secret, events) = (self.settings.secret.clone(), self.events.sender());
         let hear = move || -> io::Result<Arrival> {
             link::set_timeouts(&stream, STEP_TIMEOUT)?;
             handshake::verify(&mut stream, secret.as_deref())?;
@@ -183,7 +175,8 @@ impl Meeting<'_> {
     fn keep_dialling(&self) -> Result<Arc<Mutex<String>>> {
         let obstacle = Arc::new(Mutex::new("no answer yet".to_owned()));
         let (latest, events) = (Arc::downgrade(&obstacle), self.events.sender());
-        let (host, port, secret, hello) = (self.host.clone(), self.port, self.secret.clone(), self.hello.clone());
+        let (host, port, secret, hello) =
+            (self.host.clone(), self.port, self.settings.secret.clone(), self.hello.clone());
         event::spawn(move || {
             let arrival = loop {
                 match dial(&host, port, secret.as_deref(), &hello) {
@@ -207,8 +200,12 @@ impl Meeting<'_> {
 
     /// Waits briefly for an event. Fails on a signal or at the deadline, and now and then says what is `awaited`.
     fn next_event(&mut self, awaited: impl Fn() -> String) -> Result<Option<Event>> {
-        if self.start.elapsed() > self.timeout {
-            return Err(Error::Nodes(format!("waited {:?} (DIST_TIMEOUT) in vain for {}", self.timeout, awaited())));
+        if self.start.elapsed() > self.settings.timeout {
+            return Err(Error::Nodes(format!(
+                "waited {:?} (DIST_TIMEOUT) in vain for {}",
+                self.settings.timeout,
+                awaited()
+            )));
         }
         if self.start.elapsed() > self.reminder {
             self.reminder *= 4;
@@ -221,7 +218,7 @@ impl Meeting<'_> {
     }
 
     fn open(&self, stream: TcpStream, node: u32) -> Result<Link> {
-        Link::open(stream, node, self.heartbeat_timeout, self.events.sender())
+        Link::open(stream, node, self.settings.heartbeat_timeout, self.events.sender())
     }
 
     fn place(self, first_rank: u32, world_size: u32, run_id: String) -> Place {
@@ -249,7 +246,7 @@ fn objection(ours: &Hello, theirs: &Hello, taken: bool) -> Option<String> {
         .or_else(|| differ("--max-restarts", &ours.max_restarts, &theirs.max_restarts))
         .or_else(|| taken.then(|| format!("two launchers have --node-rank {node}")))
         .or_else(|| {
-            let sane = (1..ours.nodes).contains(&node) && (1..=crate::options::MAX_RANKS).contains(&theirs.ranks);
+            let sane = (1..ours.nodes).contains(&node) && (1..=MAX_RANKS).contains(&theirs.ranks);
             (!sane).then(|| format!("a launcher claims to be node {node} with {} ranks", theirs.ranks))
         })
 }

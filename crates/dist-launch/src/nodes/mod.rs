@@ -7,6 +7,7 @@ mod meeting;
 
 use std::net::{Ipv4Addr, SocketAddr};
 
+use dist_transport::Config;
 use socket2::{Domain, Socket, Type};
 
 use crate::environment::random_hex;
@@ -37,9 +38,9 @@ pub(crate) struct Nodes {
 
 impl Nodes {
     /// Waits until every node's launcher is there.
-    pub(crate) fn meet(options: &Options, events: &Events) -> Result<(Self, Place)> {
+    pub(crate) fn meet(options: &Options, settings: &Config, events: &Events) -> Result<(Self, Place)> {
         let (links, place, reserved) = if options.nnodes > 1 {
-            let (links, place) = meeting::meet(options, events)?;
+            let (links, place) = meeting::meet(options, settings, events)?;
             (links, place, None)
         } else {
             let port = options.master_port.unwrap_or(0);

@@ -8,3 +8,4 @@ mod nodes;
 mod output;
 mod signals;
 mod starting;
+mod terminal;

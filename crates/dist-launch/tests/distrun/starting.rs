@@ -76,6 +76,13 @@ fn a_taken_port_is_an_error_before_any_rank_starts() {
 }
 
 #[test]
+fn a_malformed_setting_is_named_once_before_any_rank_starts() {
+    let job = start(distrun("-n 4", "echo started").env("DIST_TIMEOUT", "soon")).finish();
+    let job = job.expect(2, &["DIST_TIMEOUT", "soon"]);
+    assert_eq!((&*job.stdout, job.stderr.lines().count()), ("", 1));
+}
+
+#[test]
 fn a_program_that_cannot_start_is_named_once() {
     let job = start(&mut bare("-n 4 --max-restarts 2 ./absent")).finish().expect(127, &["cannot start ./absent"]);
     assert_eq!(job.stderr.lines().count(), 1);
