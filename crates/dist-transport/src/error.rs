@@ -38,6 +38,11 @@ pub enum TransportError {
     #[error("the message from rank {rank} has {actual} bytes, but the buffer has {expected}")]
     SizeMismatch { rank: usize, expected: usize, actual: usize },
 
+    /// The next message holds another type of element than the buffer. It stays queued.
+    #[doc(hidden)]
+    #[error("the message from rank {rank} was sent as another type of element than it is received as")]
+    TypeMismatch { rank: usize, expected: u8, actual: u8 },
+
     /// A variable or a field of the configuration has a value that cannot be used.
     #[error("{name}: {reason}")]
     InvalidSetting { name: String, reason: String },
@@ -86,6 +91,7 @@ impl TransportError {
             | Self::NotAMember { rank }
             | Self::SelfSend { rank }
             | Self::SizeMismatch { rank, .. }
+            | Self::TypeMismatch { rank, .. }
             | Self::NoConnection { rank, .. }
             | Self::ChannelClosed { rank }
             | Self::RankLost { rank, .. }

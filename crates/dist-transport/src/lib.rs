@@ -1,13 +1,41 @@
-//! Bytes between the ranks of a job.
+//! Bytes between the ranks of a job: shared memory within a host, TCP between hosts, and a simulator for tests.
+//!
+//! [`connect`] joins the job that a launcher started, and gives a [`Backend`], whose docs state the rules that all
+//! transports follow. With no launcher, that is a world of one. Here two ranks run as threads:
+//!
+//! ```
+//! use dist_transport::testing::Simulation;
+//!
+//! let got = Simulation::new(2).run(|backend| {
+//!     let (peer, mut greeting) = (1 - backend.rank(), [0; 1]);
+//!     backend.send(&[backend.rank() as u8], peer).unwrap();
+//!     backend.recv(&mut greeting, peer).unwrap();
+//!     greeting[0]
+//! });
+//! assert_eq!(got, [1, 0]);
+//! ```
 
+mod backend;
+mod backends;
+mod carrier;
 mod config;
+#[doc(hidden)]
+pub mod engine;
 mod error;
 mod log;
-#[allow(dead_code, unused_imports)]
 mod net;
+pub mod testing;
 mod wire;
 
+pub use backend::Backend;
+pub use backends::blocking::BlockingTransport;
+pub use backends::pipes::PipeBackend;
+pub use backends::simulated::SimulatedBackend;
+pub use backends::sockets::{TcpBackend, connect};
+pub use backends::sub::SubBackend;
+pub use carrier::pipe::{Pipe, Readiness};
 pub use config::{Config, Transport};
+pub use engine::Counters;
 pub use error::{Result, TransportError};
 pub use net::StartError;
 #[doc(hidden)]

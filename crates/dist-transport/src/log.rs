@@ -3,7 +3,7 @@
 use std::io::Write;
 
 /// Sends a warning to the `tracing` subscriber, or to standard error if there is none.
-pub(crate) fn warn(text: &str) {
+pub fn warn(text: &str) {
     if tracing::dispatcher::has_been_set() {
         tracing::warn!(target: "dist", "{text}");
     } else {
@@ -13,7 +13,7 @@ pub(crate) fn warn(text: &str) {
 }
 
 /// Writes sorted ranks as `rank 3`, or `rank 1, rank 4 and rank 5`; a long list ends with a count.
-pub(crate) fn name_ranks(ranks: &[usize]) -> String {
+pub fn name_ranks(ranks: &[usize]) -> String {
     const SHOWN: usize = 16;
     let mut names: Vec<String> = ranks.iter().take(SHOWN).map(|rank| format!("rank {rank}")).collect();
     if ranks.len() > SHOWN {

@@ -2,6 +2,7 @@
 //!
 //! Decoding never panics, and allocates only for bytes that are really there.
 
+use std::sync::Arc;
 use std::time::Duration;
 
 /// A value that can cross the wire.
@@ -146,5 +147,14 @@ impl<T: Wire + Copy + Default, const N: usize> Wire for [T; N] {
             *item = T::take(input)?;
         }
         Some(items)
+    }
+}
+
+impl<T: Wire> Wire for Arc<T> {
+    fn put(&self, out: &mut Vec<u8>) {
+        T::put(self, out);
+    }
+    fn take(input: &mut &[u8]) -> Option<Self> {
+        T::take(input).map(Self::new)
     }
 }

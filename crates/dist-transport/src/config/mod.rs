@@ -93,6 +93,8 @@ pub struct Config {
     pub timeline: Option<PathBuf>,
     /// Reductions give the same bits whatever the hosts and transports are (`DIST_REPRODUCIBLE`).
     pub reproducible: bool,
+    /// The pipe on which the launcher wants to hear whom this rank blames for a failure (`DIST_REPORT_FD`).
+    pub(crate) report_fd: Option<usize>,
 }
 
 impl Default for Config {
@@ -112,6 +114,7 @@ impl Default for Config {
             interface: None,
             timeline: None,
             reproducible: false,
+            report_fd: None,
         }
     }
 }
@@ -149,6 +152,7 @@ impl Config {
             interface: variables.text("DIST_INTERFACE")?,
             timeline: variables.path("DIST_TIMELINE"),
             reproducible: variables.switch("DIST_REPRODUCIBLE")?.unwrap_or(defaults.reproducible),
+            report_fd: variables.number("DIST_REPORT_FD", 0..=i32::MAX as usize)?,
             ..defaults
         };
         config.validate().map(|()| config)
@@ -161,6 +165,12 @@ impl Config {
     /// [`TransportError::InvalidWorldSize`], [`TransportError::InvalidRank`], or [`TransportError::InvalidSetting`]
     /// with the name of the field's variable.
     pub fn validate(&self) -> Result<()> {
+        self.validate_local()?;
+        if self.world_size == 1 { Ok(()) } else { self.validate_master() }
+    }
+
+    /// Checks all but how to find the master.
+    pub(crate) fn validate_local(&self) -> Result<()> {
         let Self { rank, world_size, .. } = *self;
         if !(1..=MAX_RANKS).contains(&world_size) {
             return Err(TransportError::InvalidWorldSize { world_size, max: MAX_RANKS });
@@ -180,7 +190,7 @@ impl Config {
         if self.run_id.as_ref().is_some_and(|id| id.len() > MAX_NAME) {
             return Err(invalid("DIST_RUN_ID", format!("is longer than {MAX_NAME} bytes")));
         }
-        if world_size == 1 { Ok(()) } else { self.validate_master() }
+        Ok(())
     }
 
     fn validate_master(&self) -> Result<()> {
@@ -202,7 +212,6 @@ impl Config {
     }
 
     /// Sets the master's address and port from `host:port`, or `[ipv6]:port`.
-    #[allow(dead_code)]
     pub(crate) fn set_master(&mut self, address: &str) -> Result<()> {
         let parts = address.rsplit_once(':').and_then(|(host, port)| Some((host, port.parse().ok()?)));
         let (host, port) =

@@ -19,6 +19,11 @@ pub(crate) struct Roster {
 wire_struct!(Roster { hosts, shared, crowded });
 
 impl Roster {
+    /// Each rank on a host of its own, with cores to spare.
+    pub(crate) fn apart(ranks: usize) -> Self {
+        Self { hosts: (0..ranks).collect(), shared: vec![None; ranks], crowded: vec![false; ranks] }
+    }
+
     pub(super) fn new(entries: &[Entry], found: &[Neighbours], crowded: Vec<bool>) -> Self {
         let mut hosts: Vec<usize> = Vec::new();
         let mut shared: Vec<Option<usize>> = Vec::new();

@@ -1,0 +1,220 @@
+//! What all kinds of channel share: an id, a record, and knowing whether a call can still succeed.
+
+use std::sync::Arc;
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize};
+
+use super::backoff::Effort;
+use super::blame;
+use super::endpoint::{Endpoint, Lane};
+use super::failure::{Cause, Failure, Scope};
+use super::group::Members;
+use super::inquiry::Answers;
+use super::link::{Received, Sent, Sink, Turn};
+use super::notice::Notice;
+use super::record::{Closed, Record, Signature};
+use crate::carrier::MAX_PARTS;
+use crate::error::{Result, TransportError};
+
+/// Ranks here are numbered as in the job. Calls are numbered from 1; sends and receives all pass 0.
+pub(super) struct Channel {
+    pub id: u64,
+    pub lane: Lane,
+    pub endpoint: Arc<Endpoint>,
+    pub record: Arc<Record>,
+    pub members: Arc<Members>,
+    /// The first call that must fail, as of `troubles_seen`.
+    limit: AtomicU64,
+    troubles_seen: AtomicU64,
+    departures_seen: AtomicUsize,
+    closed: AtomicBool,
+}
+
+impl Channel {
+    pub(super) fn open(members: &Arc<Members>, id: u64, lane: Lane, describe: Option<fn(Signature) -> String>) -> Self {
+        let record = Arc::new(Record::new(id, describe));
+        members.endpoint.records.lock().open(&record);
+        let (endpoint, members) = (Arc::clone(&members.endpoint), Arc::clone(members));
+        let (troubles_seen, departures_seen, closed) = Default::default();
+        Self { id, lane, endpoint, record, members, limit: u64::MAX.into(), troubles_seen, departures_seen, closed }
+    }
+
+    /// Sends one piece if that can be done now, and otherwise does what helps it along.
+    #[inline]
+    pub(super) fn try_send(&self, peer: usize, turn: Turn, tag: u64, parts: &[&[u8]], effort: Effort) -> Sent {
+        let len: usize = parts.iter().map(|part| part.len()).sum();
+        assert!(len <= self.endpoint.max_piece && parts.len() <= MAX_PARTS, "a piece is over the engine's limits");
+        let sent = self.endpoint.link(peer, self.lane).try_send(turn, tag, parts, len as u32, effort);
+        match sent {
+            Sent::NoCarrier => self.endpoint.request_link(peer, self.lane),
+            Sent::NoRoom if effort == Effort::Arm => self.nudge(peer),
+            _ => {}
+        }
+        sent
+    }
+
+    pub(super) fn try_flush(&self, peer: usize, effort: Effort) -> bool {
+        let flushed = self.endpoint.link(peer, self.lane).try_flush(effort);
+        if !flushed && effort == Effort::Arm {
+            self.nudge(peer);
+        }
+        flushed
+    }
+
+    #[inline]
+    pub(super) fn try_recv(&self, peer: usize, turn: Turn, sink: &mut impl Sink, effort: Effort) -> Received {
+        self.endpoint.existing_link(peer, self.lane).map_or(Received::NotYet, |link| link.try_recv(turn, sink, effort))
+    }
+
+    /// A full carrier must not hold up a send that has credit, even if the peer's program is busy.
+    pub(super) fn nudge(&self, peer: usize) {
+        self.endpoint.tell(peer, &Notice::Nudge { lane: self.lane as u8 });
+    }
+
+    /// Fails if call `number` is known to be doomed.
+    #[inline]
+    pub(super) fn check(&self, number: u64) -> Result<()> {
+        if self.is_doomed(number) { Err(self.explain(number)) } else { Ok(()) }
+    }
+
+    #[inline]
+    pub(super) fn is_doomed(&self, number: u64) -> bool {
+        if self.endpoint.trouble_count.load(Acquire) != self.troubles_seen.load(Acquire) {
+            self.review_troubles();
+        }
+        number >= self.limit.load(Relaxed)
+    }
+
+    #[cold]
+    fn review_troubles(&self) {
+        let count = self.endpoint.trouble_count.load(Acquire);
+        let troubles = self.endpoint.troubles.lock();
+        let departed = &troubles.departed[self.departures_seen.swap(troubles.departed.len(), Relaxed)..];
+        let failed = troubles.failures.iter().filter_map(|failure| self.first_failed(failure.scope));
+        let limit = failed.chain(departed.iter().filter_map(|&peer| self.first_missed(peer))).min();
+        self.limit.fetch_min(limit.unwrap_or(u64::MAX), Relaxed);
+        self.troubles_seen.store(count, Release);
+    }
+
+    fn first_failed(&self, scope: Scope) -> Option<u64> {
+        match scope {
+            Scope::Job {} => Some(0),
+            Scope::Rank { rank } => self.members.contains(rank).then_some(0),
+            Scope::Group { group } => (group == self.members.id).then_some(0),
+            Scope::Calls { channel, from } => (channel == self.id).then_some(from),
+        }
+    }
+
+    /// The first collective call that a peer which has left never made.
+    fn first_missed(&self, peer: usize) -> Option<u64> {
+        let farewell = self.endpoint.peers[peer].farewell.get()?;
+        let takes_part = self.record.is_collective() && self.members.contains(peer);
+        takes_part.then(|| farewell.history.calls(self.id))?.map(|calls| calls.saturating_add(1))
+    }
+
+    /// The first known failure that applies to the call.
+    pub(super) fn known_cause(&self, number: u64) -> Option<Cause> {
+        let failures = &self.endpoint.troubles.lock().failures;
+        let applies = |failure: &&Failure| self.first_failed(failure.scope).is_some_and(|first| first <= number);
+        failures.iter().find(applies).map(|failure| failure.cause.clone())
+    }
+
+    #[cold]
+    fn explain(&self, number: u64) -> TransportError {
+        let cause = self.known_cause(number).unwrap_or_else(|| {
+            let departed = self.endpoint.troubles.lock().departed.clone();
+            let missing =
+                departed.into_iter().find(|&peer| self.first_missed(peer).is_some_and(|first| first <= number));
+            // With neither, the failure was so many failures ago that it has been forgotten.
+            missing.map_or(Cause::Left { rank: self.endpoint.rank() }, |peer| {
+                self.find_mismatch(number, peer).unwrap_or_else(|| self.why_gone(peer))
+            })
+        });
+        self.endpoint.fail(cause)
+    }
+
+    /// Declares a failure, and gives the call's first cause, which may be an earlier one.
+    pub(super) fn declare(&self, number: u64, scope: Scope, cause: Cause) -> Cause {
+        self.known_cause(number).unwrap_or_else(|| {
+            self.endpoint.declare(Failure { scope, cause: cause.clone() });
+            self.known_cause(number).unwrap_or(cause)
+        })
+    }
+
+    /// Whether a wait for a peer is in vain because the peer has left or closed the channel.
+    pub(super) fn is_gone(&self, peer: usize, sending: bool) -> bool {
+        let farewell = self.endpoint.peers[peer].farewell.get();
+        let closed_after = self.record.evidence(peer).and_then(|evidence| evidence.closed_after);
+        if farewell.is_none() && closed_after.is_none() {
+            return false;
+        }
+        sending
+            || closed_after == Some(0) && self.endpoint.existing_link(peer, self.lane).is_none()
+            || farewell.is_some_and(|farewell| !farewell.lanes[self.lane as usize])
+            || self.endpoint.existing_link(peer, self.lane).is_some_and(|link| link.is_spent(self.id, closed_after))
+    }
+
+    /// A peer that left because of a failure is not to blame for it.
+    pub(super) fn why_gone(&self, peer: usize) -> Cause {
+        let farewell = self.endpoint.peers[peer].farewell.get();
+        farewell.and_then(|farewell| farewell.history.cause.clone()).unwrap_or(Cause::Left { rank: peer })
+    }
+
+    /// Compares this rank's calls with what a peer has said of its own. If they differ, tells every rank.
+    pub(super) fn find_mismatch(&self, number: u64, peer: usize) -> Option<Cause> {
+        let from_farewell = || self.endpoint.peers[peer].farewell.get()?.history.tail(self.id).cloned();
+        let theirs = from_farewell().or_else(|| Some(self.record.evidence(peer)?.tail))?;
+        let (first, ours, theirs) = self.record.tail().first_difference(&theirs)?;
+        let answers = self.endpoint.inquire(self.id, first, || self.known_cause(number).is_some());
+        let [odd, other] = blame::odd_one_first(&answers, [(self.endpoint.rank(), ours), (peer, theirs)]);
+        let [call, other_call] = [odd.1, other.1].map(|signature| self.record.describe(signature));
+        let cause = Cause::Mismatch { number: first, rank: odd.0, call, other_rank: other.0, other_call };
+        Some(self.announce(number, Scope::Calls { channel: self.id, from: first }, cause, &answers, &[]))
+    }
+
+    /// Declares a failure together with its table, which the lowest member that is not `late` prints.
+    pub(super) fn announce(&self, number: u64, scope: Scope, cause: Cause, answers: &Answers, late: &[usize]) -> Cause {
+        if self.known_cause(number).is_none() {
+            let members = &self.members.sorted_job_ranks;
+            let printer = members.iter().find(|rank| answers.contains_key(rank) && !late.contains(rank));
+            let mut ranks = [&members[..], late].concat();
+            ranks.sort_unstable();
+            ranks.dedup();
+            let text = blame::table(&TransportError::from(cause.clone()).to_string(), answers, &ranks);
+            let channel = if let Scope::Group { group } = scope { !group } else { self.id };
+            self.endpoint.tell(printer.copied().unwrap_or(self.endpoint.rank()), &Notice::Table { channel, text });
+        }
+        self.declare(number, scope, cause)
+    }
+
+    pub(super) fn is_closed(&self) -> bool {
+        self.closed.load(Relaxed)
+    }
+
+    /// Frees what the channel holds. Peers that wait on it find out by probing, or at once if `tell_members`.
+    pub(super) fn close(&self, tell_members: bool) {
+        if self.closed.swap(true, Relaxed) {
+            return;
+        }
+        let peers = || self.members.job_ranks.iter().copied().filter(|&peer| peer != self.endpoint.rank());
+        let forget = |peer| Some((peer, self.endpoint.existing_link(peer, self.lane)?.forget(self.id)));
+        let closed = Closed { tail: self.record.tail(), sent: peers().filter_map(forget).collect() };
+        for peer in peers().filter(|_| tell_members) {
+            let notice = Notice::Tail { tail: closed.tail.clone(), closed_after: Some(closed.sent_to(peer)) };
+            self.endpoint.tell(peer, &notice);
+        }
+        let forgotten = self.endpoint.records.lock().close(closed);
+        // Pieces that came after a channel closed are dropped when it is forgotten.
+        if let Some(channel) = forgotten {
+            for link in self.endpoint.links() {
+                link.forget(channel);
+            }
+        }
+    }
+}
+
+impl Drop for Channel {
+    fn drop(&mut self) {
+        self.close(false);
+    }
+}

@@ -1,0 +1,368 @@
+//! One rank's lasting state: its peers, its links to them, and what it knows to have failed.
+
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
+use std::sync::atomic::{AtomicBool, AtomicU64};
+use std::sync::{Arc, OnceLock};
+use std::task::Waker;
+use std::time::Duration;
+
+use parking_lot::Mutex;
+
+use super::backoff::Patience;
+use super::failure::{Cause, Failure, Scope};
+use super::inquiry::Inquiries;
+use super::link::Link;
+use super::notice::{Farewell, History, Notice};
+use super::record::{Evidence, Records};
+use super::signal::Signal;
+use super::timeline::{Event, Timeline};
+use super::waits::Waits;
+use crate::carrier::{Broken, Carrier};
+use crate::config::Config;
+use crate::error::{Result, TransportError};
+use crate::net::Roster;
+
+/// How many failures of groups and channels are remembered. Those of ranks and of the job are never forgotten.
+const FAILURES_KEPT: usize = 4096;
+/// The most characters of an abort's reason that reach the other ranks.
+const MAX_REASON: usize = 4096;
+
+/// Each lane has links of its own, so that RPC and bulk data never queue behind each other.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(crate) enum Lane {
+    Bulk,
+    Rpc,
+}
+
+impl Lane {
+    pub(crate) const ALL: [Self; 2] = [Self::Bulk, Self::Rpc];
+}
+
+/// What connects endpoints: sockets, a user's pipes or the simulator.
+pub(crate) trait Fabric: Send + Sync {
+    /// Starts to make a link, which comes to both ends through `Endpoint::attach`.
+    fn open(&self, peer: usize, lane: Lane);
+    /// Gets a notice to the peer's `Endpoint::hear`, in order. It may get there before this returns, so the caller must
+    /// hold no lock.
+    fn tell(&self, peer: usize, notice: &Notice);
+    /// A waker that has the link tended in the background.
+    fn caretaker(&self, peer: usize, lane: Lane) -> Waker;
+    /// Stops all background work; if `linger`, only once the peers have read what was sent, or a short time is up.
+    fn stop(&self, linger: bool);
+}
+
+/// Totals for one rank since it started, over all of its groups.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Counters {
+    /// Collective calls, barriers, sends and receives. A batch counts once.
+    pub calls: u64,
+    /// Payload sent to other ranks, RPC included.
+    pub bytes_sent: u64,
+    /// Payload received from other ranks, RPC included.
+    pub bytes_received: u64,
+    /// Time that calls spent waiting for other ranks. Waits below about a microsecond are not counted.
+    pub waited: Duration,
+}
+
+#[derive(Default)]
+pub(super) struct Peer {
+    links: [OnceLock<Box<Link>>; 2],
+    pub farewell: OnceLock<Farewell>,
+    pub lost: AtomicBool,
+}
+
+#[derive(Default)]
+pub(super) struct Troubles {
+    /// In the order they became known, so the first that applies to a call is its cause.
+    pub failures: Vec<Failure>,
+    /// The peers that have said goodbye.
+    pub departed: Vec<usize>,
+}
+
+/// Ranks here are numbered as in the job.
+pub(crate) struct Endpoint {
+    pub(crate) config: Config,
+    pub(super) roster: Arc<Roster>,
+    pub(super) max_piece: usize,
+    pub(super) patience: Patience,
+    pub(super) peers: Box<[Peer]>,
+    signals: [Arc<Signal>; 2],
+    fabric: Box<dyn Fabric>,
+    pub(super) troubles: Mutex<Troubles>,
+    /// Grows with each change of `troubles`, so that a healthy call needs only to compare it.
+    pub(super) trouble_count: AtomicU64,
+    /// Why the last call failed, if it did.
+    last_cause: Mutex<Option<Cause>>,
+    has_last_cause: AtomicBool,
+    pub(super) records: Mutex<Records>,
+    pub(crate) waits: Waits,
+    pub(super) inquiries: Inquiries,
+    pub(super) timeline: Option<Timeline>,
+    pub(super) waited_nanos: AtomicU64,
+    pub(super) is_aborted: AtomicBool,
+    has_left: AtomicBool,
+}
+
+impl Endpoint {
+    pub(crate) fn new(
+        config: Config,
+        roster: Arc<Roster>,
+        patience: Patience,
+        fabric: Box<dyn Fabric>,
+    ) -> Result<Self> {
+        Ok(Self {
+            max_piece: max_piece(&roster),
+            peers: (0..config.world_size).map(|_| Peer::default()).collect(),
+            timeline: config.timeline.as_deref().map(|path| Timeline::new(config.rank, path)).transpose()?,
+            config,
+            roster,
+            patience,
+            fabric,
+            signals: Default::default(),
+            troubles: Mutex::default(),
+            trouble_count: 0.into(),
+            last_cause: Mutex::default(),
+            has_last_cause: false.into(),
+            records: Mutex::default(),
+            waits: Waits::default(),
+            inquiries: Inquiries::default(),
+            waited_nanos: 0.into(),
+            is_aborted: false.into(),
+            has_left: false.into(),
+        })
+    }
+
+    pub(crate) fn rank(&self) -> usize {
+        self.config.rank
+    }
+
+    pub(crate) fn max_piece(&self) -> usize {
+        self.max_piece
+    }
+
+    pub(super) fn others(&self) -> impl Iterator<Item = usize> {
+        (0..self.peers.len()).filter(|&peer| peer != self.rank())
+    }
+
+    #[inline]
+    pub(crate) fn signal(&self, lane: Lane) -> &Signal {
+        &self.signals[lane as usize]
+    }
+
+    #[inline]
+    pub(super) fn existing_link(&self, peer: usize, lane: Lane) -> Option<&Link> {
+        self.peers[peer].links[lane as usize].get().map(|link| &**link)
+    }
+
+    /// The link to a peer, which may have no carrier yet.
+    #[inline]
+    pub(super) fn link(&self, peer: usize, lane: Lane) -> &Link {
+        self.peers[peer].links[lane as usize].get_or_init(|| {
+            Box::new(Link::new(Arc::clone(&self.signals[lane as usize]), self.fabric.caretaker(peer, lane)))
+        })
+    }
+
+    pub(super) fn links(&self) -> impl Iterator<Item = &Link> {
+        self.peers.iter().flat_map(|peer| &peer.links).filter_map(|link| link.get().map(|link| &**link))
+    }
+
+    /// Asks for a carrier if nobody has.
+    pub(super) fn request_link(&self, peer: usize, lane: Lane) {
+        if self.link(peer, lane).claim_request() {
+            self.fabric.open(peer, lane);
+        }
+    }
+
+    pub(crate) fn attach(&self, peer: usize, lane: Lane, carrier: Result<Carrier, Broken>) {
+        self.link(peer, lane).attach(carrier);
+    }
+
+    /// Whether the peer has neither left nor been lost.
+    pub(super) fn is_present(&self, peer: usize) -> bool {
+        self.peers[peer].farewell.get().is_none() && !self.peers[peer].lost.load(Acquire)
+    }
+
+    pub(super) fn tell(&self, peer: usize, notice: &Notice) {
+        if peer == self.rank() {
+            self.hear(peer, notice.clone());
+        } else if self.peers[peer].farewell.get().is_none() {
+            self.fabric.tell(peer, notice);
+        }
+    }
+
+    /// Acts on a peer's notice.
+    pub(crate) fn hear(&self, peer: usize, notice: Notice) {
+        match notice {
+            Notice::Heartbeat {} => {}
+            Notice::Failed { failure } => self.record(failure),
+            Notice::Goodbye { farewell } => self.note_departure(peer, farewell),
+            Notice::Nudge { lane } => {
+                if let Some(link) = Lane::ALL.get(usize::from(lane)).and_then(|&lane| self.existing_link(peer, lane)) {
+                    link.call_caretaker();
+                }
+            }
+            Notice::Probe { channel, number, stamp, insist } => self.answer_probe(peer, channel, number, stamp, insist),
+            Notice::Tail { tail, closed_after } => {
+                self.records.lock().add_evidence(Evidence { peer, tail, closed_after });
+                self.wake_all();
+            }
+            Notice::Ask { inquiry, channel, number } => {
+                self.tell(peer, &Notice::Answer { inquiry, status: self.status(channel, number) });
+            }
+            Notice::Answer { inquiry, status } => self.inquiries.add_answer(inquiry, peer, status),
+            Notice::Table { channel, text } => self.inquiries.print_once(channel, &text),
+            Notice::Events { json } => self.timeline.iter().for_each(|timeline| timeline.write(&json)),
+        }
+    }
+
+    fn answer_probe(&self, peer: usize, channel: u64, number: u64, stamp: u64, insist: bool) {
+        let records = self.records.lock();
+        let answer = match records.get(channel) {
+            Some(record) => (insist || record.entry(number).is_some_and(|(_, ours)| ours != stamp))
+                .then(|| Notice::Tail { tail: record.tail(), closed_after: None }),
+            None => records
+                .get_closed(channel)
+                .map(|closed| Notice::Tail { tail: closed.tail.clone(), closed_after: Some(closed.sent_to(peer)) }),
+        };
+        drop(records);
+        answer.iter().for_each(|answer| self.tell(peer, answer));
+    }
+
+    fn note_departure(&self, peer: usize, farewell: Farewell) {
+        if peer == 0 {
+            self.flush_timeline();
+        }
+        for lane in Lane::ALL.into_iter().filter(|&lane| farewell.lanes[lane as usize]) {
+            self.link(peer, lane).note_peer_left();
+        }
+        if self.peers[peer].farewell.set(farewell).is_ok() {
+            self.troubles.lock().departed.push(peer);
+            self.trouble_count.fetch_add(1, Release);
+            self.wake_all();
+        }
+    }
+
+    /// Tells all peers of a failure, and only then this rank's own calls, whose program may exit at once.
+    pub(crate) fn declare(&self, failure: Failure) {
+        if !self.troubles.lock().failures.iter().any(|known| known.scope.covers(failure.scope)) {
+            let notice = Notice::Failed { failure: failure.clone() };
+            self.others().for_each(|peer| self.tell(peer, &notice));
+            self.record(failure);
+        }
+    }
+
+    pub(crate) fn abort(&self, reason: &str) {
+        let cause = Cause::Aborted { rank: self.rank(), reason: reason.chars().take(MAX_REASON).collect() };
+        self.declare(Failure { scope: Scope::Job {}, cause });
+    }
+
+    pub(crate) fn record(&self, failure: Failure) {
+        let failures = &mut self.troubles.lock().failures;
+        if failures.iter().any(|known| known.scope.covers(failure.scope)) {
+            return;
+        }
+        let is_narrow = |failure: &Failure| matches!(failure.scope, Scope::Group { .. } | Scope::Calls { .. });
+        if failures.len() >= FAILURES_KEPT + self.peers.len() {
+            failures.iter().position(is_narrow).map(|oldest| failures.remove(oldest));
+        }
+        match failure.scope {
+            Scope::Rank { rank } if rank >= self.peers.len() => return,
+            Scope::Rank { rank } => self.peers[rank].lost.store(true, Release),
+            Scope::Job {} => self.is_aborted.store(true, Release),
+            Scope::Group { .. } | Scope::Calls { .. } => {}
+        }
+        failures.push(failure);
+        self.trouble_count.fetch_add(1, Release);
+        self.wake_all();
+    }
+
+    pub(super) fn wake_all(&self) {
+        self.signals.iter().for_each(|signal| signal.notify());
+        self.inquiries.signal.notify();
+    }
+
+    /// The error for a call that `cause` fails.
+    #[cold]
+    pub(super) fn fail(&self, cause: Cause) -> TransportError {
+        let error = TransportError::from(cause.clone());
+        if self.last_cause.lock().replace(cause.clone()) != Some(cause) {
+            tracing::error!(target: "dist", rank = self.rank(), culprit = error.rank(), "{error}");
+            super::exit::report(&self.config, &error);
+            self.flush_timeline();
+        }
+        self.has_last_cause.store(true, Relaxed);
+        error
+    }
+
+    /// A call has succeeded, so if this rank leaves now, an earlier failure is not why.
+    #[inline]
+    pub(super) fn note_success(&self) {
+        if self.has_last_cause.load(Relaxed) {
+            self.has_last_cause.store(false, Relaxed);
+        }
+    }
+
+    pub(super) fn add_event(&self, event: &Event<'_>) {
+        if self.timeline.as_ref().is_some_and(|timeline| timeline.add(event)) {
+            self.flush_timeline();
+        }
+    }
+
+    fn flush_timeline(&self) {
+        match self.timeline.as_ref().and_then(Timeline::take) {
+            Some(json) if self.rank() == 0 => self.hear(0, Notice::Events { json }),
+            // Rank 0 still listens for a while after its goodbye.
+            Some(json) => self.fabric.tell(0, &Notice::Events { json }),
+            None => {}
+        }
+    }
+
+    pub(super) fn has_left(&self) -> bool {
+        self.has_left.load(SeqCst)
+    }
+
+    /// Says goodbye, or that this rank has panicked, and stops the background threads.
+    pub(super) fn leave(&self, panicking: bool) {
+        if self.has_left.swap(true, SeqCst) {
+            return;
+        }
+        self.flush_timeline();
+        let cause = self.last_cause.lock().clone().filter(|_| self.has_last_cause.load(Relaxed));
+        if panicking {
+            let failure = Failure::lost(self.rank(), "it panicked");
+            self.declare(Failure { cause: cause.unwrap_or(failure.cause), ..failure });
+        } else {
+            let (tails, complete) = self.records.lock().tails();
+            let history = Arc::new(History { tails, complete, cause });
+            for peer in self.others() {
+                let lanes = Lane::ALL.map(|lane| self.existing_link(peer, lane).is_some_and(Link::close));
+                self.tell(peer, &Notice::Goodbye { farewell: Farewell { lanes, history: Arc::clone(&history) } });
+            }
+            for link in self.links() {
+                link.tend();
+            }
+        }
+        self.fabric.stop(!panicking);
+        self.timeline.iter().for_each(Timeline::finish);
+    }
+
+    pub(super) fn counters(&self) -> Counters {
+        let (bytes_sent, bytes_received) =
+            self.links().map(Link::traffic).fold((0, 0), |total, link| (total.0 + link.0, total.1 + link.1));
+        let waited = Duration::from_nanos(self.waited_nanos.load(Relaxed));
+        Counters { calls: self.records.lock().calls(), bytes_sent, bytes_received, waited }
+    }
+}
+
+/// The largest piece in the job. A link's shared memory holds 16 of them, so they shrink as more ranks share a host.
+fn max_piece(roster: &Roster) -> usize {
+    let mut sharing = vec![0_usize; roster.shared.len()];
+    roster.shared.iter().flatten().for_each(|&set| sharing[set % roster.shared.len()] += 1);
+    match sharing.into_iter().max().unwrap_or(0) {
+        0..=1 => 256 << 10,
+        2..=8 => 64 << 10,
+        9..=16 => 32 << 10,
+        _ => 16 << 10,
+    }
+}

@@ -1,0 +1,59 @@
+//! What happens as a rank ends: the goodbye, also through `process::exit`, and the launcher's report.
+#![allow(unsafe_code)]
+
+use std::fs::OpenOptions;
+use std::io::Write;
+use std::os::unix::fs::{FileTypeExt, OpenOptionsExt};
+use std::sync::{Arc, Once, Weak};
+
+use parking_lot::Mutex;
+
+use super::endpoint::Endpoint;
+use crate::config::Config;
+use crate::error::TransportError;
+
+/// Each endpoint that other processes depend on, with the process that made it: a forked child must not speak for it.
+static ENDPOINTS: Mutex<Vec<(u32, Weak<Endpoint>)>> = Mutex::new(Vec::new());
+
+/// A rank's place in the job. Groups share it, and the last one to be dropped says goodbye.
+pub(super) struct Membership(pub Arc<Endpoint>);
+
+impl Drop for Membership {
+    fn drop(&mut self) {
+        self.0.leave(std::thread::panicking());
+    }
+}
+
+/// Without this, a rank that calls `process::exit` after its last call, or keeps its group in a static, would look
+/// killed to peers that are still finishing that call.
+pub(super) fn leave_at_exit(endpoint: &Arc<Endpoint>) {
+    extern "C" fn leave_all() {
+        let endpoints = ENDPOINTS.try_lock().map(|mut all| std::mem::take(&mut *all)).unwrap_or_default();
+        for (_, endpoint) in endpoints.iter().filter(|(process, _)| *process == std::process::id()) {
+            // This thread's locals are gone by now, and locks need them, so a fresh thread does the work.
+            let leave = |endpoint: Arc<Endpoint>| std::thread::Builder::new().spawn(move || endpoint.leave(false));
+            if let Some(Ok(thread)) = endpoint.upgrade().map(leave) {
+                let _ = thread.join();
+            }
+        }
+    }
+    static HOOK: Once = Once::new();
+    HOOK.call_once(|| {
+        // SAFETY: `leave_all` takes no arguments, cannot unwind into C, and lives as long as the program.
+        unsafe { libc::atexit(leave_all) };
+    });
+    let mut endpoints = ENDPOINTS.lock();
+    endpoints.retain(|(_, endpoint)| endpoint.strong_count() > 0);
+    endpoints.push((std::process::id(), Arc::downgrade(endpoint)));
+}
+
+/// Writes `CULPRIT<tab>MESSAGE` to the launcher's pipe, so that it can tell the first cause from its victims.
+pub(super) fn report(config: &Config, error: &TransportError) {
+    let (Some(descriptor), Some(culprit)) = (config.report_fd, error.rank()) else { return };
+    // A program in between may have closed the descriptor, so it is opened by name and checked to be a pipe.
+    let pipe = OpenOptions::new().append(true).custom_flags(libc::O_NONBLOCK).open(format!("/dev/fd/{descriptor}"));
+    if let Some(mut pipe) = pipe.ok().filter(|pipe| pipe.metadata().is_ok_and(|about| about.file_type().is_fifo())) {
+        let message: String = error.to_string().replace('\n', " ").chars().take(1000).collect();
+        let _ = pipe.write_all(format!("{culprit}\t{message}\n").as_bytes());
+    }
+}

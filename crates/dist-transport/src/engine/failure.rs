@@ -1,0 +1,83 @@
+//! What went wrong, and which calls it fails.
+
+use std::time::Duration;
+
+use crate::error::TransportError;
+use crate::wire::{wire_enum, wire_struct};
+
+#[derive(Clone, Debug, PartialEq)]
+pub(crate) struct Failure {
+    pub scope: Scope,
+    pub cause: Cause,
+}
+wire_struct!(Failure { scope, cause });
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Scope {
+    Job {},
+    /// Every group that contains the rank.
+    Rank {
+        rank: usize,
+    },
+    Group {
+        group: u64,
+    },
+    /// Calls on one channel from a number on. Slower ranks can still finish the earlier ones.
+    Calls {
+        channel: u64,
+        from: u64,
+    },
+}
+wire_enum!(Scope { 0 => Job {}, 1 => Rank { rank }, 2 => Group { group }, 3 => Calls { channel, from } });
+
+impl Scope {
+    /// Whether every call that `other` fails is failed by this already.
+    pub(super) fn covers(self, other: Self) -> bool {
+        match (self, other) {
+            (Self::Calls { channel, from }, Self::Calls { channel: same, from: later }) => {
+                channel == same && from <= later
+            }
+            _ => self == other,
+        }
+    }
+}
+
+/// A failure as it travels. Ranks are numbered as in the job.
+#[derive(Clone, Debug, PartialEq)]
+pub(crate) enum Cause {
+    Lost { rank: usize, reason: String },
+    Unreachable { rank: usize, reason: String },
+    Left { rank: usize },
+    Aborted { rank: usize, reason: String },
+    Timeout { call: String, waited: Duration, late: Vec<usize> },
+    Mismatch { number: u64, rank: usize, call: String, other_rank: usize, other_call: String },
+}
+wire_enum!(Cause {
+    0 => Lost { rank, reason },
+    1 => Unreachable { rank, reason },
+    2 => Left { rank },
+    3 => Aborted { rank, reason },
+    4 => Timeout { call, waited, late },
+    5 => Mismatch { number, rank, call, other_rank, other_call },
+});
+
+impl Failure {
+    pub(crate) fn lost(rank: usize, reason: impl Into<String>) -> Self {
+        Self { scope: Scope::Rank { rank }, cause: Cause::Lost { rank, reason: reason.into() } }
+    }
+}
+
+impl From<Cause> for TransportError {
+    fn from(cause: Cause) -> Self {
+        match cause {
+            Cause::Lost { rank, reason } => Self::RankLost { rank, reason },
+            Cause::Unreachable { rank, reason } => Self::NoConnection { rank, reason },
+            Cause::Left { rank } => Self::ChannelClosed { rank },
+            Cause::Aborted { rank, reason } => Self::Aborted { rank, reason },
+            Cause::Timeout { call, waited, late } => Self::Timeout { call, waited, late },
+            Cause::Mismatch { number, rank, call, other_rank, other_call } => {
+                Self::CallMismatch { number, rank, call, other_rank, other_call }
+            }
+        }
+    }
+}

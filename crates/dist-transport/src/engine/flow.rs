@@ -1,0 +1,136 @@
+//! One channel's share of one link: its credit, and the pieces that arrived before they were asked for.
+
+use std::collections::{HashMap, VecDeque};
+use std::hash::{BuildHasherDefault, Hasher};
+
+use crate::carrier::{Broken, Header};
+
+/// The cost of the pieces that a channel may have sent to one rank and that rank not yet have received. A piece costs
+/// its length and `PIECE_COST`. Receivers return credit a quarter at a time, so three quarters can be counted on.
+pub(super) const WINDOW: u32 = 2 << 20;
+const PIECE_COST: u32 = 64;
+
+/// Counters are running totals of cost, and wrap.
+#[derive(Default)]
+pub(super) struct Flow {
+    sent: u32,
+    /// What the peer is known to have received.
+    granted: u32,
+    arrived: u32,
+    received: u32,
+    /// What the peer has been told of `received`.
+    reported: u32,
+    /// The tag and length of each parked piece. Their bytes are `parked_bytes[parked_start..]`.
+    parked: VecDeque<(u64, u32)>,
+    parked_bytes: Vec<u8>,
+    parked_start: usize,
+    /// The transfers that are in the middle of a message, or 0.
+    pub sender: usize,
+    pub receiver: usize,
+}
+
+impl Flow {
+    #[inline]
+    pub(super) fn has_credit(&self, len: u32) -> bool {
+        self.sent.wrapping_sub(self.granted) + len + PIECE_COST <= WINDOW
+    }
+
+    /// The credit to put in the next header.
+    #[inline]
+    pub(super) fn credit(&self) -> u32 {
+        self.received
+    }
+
+    #[inline]
+    pub(super) fn note_sent(&mut self, len: u32) {
+        self.sent = self.sent.wrapping_add(len + PIECE_COST);
+        self.note_reported();
+    }
+
+    #[inline]
+    pub(super) fn note_reported(&mut self) {
+        self.reported = self.received;
+    }
+
+    #[inline]
+    pub(super) fn owes_credit(&self) -> bool {
+        self.received.wrapping_sub(self.reported) >= WINDOW / 4
+    }
+
+    /// Ignores credit for more than was sent, which belongs to an earlier life of the channel or to a broken peer.
+    #[inline]
+    pub(super) fn grant(&mut self, credit: u32) {
+        if self.sent.wrapping_sub(credit) <= self.sent.wrapping_sub(self.granted) {
+            self.granted = credit;
+        }
+    }
+
+    /// Counts a piece that went straight from the carrier to its receiver.
+    #[inline]
+    pub(super) fn note_received(&mut self, len: u32) {
+        self.received = self.received.wrapping_add(len + PIECE_COST);
+        self.arrived = self.received;
+    }
+
+    pub(super) fn check_room(&self, header: Header) -> Result<(), Broken> {
+        if self.arrived.wrapping_sub(self.received) + header.len + PIECE_COST > WINDOW {
+            return Err(Broken::Garbled("it sent more than its credit"));
+        }
+        Ok(())
+    }
+
+    pub(super) fn park(&mut self, tag: u64, bytes: &[u8]) {
+        let crowded = self.parked_bytes.capacity() - self.parked_bytes.len() < bytes.len();
+        if crowded && self.parked_start >= self.parked_bytes.len() / 2 {
+            self.parked_bytes.drain(..self.parked_start);
+            self.parked_start = 0;
+        }
+        self.parked_bytes.extend_from_slice(bytes);
+        self.parked.push_back((tag, bytes.len() as u32));
+        self.arrived = self.arrived.wrapping_add(bytes.len() as u32 + PIECE_COST);
+    }
+
+    /// The tag and length of the first parked piece.
+    #[inline]
+    pub(super) fn first_parked(&self) -> Option<(u64, u32)> {
+        self.parked.front().copied()
+    }
+
+    pub(super) fn unpark(&mut self, take: impl FnOnce(&[u8])) {
+        let Some((_, len)) = self.first_parked() else { return };
+        take(&self.parked_bytes[self.parked_start..][..len as usize]);
+        self.parked.pop_front();
+        self.parked_start += len as usize;
+        self.received = self.received.wrapping_add(len + PIECE_COST);
+        if self.parked.is_empty() {
+            self.parked_bytes.clear();
+            self.parked_start = 0;
+        }
+    }
+
+    pub(super) fn sent(&self) -> u32 {
+        self.sent
+    }
+}
+
+/// A map keyed by channel. Ids are hashes already, so they are not hashed again.
+pub(super) type ByChannel<T> = HashMap<u64, T, BuildHasherDefault<Unhashed>>;
+
+#[derive(Default)]
+pub(super) struct Unhashed(u64);
+
+impl Hasher for Unhashed {
+    fn write(&mut self, bytes: &[u8]) {
+        self.0 = bytes.iter().fold(self.0, |hash, &byte| hash.rotate_left(8) ^ u64::from(byte));
+    }
+
+    #[inline]
+    fn write_u64(&mut self, id: u64) {
+        self.0 = id;
+    }
+
+    #[inline]
+    fn finish(&self) -> u64 {
+        self.0
+    }
+}

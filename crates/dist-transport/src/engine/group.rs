@@ -1,0 +1,247 @@
+//! A fixed list of ranks, and the channels that it opens.
+
+use std::collections::HashMap;
+use std::sync::Arc;
+use std::time::Duration;
+
+use parking_lot::Mutex;
+
+use super::channel::Channel;
+use super::endpoint::{Counters, Endpoint, Lane};
+use super::exit::Membership;
+use super::mailbox::Mailbox;
+use super::messages::{Messages, Transfer};
+use super::mix;
+use super::record::Signature;
+use super::sequence::Sequence;
+use super::waits::{Awaiting, Busy};
+use crate::config::{Config, MAX_RANKS};
+use crate::error::{Result, TransportError};
+
+/// What a group makes. Each kind is counted apart, so ranks need only agree on the order within a kind.
+#[derive(Clone, Copy)]
+enum Kind {
+    Sequence = 1,
+    Messages,
+    Mailbox,
+    SubGroup,
+}
+
+/// Who is in a group. Its channels share this.
+pub(super) struct Members {
+    pub endpoint: Arc<Endpoint>,
+    membership: Arc<Membership>,
+    pub id: u64,
+    /// Each member's rank in the job.
+    pub job_ranks: Vec<usize>,
+    pub sorted_job_ranks: Vec<usize>,
+    pub rank: usize,
+    hosts: Vec<usize>,
+    all_shared_memory: bool,
+    crowded: bool,
+    /// How many of each thing have been made.
+    made: Mutex<HashMap<u64, u64>>,
+}
+
+impl Members {
+    fn new(membership: Arc<Membership>, id: u64, job_ranks: Vec<usize>, rank: usize) -> Arc<Self> {
+        let endpoint = Arc::clone(&membership.0);
+        let roster = &endpoint.roster;
+        let mut numbers = HashMap::new();
+        let hosts = job_ranks.iter().map(|&rank| {
+            let next = numbers.len();
+            *numbers.entry(roster.hosts[rank]).or_insert(next)
+        });
+        let shared = roster.shared[job_ranks[0]];
+        let mut sorted_job_ranks = job_ranks.clone();
+        sorted_job_ranks.sort_unstable();
+        Arc::new(Self {
+            sorted_job_ranks,
+            hosts: hosts.collect(),
+            all_shared_memory: shared.is_some() && job_ranks.iter().all(|&rank| roster.shared[rank] == shared),
+            crowded: job_ranks.iter().any(|&rank| roster.crowded[rank]),
+            made: Mutex::default(),
+            endpoint,
+            membership,
+            id,
+            job_ranks,
+            rank,
+        })
+    }
+
+    /// The id of the next thing of this kind, which every member derives alike. Never 0.
+    fn next_id(&self, kind: u64) -> u64 {
+        let mut made = self.made.lock();
+        let count = made.entry(kind).or_default();
+        *count += 1;
+        mix(mix(self.id, kind), *count).max(1)
+    }
+
+    /// The job's rank for the other end of a transfer.
+    #[inline]
+    pub(super) fn peer(&self, rank: usize) -> Result<usize> {
+        match self.job_ranks.get(rank) {
+            None => Err(TransportError::InvalidRank { rank, world_size: self.job_ranks.len() }),
+            Some(_) if rank == self.rank => Err(TransportError::SelfSend { rank }),
+            Some(&peer) => Ok(peer),
+        }
+    }
+
+    pub(super) fn contains(&self, job_rank: usize) -> bool {
+        self.sorted_job_ranks.binary_search(&job_rank).is_ok()
+    }
+
+    fn sequence(self: &Arc<Self>, describe: fn(Signature) -> String) -> Sequence {
+        Sequence::new(Channel::open(self, self.next_id(Kind::Sequence as u64), Lane::Bulk, Some(describe)))
+    }
+
+    fn messages(self: &Arc<Self>) -> Messages {
+        Messages::new(Channel::open(self, self.next_id(Kind::Messages as u64), Lane::Bulk, None))
+    }
+}
+
+/// One rank's handle on a group. Ranks are numbered within the group.
+#[derive(Clone)]
+pub struct Group(Arc<Inner>);
+
+struct Inner {
+    members: Arc<Members>,
+    /// The channels behind `Backend`'s own methods.
+    messages: Messages,
+    barrier: Mutex<Sequence>,
+}
+
+impl Group {
+    /// The group of all ranks. It takes over the duty to say goodbye.
+    pub(crate) fn world(endpoint: Arc<Endpoint>) -> Self {
+        let (ranks, rank) = ((0..endpoint.config.world_size).collect(), endpoint.rank());
+        Self::new(Members::new(Arc::new(Membership(endpoint)), 0, ranks, rank))
+    }
+
+    /// `ranks` must have none twice.
+    pub(crate) fn sub_group(&self, ranks: &[usize]) -> Result<Self> {
+        let parent = self.members();
+        match ranks.iter().max() {
+            None => return Err(TransportError::InvalidWorldSize { world_size: 0, max: MAX_RANKS }),
+            Some(&rank) if rank >= self.size() => {
+                return Err(TransportError::InvalidRank { rank, world_size: self.size() });
+            }
+            Some(_) => {}
+        }
+        let rank = ranks.iter().position(|&rank| rank == parent.rank);
+        let rank = rank.ok_or(TransportError::NotAMember { rank: parent.rank })?;
+        let id = parent.next_id(ranks.iter().fold(Kind::SubGroup as u64, |hash, &rank| mix(hash, rank as u64)));
+        let job_ranks = ranks.iter().map(|&rank| parent.job_ranks[rank]).collect();
+        Ok(Self::new(Members::new(Arc::clone(&parent.membership), id, job_ranks, rank)))
+    }
+
+    fn new(members: Arc<Members>) -> Self {
+        let barrier = Mutex::new(members.sequence(|_| "barrier".to_owned()));
+        Self(Arc::new(Inner { messages: members.messages(), barrier, members }))
+    }
+
+    #[inline]
+    fn members(&self) -> &Arc<Members> {
+        &self.0.members
+    }
+
+    pub(crate) fn endpoint(&self) -> &Arc<Endpoint> {
+        &self.members().endpoint
+    }
+
+    /// This rank's number.
+    #[inline]
+    pub fn rank(&self) -> usize {
+        self.members().rank
+    }
+
+    /// How many members there are.
+    #[inline]
+    pub fn size(&self) -> usize {
+        self.members().job_ranks.len()
+    }
+
+    /// A member's number in the whole job.
+    pub fn job_rank(&self, rank: usize) -> usize {
+        self.members().job_ranks[rank]
+    }
+
+    /// This rank's settings.
+    pub fn config(&self) -> &Config {
+        &self.endpoint().config
+    }
+
+    /// Each member's host, numbered from 0 in order of appearance.
+    pub fn hosts(&self) -> &[usize] {
+        &self.members().hosts
+    }
+
+    /// Whether every pair of members talks over shared memory.
+    pub fn all_shared_memory(&self) -> bool {
+        self.members().all_shared_memory
+    }
+
+    /// Whether some member's machine has more ranks than cores.
+    pub fn crowded(&self) -> bool {
+        self.members().crowded
+    }
+
+    /// The most bytes in one piece: a power of two from 16 to 256 KiB, the same on all ranks.
+    #[inline]
+    pub fn max_piece(&self) -> usize {
+        self.endpoint().max_piece
+    }
+
+    /// Opens the next channel for collective calls. `describe` must accept any bits.
+    pub fn sequence(&self, describe: fn(Signature) -> String) -> Sequence {
+        self.members().sequence(describe)
+    }
+
+    /// Opens the next channel for sends and receives.
+    pub fn messages(&self) -> Messages {
+        self.members().messages()
+    }
+
+    /// Opens the next channel on the RPC lane.
+    pub fn mailbox(&self) -> Mailbox {
+        let members = self.members();
+        Mailbox::new(Channel::open(members, members.next_id(Kind::Mailbox as u64), Lane::Rpc, None))
+    }
+
+    /// To be held while a background thread runs code that may yet send.
+    pub fn busy(&self) -> Busy {
+        Busy::new(self.endpoint())
+    }
+
+    /// To be held while a user's thread sleeps until a background thread's call ends.
+    pub fn awaiting(&self) -> Awaiting {
+        Awaiting::new(self.endpoint())
+    }
+
+    pub(crate) fn transfer(&self, transfer: Transfer<'_>, timeout: Option<Duration>) -> Result<()> {
+        self.0.messages.exchange(&mut [transfer], timeout)
+    }
+
+    pub(crate) fn barrier(&self) -> Result<()> {
+        // Barriers are all alike, so threads can simply take turns; the holder's own deadline bounds the wait.
+        let mut sequence = self.0.barrier.lock();
+        let mut call = sequence.begin(Signature([0; 3]), None)?;
+        call.barrier()?;
+        call.finish();
+        Ok(())
+    }
+
+    pub(crate) fn abort(&self, reason: &str) {
+        self.endpoint().abort(reason);
+    }
+
+    pub(crate) fn counters(&self) -> Counters {
+        self.endpoint().counters()
+    }
+}
+
+impl std::fmt::Debug for Group {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        write!(f, "rank {} of {}", self.rank(), self.size())
+    }
+}

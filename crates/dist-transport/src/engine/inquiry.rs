@@ -1,0 +1,92 @@
+//! Asking every rank what it is doing. A background thread answers, so a busy rank does too.
+
+use std::collections::{BTreeMap, HashMap};
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::{Duration, Instant};
+
+use parking_lot::Mutex;
+
+use super::endpoint::Endpoint;
+use super::notice::Notice;
+use super::record::Signature;
+use super::signal::Signal;
+use crate::wire::wire_struct;
+
+/// A rank that has not answered by now counts as silent.
+const ANSWER_TIME: Duration = Duration::from_millis(500);
+
+/// A rank's answer, about one channel and call.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub(crate) struct Status {
+    /// How many calls it has begun on the channel.
+    pub calls: u64,
+    /// Its call of the number that was asked about.
+    pub signature: Option<Signature>,
+    /// The call that it sleeps in, or else its last on the channel.
+    pub call: String,
+    /// Whom it sleeps for: on the channel if it does there, else on any.
+    pub waits_for: Vec<usize>,
+}
+wire_struct!(Status { calls, signature, call, waits_for });
+
+/// Statuses by rank. A rank that is gone or silent has none.
+pub(super) type Answers = BTreeMap<usize, Status>;
+
+#[derive(Default)]
+pub(super) struct Inquiries {
+    next: AtomicU64,
+    open: Mutex<HashMap<u64, Answers>>,
+    pub signal: Signal,
+    last_table: AtomicU64,
+}
+
+impl Inquiries {
+    pub(super) fn add_answer(&self, inquiry: u64, peer: usize, status: Status) {
+        if let Some(answers) = self.open.lock().get_mut(&inquiry) {
+            answers.insert(peer, status);
+        }
+        self.signal.notify();
+    }
+
+    /// Several ranks may reach one verdict at once. They all send their table to one, which prints the first.
+    pub(super) fn print_once(&self, channel: u64, table: &str) {
+        if self.last_table.swap(channel, Relaxed) != channel {
+            crate::log::warn(table);
+        }
+    }
+}
+
+impl Endpoint {
+    /// Asks all ranks, itself too. Stops early once `settled`.
+    pub(super) fn inquire(&self, channel: u64, number: u64, settled: impl Fn() -> bool) -> Answers {
+        let inquiry = self.inquiries.next.fetch_add(1, Relaxed);
+        self.inquiries.open.lock().insert(inquiry, Answers::new());
+        let asked = || (0..self.peers.len()).filter(|&rank| self.is_present(rank));
+        asked().for_each(|rank| self.tell(rank, &Notice::Ask { inquiry, channel, number }));
+        self.inquiries.signal.wait_until(Instant::now() + ANSWER_TIME, || {
+            settled()
+                || self.inquiries.open.lock().get(&inquiry).is_none_or(|got| asked().all(|r| got.contains_key(&r)))
+        });
+        self.inquiries.open.lock().remove(&inquiry).unwrap_or_default()
+    }
+
+    pub(super) fn status(&self, channel: u64, number: u64) -> Status {
+        let mut status = Status::default();
+        if let Some(record) = self.records.lock().get(channel).filter(|record| record.is_collective()) {
+            status.calls = record.calls();
+            status.signature = record.entry(number).map(|(signature, _)| signature);
+            status.call = if status.calls == 0 { String::new() } else { record.describe_call(status.calls) };
+        }
+        let sleepers = self.waits.sleepers.lock();
+        let here = sleepers.iter().any(|sleeper| sleeper.record.channel == channel);
+        for sleeper in sleepers.iter().filter(|sleeper| !here || sleeper.record.channel == channel) {
+            status.waits_for.push(sleeper.peer);
+            status.call = sleeper.call();
+            if !here && sleeper.record.is_collective() {
+                status.call.push_str(", on another communicator");
+            }
+        }
+        status
+    }
+}

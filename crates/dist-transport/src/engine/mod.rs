@@ -1,0 +1,50 @@
+//! The engine between the carriers and the crates above. It is not a public interface, and may change in any release.
+//!
+//! An `Endpoint` owns a rank's peers. A [`Group`] is a fixed list of them, and opens channels of three kinds:
+//! [`Sequence`] for collective calls, [`Messages`] for sends and receives, and [`Mailbox`] for RPC. The calling thread
+//! moves its own bytes. Background threads only carry notices, and wake threads that sleep.
+
+mod backoff;
+mod blame;
+mod channel;
+mod endpoint;
+mod exit;
+mod failure;
+mod flow;
+mod group;
+mod inquiry;
+mod link;
+mod mailbox;
+mod messages;
+mod monitor;
+mod notice;
+mod record;
+mod sequence;
+mod signal;
+mod timeline;
+mod wait;
+mod waits;
+
+pub(crate) use backoff::Patience;
+pub use endpoint::Counters;
+pub(crate) use endpoint::{Endpoint, Fabric, Lane};
+pub(crate) use failure::Failure;
+pub use group::Group;
+pub use mailbox::Mailbox;
+pub use messages::{Messages, Transfer};
+pub(crate) use monitor::{Dialer, Monitor};
+pub(crate) use notice::Notice;
+pub use record::Signature;
+pub use sequence::{Call, IN_FLIGHT, Sequence};
+pub(crate) use waits::Stuck;
+pub use waits::{Awaiting, Busy};
+
+pub use crate::carrier::MAX_PARTS;
+pub use crate::log::{name_ranks, warn};
+
+/// Folds `value` into `hash`. Every rank must get the same result, so this is no `std` hasher.
+#[inline]
+pub(crate) fn mix(hash: u64, value: u64) -> u64 {
+    let product = u128::from(hash ^ value ^ 0x2545_f491_4f6c_dd1d) * 0x9e37_79b9_7f4a_7c15;
+    (product as u64 ^ (product >> 64) as u64).wrapping_add(hash.rotate_left(23))
+}

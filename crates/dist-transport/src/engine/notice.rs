@@ -1,0 +1,97 @@
+//! What ranks tell each other on the control lane.
+
+use std::sync::Arc;
+
+use super::failure::{Cause, Failure};
+use super::inquiry::Status;
+use super::record::Tail;
+use crate::wire::{wire_enum, wire_struct};
+
+#[derive(Clone, Debug, PartialEq)]
+pub(crate) enum Notice {
+    Heartbeat {},
+    Failed {
+        failure: Failure,
+    },
+    Goodbye {
+        farewell: Farewell,
+    },
+    /// The sender's carrier on this lane is full: please empty it.
+    Nudge {
+        lane: u8,
+    },
+    /// The sender is stuck in this call. The answer, if the receiver knows why or `insist` is set, is a `Tail`.
+    Probe {
+        channel: u64,
+        number: u64,
+        stamp: u64,
+        insist: bool,
+    },
+    /// The sender's last calls on a channel and, if it has closed the channel, the cost of all it sent the receiver.
+    Tail {
+        tail: Tail,
+        closed_after: Option<u32>,
+    },
+    /// What are you doing, and what was your call of this number?
+    Ask {
+        inquiry: u64,
+        channel: u64,
+        number: u64,
+    },
+    Answer {
+        inquiry: u64,
+        status: Status,
+    },
+    /// Print this, unless you have printed a table for the channel.
+    Table {
+        channel: u64,
+        text: String,
+    },
+    /// For rank 0's timeline.
+    Events {
+        json: String,
+    },
+}
+wire_enum!(Notice {
+    0 => Heartbeat {},
+    1 => Failed { failure },
+    2 => Goodbye { farewell },
+    3 => Nudge { lane },
+    4 => Probe { channel, number, stamp, insist },
+    5 => Tail { tail, closed_after },
+    6 => Ask { inquiry, channel, number },
+    7 => Answer { inquiry, status },
+    8 => Table { channel, text },
+    9 => Events { json },
+});
+
+/// What a rank leaves with one peer when it ends cleanly.
+#[derive(Clone, Debug, PartialEq)]
+pub(crate) struct Farewell {
+    /// The lanes on which it may have sent that peer something.
+    pub lanes: [bool; 2],
+    pub history: Arc<History>,
+}
+wire_struct!(Farewell { lanes, history });
+
+/// The part of a farewell that is the same for all peers.
+#[derive(Debug, PartialEq)]
+pub(crate) struct History {
+    pub tails: Vec<Tail>,
+    /// No channel has been forgotten, so the rank made no call on one that is not in `tails`.
+    pub complete: bool,
+    /// The failure that the rank's last call met, which is then what its peers report.
+    pub cause: Option<Cause>,
+}
+wire_struct!(History { tails, complete, cause });
+
+impl History {
+    pub(super) fn tail(&self, channel: u64) -> Option<&Tail> {
+        self.tails.iter().find(|tail| tail.channel == channel)
+    }
+
+    /// How many calls the rank made on a channel, if that is known.
+    pub(super) fn calls(&self, channel: u64) -> Option<u64> {
+        self.tail(channel).map(|tail| tail.calls).or(self.complete.then_some(0))
+    }
+}

@@ -1,0 +1,81 @@
+//! Lets threads sleep until something may have changed, at almost no cost to those who change it.
+
+use std::sync::atomic::Ordering::SeqCst;
+use std::sync::atomic::{AtomicU64, AtomicUsize, fence};
+use std::time::Instant;
+
+use parking_lot::{Condvar, Mutex};
+
+/// An event count. A thread listens, then looks at what it waits for, then sleeps; a `notify` after the `listen` ends
+/// that sleep, so no change is missed.
+#[derive(Default)]
+pub(crate) struct Signal {
+    listeners: AtomicUsize,
+    count: AtomicU64,
+    lock: Mutex<()>,
+    changed: Condvar,
+}
+
+pub(crate) struct Listener<'a> {
+    signal: &'a Signal,
+    seen: u64,
+}
+
+impl Signal {
+    pub(crate) fn listen(&self) -> Listener<'_> {
+        self.listeners.fetch_add(1, SeqCst);
+        fence(SeqCst);
+        Listener { signal: self, seen: self.count() }
+    }
+
+    pub(crate) fn notify(&self) {
+        fence(SeqCst);
+        if self.listeners.load(SeqCst) > 0 {
+            let guard = self.lock.lock();
+            self.count.fetch_add(1, SeqCst);
+            drop(guard);
+            self.changed.notify_all();
+        }
+    }
+
+    /// How many notifications have found a listener.
+    pub(crate) fn count(&self) -> u64 {
+        self.count.load(SeqCst)
+    }
+
+    /// Sleeps until `done`, which only changes before a `notify`, or the deadline. Gives the last answer of `done`.
+    pub(crate) fn wait_until(&self, deadline: Instant, mut done: impl FnMut() -> bool) -> bool {
+        let mut listener = self.listen();
+        while !done() {
+            if Instant::now() >= deadline {
+                return false;
+            }
+            listener.sleep(Some(deadline));
+        }
+        true
+    }
+}
+
+impl Listener<'_> {
+    /// Sleeps unless there has been a notification since the last sleep. Listens on afterwards.
+    pub(crate) fn sleep(&mut self, until: Option<Instant>) {
+        let mut guard = self.signal.lock.lock();
+        if self.signal.count() == self.seen {
+            match until {
+                Some(until) => drop(self.signal.changed.wait_until(&mut guard, until)),
+                None => self.signal.changed.wait(&mut guard),
+            }
+        }
+        self.seen = self.signal.count();
+    }
+
+    pub(crate) fn seen(&self) -> u64 {
+        self.seen
+    }
+}
+
+impl Drop for Listener<'_> {
+    fn drop(&mut self) {
+        self.signal.listeners.fetch_sub(1, SeqCst);
+    }
+}

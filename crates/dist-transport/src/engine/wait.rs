@@ -1,0 +1,199 @@
+//! A blocking call's wait: backing off, and all that keeps it from hanging.
+
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::{Duration, Instant};
+
+use super::backoff::{Backoff, Effort};
+use super::blame;
+use super::channel::Channel;
+use super::failure::{Cause, Scope};
+use super::notice::Notice;
+use super::waits::Sleeper;
+use crate::error::{Result, TransportError};
+use crate::log::{name_ranks, warn};
+
+/// A stalled call first asks its peer whether they agree after this long, then ever more seldom.
+const FIRST_PROBE: Duration = Duration::from_millis(50);
+const LONGEST_PROBE_GAP: Duration = Duration::from_millis(400);
+/// A call that has taken this long says once whom it waits for.
+const WARN_AFTER: Duration = Duration::from_secs(60);
+
+/// A call's time limit. It runs from the call's first noticeable wait, so a call that never waits reads no clock.
+pub(super) struct Deadline {
+    pub timeout: Duration,
+    /// The caller chose the timeout.
+    pub explicit: bool,
+    began: Option<Instant>,
+    warned: bool,
+    /// The longest wait so far, and for whom.
+    pub longest_wait: Option<(Duration, usize)>,
+}
+
+impl Deadline {
+    #[inline]
+    pub(super) fn new(channel: &Channel, timeout: Option<Duration>) -> Self {
+        let (explicit, timeout) = (timeout.is_some(), timeout.unwrap_or(channel.endpoint.config.timeout));
+        Self { timeout, explicit, began: None, warned: false, longest_wait: None }
+    }
+
+    pub(super) fn elapsed(&self) -> Duration {
+        self.began.map_or(Duration::ZERO, |began| began.elapsed())
+    }
+}
+
+/// What a call is held up by.
+#[derive(Clone, Copy)]
+pub(super) struct Blocked {
+    pub peer: usize,
+    pub sending: bool,
+}
+
+/// One wait, from a failed attempt to the next progress.
+pub(super) struct Wait<'a> {
+    channel: &'a Channel,
+    deadline: &'a mut Deadline,
+    number: u64,
+    backoff: Backoff<'a>,
+    /// The first of what the last attempt was held up by.
+    blocked: Blocked,
+    probed_at: Option<Instant>,
+}
+
+impl<'a> Wait<'a> {
+    #[inline]
+    pub(super) fn new(channel: &'a Channel, number: u64, deadline: &'a mut Deadline) -> Self {
+        let backoff = Backoff::new(channel.endpoint.signal(channel.lane), channel.endpoint.patience);
+        Self { channel, deadline, number, backoff, blocked: Blocked { peer: 0, sending: false }, probed_at: None }
+    }
+
+    #[inline]
+    pub(super) fn effort(&self) -> Effort {
+        self.backoff.effort()
+    }
+
+    /// Lets time pass after a failed attempt. Gives `false` once the deadline has passed, and fails if the wait is in
+    /// vain.
+    #[inline]
+    pub(super) fn pause(&mut self, blocked: impl Iterator<Item = Blocked> + Clone) -> Result<bool> {
+        self.channel.check(self.number)?;
+        self.blocked = blocked.clone().next().unwrap_or(self.blocked);
+        let mut until = None;
+        if let Some((stalled_at, now)) = self.backoff.clock() {
+            let began = *self.deadline.began.get_or_insert(stalled_at);
+            let expired = now.saturating_duration_since(began) >= self.deadline.timeout;
+            if expired || self.effort() == Effort::Arm {
+                until = Some(self.before_sleep(&mut blocked.clone(), stalled_at, now)?);
+            }
+            if expired {
+                return Ok(false);
+            }
+            until = until.map(|until| began.checked_add(self.deadline.timeout).map_or(until, |end| end.min(until)));
+        }
+        self.backoff.pause(until);
+        Ok(true)
+    }
+
+    /// Gives when to wake.
+    #[cold]
+    fn before_sleep(
+        &mut self,
+        blocked: &mut dyn Iterator<Item = Blocked>,
+        stalled_at: Instant,
+        now: Instant,
+    ) -> Result<Instant> {
+        let Self { channel, number, .. } = *self;
+        let next_probe = |probed_at: Option<Instant>| match probed_at {
+            Some(probed_at) => probed_at + (probed_at - stalled_at).min(LONGEST_PROBE_GAP),
+            None => stalled_at + FIRST_PROBE,
+        };
+        let probe = now >= next_probe(self.probed_at);
+        for Blocked { peer, sending } in blocked {
+            let gone = || channel.is_gone(peer, sending).then(|| self.peer_is_gone(peer));
+            if let Some(cause) = channel.find_mismatch(number, peer).or_else(gone) {
+                return Err(channel.endpoint.fail(cause));
+            }
+            if probe {
+                let stamp = channel.record.entry(number).map_or(0, |(_, stamp)| stamp);
+                channel.endpoint.tell(peer, &Notice::Probe { channel: channel.id, number, stamp, insist: false });
+            }
+        }
+        if probe {
+            self.probed_at = Some(now);
+        }
+        if let Some(sleeps_at) = self.backoff.sleeps_at() {
+            let Blocked { peer, sending } = self.blocked;
+            let (thread, record) = (std::thread::current().id(), Arc::clone(&channel.record));
+            let (timed, probed_at) = (self.deadline.explicit, self.probed_at);
+            channel.endpoint.waits.set(Sleeper { thread, record, number, peer, sending, timed, sleeps_at, probed_at });
+        }
+        if !self.deadline.warned && !self.deadline.explicit && self.deadline.elapsed() >= WARN_AFTER {
+            self.deadline.warned = true;
+            self.warn_of_lateness();
+        }
+        Ok(next_probe(self.probed_at))
+    }
+
+    /// A collective call that one member cannot finish is lost to all.
+    fn peer_is_gone(&self, peer: usize) -> Cause {
+        let Self { channel, number, .. } = *self;
+        // A peer that gave up on a failure told of it first, so the failure is known by now if there is one.
+        let cause = channel.known_cause(number).unwrap_or_else(|| channel.why_gone(peer));
+        if number == 0 {
+            cause
+        } else {
+            channel.declare(number, Scope::Calls { channel: channel.id, from: number }, cause)
+        }
+    }
+
+    fn warn_of_lateness(&self) {
+        let Self { channel, number, .. } = *self;
+        let answers = channel.endpoint.inquire(channel.id, number, || channel.is_doomed(number));
+        let late =
+            name_ranks(&blame::late_ranks(&answers, &channel.members.sorted_job_ranks, number, self.blocked.peer));
+        let (rank, call, timeout) = (channel.endpoint.rank(), self.call(), self.deadline.timeout);
+        warn(&format!("rank {rank} has waited {WARN_AFTER:?} in {call} for {late}, and gives up after {timeout:?}"));
+    }
+
+    /// The error for a deadline that has passed without harm. No peer hears of it.
+    pub(super) fn timed_out(&self) -> TransportError {
+        TransportError::Timeout { call: self.call(), waited: self.deadline.elapsed(), late: vec![self.blocked.peer] }
+    }
+
+    /// Finds out who is late, and fails the group on every rank.
+    #[cold]
+    pub(super) fn give_up(&self) -> TransportError {
+        let Self { channel, number, .. } = *self;
+        let waited = self.deadline.elapsed();
+        let answers = channel.endpoint.inquire(channel.id, number, || channel.is_doomed(number));
+        if let Err(error) = channel.check(number) {
+            return error;
+        }
+        let late = blame::late_ranks(&answers, &channel.members.sorted_job_ranks, number, self.blocked.peer);
+        let cause = Cause::Timeout { call: self.call(), waited, late: late.clone() };
+        channel.endpoint.fail(channel.announce(
+            number,
+            Scope::Group { group: channel.members.id },
+            cause,
+            &answers,
+            &late,
+        ))
+    }
+
+    fn call(&self) -> String {
+        super::waits::name_call(&self.channel.record, self.number, self.blocked.sending)
+    }
+}
+
+impl Drop for Wait<'_> {
+    #[inline]
+    fn drop(&mut self) {
+        let Some((stalled_at, now)) = self.backoff.clock() else { return };
+        let (endpoint, waited) = (&self.channel.endpoint, now - stalled_at);
+        endpoint.waited_nanos.fetch_add(waited.as_nanos() as u64, Relaxed);
+        self.deadline.longest_wait = self.deadline.longest_wait.max(Some((waited, self.blocked.peer)));
+        if self.effort() == Effort::Arm {
+            endpoint.waits.clear(std::thread::current().id());
+        }
+    }
+}
