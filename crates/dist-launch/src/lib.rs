@@ -7,6 +7,7 @@
 //! `distrun --help` lists the flags. A program that starts its own ranks calls [`run`].
 
 mod attempt;
+mod check;
 mod environment;
 mod error;
 mod event;
@@ -28,7 +29,7 @@ use options::Options;
 /// Runs a job as `distrun ARGS...` does, and gives the status to exit with.
 ///
 /// This takes over the process's signals and waits for all of its children, so call it once, as the last thing that
-/// `main` does.
+/// `main` does. `--check` is for the `distrun` program only, since it starts copies of the running program.
 ///
 /// ```
 /// use std::process::ExitCode;
@@ -43,6 +44,9 @@ pub fn run(args: impl IntoIterator<Item = impl Into<OsString>>) -> ExitCode {
             return ExitCode::from(usage.exit_code() as u8);
         }
     };
+    if options.check_rank {
+        return check::run().inspect_err(|error| output::say(error)).map_or(ExitCode::FAILURE, |()| ExitCode::SUCCESS);
+    }
     ExitCode::from(job::run(&options).unwrap_or_else(|error| {
         output::say(&error);
         error.status()

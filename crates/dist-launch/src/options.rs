@@ -31,6 +31,14 @@ pub(crate) struct Options {
     #[arg(long)]
     pub(crate) bind_cores: bool,
 
+    /// In place of running a program, test who reaches whom, over what and how fast
+    #[arg(long, conflicts_with = "command")]
+    pub(crate) check: bool,
+
+    /// Be one of the ranks that `--check` starts.
+    #[arg(long, hide = true, exclusive = true)]
+    pub(crate) check_rank: bool,
+
     /// Nodes in the job; run distrun on each
     #[arg(long, value_name = "N", default_value_t = 1, help_heading = "Several nodes")]
     #[arg(value_parser = value_parser!(u32).range(1..=65536))]
@@ -67,16 +75,24 @@ pub(crate) struct Options {
     pub(crate) quiet: bool,
 
     /// The program that each rank runs, and its arguments
-    #[arg(value_name = "PROGRAM", trailing_var_arg = true, required = true)]
+    #[arg(value_name = "PROGRAM", trailing_var_arg = true, required_unless_present_any = ["check", "check_rank"])]
     pub(crate) command: Vec<OsString>,
 }
 
 impl Options {
     pub(crate) fn from_args(args: impl IntoIterator<Item = OsString>) -> Result<Self, clap::Error> {
-        let options = Self::try_parse_from(args)?;
+        let mut options = Self::try_parse_from(args)?;
         if options.node_rank >= options.nnodes {
             let reason = format!("--node-rank {} must be below --nnodes {}", options.node_rank, options.nnodes);
             return Err(Self::command().error(ErrorKind::ValueValidation, reason));
+        }
+        if options.check {
+            options.command = vec![std::env::current_exe()?.into(), "--check-rank".into()];
+            options.raw = options.log_dir.is_none();
+            // One rank alone has no link to test.
+            if options.nnodes == 1 {
+                options.nproc_per_node = options.nproc_per_node.max(2);
+            }
         }
         Ok(options)
     }
@@ -123,6 +139,7 @@ mod tests {
             ("--grace-period 1e30 x", "--grace-period"),
             ("--master-port 0 x", "--master-port"),
             ("--raw --log-dir d x", "--log-dir"),
+            ("--check x", "--check"),
             ("--typo x", "--typo"),
             ("-n 2", "PROGRAM"),
         ] {

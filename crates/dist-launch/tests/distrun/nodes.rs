@@ -7,7 +7,7 @@ use std::process::Command;
 use rustix::process::Signal;
 use socket2::Socket;
 
-use crate::harness::{Running, all_ended, distrun, eventually, free_port, start};
+use crate::harness::{Running, all_ended, bare, distrun, eventually, free_port, start};
 
 const SLEEP: &str = "echo pids $$; sleep 60";
 
@@ -21,9 +21,12 @@ impl Cluster {
         Self { nodes, port: free_port() }
     }
 
+    fn flags(&self, node: u32, more: &str) -> String {
+        format!("--nnodes {} --node-rank {node} --master-port {} {more}", self.nodes, self.port.1)
+    }
+
     fn command(&self, node: u32, flags: &str, script: &str) -> Command {
-        let flags = format!("--nnodes {} --node-rank {node} --master-port {} {flags}", self.nodes, self.port.1);
-        let mut command = distrun(&flags, script);
+        let mut command = distrun(&self.flags(node, flags), script);
         command.env("DIST_SECRET", "shared");
         command
     }
@@ -139,6 +142,20 @@ fn launchers_that_disagree_all_say_so() {
     cluster.nodes = 2;
     for node in [cluster.node(1, "", ""), first] {
         node.finish().expect(1, &["node 1 has --nnodes 2, but node 0 has --nnodes 3"]);
+    }
+}
+
+#[test]
+fn check_shows_every_node_a_link_within_each_node_and_between_any_two() {
+    let cluster = Cluster::of(3);
+    let nodes =
+        [(0, 2), (1, 1), (2, 3)].map(|(node, n)| start(&mut bare(&cluster.flags(node, &format!("--check -n {n}")))));
+    for node in nodes {
+        let table = node.finish().expect(0, &[]).stdout;
+        assert!(table.starts_with("All 6 ranks reach each other."), "{table}");
+        let links =
+            table.lines().skip(2).map(|row| String::from_iter(row.split("node ").skip(1).map(|rest| &rest[..1])));
+        assert_eq!(Vec::from_iter(links), ["00", "01", "02", "12", "22"]);
     }
 }
 

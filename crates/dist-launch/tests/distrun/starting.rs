@@ -98,6 +98,16 @@ fn only_rank_0_reads_standard_input() {
 }
 
 #[test]
+fn check_says_what_carries_the_bytes() {
+    for (transport, over) in [("auto", "shared memory"), ("tcp", "TCP")] {
+        let job = start(bare("--check").env("DIST_TRANSPORT", transport)).finish().expect(0, &[]);
+        let lines = Vec::from_iter(job.stdout.lines());
+        assert_eq!((lines[0], lines.len()), ("All 2 ranks reach each other.", 3));
+        assert!(lines[2].contains(over) && lines[2].ends_with("GB/s"), "{}", job.stdout);
+    }
+}
+
+#[test]
 fn it_works_as_a_cargo_runner() {
     let folder = folder("runner");
     let manifest =
