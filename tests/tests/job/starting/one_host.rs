@@ -1,0 +1,152 @@
+//! Ranks that are started by hand, on loopback.
+
+use std::net::{SocketAddr, TcpListener};
+
+use socket2::{Domain, Socket, Type};
+
+use super::*;
+
+/// Keeps a port for one job: a master can listen there, but the kernel gives it to nothing else.
+struct Job {
+    socket: Socket,
+    size: usize,
+}
+
+impl Job {
+    fn new(size: usize) -> Self {
+        let socket = Socket::new(Domain::IPV4, Type::STREAM, None).unwrap();
+        socket.set_reuse_address(true).unwrap();
+        socket.bind(&SocketAddr::from(([127, 0, 0, 1], 0)).into()).unwrap();
+        Self { socket, size }
+    }
+
+    fn address(&self) -> SocketAddr {
+        self.socket.local_addr().unwrap().as_socket().unwrap()
+    }
+
+    fn variables(&self) -> String {
+        format!("WORLD_SIZE={} MASTER_ADDR=localhost MASTER_PORT={}", self.size, self.address().port())
+    }
+
+    fn rank(&self, rank: usize, variables: &str) -> Process {
+        self.rank_after(":", rank, variables)
+    }
+
+    /// Starts a rank from a shell that first runs `setup`.
+    fn rank_after(&self, setup: &str, rank: usize, variables: &str) -> Process {
+        let command = with_args(Command::new("sh"), ["-c", &format!("{setup} && exec \"$0\""), HELLO]);
+        Process::start(command, &format!("{} RANK={rank} {variables}", self.variables()))
+    }
+}
+
+#[test]
+fn an_indexed_job_starts_with_rank_0_last() {
+    let job = Job::new(3);
+    let pod = |index| Process::start(Command::new(HELLO), &format!("{} JOB_COMPLETION_INDEX={index}", job.variables()));
+    let early = [pod(2), pod(1)];
+    std::thread::sleep(Duration::from_millis(300));
+    let output = expect_job(early.into_iter().chain([pod(0)]), &[0; 3], "shm");
+    assert!(!output.contains("dist:"), "a sound job warns:\n{output}");
+}
+
+#[test]
+fn eight_jobs_without_a_port_do_not_meet() {
+    let rank = |job: usize, rank: usize| {
+        let (size, launcher) = (2 + job % 2, std::process::id());
+        let variables = format!(
+            "OMPI_COMM_WORLD_RANK={rank} OMPI_COMM_WORLD_SIZE={size} OMPI_COMM_WORLD_LOCAL_SIZE={size} \
+             PMIX_NAMESPACE=prterun-{launcher}-{job}@1"
+        );
+        (rank < size).then(|| Process::start(Command::new(HELLO), &variables))
+    };
+    let mut ranks: Vec<Vec<_>> = [2, 1, 0].map(|number| (0..8).map(|job| rank(job, number)).collect()).into();
+    for job in 0..8 {
+        expect_job(ranks.iter_mut().filter_map(|ranks| ranks[job].take()), &vec![0; 2 + job % 2], "shm");
+    }
+}
+
+#[test]
+fn a_mistake_is_named_by_every_rank() {
+    let mistakes = [
+        ("RANK=1", "duplicate rank: both process "),
+        ("WORLD_SIZE=4", "rank 2 has a world size of 4, but rank 0 has 3"),
+        ("DIST_TRANSPORT=tcp", "DIST_TRANSPORT is tcp on rank 2, but auto on rank 0"),
+    ];
+    for (mistake, message) in mistakes {
+        let job = Job::new(3);
+        [job.rank(1, ""), job.rank(2, mistake), job.rank(0, "")].into_iter().for_each(|rank| rank.fails_with(message));
+    }
+    Job::new(2).rank(1, "MASTER_PORT=http").fails_with("MASTER_PORT: expected a port from 1 to 65535, not \"http\"");
+}
+
+#[test]
+fn ranks_that_never_came_are_named() {
+    let job = Job::new(4);
+    for rank in [job.rank(2, ""), job.rank(0, "DIST_TIMEOUT=3")] {
+        rank.fails_with("start-up timed out after 3.0s, waiting for rank 1 and rank 3");
+    }
+}
+
+#[test]
+fn a_taken_port_is_named() {
+    let job = Job::new(2);
+    let _other_program = TcpListener::bind(job.address()).unwrap();
+    job.rank(0, "")
+        .fails_with(&format!("cannot listen on localhost:{}: the address is already in use", job.address().port()));
+}
+
+#[test]
+fn a_stale_rank_and_a_wrong_secret_are_refused_and_no_secret_is_printed() {
+    let job = Job::new(2);
+    let current = "DIST_RUN_ID=second DIST_SECRET=open-sesame";
+    let master = job.rank(0, current);
+    let stale = job.rank(1, "DIST_RUN_ID=first DIST_SECRET=open-sesame").finish(false);
+    assert!(stale.contains("rank 1 is stale"), "{stale}");
+    let intruder = job.rank(1, "DIST_RUN_ID=second DIST_SECRET=open-barley").finish(false);
+    assert!(intruder.contains("do not have the same secret"), "{intruder}");
+    let output = expect_job([master, job.rank(1, current)], &[0; 2], "shm") + &stale + &intruder;
+    assert!(!output.contains("open-"), "{output}");
+}
+
+#[test]
+fn a_rank_that_cannot_have_shared_memory_uses_tcp_unless_that_is_ruled_out() {
+    let start = |variables| {
+        let job = Job::new(3);
+        ([job.rank(0, variables), job.rank_after("ulimit -f 8", 1, variables), job.rank(2, variables)], job)
+    };
+    let (ranks, _job) = start("");
+    assert!(expect_job(ranks, &[0; 3], "tcp").contains("rank 1 uses TCP within its host"));
+    let (ranks, _job) = start("DIST_TRANSPORT=shm");
+    ranks
+        .into_iter()
+        .for_each(|rank| rank.fails_with("rank 1 cannot use shared memory with all ranks: making it failed"));
+}
+
+#[test]
+fn the_limit_on_open_files_is_raised_or_reported_at_the_start() {
+    let job = Job::new(12);
+    expect_job((0..12).map(|rank| job.rank_after("ulimit -Sn 16", rank, "")), &[0; 12], "shm");
+    job.rank_after("ulimit -n 16", 3, "").fails_with("open files, but its limit is 16");
+}
+
+#[test]
+fn sixty_four_ranks_start_within_the_usual_limit_on_open_files() {
+    let job = Job::new(64);
+    expect_job((0..64).map(|rank| job.rank_after("ulimit -n 1024", rank, "")), &[0; 64], "shm");
+}
+
+#[test]
+fn ranks_are_crowded_only_if_they_share_a_core() {
+    let status = std::fs::read_to_string("/proc/self/status").unwrap();
+    let list = status.lines().find_map(|line| line.strip_prefix("Cpus_allowed_list:")).unwrap();
+    let cores: Vec<&str> = list.trim().split([',', '-']).collect();
+    let crowded = |cores: [&str; 2]| {
+        let job = Job::new(2);
+        let ranks = [0, 1].map(|rank| job.rank_after(&format!("taskset -pc {} $$", cores[rank]), rank, ""));
+        expect_job(ranks, &[0; 2], "shm").contains("crowded true")
+    };
+    assert!(crowded([cores[0]; 2]));
+    if std::thread::available_parallelism().unwrap().get() > 1 {
+        assert!(!crowded([cores[0], cores[1]]));
+    }
+}
