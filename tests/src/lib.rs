@@ -4,3 +4,7 @@
 mod network;
 
 pub use network::{Host, Network};
+
+#[cfg(doctest)]
+#[doc = include_str!("../../docs/launching.md")]
+struct Launching;
