@@ -142,6 +142,19 @@ fn rank_0_on_two_hosts_is_a_duplicate() {
 
 #[test]
 #[ignore = "needs root"]
+fn ranks_of_one_host_share_memory_in_a_job_that_spans_hosts() {
+    let (network, hosts) = (Network::new(3), [0, 1, 0, 2, 1]);
+    let mut ranks = start(&network, &hosts, "MASTER_ADDR=host0");
+    let shares = ranks.iter_mut().rev().map(|rank| {
+        rank.wait_for(": hosts");
+        std::fs::read_to_string(format!("/proc/{}/maps", rank.child.id())).unwrap().contains("/memfd:dist")
+    });
+    assert_eq!(shares.collect::<Vec<_>>(), [true, true, true, false, true]);
+    expect_job(ranks, &hosts, "tcp");
+}
+
+#[test]
+#[ignore = "needs root"]
 fn demanding_shared_memory_across_hosts_is_an_error() {
     let network = Network::new(2);
     for rank in start(&network, &[0, 0, 1], "MASTER_ADDR=host0 DIST_TRANSPORT=shm") {
