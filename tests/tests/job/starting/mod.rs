@@ -17,6 +17,8 @@ const DEADLINE: Duration = Duration::from_secs(120);
 /// A process whose output and errors are read as one stream. Dropping it kills it.
 struct Process {
     child: Child,
+    /// It stays until its input ends. Others keep theirs open, since mpiexec can die of SIGPIPE when it closes.
+    holds: bool,
     lines: Receiver<String>,
     output: String,
     deadline: Instant,
@@ -36,7 +38,8 @@ impl Process {
         std::thread::spawn(move || {
             BufReader::new(reader).lines().map_while(Result::ok).try_for_each(|line| sender.send(line))
         });
-        Self { child, lines, output: String::new(), deadline: Instant::now() + DEADLINE }
+        let holds = command.get_args().any(|arg| arg == "hold");
+        Self { child, holds, lines, output: String::new(), deadline: Instant::now() + DEADLINE }
     }
 
     /// Reads a line, and says whether there was one.
@@ -55,9 +58,9 @@ impl Process {
         }
     }
 
-    /// Ends the process's input, and gives all that it printed. It must end as `success` says.
+    /// Lets the process end, and gives all that it printed. It must end as `success` says.
     fn finish(mut self, success: bool) -> String {
-        self.child.stdin = None;
+        self.child.stdin.take_if(|_| self.holds);
         while self.read() {}
         assert_eq!(self.child.wait().unwrap().success(), success, "{}", self.output);
         std::mem::take(&mut self.output)
