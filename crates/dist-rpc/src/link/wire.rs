@@ -1,0 +1,384 @@
+//! The wire format, which docs/rpc.md describes: a piece holds whole frames, and integers are little-endian.
+//!
+//! Decoding never panics, and allocates only for bytes that are really there.
+
+use std::borrow::Cow;
+use std::time::Duration;
+
+use super::payload::Outgoing;
+
+/// The tag of every piece, and the first bytes of a carried request: `distrpc` and the format's version.
+pub(crate) const TAG: u64 = u64::from_le_bytes(*b"distrpc\x01");
+/// A body up to this long travels inside its head's frame.
+pub(crate) const MAX_INLINE: usize = 8 << 10;
+pub(crate) const MAX_NAME: usize = 256;
+pub(crate) const MAX_BUFFERS: usize = 512;
+/// How many large messages share a link at a time.
+pub(crate) const STREAMS: usize = 8;
+/// How many ranks a shutdown's verdict names.
+pub(crate) const MAX_NAMED: usize = 1024;
+pub(crate) const CHUNK_HEAD: usize = 6;
+
+const REQUEST: u8 = 1;
+const RESPONSE: u8 = 2;
+const CHUNK: u8 = 3;
+const ABORT: u8 = 4;
+const CANCEL: u8 = 5;
+const REPORT: u8 = 6;
+const PROBE: u8 = 7;
+const GIVE_UP: u8 = 8;
+const QUIET: u8 = 9;
+const LATE: u8 = 10;
+const REJECT: u8 = 11;
+
+/// What is wrong with some bytes.
+pub(crate) type Malformed = &'static str;
+
+/// What a request asks for.
+#[derive(Debug, Clone, Copy, PartialEq)]
+pub(crate) enum Action {
+    Call,
+    /// The response carries no result.
+    OneWay,
+    /// The result stays on the callee, as the request's object.
+    Create,
+    Method,
+    Fetch,
+    Release,
+}
+
+const ACTIONS: [Action; 6] =
+    [Action::Call, Action::OneWay, Action::Create, Action::Method, Action::Fetch, Action::Release];
+
+/// How a call ended. The body of anything but `Ok` and `TooLarge` is text.
+#[derive(Debug, Clone, Copy, PartialEq)]
+pub(crate) enum Status {
+    Ok,
+    NotFound,
+    Failed,
+    Panicked,
+    TypeMismatch,
+    TooLarge,
+    Overloaded,
+    /// The call was cancelled, or its deadline passed, before its handler started.
+    Skipped,
+}
+
+const STATUSES: [Status; 8] = [
+    Status::Ok,
+    Status::NotFound,
+    Status::Failed,
+    Status::Panicked,
+    Status::TypeMismatch,
+    Status::TooLarge,
+    Status::Overloaded,
+    Status::Skipped,
+];
+
+#[derive(Debug, Clone, PartialEq)]
+pub(crate) struct Request<'a> {
+    pub(crate) id: u64,
+    pub(crate) action: Action,
+    /// Made by a handler, so served before other calls.
+    pub(crate) nested: bool,
+    pub(crate) timeout: Duration,
+    /// A digest of the names of the types, or 0 for plain bytes.
+    pub(crate) types: u64,
+    pub(crate) object: u64,
+    pub(crate) name: Cow<'a, str>,
+}
+
+/// The part of a message that comes before its payload.
+#[derive(Debug, Clone, PartialEq)]
+pub(crate) enum Head<'a> {
+    Request(Request<'a>),
+    Response { id: u64, status: Status },
+}
+
+impl Head<'_> {
+    pub(crate) fn into_owned(self) -> Head<'static> {
+        match self {
+            Self::Request(request) => Head::Request(Request { name: request.name.into_owned().into(), ..request }),
+            Self::Response { id, status } => Head::Response { id, status },
+        }
+    }
+}
+
+/// A message without a payload.
+#[derive(Debug, Clone, PartialEq)]
+pub(crate) enum Note {
+    Cancel {
+        id: u64,
+    },
+    Report {
+        wave: u64,
+        activity: u64,
+    },
+    Probe {
+        wave: u64,
+    },
+    GiveUp,
+    Verdict(Verdict),
+    /// The sender could not understand a piece, and takes no more.
+    Reject,
+}
+
+/// How a shutdown ended.
+#[derive(Debug, Clone, PartialEq)]
+pub(crate) enum Verdict {
+    Quiet { lost: Vec<usize> },
+    Late { late: Vec<usize> },
+}
+
+/// One of the parts of a payload that follow in chunks.
+#[derive(Debug, Clone, Copy, PartialEq)]
+pub(crate) struct Part {
+    pub(crate) width: usize,
+    pub(crate) len: usize,
+}
+
+#[derive(Debug, PartialEq)]
+pub(crate) enum Frame<'a> {
+    Whole {
+        head: Head<'static>,
+        body: &'a [u8],
+    },
+    /// `body` is `Err`, with its length, if it too follows in chunks.
+    Start {
+        head: Head<'static>,
+        body: Result<&'a [u8], usize>,
+        buffers: Vec<Part>,
+        stream: usize,
+    },
+    Chunk {
+        stream: usize,
+        bytes: &'a [u8],
+    },
+    Abort {
+        stream: usize,
+    },
+    Note(Note),
+}
+
+/// Whether a payload needs a stream of chunks.
+pub(crate) fn is_streamed(payload: &Outgoing<'_>) -> bool {
+    payload.body.len() > MAX_INLINE || !payload.buffers.is_empty()
+}
+
+/// Writes a message's first frame, all but the stream number that ends it if the payload is streamed.
+pub(crate) fn put_message(out: &mut Vec<u8>, head: &Head<'_>, payload: &Outgoing<'_>) {
+    put_head(out, head);
+    out.extend((payload.buffers.len() as u16).to_le_bytes());
+    for words in &payload.buffers {
+        out.push(words.width() as u8);
+        out.extend((words.bytes().len() as u64).to_le_bytes());
+    }
+    out.extend((payload.body.len() as u64).to_le_bytes());
+    if payload.body.len() <= MAX_INLINE {
+        payload.body.read(|bytes| out.extend_from_slice(bytes));
+    }
+}
+
+fn put_head(out: &mut Vec<u8>, head: &Head<'_>) {
+    match head {
+        Head::Request(request) => {
+            out.push(REQUEST);
+            out.extend(request.id.to_le_bytes());
+            out.extend([request.action as u8, u8::from(request.nested)]);
+            out.extend(u64::try_from(request.timeout.as_nanos()).unwrap_or(u64::MAX).to_le_bytes());
+            out.extend(request.types.to_le_bytes());
+            out.extend(request.object.to_le_bytes());
+            out.extend((request.name.len() as u16).to_le_bytes());
+            out.extend_from_slice(request.name.as_bytes());
+        }
+        Head::Response { id, status } => {
+            out.push(RESPONSE);
+            out.extend(id.to_le_bytes());
+            out.push(*status as u8);
+        }
+    }
+}
+
+pub(crate) fn chunk_head(stream: usize, len: usize) -> [u8; CHUNK_HEAD] {
+    let [a, b, c, d] = (len as u32).to_le_bytes();
+    [CHUNK, stream as u8, a, b, c, d]
+}
+
+pub(crate) fn put_abort(out: &mut Vec<u8>, stream: usize) {
+    out.extend([ABORT, stream as u8]);
+}
+
+pub(crate) fn put_note(out: &mut Vec<u8>, note: &Note) {
+    let (kind, numbers, ranks): (u8, &[u64], Option<&[usize]>) = match note {
+        Note::Cancel { id } => (CANCEL, &[*id], None),
+        Note::Report { wave, activity } => (REPORT, &[*wave, *activity], None),
+        Note::Probe { wave } => (PROBE, &[*wave], None),
+        Note::Reject => (REJECT, &[], None),
+        Note::GiveUp => (GIVE_UP, &[], None),
+        Note::Verdict(Verdict::Quiet { lost }) => (QUIET, &[], Some(lost)),
+        Note::Verdict(Verdict::Late { late }) => (LATE, &[], Some(late)),
+    };
+    out.push(kind);
+    out.extend(numbers.iter().flat_map(|number| number.to_le_bytes()));
+    if let Some(ranks) = ranks {
+        let named = &ranks[..ranks.len().min(MAX_NAMED)];
+        out.extend((named.len() as u16).to_le_bytes());
+        out.extend(named.iter().flat_map(|&rank| (rank as u32).to_le_bytes()));
+    }
+}
+
+/// The body of a `TooLarge` response.
+pub(crate) fn encode_too_large(size: usize, limit: usize) -> Vec<u8> {
+    [size as u64, limit as u64].into_iter().flat_map(u64::to_le_bytes).collect()
+}
+
+pub(crate) fn decode_too_large(body: &[u8]) -> Result<(usize, usize), Malformed> {
+    let mut input = Reader(body);
+    Ok((input.length()?, input.length()?))
+}
+
+/// A request that the program carries to its callee by itself.
+#[derive(Debug, PartialEq)]
+pub(crate) struct Carried<'a> {
+    pub(crate) caller: usize,
+    pub(crate) callee: usize,
+    pub(crate) request: Request<'a>,
+    pub(crate) args: &'a [u8],
+}
+
+impl<'a> Carried<'a> {
+    pub(crate) fn encode(self) -> Vec<u8> {
+        let mut out = TAG.to_le_bytes().to_vec();
+        out.extend([self.caller as u32, self.callee as u32].into_iter().flat_map(u32::to_le_bytes));
+        put_head(&mut out, &Head::Request(self.request));
+        out.extend((self.args.len() as u64).to_le_bytes());
+        out.extend_from_slice(self.args);
+        out
+    }
+
+    pub(crate) fn decode(bytes: &'a [u8]) -> Result<Self, Malformed> {
+        let mut input = Reader(bytes);
+        if input.u64() != Ok(TAG) {
+            return Err("it is not a request, or one of another version");
+        }
+        let (caller, callee) = (input.u32()?, input.u32()?);
+        if input.u8()? != REQUEST {
+            return Err("it is not a request");
+        }
+        let request = input.request()?;
+        if request.action != Action::Call {
+            return Err("it is not a plain call");
+        }
+        if input.length()? != input.0.len() {
+            return Err("its arguments do not have their stated length");
+        }
+        Ok(Self { caller, callee, request, args: input.0 })
+    }
+}
+
+/// Reads frames off the front of a piece.
+pub(crate) struct Reader<'a>(pub(crate) &'a [u8]);
+
+impl<'a> Reader<'a> {
+    pub(crate) fn frame(&mut self) -> Result<Frame<'a>, Malformed> {
+        Ok(match self.u8()? {
+            REQUEST => {
+                let head = Head::Request(self.request()?);
+                self.message(head)?
+            }
+            RESPONSE => {
+                let head = Head::Response { id: self.u64()?, status: self.one_of(&STATUSES, "an unknown status")? };
+                self.message(head)?
+            }
+            CHUNK => {
+                let (stream, len) = (self.stream()?, self.u32()?);
+                Frame::Chunk { stream, bytes: self.bytes(len)? }
+            }
+            ABORT => Frame::Abort { stream: self.stream()? },
+            CANCEL => Frame::Note(Note::Cancel { id: self.u64()? }),
+            REPORT => Frame::Note(Note::Report { wave: self.u64()?, activity: self.u64()? }),
+            PROBE => Frame::Note(Note::Probe { wave: self.u64()? }),
+            GIVE_UP => Frame::Note(Note::GiveUp),
+            QUIET => Frame::Note(Note::Verdict(Verdict::Quiet { lost: self.ranks()? })),
+            LATE => Frame::Note(Note::Verdict(Verdict::Late { late: self.ranks()? })),
+            REJECT => Frame::Note(Note::Reject),
+            _ => return Err("an unknown kind of frame"),
+        })
+    }
+
+    fn request(&mut self) -> Result<Request<'static>, Malformed> {
+        Ok(Request {
+            id: self.u64()?,
+            action: self.one_of(&ACTIONS, "an unknown action")?,
+            nested: self.one_of(&[false, true], "an unknown flag")?,
+            timeout: Duration::from_nanos(self.u64()?),
+            types: self.u64()?,
+            object: self.u64()?,
+            name: {
+                let len = self.count(MAX_NAME, "a name that is too long")?;
+                str::from_utf8(self.bytes(len)?).map_err(|_| "a name that is not UTF-8")?.to_owned().into()
+            },
+        })
+    }
+
+    fn message(&mut self, head: Head<'static>) -> Result<Frame<'a>, Malformed> {
+        let count = self.count(MAX_BUFFERS, "too many buffers")?;
+        let buffers = (0..count).map(|_| self.buffer()).collect::<Result<Vec<_>, _>>()?;
+        let len = self.length()?;
+        let body = if len <= MAX_INLINE { Ok(self.bytes(len)?) } else { Err(len) };
+        Ok(match body {
+            Ok(body) if buffers.is_empty() => Frame::Whole { head, body },
+            _ => Frame::Start { head, body, buffers, stream: self.stream()? },
+        })
+    }
+
+    fn buffer(&mut self) -> Result<Part, Malformed> {
+        let part = Part { width: self.u8()?.into(), len: self.length()? };
+        let whole_words = matches!(part.width, 1 | 2 | 4 | 8) && part.len > 0 && part.len.is_multiple_of(part.width);
+        if whole_words { Ok(part) } else { Err("a buffer that is not made of whole numbers") }
+    }
+
+    fn ranks(&mut self) -> Result<Vec<usize>, Malformed> {
+        (0..self.count(MAX_NAMED, "too many ranks")?).map(|_| self.u32()).collect()
+    }
+
+    fn stream(&mut self) -> Result<usize, Malformed> {
+        Some(usize::from(self.u8()?)).filter(|&stream| stream < STREAMS).ok_or("an unknown stream")
+    }
+
+    fn one_of<T: Copy>(&mut self, values: &[T], otherwise: Malformed) -> Result<T, Malformed> {
+        values.get(usize::from(self.u8()?)).copied().ok_or(otherwise)
+    }
+
+    fn count(&mut self, most: usize, otherwise: Malformed) -> Result<usize, Malformed> {
+        Some(usize::from(u16::from_le_bytes(self.array()?))).filter(|&count| count <= most).ok_or(otherwise)
+    }
+
+    fn length(&mut self) -> Result<usize, Malformed> {
+        Ok(self.u64()?.try_into().unwrap_or(usize::MAX))
+    }
+
+    fn u8(&mut self) -> Result<u8, Malformed> {
+        self.array().map(u8::from_le_bytes)
+    }
+
+    fn u32(&mut self) -> Result<usize, Malformed> {
+        Ok(u32::from_le_bytes(self.array()?) as usize)
+    }
+
+    fn u64(&mut self) -> Result<u64, Malformed> {
+        self.array().map(u64::from_le_bytes)
+    }
+
+    fn array<const N: usize>(&mut self) -> Result<[u8; N], Malformed> {
+        let (bytes, rest) = self.0.split_first_chunk().ok_or(CUT)?;
+        self.0 = rest;
+        Ok(*bytes)
+    }
+
+    fn bytes(&mut self, len: usize) -> Result<&'a [u8], Malformed> {
+        self.0.split_off(..len).ok_or(CUT)
+    }
+}
+
+const CUT: Malformed = "a frame that is cut short";

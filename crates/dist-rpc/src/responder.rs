@@ -1,0 +1,65 @@
+//! What a handler knows of its call, and how it replies later.
+
+use std::fmt;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use crate::runtime::current_call;
+use crate::state::{Answer, Respond, Wants};
+
+/// Who made a call, and until when it waits.
+#[derive(Debug, Clone, Copy)]
+pub struct CallContext {
+    pub(crate) caller: usize,
+    pub(crate) deadline: Instant,
+}
+
+impl CallContext {
+    /// The call that this thread's handler is serving, or `None` outside a handler.
+    pub fn current() -> Option<Self> {
+        current_call()
+    }
+
+    /// The caller, numbered as in the agent's group.
+    pub fn caller(&self) -> usize {
+        self.caller
+    }
+
+    /// When the caller gives up: its timeout, counted from the call's arrival.
+    pub fn deadline(&self) -> Instant {
+        self.deadline
+    }
+
+    /// The time until the deadline, or zero once it has passed.
+    pub fn remaining(&self) -> Duration {
+        self.deadline.saturating_duration_since(Instant::now())
+    }
+}
+
+/// Answers one call, at any time and from any thread. Dropping it fails the call.
+///
+/// Until then the call takes no place in the pool, but counts in its caller's window.
+pub struct Responder<T = Vec<u8>> {
+    pub(crate) ticket: Arc<dyn Respond>,
+    pub(crate) context: CallContext,
+    pub(crate) wants: Wants,
+    pub(crate) answer: fn(T, Wants) -> Answer,
+}
+
+impl<T> Responder<T> {
+    /// The call's caller and deadline.
+    pub fn context(&self) -> CallContext {
+        self.context
+    }
+
+    /// Sends what a handler would have returned. It never waits, and does nothing if the caller is gone.
+    pub fn reply(self, result: Result<T, String>) {
+        self.ticket.respond(result.map_or_else(Answer::failed, |value| (self.answer)(value, self.wants)));
+    }
+}
+
+impl<T> fmt::Debug for Responder<T> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Responder").field("context", &self.context).finish_non_exhaustive()
+    }
+}

@@ -1,0 +1,321 @@
+//! Making calls, and waiting for them.
+
+use std::sync::Arc;
+use std::task::{Wake, Waker};
+use std::thread::{self, Thread};
+use std::time::{Duration, Instant};
+
+use dist_transport::TransportError;
+use parking_lot::MutexGuard;
+
+use super::worker::{current_call, yield_place};
+use super::{Core, Locked};
+use crate::link::wire::{self, Action, Carried, Head, MAX_NAME, Request, Status};
+use crate::link::{Body, Event, Outgoing, Payload, Refusal, lend};
+use crate::options::deadline_after;
+use crate::state::{Cost, Driver, MAX_UNCOUNTED, NewCall, NoRoom, Outcome, State};
+use crate::{Result, RpcError};
+
+/// A call that is about to be made.
+#[derive(Clone)]
+pub(crate) struct Call<'a> {
+    pub(crate) callee: usize,
+    pub(crate) name: &'a str,
+    pub(crate) action: Action,
+    pub(crate) types: u64,
+    pub(crate) timeout: Duration,
+    /// The number of a remote value, and what keeps it alive.
+    pub(crate) object: u64,
+    pub(crate) keep: Option<&'a Arc<dyn Send + Sync>>,
+}
+
+/// A call that is under way.
+#[derive(Debug, Clone, Copy)]
+pub(crate) struct Sent {
+    pub(crate) id: u64,
+    pub(crate) callee: usize,
+    pub(crate) started: Instant,
+    pub(crate) deadline: Instant,
+}
+
+/// What a sleeping caller is woken for.
+#[derive(Clone, Copy)]
+enum Interest {
+    Call(u64),
+    Window(usize),
+}
+
+struct Unpark(Thread);
+
+impl Wake for Unpark {
+    fn wake(self: Arc<Self>) {
+        self.0.unpark();
+    }
+}
+
+impl Core {
+    /// Makes a call and waits for it. Large borrowed arguments are sent from where they lie.
+    pub(crate) fn call(self: &Arc<Self>, call: &Call<'_>, args: Outgoing<'_>) -> Result<Payload> {
+        // Before anything is sent, so that an overloaded call has no effect.
+        let _yielded = yield_place()?;
+        let exchange = |args: Outgoing<'_>| {
+            let (sent, request) = self.begin(call, args.len(), false)?;
+            let backlog = !self.try_send(call.callee, Head::Request(request), args);
+            let ready = |state: &mut State| state.calls.take(sent.id);
+            let outcome = self.block(sent.started, sent.deadline, Interest::Call(sent.id), backlog, ready);
+            self.conclude(&sent, call.name, outcome.unwrap_or_else(|| self.give_up(sent.id)))
+        };
+        match args.body {
+            Body::Borrowed(bytes) if wire::is_streamed(&args) => lend(bytes, |loan| exchange(Body::Lent(loan).into())),
+            _ => exchange(args),
+        }
+    }
+
+    /// Makes a call without waiting for it, but for room in the window.
+    pub(crate) fn start_call(self: &Arc<Self>, call: &Call<'_>, args: Outgoing<'_>) -> Result<Sent> {
+        let (sent, request) = self.begin(call, args.len(), false)?;
+        let head = Head::Request(request);
+        if self.batches && call.callee != self.group.rank() && !wire::is_streamed(&args) {
+            let mut state = self.state.lock();
+            // The next driver sends it: this caller once it waits, or else the standby.
+            if state.calls.joins_batch(call.callee, sent.started) && state.pool.driver().is_none() {
+                self.links.queue(call.callee, &head, args);
+                return Ok(sent);
+            }
+        }
+        self.send(call.callee, head, args);
+        Ok(sent)
+    }
+
+    /// Makes a call whose request the program carries.
+    pub(crate) fn start_carried(self: &Arc<Self>, call: &Call<'_>, args: &[u8]) -> Result<(Sent, Vec<u8>)> {
+        let (sent, request) = self.begin(call, args.len(), true)?;
+        Ok((sent, Carried { caller: self.group.rank(), callee: call.callee, request, args }.encode()))
+    }
+
+    pub(crate) fn serve_carried(self: &Arc<Self>, from: usize, bytes: &[u8]) -> Result<()> {
+        self.check_rank(from)?;
+        let invalid = |reason: String| RpcError::InvalidMessage { rank: self.group.job_rank(from), reason };
+        let Carried { caller, callee, request, args } = Carried::decode(bytes).map_err(|why| invalid(why.into()))?;
+        if (caller, callee) != (from, self.group.rank()) {
+            return Err(invalid(format!("it is a request that rank {caller} made for rank {callee}")));
+        }
+        let fits = self.check_size(args.len());
+        let args = match fits {
+            Ok(()) => Ok(Outgoing::from(Body::Borrowed(args)).into_payload()),
+            Err(_) => Err(Refusal::TooLarge { size: args.len() }),
+        };
+        let event = Event::Message(Head::Request(request).into_owned(), args);
+        self.update(|state| match state.unreachable(from) {
+            Some(error) => Err(error.clone()),
+            None => {
+                state.apply(from, event, Instant::now());
+                fits
+            }
+        })
+    }
+
+    fn begin<'a>(self: &Arc<Self>, call: &Call<'a>, bytes: usize, carried: bool) -> Result<(Sent, Request<'a>)> {
+        let Call { callee, name, action, types, timeout, object, keep } = *call;
+        self.check_rank(callee)?;
+        self.check_size(bytes)?;
+        if name.len() > MAX_NAME {
+            let reason = format!("a function's name has at most {MAX_NAME} bytes, not {}", name.len());
+            return Err(RpcError::InvalidArgument { reason });
+        }
+        let nested = current_call().is_some() || action == Action::Release;
+        let cost = match (carried, nested) {
+            (true, _) => Cost::Carried,
+            (false, true) if action == Action::Release => Cost::Release,
+            (false, true) => Cost::Nested,
+            (false, false) => Cost::Bytes(bytes),
+        };
+        let started = Instant::now();
+        let deadline = deadline_after(started, timeout);
+        let one_way = matches!(action, Action::OneWay | Action::Release).then_some(name);
+        let new = NewCall { callee, deadline, cost, one_way, keep };
+        let enter =
+            |state: &mut State| match state.unreachable(callee).cloned().map_or_else(|| Ok(state.begin(&new)), Err) {
+                Err(error) => Some(Err(error)),
+                Ok(Ok(id)) => Some(Ok(id)),
+                Ok(Err(NoRoom::WindowFull)) => None,
+                Ok(Err(NoRoom::Overloaded)) => Some(Err(RpcError::Overloaded {
+                    rank: self.group.job_rank(self.group.rank()),
+                    reason: format!("its handlers have {MAX_UNCOUNTED} calls unanswered"),
+                })),
+            };
+        let entered = enter(&mut self.state.lock());
+        let (id, timeout) = match entered {
+            Some(id) => (id?, timeout),
+            None => {
+                let id = self.block(started, deadline, Interest::Window(callee), false, enter);
+                let id = id.ok_or_else(|| self.timeout_error(callee, name, started.elapsed()))??;
+                (id, deadline.saturating_duration_since(Instant::now()))
+            }
+        };
+        Ok((
+            Sent { id, callee, started, deadline },
+            Request { id, action, nested, timeout, types, object, name: name.into() },
+        ))
+    }
+
+    /// Waits until the call ends, or gives `None` at `until`.
+    pub(crate) fn wait(self: &Arc<Self>, sent: &Sent, until: Instant) -> Result<Option<Outcome>> {
+        let ready = |state: &mut State| state.calls.take(sent.id);
+        if let Some(outcome) = ready(&mut self.state.lock()) {
+            return Ok(Some(outcome));
+        }
+        let _yielded = yield_place()?;
+        let outcome = self.block(Instant::now(), until.min(sent.deadline), Interest::Call(sent.id), false, ready);
+        Ok(outcome.or_else(|| (until >= sent.deadline).then(|| self.give_up(sent.id))))
+    }
+
+    /// Gives the outcome, or else has `waker` woken when there is one.
+    pub(crate) fn poll(self: &Arc<Self>, sent: &Sent, waker: &Waker) -> Option<Outcome> {
+        self.update(|state| {
+            state.calls.take(sent.id).or_else(|| {
+                state.calls.watch(sent.id, waker, true, &mut state.effects);
+                state.pool.hurry();
+                None
+            })
+        })
+    }
+
+    pub(crate) fn has_ended(&self, sent: &Sent) -> bool {
+        self.state.lock().calls.has_ended(sent.id) || Instant::now() >= sent.deadline
+    }
+
+    /// Ends a call now, and gives its outcome.
+    pub(crate) fn give_up(self: &Arc<Self>, id: u64) -> Outcome {
+        self.update(|state| {
+            state.calls.give_up(id, &mut state.effects);
+            state.calls.take(id).unwrap_or(Outcome::Expired)
+        })
+    }
+
+    /// Waits until `ready` gives a value: as the driver if it can, and else asleep.
+    fn block<T>(
+        self: &Arc<Self>,
+        mut now: Instant,
+        deadline: Instant,
+        interest: Interest,
+        mut backlog: bool,
+        mut ready: impl FnMut(&mut State) -> Option<T>,
+    ) -> Option<T> {
+        let mut state = self.state.lock();
+        let mut turn = None;
+        let result = loop {
+            let result = ready(&mut state);
+            if result.is_some() || now >= deadline {
+                break result;
+            }
+            // While others sleep on the leader, displacing it would only mean waking it again.
+            if turn.is_none() && (state.listeners() == 0 || state.pool.driver().is_none()) {
+                let earlier = state.pool.driver();
+                turn = state.pool.drive(Driver::Caller);
+                state.displaced |= turn.is_some() && earlier.is_some();
+            }
+            state.nudge |= std::mem::take(&mut backlog) && turn.is_none();
+            if self.settle(&mut state) {
+                continue;
+            }
+            now = match turn {
+                Some(turn) => self.drive(&mut state, turn, Some(deadline)),
+                None => self.park(&mut state, interest, deadline),
+            };
+            if turn.is_some() && state.runnable_since().is_some() {
+                state.pool.hurry();
+            }
+        };
+        if turn.is_some() {
+            state.pool.stop_driving(now);
+        }
+        if (turn.is_some() || backlog) && (state.listeners() > 0 || self.links.has_backlog()) {
+            state.nudge = true;
+            state.pool.hurry();
+        }
+        self.settle(&mut state);
+        result
+    }
+
+    fn park(self: &Arc<Self>, state: &mut Locked<'_>, interest: Interest, deadline: Instant) -> Instant {
+        thread_local! {
+            static UNPARK: Waker = Arc::new(Unpark(thread::current())).into();
+        }
+        let State { calls, effects, parked, .. } = &mut **state;
+        let waker = UNPARK.try_with(Waker::clone).unwrap_or_else(|_| Arc::new(Unpark(thread::current())).into());
+        match interest {
+            Interest::Call(id) => calls.watch(id, &waker, false, effects),
+            Interest::Window(callee) => calls.watch_window(callee, &waker),
+        }
+        *parked += 1;
+        MutexGuard::unlocked(state, || thread::park_timeout(deadline.saturating_duration_since(Instant::now())));
+        state.parked -= 1;
+        Instant::now()
+    }
+
+    pub(crate) fn conclude(&self, sent: &Sent, function: &str, outcome: Outcome) -> Result<Payload> {
+        match outcome {
+            Outcome::Response(Status::Ok, result) => Ok(result),
+            other => self.interpret(sent.callee, function, sent.started.elapsed(), other),
+        }
+    }
+
+    pub(super) fn interpret(
+        &self,
+        callee: usize,
+        function: &str,
+        waited: Duration,
+        outcome: Outcome,
+    ) -> Result<Payload> {
+        let (rank, own_rank) = (self.group.job_rank(callee), self.group.job_rank(self.group.rank()));
+        let (status, payload) = match outcome {
+            Outcome::Response(status, payload) => (status, payload),
+            Outcome::Expired => return Err(self.timeout_error(callee, function, waited)),
+            Outcome::Failed(error) => return Err(error),
+            Outcome::Refused(Refusal::TooLarge { size }) => return Err(self.too_large(size)),
+            Outcome::Refused(Refusal::OutOfMemory { size }) => {
+                return Err(RpcError::Overloaded { rank: own_rank, reason: format!("no memory for {size} bytes") });
+            }
+            Outcome::Refused(Refusal::Aborted) => {
+                return Err(RpcError::InvalidMessage { rank, reason: "a response that was broken off".into() });
+            }
+        };
+        let text = || String::from_utf8_lossy(&payload.body).into_owned();
+        let name = || function.to_owned();
+        Err(match status {
+            Status::Ok => return Ok(payload),
+            Status::NotFound => {
+                let similar = text().split_terminator('\0').map(str::to_owned).collect();
+                RpcError::FunctionNotFound { rank, function: name(), similar }
+            }
+            Status::Failed => RpcError::HandlerFailed { rank, function: name(), message: text() },
+            Status::Panicked => RpcError::HandlerPanicked { rank, function: name(), message: text() },
+            Status::TypeMismatch => RpcError::TypeMismatch { rank, function: name(), reason: text() },
+            Status::Overloaded => RpcError::Overloaded { rank, reason: text() },
+            Status::Skipped => self.timeout_error(callee, function, waited),
+            Status::TooLarge => match wire::decode_too_large(&payload.body) {
+                Ok((size, limit)) => RpcError::MessageTooLarge { rank, size, limit },
+                Err(reason) => RpcError::InvalidMessage { rank, reason: reason.into() },
+            },
+        })
+    }
+
+    fn timeout_error(&self, callee: usize, function: &str, waited: Duration) -> RpcError {
+        RpcError::Timeout { function: function.to_owned(), waited, late: vec![self.group.job_rank(callee)] }
+    }
+
+    pub(crate) fn too_large(&self, size: usize) -> RpcError {
+        let rank = self.group.job_rank(self.group.rank());
+        RpcError::MessageTooLarge { rank, size, limit: self.options.max_message_bytes }
+    }
+
+    pub(crate) fn check_size(&self, size: usize) -> Result<()> {
+        if size <= self.options.max_message_bytes { Ok(()) } else { Err(self.too_large(size)) }
+    }
+
+    fn check_rank(&self, rank: usize) -> Result<()> {
+        let world_size = self.group.size();
+        if rank < world_size { Ok(()) } else { Err(TransportError::InvalidRank { rank, world_size }.into()) }
+    }
+}

@@ -1,0 +1,204 @@
+//! Moves pieces between the mailbox and each peer's outbox and inbox.
+
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
+use std::time::{Duration, Instant};
+
+use dist_transport::engine::{Group, Mailbox};
+use parking_lot::Mutex;
+
+use crate::link::wire::{self, Head, Note, TAG};
+use crate::link::{Event, Inbox, Outbox, Outgoing};
+use crate::{RpcError, RpcOptions};
+
+/// How much moves to or from one peer before the others, and other threads, get their turn.
+const TURN_BYTES: usize = 256 << 10;
+const TURN_PIECES: usize = 64;
+/// A caller's next calls wait while more than this, or than one largest message, waits to go back to it.
+const MIN_REPLY_BACKLOG: usize = 64 << 20;
+
+pub(super) struct Links {
+    mailbox: Mailbox,
+    group: Group,
+    peers: Box<[Peer]>,
+    /// Locked under the state, or alone.
+    inbound: Mutex<Inbound>,
+    max_reply_backlog: usize,
+    congestion_changed: AtomicBool,
+    nudges: AtomicU64,
+}
+
+struct Peer {
+    outbox: Mutex<Outbox>,
+    /// These mirror the outbox, so that a poll need not lock it.
+    backlogged: AtomicBool,
+    congested: AtomicBool,
+}
+
+struct Inbound {
+    /// The peers that are not gone.
+    sources: Vec<Source>,
+    /// In order of arrival, whichever thread polled.
+    events: Vec<(usize, Event)>,
+}
+
+struct Source {
+    rank: usize,
+    inbox: Inbox,
+}
+
+impl Links {
+    pub(super) fn new(group: &Group, options: &RpcOptions) -> Self {
+        let peer = |_| Peer {
+            outbox: Mutex::new(Outbox::new(group.max_piece())),
+            backlogged: AtomicBool::new(false),
+            congested: AtomicBool::new(false),
+        };
+        let source = |rank| Source { rank, inbox: Inbox::new(options.max_message_bytes) };
+        let sources = (0..group.size()).filter(|&rank| rank != group.rank()).map(source).collect();
+        Self {
+            mailbox: group.mailbox(),
+            group: group.clone(),
+            peers: (0..group.size()).map(peer).collect(),
+            inbound: Mutex::new(Inbound { sources, events: Vec::new() }),
+            max_reply_backlog: options.max_message_bytes.max(MIN_REPLY_BACKLOG),
+            congestion_changed: AtomicBool::new(false),
+            nudges: AtomicU64::new(0),
+        }
+    }
+
+    /// Sends what fits at once, and tells whether nothing is left over.
+    pub(super) fn send(&self, to: usize, head: &Head<'_>, payload: Outgoing<'_>) -> bool {
+        // Any large copy is made before the outbox is locked.
+        let payload = if wire::is_streamed(&payload) { payload.into_static() } else { payload };
+        self.with_outbox(to, |outbox| {
+            outbox.push(head, payload);
+            self.pump(to, outbox);
+            outbox.is_empty()
+        })
+    }
+
+    pub(super) fn send_note(&self, to: usize, note: &Note) -> bool {
+        self.with_outbox(to, |outbox| {
+            outbox.push_note(note);
+            self.pump(to, outbox);
+            outbox.is_empty()
+        })
+    }
+
+    /// Leaves a message for the next poll or flush, to share a piece with others.
+    pub(super) fn queue(&self, to: usize, head: &Head<'_>, payload: Outgoing<'_>) {
+        self.with_outbox(to, |outbox| outbox.push(head, payload));
+    }
+
+    pub(super) fn has_backlog(&self) -> bool {
+        self.peers.iter().any(|peer| peer.backlogged.load(Ordering::Acquire))
+    }
+
+    /// Sends a turn's worth to each peer, and tells whether anything left.
+    pub(super) fn flush(&self) -> bool {
+        let backlogged = (0..self.peers.len()).filter(|&to| self.peers[to].backlogged.load(Ordering::Acquire));
+        backlogged.fold(false, |moved, to| self.with_outbox(to, |outbox| self.pump(to, outbox)) | moved)
+    }
+
+    fn with_outbox<T>(&self, to: usize, work: impl FnOnce(&mut Outbox) -> T) -> T {
+        let peer = &self.peers[to];
+        let mut outbox = peer.outbox.lock();
+        let result = work(&mut outbox);
+        peer.backlogged.store(!outbox.is_empty(), Ordering::Release);
+        let congested = outbox.streamed_replies() > self.max_reply_backlog;
+        if congested != peer.congested.load(Ordering::Relaxed) {
+            peer.congested.store(congested, Ordering::Relaxed);
+            self.congestion_changed.store(true, Ordering::Release);
+        }
+        result
+    }
+
+    /// Tells, if that has changed, for each peer whether more replies wait to go to it than should.
+    pub(super) fn take_congestion(&self, mut apply: impl FnMut(usize, bool)) {
+        if self.congestion_changed.load(Ordering::Relaxed) && self.congestion_changed.swap(false, Ordering::Acquire) {
+            self.peers.iter().enumerate().for_each(|(rank, peer)| apply(rank, peer.congested.load(Ordering::Relaxed)));
+        }
+    }
+
+    fn pump(&self, to: usize, outbox: &mut Outbox) -> bool {
+        for sent in 0..TURN_BYTES.div_ceil(self.group.max_piece()) {
+            match outbox.send_one(|parts| self.mailbox.try_send(to, TAG, parts)) {
+                Ok(true) => {}
+                Ok(false) => return sent > 0,
+                // The loss is reported from the receiving side, after what the peer had sent.
+                Err(_) => outbox.clear(),
+            }
+        }
+        true
+    }
+
+    /// Moves pieces both ways, and tells whether anything happened.
+    pub(super) fn poll(&self) -> bool {
+        let mut moved = self.flush();
+        let Inbound { sources, events } = &mut *self.inbound.lock();
+        sources.retain_mut(|source| {
+            let from = source.rank;
+            let received = self.receive(source, |event| events.push((from, event)));
+            received.map(|any| moved |= any).map_err(|error| events.push((from, Event::Gone(error)))).is_ok()
+        });
+        moved || !events.is_empty()
+    }
+
+    fn receive(&self, source: &mut Source, mut emit: impl FnMut(Event)) -> Result<bool, RpcError> {
+        let (mut pieces, mut bytes, mut accepted) = (0, 0, Ok(()));
+        while pieces < TURN_PIECES && bytes < TURN_BYTES {
+            let take = |tag, piece: &[u8]| {
+                bytes += piece.len();
+                accepted = source.inbox.accept(tag, piece, &mut emit);
+            };
+            if !self.mailbox.try_recv(source.rank, take).map_err(RpcError::from_link)? {
+                break;
+            }
+            if let Err(reason) = accepted {
+                // The peer must hear of it, or its calls would wait for their deadlines.
+                self.send_note(source.rank, &Note::Reject);
+                return Err(RpcError::InvalidMessage { rank: self.group.job_rank(source.rank), reason: reason.into() });
+            }
+            pieces += 1;
+        }
+        Ok(pieces > 0)
+    }
+
+    pub(super) fn take_events(&self, mut apply: impl FnMut(usize, Event)) {
+        self.inbound.lock().events.drain(..).for_each(|(from, event)| apply(from, event));
+    }
+
+    pub(super) fn nudges(&self) -> u64 {
+        self.nudges.load(Ordering::Acquire)
+    }
+
+    /// Ends the waits that began before this call.
+    pub(super) fn nudge(&self) {
+        self.nudges.fetch_add(1, Ordering::AcqRel);
+        self.mailbox.wake();
+    }
+
+    /// Polls until something happens, `deadline` passes, or there have been more than `nudges` nudges.
+    pub(super) fn wait(&self, deadline: Option<Instant>, nudges: u64) {
+        self.mailbox.wait(deadline, || (self.nudges() != nudges || self.poll()).then_some(()));
+    }
+
+    /// Sends what is left, for as long as it keeps moving, and tells the peers that nothing more will come.
+    pub(super) fn close(&self, patience: Duration) {
+        let mut deadline = Instant::now() + patience;
+        while self.has_backlog() && Instant::now() < deadline {
+            // Two ranks that close together must take each other's pieces.
+            let sent = self.mailbox.wait(Some(deadline), || {
+                let sent = self.flush();
+                (self.poll() || sent).then_some(sent)
+            });
+            self.take_events(|_, _| {});
+            if sent == Some(true) {
+                deadline = Instant::now() + patience;
+            }
+        }
+        self.mailbox.close();
+        self.inbound.lock().sources.clear();
+        (0..self.peers.len()).for_each(|to| self.with_outbox(to, Outbox::clear));
+    }
+}

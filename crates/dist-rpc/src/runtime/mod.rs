@@ -1,0 +1,226 @@
+//! The threads, locks and I/O around the agent's [`State`].
+
+mod caller;
+mod links;
+mod shutdown;
+mod worker;
+
+use std::hash::{BuildHasher, RandomState};
+use std::mem::take;
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::thread::JoinHandle;
+use std::time::{Duration, Instant};
+
+use dist_transport::engine::{Busy, Group};
+use parking_lot::{Condvar, Mutex, MutexGuard};
+
+pub(crate) use caller::{Call, Sent};
+use links::Links;
+pub(crate) use worker::current_call;
+
+use crate::link::wire::{Head, Note};
+use crate::link::{Event, Outgoing, Refusal};
+use crate::state::{Driver, Effects, Post, Rouse, State};
+use crate::{RpcError, RpcOptions};
+
+/// What an agent, its threads and its handles share.
+pub(crate) struct Core {
+    pub(crate) group: Group,
+    pub(crate) options: RpcOptions,
+    pub(crate) timeout: Duration,
+    /// Whether a piece may cost a system call, so that a burst of calls should share them.
+    batches: bool,
+    links: Links,
+    state: Mutex<State>,
+    /// Tells the simulator that this rank may yet send. Locked only under `state`.
+    busy: Mutex<Option<Busy>>,
+    threads: Mutex<Vec<JoinHandle<()>>>,
+    /// These wait on `state`: the standby, idle workers, handlers that want their places back, and a shutdown.
+    standby: Condvar,
+    idle: Condvar,
+    place: Condvar,
+    ending: Condvar,
+    warned: AtomicBool,
+}
+
+type Locked<'a> = MutexGuard<'a, State>;
+
+impl Core {
+    pub(crate) fn start(group: Group, options: RpcOptions) -> Arc<Self> {
+        // A random start keeps a response to another agent's carried request from being taken for one of ours.
+        let first_id = RandomState::new().hash_one(group.rank());
+        let core = Arc::new(Self {
+            timeout: options.timeout.unwrap_or(group.config().timeout),
+            batches: !group.all_shared_memory(),
+            links: Links::new(&group, &options),
+            state: Mutex::new(State::new(group.rank(), group.size(), &options, first_id, Instant::now())),
+            busy: Mutex::new(None),
+            threads: Mutex::new(Vec::new()),
+            standby: Condvar::new(),
+            idle: Condvar::new(),
+            place: Condvar::new(),
+            ending: Condvar::new(),
+            warned: AtomicBool::new(false),
+            group,
+            options,
+        });
+        core.update(|_| {});
+        core
+    }
+
+    /// Changes the state, on a thread that is not about to serve or drive.
+    pub(crate) fn update<T>(self: &Arc<Self>, change: impl FnOnce(&mut State) -> T) -> T {
+        let mut state = self.state.lock();
+        let (timer, was_runnable) = (state.next_timer(), state.runnable_since().is_some());
+        let result = change(&mut state);
+        if !was_runnable && state.runnable_since().is_some() {
+            state.pool.hurry();
+        }
+        let is_sooner = state.next_timer().is_some_and(|next| timer.is_none_or(|timer| next < timer));
+        state.nudge |= is_sooner;
+        self.settle(&mut state);
+        result
+    }
+
+    /// Acts on all that changes of the state have left to do. Tells whether it released the lock meanwhile.
+    fn settle(self: &Arc<Self>, state: &mut Locked<'_>) -> bool {
+        let mut unlocked = false;
+        loop {
+            state.report_if_quiet();
+            self.wake_threads(state);
+            let nudge = take(&mut state.nudge) && state.pool.driver().is_some() || take(&mut state.displaced);
+            if state.effects.is_empty() && !nudge {
+                return unlocked;
+            }
+            let effects = take(&mut state.effects);
+            MutexGuard::unlocked(state, || {
+                if nudge {
+                    self.links.nudge();
+                }
+                self.carry_out(effects);
+            });
+            unlocked = true;
+        }
+    }
+
+    fn wake_threads(self: &Arc<Self>, state: &mut Locked<'_>) {
+        if state.is_serving() != state.was_serving {
+            state.was_serving = !state.was_serving;
+            *self.busy.lock() = state.was_serving.then(|| self.group.busy());
+        }
+        if state.pool.can_resume() {
+            self.place.notify_one();
+        }
+        if state.stopped().is_some() {
+            for sleepers in [&self.standby, &self.idle, &self.place, &self.ending] {
+                sleepers.notify_all();
+            }
+            return;
+        }
+        if state.quiet.verdict().is_some() {
+            self.ending.notify_all();
+        }
+        let runnable = state.runnable_since().is_some();
+        match state.pool.rouse(runnable) {
+            None => {}
+            Some(Rouse::Leader) => state.nudge = true,
+            Some(Rouse::Standby) => _ = self.standby.notify_one(),
+            Some(Rouse::Idle) => _ = self.idle.notify_one(),
+            Some(Rouse::New) => self.spawn_worker(state),
+        }
+    }
+
+    fn carry_out(self: &Arc<Self>, effects: Effects) {
+        let Effects { posts, wakers, failures, litter } = effects;
+        for (to, post) in posts {
+            match post {
+                Post::Note(note) => self.send_note(to, note),
+                Post::Response { id, status, body } => self.send(to, Head::Response { id, status }, body.into()),
+            }
+        }
+        for (callee, function, outcome) in failures {
+            self.warn_of_one_way(callee, &function, outcome);
+        }
+        // A panic in a waker or a `drop` has been printed, and must not take one of our threads with it.
+        for waker in wakers {
+            let _ = catch_unwind(AssertUnwindSafe(|| waker.wake()));
+        }
+        for value in litter {
+            let _ = catch_unwind(AssertUnwindSafe(|| drop(value)));
+        }
+    }
+
+    /// Sends what fits at once, and sees to it that a driver sends the rest.
+    fn send(self: &Arc<Self>, to: usize, head: Head<'_>, payload: Outgoing<'_>) {
+        if !self.try_send(to, head, payload) {
+            self.summon_driver();
+        }
+    }
+
+    /// Sends what fits at once, and tells whether that was all.
+    fn try_send(self: &Arc<Self>, to: usize, head: Head<'_>, payload: Outgoing<'_>) -> bool {
+        if to != self.group.rank() {
+            return self.links.send(to, &head, payload);
+        }
+        self.receive_own(Event::Message(head.into_owned(), Ok::<_, Refusal>(payload.into_payload())));
+        true
+    }
+
+    fn send_note(self: &Arc<Self>, to: usize, note: Note) {
+        if to == self.group.rank() {
+            self.receive_own(Event::Note(note));
+        } else if !self.links.send_note(to, &note) {
+            self.summon_driver();
+        }
+    }
+
+    fn receive_own(self: &Arc<Self>, event: Event) {
+        self.update(|state| {
+            state.apply(self.group.rank(), event, Instant::now());
+            state.nudge |= state.pool.driver() == Some(Driver::Caller);
+        });
+    }
+
+    fn summon_driver(self: &Arc<Self>) {
+        self.update(|state| {
+            state.nudge = true;
+            state.pool.hurry();
+        });
+    }
+
+    /// One round of the driver's work: waits until something happens or `deadline` passes, and gives the time then.
+    fn drive(self: &Arc<Self>, state: &mut Locked<'_>, turn: u64, deadline: Option<Instant>) -> Instant {
+        let deadline = deadline.into_iter().chain(state.next_timer()).min();
+        let nudges = self.links.nudges();
+        MutexGuard::unlocked(state, || self.links.wait(deadline, nudges));
+        let now = self.take_events(state);
+        // A displaced leader may have taken what the driver waits for.
+        state.nudge |= !state.pool.is_turn(turn);
+        now
+    }
+
+    fn take_events(&self, state: &mut State) -> Instant {
+        let now = Instant::now();
+        self.links.take_events(|from, event| state.apply(from, event, now));
+        self.links.take_congestion(|caller, congested| state.server.pause(caller, congested));
+        state.expire(now);
+        now
+    }
+
+    fn warn_of_one_way(&self, callee: usize, function: &str, outcome: crate::state::Outcome) {
+        let Err(error) = self.interpret(callee, function, Duration::ZERO, outcome) else { return };
+        let text = match error {
+            RpcError::Timeout { late, .. } => {
+                format!("`{function}` did not start on rank {} before its deadline", late[0])
+            }
+            other => other.to_string(),
+        };
+        if self.warned.swap(true, Ordering::Relaxed) {
+            tracing::warn!(target: "dist", "a one-way call failed: {text}");
+        } else {
+            dist_transport::engine::warn(&format!("a one-way call failed: {text}"));
+        }
+    }
+}

@@ -1,0 +1,288 @@
+//! The pool's threads. [`Pool`](crate::state::Pool) explains their roles.
+
+use std::any::Any;
+use std::cell::{Cell, OnceCell};
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::thread;
+use std::time::{Duration, Instant};
+
+use dist_transport::engine::{Busy, warn};
+use parking_lot::MutexGuard;
+
+use super::{Core, Locked};
+use crate::link::Outgoing;
+use crate::link::wire::{Action, Head, MAX_INLINE, Status};
+use crate::state::{Answer, Driver, Invocation, Job, Reply, Respond, Wants, Watch};
+use crate::{CallContext, Result, RpcError};
+
+/// How long a thread that is not needed stays.
+const IDLE_LIFETIME: Duration = Duration::from_secs(10);
+/// How long a handler waits to get a place back. Those in the places may be waiting for a lock that it holds.
+const RESUME_PATIENCE: Duration = Duration::from_secs(10);
+
+thread_local! {
+    /// The agent that this thread works for, and the call that it is serving.
+    static EMPLOYER: OnceCell<Arc<Core>> = const { OnceCell::new() };
+    static CURRENT: Cell<Option<CallContext>> = const { Cell::new(None) };
+    static HAS_PLACE: Cell<bool> = const { Cell::new(false) };
+}
+
+pub(crate) fn current_call() -> Option<CallContext> {
+    CURRENT.get()
+}
+
+/// A handler's place while others may use it. Dropping this waits to get one back.
+pub(super) struct Yielded(Arc<Core>);
+
+/// Gives up this thread's place in its pool, if it has one, for the time of a wait.
+pub(super) fn yield_place() -> Result<Option<Yielded>> {
+    let Some(core) = HAS_PLACE.get().then(|| EMPLOYER.with(|core| core.get().cloned())).flatten() else {
+        return Ok(None);
+    };
+    if !core.update(|state| state.pool.yield_place()) {
+        let reason = format!("{} of its handlers are waiting for calls", core.options.max_waiting_handlers);
+        return Err(RpcError::Overloaded { rank: core.group.job_rank(core.group.rank()), reason });
+    }
+    HAS_PLACE.set(false);
+    Ok(Some(Yielded(core)))
+}
+
+impl Drop for Yielded {
+    fn drop(&mut self) {
+        let core = &self.0;
+        let mut state = core.state.lock();
+        state.pool.want_place_back();
+        let blocked = |state: &mut crate::state::State| !state.pool.can_resume() && state.stopped().is_none();
+        if blocked(&mut state) && core.place.wait_while_for(&mut state, blocked, RESUME_PATIENCE).timed_out() {
+            tracing::warn!(target: "dist", "a handler goes on beyond the pool's size; does it hold a lock across a call?");
+        }
+        state.pool.resume();
+        HAS_PLACE.set(true);
+        core.settle(&mut state);
+    }
+}
+
+impl Core {
+    pub(super) fn is_own_thread(&self) -> bool {
+        EMPLOYER.try_with(|core| core.get().is_some_and(|core| std::ptr::eq(&**core, self))).unwrap_or(false)
+    }
+
+    pub(super) fn spawn_worker(self: &Arc<Self>, state: &mut Locked<'_>) {
+        let core = Arc::clone(self);
+        match thread::Builder::new().name("dist-rpc".to_owned()).spawn(move || core.work()) {
+            Ok(thread) => {
+                let mut threads = self.threads.lock();
+                threads.retain(|thread| !thread.is_finished());
+                threads.push(thread);
+            }
+            Err(error) => {
+                state.pool.arrive();
+                state.pool.thread_ended();
+                let reason = format!("cannot start a thread: {error}");
+                if state.pool.threads() == 0 {
+                    state.stop(RpcError::Internal { reason });
+                } else if !self.warned.swap(true, Ordering::Relaxed) {
+                    warn(&format!("the RPC agent serves with fewer threads than it wants: {reason}"));
+                }
+            }
+        }
+    }
+
+    fn work(self: Arc<Self>) {
+        EMPLOYER.with(|core| _ = core.set(Arc::clone(&self)));
+        let mut state = self.state.lock();
+        let mut eager = state.pool.arrive();
+        let mut now = Instant::now();
+        while state.stopped().is_none() {
+            if eager && let Some(job) = state.start_job() {
+                now = self.run(&mut state, job, now);
+            } else if eager && let Some(turn) = state.pool.drive(Driver::Leader) {
+                eager = self.lead(&mut state, turn, &mut now);
+            } else {
+                let Some(needed) = self.rest(&mut state) else { break };
+                (eager, now) = (needed, Instant::now());
+            }
+        }
+        self.settle(&mut state);
+        state.pool.thread_ended();
+        self.ending.notify_all();
+        if state.pool.threads() == 0 && std::mem::take(&mut state.last_thread_closes) {
+            drop(state);
+            self.close_links();
+        }
+    }
+
+    /// Drives until there is a call to serve, or a caller takes over. Tells whether this thread is still needed.
+    fn lead(self: &Arc<Self>, state: &mut Locked<'_>, turn: u64, now: &mut Instant) -> bool {
+        loop {
+            if !state.pool.is_turn(turn) {
+                if state.runnable_since().is_some() {
+                    state.pool.hurry();
+                }
+                return state.pool.arrive();
+            }
+            if state.runnable_since().is_some() || state.stopped().is_some() {
+                state.pool.stop_driving(*now);
+                return true;
+            }
+            if !self.settle(state) {
+                *now = self.drive(state, turn, None);
+            }
+        }
+    }
+
+    /// Stands by, or else idles. Gives whether to act now, or `None` if the thread should end.
+    fn rest(self: &Arc<Self>, state: &mut Locked<'_>) -> Option<bool> {
+        if state.pool.become_standby() {
+            while state.stopped().is_none() {
+                self.settle(state);
+                let runnable_since = state.runnable_since();
+                match state.pool.watch(Instant::now(), runnable_since) {
+                    _ if state.stopped().is_some() => break,
+                    Watch::StepIn => return Some(true),
+                    Watch::Nap(tick) => _ = self.standby.wait_for(state, tick),
+                    Watch::Sleep => self.standby.wait(state),
+                }
+            }
+            return None;
+        }
+        state.pool.become_idle();
+        self.settle(state);
+        let retirement = Instant::now() + IDLE_LIFETIME;
+        while !state.pool.accept_invitation() {
+            if state.stopped().is_some() || Instant::now() >= retirement {
+                state.pool.retire_idle();
+                return None;
+            }
+            self.idle.wait_until(state, retirement);
+        }
+        Some(state.pool.arrive())
+    }
+
+    /// Serves one call in a place that is already taken for it, and gives the time afterwards.
+    fn run(self: &Arc<Self>, state: &mut Locked<'_>, job: Job, now: Instant) -> Instant {
+        self.settle(state);
+        let more_to_come = state.server.ready_since().is_some() && state.pool.driver().is_none();
+        let all_sent = MutexGuard::unlocked(state, || self.serve(job, now, more_to_come));
+        state.pool.finish_handler();
+        self.links.take_congestion(|caller, congested| state.server.pause(caller, congested));
+        // Whoever drives next sends what is queued, but a driver that is there already may be asleep.
+        if state.pool.driver().is_some() {
+            state.nudge |= !all_sent;
+        }
+        Instant::now()
+    }
+
+    /// Runs a handler and responds. With `more_to_come`, the response waits to share a piece with the next ones.
+    fn serve(self: &Arc<Self>, mut job: Job, now: Instant, more_to_come: bool) -> bool {
+        let wants = Wants { action: job.request.action, max_bytes: self.options.max_message_bytes };
+        let address = Address { caller: job.caller, id: job.request.id, object: job.request.object, wants };
+        let mut ticket = None;
+        CURRENT.set(Some(CallContext { caller: job.caller, deadline: job.deadline }));
+        HAS_PLACE.set(true);
+        let answer = catch_unwind(AssertUnwindSafe(|| {
+            let mut defer = || Arc::clone(ticket.get_or_insert_with(|| Ticket::new(self, address))) as Arc<dyn Respond>;
+            let answer = if now < job.deadline {
+                answer(&mut job, wants, &mut defer)
+            } else {
+                Some(Answer::error(Status::Skipped, ""))
+            };
+            // These may be the last references to the program's values.
+            drop((job.objects, job.handler));
+            answer
+        }));
+        HAS_PLACE.set(false);
+        CURRENT.set(None);
+        let Some(answer) = answer.unwrap_or_else(|panic| Some(Answer::error(Status::Panicked, message(&*panic))))
+        else {
+            return true;
+        };
+        if let Some(ticket) = ticket {
+            ticket.respond(answer);
+            return true;
+        }
+        let (head, payload) = self.response(address, answer);
+        if more_to_come && address.caller != self.group.rank() && payload.len() <= MAX_INLINE {
+            self.links.queue(address.caller, &head, payload);
+            return false;
+        }
+        self.try_send(address.caller, head, payload)
+    }
+
+    fn response(self: &Arc<Self>, address: Address, answer: Answer) -> (Head<'static>, Outgoing<'static>) {
+        let Wants { action, max_bytes } = address.wants;
+        let (status, payload) = match answer.0 {
+            Ok(Reply::Send(_)) if action == Action::OneWay => (Status::Ok, Vec::new().into()),
+            Ok(Reply::Send(result)) if result.len() > max_bytes => {
+                return self.response(address, Answer::too_large(result.len(), max_bytes));
+            }
+            Ok(Reply::Send(result)) => (Status::Ok, result),
+            Ok(Reply::Keep(object)) => {
+                self.update(|state| state.keep(address.caller, address.object, object));
+                (Status::Ok, Vec::new().into())
+            }
+            Err((status, mut body)) => {
+                body.truncate(max_bytes.max(MAX_INLINE));
+                (status, body.into())
+            }
+        };
+        (Head::Response { id: address.id, status }, payload)
+    }
+}
+
+fn answer(job: &mut Job, wants: Wants, defer: &mut dyn FnMut() -> Arc<dyn Respond>) -> Option<Answer> {
+    let object = job.objects.first();
+    match (&job.handler, wants.action, object) {
+        (_, Action::Method | Action::Fetch, None) => Some(Answer::failed("the remote value does not exist")),
+        (Some(handler), ..) => (handler.run)(Invocation { args: &mut job.args, object, wants, defer }),
+        (None, Action::Fetch, Some(object)) => Some((object.fetch)(&*object.value, wants)),
+        (None, ..) => Some(Answer::empty()),
+    }
+}
+
+fn message(panic: &(dyn Any + Send)) -> &str {
+    let text = panic.downcast_ref::<&str>().copied().or_else(|| panic.downcast_ref::<String>().map(String::as_str));
+    text.unwrap_or("a panic without a message")
+}
+
+/// Where a response goes.
+#[derive(Clone, Copy)]
+struct Address {
+    caller: usize,
+    id: u64,
+    object: u64,
+    wants: Wants,
+}
+
+/// The right to answer a call later. The worker holds it too until the handler returns, so as to report a panic.
+struct Ticket {
+    core: Arc<Core>,
+    address: Address,
+    answered: AtomicBool,
+    _busy: Busy,
+}
+
+impl Ticket {
+    fn new(core: &Arc<Core>, address: Address) -> Arc<Self> {
+        Arc::new(Self { core: Arc::clone(core), address, answered: AtomicBool::new(false), _busy: core.group.busy() })
+    }
+}
+
+impl Respond for Ticket {
+    fn respond(&self, answer: Answer) {
+        if !self.answered.swap(true, Ordering::Relaxed) {
+            let (head, payload) = self.core.response(self.address, answer);
+            self.core.send(self.address.caller, head, payload);
+        }
+    }
+}
+
+impl Drop for Ticket {
+    fn drop(&mut self) {
+        if !*self.answered.get_mut() {
+            self.respond(Answer::failed("its responder was dropped without a reply"));
+        }
+    }
+}

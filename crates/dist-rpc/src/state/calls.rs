@@ -1,0 +1,293 @@
+//! The calls that this rank has made.
+//!
+//! Every request gets exactly one response, and keeps its room in the window until then, even if its caller has given
+//! up. So a caller with short timeouts cannot flood a server either.
+
+use std::collections::{BTreeSet, HashMap};
+use std::hash::{BuildHasherDefault, Hasher};
+use std::mem::replace;
+use std::sync::Arc;
+use std::task::Waker;
+use std::time::Instant;
+
+use super::Effects;
+use super::window::Window;
+use crate::link::wire::{Note, Status};
+use crate::link::{Payload, Refusal};
+use crate::{RpcError, RpcOptions};
+
+/// How many calls that no window counts may be unanswered.
+pub(crate) const MAX_UNCOUNTED: usize = 1 << 18;
+
+/// How a call ended, as far as its caller knows.
+#[derive(Debug)]
+pub(crate) enum Outcome {
+    Response(Status, Payload),
+    Refused(Refusal),
+    Expired,
+    Failed(RpcError),
+}
+
+/// How flood control sees a call.
+#[derive(Debug, Clone, Copy, PartialEq)]
+pub(crate) enum Cost {
+    Bytes(usize),
+    /// A handler's call, which must never wait.
+    Nested,
+    /// Must never fail either. There is at most one for each remote value.
+    Release,
+    /// The program carries the request, so no response may ever come.
+    Carried,
+}
+
+#[derive(Clone)]
+pub(crate) struct NewCall<'a> {
+    pub(crate) callee: usize,
+    pub(crate) deadline: Instant,
+    pub(crate) cost: Cost,
+    /// The function's name, if nobody will wait for the response.
+    pub(crate) one_way: Option<&'a str>,
+    /// Kept until the response, so that a remote value outlives the calls on it.
+    pub(crate) keep: Option<&'a Arc<dyn Send + Sync>>,
+}
+
+#[derive(Debug, PartialEq)]
+pub(crate) enum NoRoom {
+    WindowFull,
+    Overloaded,
+}
+
+pub(crate) struct Calls {
+    next_id: u64,
+    entries: HashMap<u64, Entry, BuildHasherDefault<IdHasher>>,
+    windows: Vec<Window>,
+    uncounted: usize,
+    /// Calls that are unanswered and that nobody has given up.
+    live: usize,
+    /// The deadlines of calls that a task awaits. A thread keeps its own time.
+    timers: BTreeSet<(Instant, u64)>,
+}
+
+struct Entry {
+    callee: usize,
+    deadline: Instant,
+    /// `None` once answered.
+    cost: Option<Cost>,
+    keep: Option<Arc<dyn Send + Sync>>,
+    phase: Phase,
+}
+
+enum Phase {
+    Wanted(Option<Waker>),
+    /// Nobody will take the outcome. A one-way call has its name here, for a warning.
+    Detached(Option<Box<str>>),
+    Ended(Outcome),
+    Forgotten,
+}
+
+impl Calls {
+    /// Ids count up from `first_id` and are never used twice.
+    pub(crate) fn new(ranks: usize, options: &RpcOptions, first_id: u64) -> Self {
+        Self {
+            next_id: first_id,
+            entries: HashMap::default(),
+            windows: (0..ranks).map(|_| Window::new(options)).collect(),
+            uncounted: 0,
+            live: 0,
+            timers: BTreeSet::new(),
+        }
+    }
+
+    pub(crate) fn live(&self) -> usize {
+        self.live
+    }
+
+    pub(crate) fn awaited_by_tasks(&self) -> usize {
+        self.timers.len()
+    }
+
+    pub(crate) fn next_timer(&self) -> Option<Instant> {
+        self.timers.first().map(|&(deadline, _)| deadline)
+    }
+
+    pub(crate) fn begin(&mut self, call: &NewCall<'_>) -> Result<u64, NoRoom> {
+        match call.cost {
+            Cost::Bytes(bytes) => self.windows[call.callee].enter(bytes).then_some(()).ok_or(NoRoom::WindowFull)?,
+            Cost::Nested | Cost::Carried if self.uncounted >= MAX_UNCOUNTED => return Err(NoRoom::Overloaded),
+            _ => self.uncounted += 1,
+        }
+        let id = self.next_id;
+        self.next_id = id.wrapping_add(1);
+        self.live += 1;
+        let phase = call.one_way.map_or(Phase::Wanted(None), |name| Phase::Detached(Some(name.into())));
+        let NewCall { callee, deadline, cost, .. } = *call;
+        self.entries.insert(id, Entry { callee, deadline, cost: Some(cost), keep: call.keep.cloned(), phase });
+        Ok(id)
+    }
+
+    pub(crate) fn joins_batch(&mut self, callee: usize, now: Instant) -> bool {
+        self.windows[callee].joins_batch(now)
+    }
+
+    /// Wakes `waker` when the callee's window may have room.
+    pub(crate) fn watch_window(&mut self, callee: usize, waker: &Waker) {
+        let waiters = &mut self.windows[callee].waiters;
+        if !waiters.iter().any(|waiter| waiter.will_wake(waker)) {
+            waiters.push(waker.clone());
+        }
+    }
+
+    /// Wakes `waker` when the call ends; with `timed`, also at its deadline.
+    pub(crate) fn watch(&mut self, id: u64, waker: &Waker, timed: bool, effects: &mut Effects) {
+        if let Some(Entry { phase: Phase::Wanted(watcher), deadline, .. }) = self.entries.get_mut(&id) {
+            if !watcher.as_ref().is_some_and(|watcher| watcher.will_wake(waker))
+                && let Some(earlier) = watcher.replace(waker.clone())
+            {
+                effects.discard(earlier);
+            }
+            if timed {
+                self.timers.insert((*deadline, id));
+            }
+        }
+    }
+
+    pub(crate) fn has_ended(&self, id: u64) -> bool {
+        !matches!(self.entries.get(&id), Some(Entry { phase: Phase::Wanted(_), .. }))
+    }
+
+    /// Takes the outcome of a call that has ended.
+    pub(crate) fn take(&mut self, id: u64) -> Option<Outcome> {
+        let entry = self.entries.get_mut(&id).filter(|entry| matches!(entry.phase, Phase::Ended(_)))?;
+        let Phase::Ended(outcome) = replace(&mut entry.phase, Phase::Forgotten) else { return None };
+        if entry.cost.is_none() {
+            self.entries.remove(&id);
+        }
+        Some(outcome)
+    }
+
+    /// Records a response. One for a call that was never made to `from`, or is already answered, is ignored.
+    pub(crate) fn answer(&mut self, from: usize, id: u64, outcome: Outcome, now: Instant, effects: &mut Effects) {
+        if let Some(entry) = self.entries.get(&id).filter(|entry| entry.callee == from && entry.cost.is_some()) {
+            let is_late = now > entry.deadline && matches!(entry.phase, Phase::Wanted(_));
+            self.end(id, if is_late { Outcome::Expired } else { outcome }, effects);
+            self.release(id, effects);
+        }
+    }
+
+    /// Fails the unanswered calls to one rank, or to all.
+    pub(crate) fn fail(&mut self, callee: Option<usize>, error: &RpcError, effects: &mut Effects) {
+        for id in self.select(|entry| entry.cost.is_some() && callee.is_none_or(|callee| callee == entry.callee)) {
+            self.end(id, Outcome::Failed(error.clone()), effects);
+            self.release(id, effects);
+        }
+    }
+
+    /// Ends a call as expired unless it has ended, and asks its callee not to start it.
+    pub(crate) fn give_up(&mut self, id: u64, effects: &mut Effects) {
+        let Some(&Entry { callee, cost, .. }) = self.entries.get(&id).filter(|entry| entry.is_live()) else { return };
+        self.end(id, Outcome::Expired, effects);
+        if cost == Some(Cost::Carried) {
+            self.release(id, effects);
+        } else {
+            effects.note(callee, Note::Cancel { id });
+        }
+    }
+
+    /// Lets a call run on with nobody to take its outcome.
+    pub(crate) fn detach(&mut self, id: u64, effects: &mut Effects) {
+        if self.entries.get(&id).is_some_and(|entry| entry.cost == Some(Cost::Carried)) {
+            self.give_up(id, effects);
+        }
+        if self.take(id).is_none()
+            && let Some(entry) = self.entries.get_mut(&id)
+            && let Phase::Wanted(watcher) = &mut entry.phase
+        {
+            if let Some(watcher) = watcher.take() {
+                effects.discard(watcher);
+            }
+            self.timers.remove(&(entry.deadline, id));
+            entry.phase = Phase::Detached(None);
+        }
+    }
+
+    /// Gives up the awaited calls whose time is over.
+    pub(crate) fn expire(&mut self, now: Instant, effects: &mut Effects) {
+        while let Some(&(_, id)) = self.timers.first().filter(|(deadline, _)| *deadline <= now) {
+            self.give_up(id, effects);
+        }
+    }
+
+    /// Gives up all calls whose time is over, also those that nobody waits for.
+    pub(crate) fn sweep(&mut self, now: Instant, effects: &mut Effects) {
+        for id in self.select(|entry| entry.is_live() && entry.deadline <= now) {
+            self.give_up(id, effects);
+        }
+    }
+
+    fn select(&self, wanted: impl Fn(&Entry) -> bool) -> Vec<u64> {
+        self.entries.iter().filter(|(_, entry)| wanted(entry)).map(|(&id, _)| id).collect()
+    }
+
+    fn end(&mut self, id: u64, outcome: Outcome, effects: &mut Effects) {
+        let Some(entry) = self.entries.get_mut(&id).filter(|entry| entry.is_live()) else { return };
+        self.live -= 1;
+        match replace(&mut entry.phase, Phase::Forgotten) {
+            Phase::Wanted(watcher) => {
+                entry.phase = Phase::Ended(outcome);
+                if let Some(watcher) = watcher {
+                    effects.wakers.push(watcher);
+                    self.timers.remove(&(entry.deadline, id));
+                }
+            }
+            Phase::Detached(Some(name)) if matches!(outcome, Outcome::Response(status, _) if status != Status::Ok) => {
+                effects.failures.push((entry.callee, name, outcome));
+            }
+            _ => {}
+        }
+    }
+
+    /// Frees what an ended call held while it was unanswered.
+    fn release(&mut self, id: u64, effects: &mut Effects) {
+        let Some(entry) = self.entries.get_mut(&id) else { return };
+        if let Some(Cost::Bytes(bytes)) = entry.cost.take() {
+            let window = &mut self.windows[entry.callee];
+            window.leave(bytes);
+            effects.wakers.append(&mut window.waiters);
+        } else {
+            self.uncounted -= 1;
+        }
+        if let Some(kept) = entry.keep.take() {
+            effects.discard(kept);
+        }
+        if matches!(entry.phase, Phase::Forgotten) {
+            self.entries.remove(&id);
+        }
+    }
+
+    #[cfg(test)]
+    pub(super) fn is_clear(&self) -> bool {
+        self.entries.is_empty() && self.timers.is_empty() && self.live == 0 && self.uncounted == 0
+    }
+}
+
+impl Entry {
+    fn is_live(&self) -> bool {
+        matches!(self.phase, Phase::Wanted(_) | Phase::Detached(_))
+    }
+}
+
+/// We choose the keys, and they count up, so one multiplication spreads them well enough.
+#[derive(Default)]
+struct IdHasher(u64);
+
+impl Hasher for IdHasher {
+    fn write(&mut self, bytes: &[u8]) {
+        bytes.iter().for_each(|&byte| self.write_u64(byte.into()));
+    }
+    fn write_u64(&mut self, id: u64) {
+        self.0 = (self.0 ^ id).wrapping_mul(0x9E37_79B9_7F4A_7C15);
+    }
+    fn finish(&self) -> u64 {
+        self.0
+    }
+}

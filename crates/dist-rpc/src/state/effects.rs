@@ -1,0 +1,40 @@
+//! What a change of state leaves to be done once the lock is released.
+
+use std::task::Waker;
+
+use crate::link::wire::{Note, Status};
+
+#[derive(Default)]
+pub(crate) struct Effects {
+    pub(crate) posts: Vec<(usize, Post)>,
+    pub(crate) wakers: Vec<Waker>,
+    /// One-way calls that failed: the callee, the function, and what the callee answered.
+    pub(crate) failures: Vec<(usize, Box<str>, super::Outcome)>,
+    /// Values whose `drop` may run the program's code.
+    pub(crate) litter: Vec<Box<dyn Send>>,
+}
+
+/// Something small for another rank.
+#[derive(Debug, PartialEq)]
+pub(crate) enum Post {
+    Note(Note),
+    Response { id: u64, status: Status, body: Vec<u8> },
+}
+
+impl Effects {
+    pub(crate) fn is_empty(&self) -> bool {
+        self.posts.is_empty() && self.wakers.is_empty() && self.failures.is_empty() && self.litter.is_empty()
+    }
+
+    pub(crate) fn note(&mut self, to: usize, note: Note) {
+        self.posts.push((to, Post::Note(note)));
+    }
+
+    pub(crate) fn respond(&mut self, to: usize, id: u64, status: Status, body: impl Into<Vec<u8>>) {
+        self.posts.push((to, Post::Response { id, status, body: body.into() }));
+    }
+
+    pub(crate) fn discard(&mut self, value: impl Send + 'static) {
+        self.litter.push(Box::new(value));
+    }
+}

@@ -1,0 +1,178 @@
+//! Everything that an agent knows, as plain state. The caller brings the time, and carries out the [`Effects`].
+
+mod calls;
+mod effects;
+mod handler;
+mod pool;
+mod queue;
+mod quiet;
+mod server;
+#[cfg(test)]
+mod tests;
+mod window;
+
+use std::time::Instant;
+
+pub(crate) use calls::{Calls, Cost, MAX_UNCOUNTED, NewCall, NoRoom, Outcome};
+pub(crate) use effects::{Effects, Post};
+pub(crate) use handler::{Answer, Handler, Invocation, Object, Reply, Respond, Wants};
+pub(crate) use pool::{Driver, Pool, Rouse, Watch};
+pub(crate) use quiet::Quiet;
+pub(crate) use server::{Job, Server};
+
+use crate::link::wire::{self, Head, Note, Status};
+use crate::link::{Event, Refusal};
+use crate::{RpcError, RpcOptions};
+
+pub(crate) struct State {
+    pub(crate) calls: Calls,
+    pub(crate) server: Server,
+    pub(crate) pool: Pool,
+    pub(crate) quiet: Quiet,
+    pub(crate) effects: Effects,
+    /// Callers that sleep until a driver wakes them.
+    pub(crate) parked: usize,
+    /// The driver must look at the state again.
+    pub(crate) nudge: bool,
+    /// A leader that is no longer the driver must wake.
+    pub(crate) displaced: bool,
+    pub(crate) was_serving: bool,
+    pub(crate) shutting_down: bool,
+    /// The agent was dropped by one of its own threads.
+    pub(crate) last_thread_closes: bool,
+    options: RpcOptions,
+    /// Counts the calls that this rank has made or received.
+    activity: u64,
+    gone: Vec<Option<RpcError>>,
+    /// Why no call can be made any more.
+    stopped: Option<RpcError>,
+}
+
+impl State {
+    pub(crate) fn new(rank: usize, ranks: usize, options: &RpcOptions, first_id: u64, now: Instant) -> Self {
+        Self {
+            calls: Calls::new(ranks, options, first_id),
+            server: Server::new(ranks, options),
+            pool: Pool::new(options, now),
+            quiet: Quiet::new(rank, ranks),
+            effects: Effects::default(),
+            parked: 0,
+            nudge: false,
+            displaced: false,
+            was_serving: false,
+            shutting_down: false,
+            last_thread_closes: false,
+            options: options.clone(),
+            activity: 0,
+            gone: vec![None; ranks],
+            stopped: None,
+        }
+    }
+
+    pub(crate) fn stopped(&self) -> Option<&RpcError> {
+        self.stopped.as_ref()
+    }
+
+    /// Why a rank cannot be called.
+    pub(crate) fn unreachable(&self, rank: usize) -> Option<&RpcError> {
+        self.stopped.as_ref().or(self.gone[rank].as_ref())
+    }
+
+    /// How many threads and tasks count on a driver to wake them.
+    pub(crate) fn listeners(&self) -> usize {
+        self.parked + self.calls.awaited_by_tasks()
+    }
+
+    pub(crate) fn is_serving(&self) -> bool {
+        self.server.len() + self.pool.handlers() > 0
+    }
+
+    /// Since when there has been a call to serve, if there is also a place for it.
+    pub(crate) fn runnable_since(&self) -> Option<Instant> {
+        self.server.ready_since().filter(|_| self.pool.has_place())
+    }
+
+    pub(crate) fn next_timer(&self) -> Option<Instant> {
+        self.calls.next_timer().into_iter().chain(self.server.next_timer()).min()
+    }
+
+    pub(crate) fn begin(&mut self, call: &NewCall<'_>) -> Result<u64, NoRoom> {
+        self.activity += 1;
+        self.calls.begin(call)
+    }
+
+    pub(crate) fn start_job(&mut self) -> Option<Job> {
+        let job = self.runnable_since().and_then(|_| self.server.pop())?;
+        self.pool.start_handler();
+        Some(job)
+    }
+
+    pub(crate) fn keep(&mut self, holder: usize, number: u64, object: Object) {
+        match self.unreachable(holder) {
+            None => self.server.keep(holder, number, object, &mut self.effects),
+            Some(_) => self.effects.discard(object),
+        }
+    }
+
+    pub(crate) fn apply(&mut self, from: usize, event: Event, now: Instant) {
+        if self.unreachable(from).is_some() {
+            return;
+        }
+        let effects = &mut self.effects;
+        match event {
+            Event::Message(Head::Request(request), Ok(args)) => {
+                self.activity += 1;
+                self.server.accept(from, request, args, now, effects);
+            }
+            Event::Message(Head::Request(request), Err(refusal)) => {
+                let (status, body) = match refusal {
+                    Refusal::TooLarge { size } => {
+                        (Status::TooLarge, wire::encode_too_large(size, self.options.max_message_bytes))
+                    }
+                    Refusal::OutOfMemory { size } => (Status::Overloaded, format!("no memory for {size} bytes").into()),
+                    Refusal::Aborted => (Status::Skipped, Vec::new()),
+                };
+                effects.respond(from, request.id, status, body);
+            }
+            Event::Message(Head::Response { id, status }, result) => {
+                let outcome = result.map_or_else(Outcome::Refused, |result| Outcome::Response(status, result));
+                self.calls.answer(from, id, outcome, now, effects);
+            }
+            Event::Note(Note::Cancel { id }) => self.server.cancel(from, id, effects),
+            Event::Note(note) => self.quiet.accept(from, note, effects),
+            // Not the loss of one rank, but of the job.
+            Event::Gone(error @ RpcError::Transport(_)) => self.stop(error),
+            Event::Gone(error) => {
+                self.calls.fail(Some(from), &error, effects);
+                self.server.lose(from, now, effects);
+                self.quiet.lose(from, effects);
+                self.gone[from] = Some(error);
+            }
+        }
+    }
+
+    pub(crate) fn expire(&mut self, now: Instant) {
+        self.calls.expire(now, &mut self.effects);
+        self.server.expire(now, &mut self.effects);
+    }
+
+    /// Takes part in a shutdown, if there is one and this rank has nothing under way.
+    pub(crate) fn report_if_quiet(&mut self) {
+        if self.shutting_down && self.calls.live() == 0 && !self.is_serving() {
+            self.quiet.report(self.activity, &mut self.effects);
+        }
+    }
+
+    /// Why a rank was lost, also once the agent has stopped.
+    pub(crate) fn loss(&self, rank: usize) -> Option<&RpcError> {
+        self.gone.get(rank)?.as_ref()
+    }
+
+    /// Fails all calls, and lets go of the handlers, the queue and the kept values.
+    pub(crate) fn stop(&mut self, reason: RpcError) {
+        let reason = self.stopped.get_or_insert(reason);
+        self.calls.fail(None, reason, &mut self.effects);
+        self.effects.discard(std::mem::replace(&mut self.server, Server::new(self.gone.len(), &self.options)));
+        self.nudge = true;
+    }
+}

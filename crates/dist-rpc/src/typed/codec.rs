@@ -1,0 +1,99 @@
+//! A typed value on the wire: the digest of its shape, then its postcard encoding, with large buffers beside them.
+
+use postcard::ser_flavors::Flavor;
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+
+use super::buffer::with_attached;
+use super::shape::Shaped;
+use crate::link::{Body, Outgoing, Payload};
+
+/// Why a value cannot be sent.
+#[derive(Debug, PartialEq)]
+pub(crate) enum Unsendable {
+    TooLarge { size: usize },
+    Unserializable(String),
+}
+
+pub(crate) fn encode(value: &impl Serialize, max_bytes: usize) -> Result<Outgoing<'static>, Unsendable> {
+    let unserializable = |error| Unsendable::Unserializable(explain(error));
+    // Measuring first refuses a value that is too large before anything is allocated for it.
+    let (len, buffers) = with_attached(Vec::new(), || postcard::serialize_with_flavor(value, Counter(SHAPE_BYTES)));
+    let len: usize = len.map_err(unserializable)?;
+    let size = len + buffers.iter().map(|words| words.bytes().len()).sum::<usize>();
+    if size > max_bytes {
+        return Err(Unsendable::TooLarge { size });
+    }
+    let mut body = Vec::with_capacity(len);
+    body.extend([0; SHAPE_BYTES]);
+    let value = Shaped::new(value);
+    let (body, buffers) = with_attached(Vec::new(), || postcard::serialize_with_flavor(&value, Writer(body)));
+    let mut body: Vec<u8> = body.map_err(unserializable)?;
+    body[..SHAPE_BYTES].copy_from_slice(&value.shape().to_le_bytes());
+    Ok(Outgoing { body: Body::Owned(body), buffers })
+}
+
+pub(crate) fn decode<T: Serialize + DeserializeOwned>(payload: Payload) -> Result<T, String> {
+    let Payload { body, mut buffers } = payload;
+    let (shape, encoded) = body.split_first_chunk::<SHAPE_BYTES>().ok_or("it is too short for a typed value")?;
+    buffers.reverse();
+    let (decoded, unused) = with_attached(buffers, || postcard::take_from_bytes::<T>(encoded));
+    let (value, rest) = decoded.map_err(explain)?;
+    let shaped = Shaped::new(&value);
+    let measured: postcard::Result<usize> = postcard::serialize_with_flavor(&shaped, Counter(0));
+    if measured.is_ok() && shaped.shape().to_le_bytes() == *shape && rest.is_empty() && unused.is_empty() {
+        Ok(value)
+    } else {
+        Err("its fields or their types are not those that were sent".to_owned())
+    }
+}
+
+fn explain(error: postcard::Error) -> String {
+    match error {
+        postcard::Error::WontImplement | postcard::Error::SerializeSeqLengthUnknown => {
+            "the type needs a format that describes itself, as `untagged` and `flatten` do".to_owned()
+        }
+        other => other.to_string(),
+    }
+}
+
+const SHAPE_BYTES: usize = size_of::<u64>();
+
+struct Counter(usize);
+
+impl Flavor for Counter {
+    type Output = usize;
+
+    #[inline]
+    fn try_push(&mut self, byte: u8) -> postcard::Result<()> {
+        self.try_extend(&[byte])
+    }
+    #[inline]
+    fn try_extend(&mut self, bytes: &[u8]) -> postcard::Result<()> {
+        self.0 += bytes.len();
+        Ok(())
+    }
+    fn finalize(self) -> postcard::Result<usize> {
+        Ok(self.0)
+    }
+}
+
+struct Writer(Vec<u8>);
+
+impl Flavor for Writer {
+    type Output = Vec<u8>;
+
+    #[inline]
+    fn try_push(&mut self, byte: u8) -> postcard::Result<()> {
+        self.0.push(byte);
+        Ok(())
+    }
+    #[inline]
+    fn try_extend(&mut self, bytes: &[u8]) -> postcard::Result<()> {
+        self.0.extend_from_slice(bytes);
+        Ok(())
+    }
+    fn finalize(self) -> postcard::Result<Vec<u8>> {
+        Ok(self.0)
+    }
+}

@@ -1,0 +1,11 @@
+//! Typed functions: their descriptions, and how their arguments and results become bytes.
+
+mod buffer;
+pub(crate) mod codec;
+pub(crate) mod function;
+mod shape;
+#[cfg(test)]
+mod tests;
+
+pub use buffer::Buffer;
+pub use function::{Function, Method, Procedure};
