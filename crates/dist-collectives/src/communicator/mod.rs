@@ -1,0 +1,196 @@
+//! The communicator: its handles and settings. Its operations are in the modules beside this one.
+
+mod background;
+mod call;
+mod even;
+mod groups;
+mod messages;
+mod pending;
+mod uneven;
+#[cfg(feature = "serde")]
+mod values;
+
+use std::fmt;
+use std::sync::Arc;
+use std::time::Duration;
+
+use dist_transport::Backend;
+use dist_transport::engine::{Messages, Sequence};
+pub use groups::Mesh;
+pub use messages::Batch;
+use parking_lot::Mutex;
+pub use pending::Pending;
+
+use crate::kernel::Table;
+use crate::layout::Layout;
+use crate::memory::{Scratch, Segments};
+use crate::select::{Facts, Selector};
+use crate::signature::{Request, describe};
+use crate::{Algorithm, Element, Operation, Result};
+
+/// Collective operations among the ranks of a [`Backend`].
+///
+/// Every rank must make the same calls in the same order. That is always checked: ranks that differ in operation, type,
+/// length, root or reduction get an error that shows both calls.
+///
+/// A clone, like the result of each `with_` method, is another handle on the same order of calls. Calls from two threads
+/// that overlap are refused with [`ConcurrentUse`](crate::CollectiveError::ConcurrentUse); give each thread a
+/// [`duplicate`](Self::duplicate).
+#[derive(Clone)]
+pub struct Communicator {
+    shared: Arc<Shared>,
+    settings: Settings,
+}
+
+#[derive(Debug, Clone, Copy)]
+struct Settings {
+    timeout: Option<Duration>,
+    algorithm: Option<Algorithm>,
+    reproducible: bool,
+}
+
+struct Shared {
+    rank: usize,
+    ranks: usize,
+    layout: Layout,
+    selector: Selector,
+    kernels: &'static Table,
+    /// Held for the length of a call, and never waited for.
+    state: Mutex<State>,
+    queue: background::Queue,
+    messages: Messages,
+    backend: Arc<dyn Backend>,
+}
+
+struct State {
+    sequence: Sequence,
+    scratch: Scratch,
+    lists: Lists,
+}
+
+/// Lists that calls need, kept so that the next call need not allocate.
+#[derive(Default)]
+struct Lists {
+    segments: Segments,
+    /// Where each rank's share starts, in what is sent and in what is received.
+    send_starts: Vec<usize>,
+    recv_starts: Vec<usize>,
+    /// Counts as they travel.
+    send_counts: Vec<u64>,
+    recv_counts: Vec<u64>,
+}
+
+impl Communicator {
+    /// Opens a channel of its own on `backend`, without communicating. The communicators of a backend pair up across
+    /// ranks in the order in which they are made.
+    pub fn new(backend: Arc<dyn Backend>) -> Self {
+        let group = backend.group();
+        let layout = Layout::new(group.hosts());
+        let selector = Selector::new(Facts {
+            ranks: group.size(),
+            layout: &layout,
+            all_shared_memory: group.all_shared_memory(),
+            crowded: group.crowded(),
+            max_piece: group.max_piece(),
+        });
+        let state = State {
+            sequence: group.sequence(describe),
+            scratch: Scratch::new(group.max_piece()),
+            lists: Lists::default(),
+        };
+        let settings = Settings { timeout: None, algorithm: None, reproducible: group.config().reproducible };
+        let shared = Shared {
+            rank: group.rank(),
+            ranks: group.size(),
+            layout,
+            selector,
+            kernels: Table::best(),
+            state: Mutex::new(state),
+            queue: background::Queue::default(),
+            messages: group.messages(),
+            backend,
+        };
+        Self { shared: Arc::new(shared), settings }
+    }
+
+    /// A communicator with the same ranks and settings, whose calls are independent of this one's. Like
+    /// [`new`](Self::new), it pairs up across ranks by the order in which it is made.
+    #[must_use]
+    pub fn duplicate(&self) -> Self {
+        self.on(Arc::clone(&self.shared.backend))
+    }
+
+    fn on(&self, backend: Arc<dyn Backend>) -> Self {
+        Self { settings: self.settings, ..Self::new(backend) }
+    }
+
+    /// This rank's number, from 0.
+    pub fn rank(&self) -> usize {
+        self.shared.rank
+    }
+
+    /// The number of ranks.
+    pub fn world_size(&self) -> usize {
+        self.shared.ranks
+    }
+
+    /// This rank's number among those on its host.
+    pub fn local_rank(&self) -> usize {
+        self.shared.backend.local_rank()
+    }
+
+    /// The number of ranks on this host.
+    pub fn local_world_size(&self) -> usize {
+        self.shared.backend.local_world_size()
+    }
+
+    /// The backend beneath.
+    pub fn backend(&self) -> &Arc<dyn Backend> {
+        &self.shared.backend
+    }
+
+    /// A handle on which each call may take `timeout`, in place of `DIST_TIMEOUT`.
+    #[must_use]
+    pub fn with_timeout(&self, timeout: Duration) -> Self {
+        self.with(Settings { timeout: Some(timeout), ..self.settings })
+    }
+
+    /// A handle whose calls all run `algorithm`. A call that it cannot run is refused, never given another algorithm.
+    /// Barriers, [`split`](Self::split) and [`mesh`](Self::mesh) are not affected.
+    #[must_use]
+    pub fn with_algorithm(&self, algorithm: Algorithm) -> Self {
+        self.with(Settings { algorithm: Some(algorithm), ..self.settings })
+    }
+
+    /// A handle whose reductions fold in rank order only, or are free again. Results in rank order have the same bits
+    /// whatever the transport, the hosts, the algorithm, and the way a buffer is cut into calls.
+    #[must_use]
+    pub fn with_reproducible(&self, reproducible: bool) -> Self {
+        self.with(Settings { reproducible, ..self.settings })
+    }
+
+    fn with(&self, settings: Settings) -> Self {
+        Self { shared: Arc::clone(&self.shared), settings }
+    }
+
+    /// The algorithm that `operation` would run on a whole buffer of `len` elements, with a [`ReduceOp`](crate::ReduceOp)
+    /// if it reduces. Does not communicate.
+    pub fn algorithm_for<T: Element>(&self, operation: Operation, len: usize) -> Result<Algorithm> {
+        Ok(self.choose(&Request::new(operation, T::TYPE, len))?.algorithm)
+    }
+
+    /// This rank as errors name it.
+    fn job_rank(&self) -> usize {
+        self.shared.backend.group().job_rank(self.rank())
+    }
+}
+
+impl fmt::Debug for Communicator {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Communicator")
+            .field("rank", &self.rank())
+            .field("world_size", &self.world_size())
+            .field("settings", &self.settings)
+            .finish_non_exhaustive()
+    }
+}

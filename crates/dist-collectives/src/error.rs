@@ -1,0 +1,79 @@
+//! The crate's one error.
+
+use dist_transport::TransportError;
+
+use crate::{Algorithm, ElementType, Operation, ReduceOp};
+
+/// The result of a collective call.
+pub type Result<T, E = CollectiveError> = std::result::Result<T, E>;
+
+/// Why a collective call failed. Ranks are numbered as in the whole job.
+///
+/// A call that is refused for its arguments touches no buffer. If every rank refuses it, the communicator carries on;
+/// if only some do, the others get a mismatch.
+#[derive(Debug, Clone, thiserror::Error)]
+#[non_exhaustive]
+#[allow(missing_docs, reason = "each variant's doc and message explain its fields")]
+pub enum CollectiveError {
+    /// A rank was lost, late or in another call, or an argument named a rank that does not exist.
+    #[error(transparent)]
+    Transport(#[from] TransportError),
+
+    /// Two threads made calls on one communicator at once, which could pair up differently on each rank. This call was
+    /// not made.
+    #[error("another thread is in a call on this communicator; give each thread its own with `duplicate`")]
+    ConcurrentUse,
+
+    /// The arguments of a call do not fit together.
+    #[error("rank {rank} cannot call {operation}: {reason}")]
+    InvalidArgument { rank: usize, operation: &'static str, reason: String },
+
+    /// The reduction has no meaning for the type.
+    #[error("rank {rank} cannot reduce {element} by {op}, which is for integers")]
+    UnsupportedReduction { rank: usize, op: ReduceOp, element: ElementType },
+
+    /// The forced algorithm cannot run this call.
+    #[error("rank {rank} cannot run {operation} as {algorithm}: {reason}")]
+    UnsupportedAlgorithm { rank: usize, operation: Operation, algorithm: Algorithm, reason: String },
+
+    /// A text is not the name of an [`Algorithm`].
+    #[error("there is no algorithm {name:?}; choose from {}", Algorithm::list(Algorithm::ALL))]
+    UnknownAlgorithm { name: String },
+
+    /// The next message does not have the type of the buffer. It stays queued.
+    #[error("the message from rank {rank} holds {actual}, but the buffer holds {expected}")]
+    TypeMismatch { rank: usize, expected: ElementType, actual: ElementType },
+
+    /// A mesh has no axis of this name.
+    #[error("the mesh has no axis {name:?}; it has {axes:?}")]
+    UnknownAxis { name: String, axes: Vec<String> },
+
+    /// A rank has no memory for what an uneven call would bring it.
+    #[error("rank {rank} has no memory for the {elements} elements that it is to receive")]
+    OutOfMemory { rank: usize, elements: u128 },
+
+    /// A rank's serde value could not be encoded, or not decoded as the receiver's type.
+    #[error("the value of rank {rank} cannot be carried: {reason}")]
+    InvalidValue { rank: usize, reason: String },
+
+    /// An asynchronous job panicked, or no thread could be started for it.
+    #[error("an asynchronous call of rank {rank} failed: {reason}")]
+    JobFailed { rank: usize, reason: String },
+}
+
+impl CollectiveError {
+    /// The rank at fault, if the error has one.
+    pub fn rank(&self) -> Option<usize> {
+        match self {
+            Self::Transport(error) => error.rank(),
+            Self::ConcurrentUse | Self::UnknownAlgorithm { .. } | Self::UnknownAxis { .. } => None,
+            Self::InvalidArgument { rank, .. }
+            | Self::UnsupportedReduction { rank, .. }
+            | Self::UnsupportedAlgorithm { rank, .. }
+            | Self::TypeMismatch { rank, .. }
+            | Self::OutOfMemory { rank, .. }
+            | Self::InvalidValue { rank, .. }
+            | Self::JobFailed { rank, .. } => Some(*rank),
+        }
+    }
+}

@@ -1,0 +1,40 @@
+//! Typed collective operations between the ranks of a job.
+//!
+//! A [`Communicator`] runs them over any backend of `dist-transport`. A program gets its backend from the launcher's
+//! variables, with `dist_transport::connect(Config::from_env()?)`; this example simulates three ranks instead.
+//!
+//! ```
+//! use dist_collectives::{Communicator, ReduceOp};
+//! use dist_transport::testing::Simulation;
+//!
+//! Simulation::new(3).run(|backend| {
+//!     let comm = Communicator::new(backend);
+//!     let mut data = [comm.rank() as f32, 1.0];
+//!     comm.allreduce(&mut data, ReduceOp::Sum).unwrap();
+//!     assert_eq!(data, [3.0, 3.0]);
+//! });
+//! ```
+
+mod collectives;
+mod communicator;
+mod element;
+mod error;
+mod executor;
+mod kernel;
+mod layout;
+mod memory;
+mod operation;
+mod plan;
+mod reduction;
+mod select;
+mod signature;
+
+pub use collectives::Collectives;
+pub use communicator::{Batch, Communicator, Mesh, Pending};
+pub use element::{Element, ElementType};
+pub use error::{CollectiveError, Result};
+pub use half::{bf16, f16};
+#[doc(hidden)]
+pub use kernel::InstructionSet;
+pub use operation::{Algorithm, Operation};
+pub use reduction::{CustomOp, ReduceOp, Reduction};

@@ -1,0 +1,201 @@
+//! Runs all ranks' steps on symbolic elements.
+
+use std::collections::VecDeque;
+use std::ops::Range;
+use std::rc::Rc;
+
+use dist_transport::engine::IN_FLIGHT;
+
+use super::values::{Expressions, Value};
+use super::{Flaw, FlawKind, Step};
+use crate::plan::{PARTIAL_SLOTS, Place, Source};
+
+/// A rank's buffers.
+pub(super) struct Buffers {
+    pub(super) input: Vec<Value>,
+    pub(super) output: Vec<Value>,
+}
+
+struct Rank {
+    buffers: Buffers,
+    partials: Vec<Value>,
+    /// One bit for each rank that this one has heard from, directly or through others.
+    heard: Rc<Vec<u64>>,
+}
+
+impl Rank {
+    fn at(&mut self, place: Place, len: usize) -> Result<&mut [Value], FlawKind> {
+        let (values, at) = match place {
+            Place::Input(at) => (&mut self.buffers.input, at),
+            Place::Output(at) => (&mut self.buffers.output, at),
+            Place::Partial(at) => (&mut self.partials, at),
+        };
+        values.get_mut(at..at + len).ok_or(FlawKind::BadStep)
+    }
+}
+
+struct Piece {
+    values: Range<usize>,
+    is_partial: bool,
+    heard: Rc<Vec<u64>>,
+}
+
+/// The unreceived pieces from one rank to another.
+#[derive(Clone, Copy, Default)]
+struct Link {
+    pieces: [u32; IN_FLIGHT],
+    len: u8,
+}
+
+pub(super) struct Machine {
+    piece: usize,
+    ranks: Vec<Rank>,
+    links: Vec<Link>,
+    pieces: Vec<Piece>,
+    /// The contents of every piece, and then those of the current step's local operands.
+    values: Vec<Value>,
+    pub(super) expressions: Expressions,
+}
+
+impl Machine {
+    pub(super) fn new(piece: usize, buffers: Vec<Buffers>) -> Self {
+        let count = buffers.len();
+        let rank = |(rank, buffers): (usize, Buffers)| {
+            let mut heard = vec![0; count.div_ceil(64)];
+            heard[rank / 64] = 1 << (rank % 64);
+            Rank { buffers, partials: vec![Value::UNWRITTEN; PARTIAL_SLOTS * piece], heard: Rc::new(heard) }
+        };
+        let (ranks, links) =
+            (buffers.into_iter().enumerate().map(rank).collect(), vec![Link::default(); count * count]);
+        Self { piece, ranks, links, pieces: Vec::new(), values: Vec::new(), expressions: Expressions::new(count) }
+    }
+
+    pub(super) fn output(&self, rank: usize) -> &[Value] {
+        &self.ranks[rank].buffers.output
+    }
+
+    pub(super) fn has_heard_from_all(&self, rank: usize) -> bool {
+        self.ranks[rank].heard.iter().map(|word| word.count_ones() as usize).sum::<usize>() == self.ranks.len()
+    }
+
+    pub(super) fn run(&mut self, steps: &[Vec<Step>]) -> Result<(), Flaw> {
+        let count = self.ranks.len();
+        let (mut done, mut waits_for) = (vec![0; count], vec![None; count]);
+        let mut ready: VecDeque<usize> = (0..count).collect();
+        while let Some(rank) = ready.pop_front() {
+            while let Some(&step) = steps[rank].get(done[rank]) {
+                let flaw = |kind| Flaw { rank, kind };
+                let peer = self.peer_of(rank, step).map_err(flaw)?;
+                if let Some((peer, false)) = peer {
+                    waits_for[rank] = Some(peer);
+                    break;
+                }
+                self.perform(rank, step).map_err(flaw)?;
+                done[rank] += 1;
+                if let Some((peer, _)) = peer
+                    && waits_for[peer].take_if(|waited| *waited == rank).is_some()
+                {
+                    ready.push_back(peer);
+                }
+            }
+        }
+        if let Some(rank) = waits_for.iter().position(Option::is_some) {
+            return Err(Flaw { rank, kind: FlawKind::Deadlock });
+        }
+        match self.links.iter().position(|link| link.len > 0) {
+            Some(link) => Err(Flaw { rank: link % count, kind: FlawKind::NeverReceived }),
+            None => Ok(()),
+        }
+    }
+
+    /// The other rank in a step, if any, and whether the step can go ahead.
+    fn peer_of(&mut self, rank: usize, step: Step) -> Result<Option<(usize, bool)>, FlawKind> {
+        let peer = match step {
+            Step::Send { to, .. } => to,
+            Step::Set { from: source, .. }
+            | Step::Fold { left: Source::Local(_), right: source, .. }
+            | Step::Fold { left: source, right: Source::Local(_), .. } => match source {
+                Source::Local(_) => return Ok(None),
+                Source::Peer(from) | Source::PeerPartial(from) => from,
+            },
+            Step::Fold { .. } => return Err(FlawKind::BadStep),
+        };
+        if peer == rank || peer >= self.ranks.len() {
+            return Err(FlawKind::BadStep);
+        }
+        Ok(Some(match step {
+            Step::Send { .. } => (peer, usize::from(self.link(rank, peer).len) < IN_FLIGHT),
+            _ => (peer, self.link(peer, rank).len > 0),
+        }))
+    }
+
+    fn link(&mut self, from: usize, to: usize) -> &mut Link {
+        &mut self.links[from * self.ranks.len() + to]
+    }
+
+    fn perform(&mut self, rank: usize, step: Step) -> Result<(), FlawKind> {
+        let kept = self.values.len();
+        let (into, (first, from_partial), second, len) = match step {
+            Step::Send { from: Place::Partial(_), is_partial: false, .. } => return Err(FlawKind::BadStep),
+            Step::Send { to, from, len, is_partial } => {
+                let (values, _) = self.read(rank, Source::Local(from), len)?;
+                let number = self.pieces.len() as u32;
+                self.pieces.push(Piece { values, is_partial, heard: Rc::clone(&self.ranks[rank].heard) });
+                let link = self.link(rank, to);
+                link.pieces[usize::from(link.len)] = number;
+                link.len += 1;
+                return Ok(());
+            }
+            Step::Set { into: Place::Input(_), .. } | Step::Fold { into: Place::Input(_), .. } => {
+                return Err(FlawKind::BadStep);
+            }
+            Step::Set { into, from, len } => (into, self.read(rank, from, len)?, None, len),
+            Step::Fold { into, left, right, len } => {
+                (into, self.read(rank, left, len)?, Some(self.read(rank, right, len)?.0), len)
+            }
+        };
+        let finishes = !into.is_partial() && (from_partial || second.is_some());
+        for (index, target) in self.ranks[rank].at(into, len)?.iter_mut().enumerate() {
+            let mut value = self.values[first.start + index];
+            if let Some(second) = &second {
+                value = self.expressions.fold(value, self.values[second.start + index])?;
+            }
+            if finishes && value.is_finished {
+                return Err(FlawKind::RoundedTwice);
+            }
+            *target = Value { is_finished: value.is_finished || finishes, ..value };
+        }
+        self.values.truncate(kept);
+        Ok(())
+    }
+
+    /// Where the elements of `source` are in `values`, and whether they have the accumulator's type.
+    fn read(&mut self, rank: usize, source: Source, len: usize) -> Result<(Range<usize>, bool), FlawKind> {
+        let (from, is_partial) = match source {
+            _ if len > self.piece => return Err(FlawKind::BadStep),
+            Source::Local(place) => {
+                let values = self.ranks[rank].at(place, len)?;
+                if values.contains(&Value::UNWRITTEN) {
+                    return Err(FlawKind::Unwritten);
+                }
+                self.values.extend_from_slice(values);
+                return Ok((self.values.len() - len..self.values.len(), place.is_partial()));
+            }
+            Source::Peer(from) => (from, false),
+            Source::PeerPartial(from) => (from, true),
+        };
+        let link = self.link(from, rank);
+        let number = link.pieces[0];
+        link.pieces.copy_within(1.., 0);
+        link.len -= 1;
+        let piece = &self.pieces[number as usize];
+        if piece.values.len() != len || piece.is_partial != is_partial {
+            return Err(FlawKind::PieceMismatch);
+        }
+        let heard = &mut self.ranks[rank].heard;
+        if heard.iter().zip(piece.heard.iter()).any(|(mine, theirs)| theirs & !mine != 0) {
+            Rc::make_mut(heard).iter_mut().zip(piece.heard.iter()).for_each(|(mine, theirs)| *mine |= theirs);
+        }
+        Ok((piece.values.clone(), is_partial))
+    }
+}

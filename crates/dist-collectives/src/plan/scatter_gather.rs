@@ -1,0 +1,44 @@
+//! Allreduce as a direct reduce-scatter and a direct all-gather, a round at a time.
+//!
+//! ```text
+//! tick           0    1    2    3    4
+//! scatter        r0   r1   r2              send each owner its piece
+//! fold, share         r0   r1   r2         fold the own piece in rank order, and send it to all
+//! gather                   r0   r1   r2    take the other owners' results
+//! ```
+//!
+//! A rank sends `2(n - 1)/n` of the buffer, the least possible, and needs one slot of scratch.
+
+use super::Place::Output;
+use super::Source::Peer;
+use super::shares::Deal;
+use super::{Outcome, Plan, Span, Steps};
+
+impl Plan<'_> {
+    pub(super) fn scatter_gather_allreduce<S: Steps>(&self, steps: &mut S, len: usize) -> Outcome<S> {
+        let deal = Deal::new(len, self.piece, self.ranks);
+        // Two streams share each link, so a depth of one already has three pieces in flight.
+        let depth = self.depth.min(1);
+        for tick in 0..deal.rounds + 2 * depth {
+            let round = |stage: usize| tick.checked_sub(stage * depth).filter(|&round| round < deal.rounds);
+            if let Some(round) = round(0) {
+                for owner in self.others() {
+                    let Span { at, len } = deal.piece(owner, round);
+                    steps.send(owner, Output(at), len)?;
+                }
+            }
+            if let Some(round) = round(1) {
+                let mine = deal.piece(self.rank, round);
+                self.fold_in_place(steps, mine)?;
+                self.send_to_others(steps, mine)?;
+            }
+            if let Some(round) = round(2) {
+                for owner in self.others().rev() {
+                    let Span { at, len } = deal.piece(owner, round);
+                    steps.set(Output(at), Peer(owner), len)?;
+                }
+            }
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,57 @@
+//! The ranks that take part in one level of a plan, numbered from its root.
+
+use super::{Plan, wrap};
+use crate::layout::Layout;
+
+#[derive(Clone, Copy)]
+enum Members<'a> {
+    All,
+    Host(&'a [usize]),
+    /// One rank of each host: the root on its own, the first elsewhere.
+    Leaders {
+        layout: &'a Layout,
+        root: usize,
+    },
+}
+
+/// Some ranks, this one among them, with indices that start at 0 on the team's root.
+#[derive(Clone, Copy)]
+pub(super) struct Team<'a> {
+    members: Members<'a>,
+    first: usize,
+    pub(super) count: usize,
+    /// This rank's index.
+    pub(super) index: usize,
+}
+
+impl<'a> Team<'a> {
+    fn new(members: Members<'a>, count: usize, first: usize, mine: usize) -> Self {
+        Self { members, first, count, index: wrap(mine + count - first, count) }
+    }
+
+    pub(super) fn rank(&self, index: usize) -> usize {
+        let position = wrap(self.first + index, self.count);
+        match self.members {
+            Members::All => position,
+            Members::Host(ranks) => ranks[position],
+            Members::Leaders { root, .. } if index == 0 => root,
+            Members::Leaders { layout, .. } => layout.members(position)[0],
+        }
+    }
+}
+
+impl<'a> Plan<'a> {
+    pub(super) fn everyone(&self, root: usize) -> Team<'a> {
+        Team::new(Members::All, self.ranks, root, self.rank)
+    }
+
+    /// The ranks of this host, under its leader; and the leaders of all hosts, if this rank is one.
+    pub(super) fn host_and_leaders(&self, root: usize) -> (Team<'a>, Option<Team<'a>>) {
+        let layout = self.layout;
+        let ((host, seat), (root_host, root_seat)) = (layout.seat(self.rank), layout.seat(root));
+        let ranks = layout.members(host);
+        let local = Team::new(Members::Host(ranks), ranks.len(), if host == root_host { root_seat } else { 0 }, seat);
+        let leaders = Team::new(Members::Leaders { layout, root }, layout.hosts(), root_host, host);
+        (local, (local.index == 0).then_some(leaders))
+    }
+}

@@ -1,0 +1,96 @@
+//! Asynchronous calls.
+
+use std::pin::pin;
+use std::sync::{Arc, mpsc};
+use std::task::{Context, Poll, Wake, Waker};
+
+use dist_collectives::{CollectiveError, ReduceOp};
+use dist_transport::Transport;
+
+use crate::{simulate, spawn};
+
+#[test]
+fn calls_keep_their_order_with_each_other_and_with_blocking_calls() {
+    spawn(3, Transport::Shm, |comm| {
+        for _ in 0..20 {
+            let pending: Vec<_> =
+                (0..10).map(|call| comm.allreduce_async(vec![call; 1 + 999 * call as usize], ReduceOp::Sum)).collect();
+            let mut after = [1u64];
+            comm.allreduce(&mut after, ReduceOp::Sum).unwrap();
+            assert_eq!(after, [3]);
+            for (call, pending) in pending.into_iter().enumerate().rev() {
+                assert_eq!(pending.wait().unwrap(), vec![3 * call as u32; 1 + 999 * call]);
+            }
+        }
+    });
+}
+
+#[test]
+fn each_form_gives_its_buffers_back() {
+    simulate(2, |comm| {
+        let rank = comm.rank() as i32;
+        drop(comm.barrier_async());
+        let broadcast = comm.broadcast_async([rank], 1);
+        let reduce = comm.reduce_async(vec![rank + 1], ReduceOp::Sum, 0);
+        let all_gather = comm.all_gather_async(Arc::<[i32]>::from([rank]), [9; 2]);
+        let reduce_scatter = comm.reduce_scatter_async([rank, 5], [9], ReduceOp::Sum);
+        let all_to_all = comm.all_to_all_async([rank, rank + 10], [9; 2]);
+        let nested = comm.submit(move |comm| comm.allreduce_async([rank], ReduceOp::Max).wait());
+        assert_eq!(broadcast.wait().unwrap(), [1]);
+        assert_eq!(reduce.wait().unwrap(), [3 - rank]);
+        assert_eq!(all_gather.wait().unwrap().1, [0, 1]);
+        assert_eq!(reduce_scatter.wait().unwrap(), ([rank, 5], [1 + 9 * rank]));
+        assert_eq!(all_to_all.wait().unwrap().1, [10 * rank, 10 * rank + 1]);
+        assert_eq!(nested.wait().unwrap(), [1]);
+    });
+}
+
+#[test]
+fn a_handle_is_a_future() {
+    struct Bell(mpsc::Sender<()>);
+    impl Wake for Bell {
+        fn wake(self: Arc<Self>) {
+            self.0.send(()).unwrap();
+        }
+    }
+    simulate(2, |comm| {
+        let ((open, gate), (bell, rung)) = (mpsc::channel::<()>(), mpsc::channel());
+        drop(comm.submit(move |_| Ok(gate.recv())));
+        let mut pending = pin!(comm.allreduce_async([2.0f64], ReduceOp::Prod));
+        let waker = Waker::from(Arc::new(Bell(bell)));
+        assert!(pending.as_mut().poll(&mut Context::from_waker(&waker)).is_pending() && !pending.is_done());
+        drop(open);
+        rung.recv().unwrap();
+        assert!(matches!(pending.poll(&mut Context::from_waker(&waker)), Poll::Ready(Ok([4.0]))));
+    });
+}
+
+#[test]
+fn a_panic_in_a_job_is_its_error() {
+    simulate(2, |comm| {
+        let error = comm.submit::<()>(|_| panic!("on purpose")).wait().unwrap_err();
+        assert!(
+            matches!(&error, CollectiveError::JobFailed { reason, .. } if reason.contains("on purpose")),
+            "{error}"
+        );
+        comm.barrier_async().wait().unwrap();
+    });
+}
+
+#[test]
+fn a_job_outlives_its_communicator() {
+    simulate(2, |comm| {
+        let pending = comm.allreduce_async(vec![1u8; 1 << 20], ReduceOp::Sum);
+        drop(comm);
+        assert!(pending.wait().unwrap().iter().all(|&sum| sum == 2));
+    });
+}
+
+#[test]
+#[should_panic(expected = "deadlock")]
+fn the_simulator_sees_a_deadlock_through_a_handle() {
+    simulate(2, |comm| {
+        let other = comm.duplicate();
+        [&comm, &other][comm.rank()].barrier_async().wait().unwrap();
+    });
+}

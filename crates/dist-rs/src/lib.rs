@@ -1,0 +1,34 @@
+//! Distributed training and computing for Rust.
+//!
+//! Start the program with `distrun -n 4 PROGRAM`, or with `torchrun`, `mpirun` or `srun`. Started by itself, it is a
+//! world of one.
+//!
+//! ```
+//! # #[cfg(feature = "collectives")] {
+//! let comm = dist::init()?;
+//! let mut ones = [1.0f32; 1024];
+//! comm.allreduce(&mut ones, dist::ReduceOp::Sum)?;
+//! assert_eq!(ones[0], comm.world_size() as f32);
+//! # }
+//! # Ok::<(), dist::Error>(())
+//! ```
+
+mod error;
+
+// The crates' own `Result` types give way to this crate's.
+#[cfg(feature = "collectives")]
+pub use dist_collectives::*;
+pub use dist_transport::*;
+pub use error::{Error, Result};
+
+/// Joins the job that the launcher's variables describe. With none of them set, this process is a world of one.
+#[cfg(feature = "collectives")]
+pub fn init() -> Result<Communicator> {
+    init_with(Config::from_env()?)
+}
+
+/// Joins the job that `config` describes.
+#[cfg(feature = "collectives")]
+pub fn init_with(config: Config) -> Result<Communicator> {
+    Ok(Communicator::new(connect(config)?))
+}
