@@ -4,7 +4,7 @@ use std::collections::VecDeque;
 use std::sync::Arc;
 use std::time::Instant;
 
-use super::payload::{Payload, Words};
+use super::payload::{Payload, Spare, Words, allocate};
 use super::wire::{Frame, Head, MAX_INLINE, Malformed, Note, Part, Reader, Status, TAG};
 use crate::RpcError;
 
@@ -27,6 +27,7 @@ pub(crate) enum Refusal {
 
 pub(crate) struct Inbox {
     max_message: usize,
+    spare: Arc<Spare>,
     streams: Vec<Stream>,
 }
 
@@ -46,8 +47,8 @@ struct Assembly {
 }
 
 impl Inbox {
-    pub(crate) fn new(max_message: usize) -> Self {
-        Self { max_message, streams: Vec::new() }
+    pub(crate) fn new(max_message: usize, spare: Arc<Spare>) -> Self {
+        Self { max_message, spare, streams: Vec::new() }
     }
 
     /// Takes in one piece. After an error, the peer's later pieces cannot be understood.
@@ -98,9 +99,18 @@ impl Inbox {
         let missing: VecDeque<Part> = streamed_body.into_iter().chain(buffers).collect();
         let size = missing.iter().fold(body.map_or(0, <[u8]>::len), |size, part| size.saturating_add(part.len));
         let parts = self.admit(&head, size).and_then(|()| {
-            let inline_body = body.ok().map(|body| Some(Words::One(body.to_vec())));
-            let empty = missing.iter().map(|part| Words::with_capacity(part.width, part.len));
-            inline_body.into_iter().chain(empty).collect::<Option<Vec<_>>>().ok_or(Refusal::OutOfMemory { size })
+            let body = match (body, &head) {
+                (Ok(inline), _) => Some(inline.to_vec()),
+                (Err(len), Head::Request(_)) => self.spare.take(len).or_else(|| allocate(len)),
+                (Err(len), Head::Response { .. }) => allocate(len),
+            };
+            let buffers = missing.iter().skip(streamed_body.iter().len());
+            let buffers = buffers.map(|part| Words::with_capacity(part.width, part.len));
+            [body.map(Words::One)]
+                .into_iter()
+                .chain(buffers)
+                .collect::<Option<Vec<_>>>()
+                .ok_or(Refusal::OutOfMemory { size })
         });
         let (message, event) = match parts {
             Ok(parts) => (Some(Assembly { head, parts }), None),

@@ -13,4 +13,4 @@ pub(crate) mod wire;
 pub(crate) use inbox::{Event, Inbox, Refusal};
 pub(crate) use loan::lend;
 pub(crate) use outbox::Outbox;
-pub(crate) use payload::{Body, Outgoing, Payload, Words};
+pub(crate) use payload::{Body, Outgoing, Payload, Spare, Words};

@@ -2,6 +2,8 @@
 
 use std::sync::Arc;
 
+use parking_lot::Mutex;
+
 use super::loan::Loan;
 
 /// Numbers of one width, allocated so that they can become a `Vec` of any type of that width.
@@ -76,6 +78,26 @@ fn copy(bytes: &[u8]) -> Vec<u8> {
     let mut copy = allocate(bytes.len()).unwrap_or_default();
     copy.extend_from_slice(bytes);
     copy
+}
+
+/// The memory of the last large request, for the next one. Fresh pages cost more to get than to fill.
+#[derive(Default)]
+pub(crate) struct Spare(Mutex<Vec<u8>>);
+
+impl Spare {
+    pub(crate) fn put(&self, mut memory: Vec<u8>) {
+        // The allocator serves smaller ones well, and larger ones are too much to hold on to.
+        if (128 << 10..=32 << 20).contains(&memory.capacity()) {
+            memory.clear();
+            std::mem::swap(&mut *self.0.lock(), &mut memory);
+        }
+    }
+
+    /// An empty vector with room for `len` bytes, and for at most twice that.
+    pub(super) fn take(&self, len: usize) -> Option<Vec<u8>> {
+        let mut memory = self.0.lock();
+        (memory.capacity() / 2..=memory.capacity()).contains(&len).then(|| std::mem::take(&mut *memory))
+    }
 }
 
 /// A payload that has arrived.

@@ -79,7 +79,7 @@ proptest! {
         }
         sent.extend(pieces(&mut outbox, usize::MAX));
         prop_assert_eq!(outbox.streamed_replies(), 0);
-        let mut arrived = messages(events(&mut Inbox::new(1 << 20), &sent).unwrap());
+        let mut arrived = messages(events(&mut Inbox::new(1 << 20, Arc::default()), &sent).unwrap());
         arrived.sort_by_key(|&(id, _)| id);
         let expected = (0..).zip(&sizes).map(|(id, (body, buffers))| (id, Ok(payload(*body, buffers).into_payload())));
         prop_assert!(arrived.into_iter().eq(expected));
@@ -100,7 +100,7 @@ proptest! {
                 _ => sent[piece].truncate(at),
             }
         }
-        for event in events(&mut Inbox::new(50_000), &sent).unwrap_or_default() {
+        for event in events(&mut Inbox::new(50_000, Arc::default()), &sent).unwrap_or_default() {
             if let Event::Message(_, Ok(Payload { body, buffers })) = event {
                 prop_assert!(body.len() + buffers.iter().map(|words| words.bytes().len()).sum::<usize>() <= 50_000);
             }
@@ -129,7 +129,7 @@ fn the_documented_example_is_what_is_sent() {
 
 #[test]
 fn small_messages_share_a_piece_and_overtake_large_ones() {
-    let (mut outbox, mut inbox) = (Outbox::new(PIECE), Inbox::new(1 << 30));
+    let (mut outbox, mut inbox) = (Outbox::new(PIECE), Inbox::new(1 << 30, Arc::default()));
     outbox.push(&response(0), payload(4 << 20, &[]));
     assert!(events(&mut inbox, &pieces(&mut outbox, 3)).unwrap().is_empty());
     outbox.push(&response(1), payload(40_000, &[]));
@@ -140,7 +140,7 @@ fn small_messages_share_a_piece_and_overtake_large_ones() {
 
 #[test]
 fn a_message_over_the_limit_is_refused_at_its_head_and_skipped() {
-    let (mut outbox, mut inbox) = (Outbox::new(PIECE), Inbox::new(100_000));
+    let (mut outbox, mut inbox) = (Outbox::new(PIECE), Inbox::new(100_000, Arc::default()));
     outbox.push(&response(0), payload(50_000, &[(2, 12_501)]));
     let refused = messages(events(&mut inbox, &pieces(&mut outbox, 1)).unwrap());
     assert_eq!(refused, [(0, Err(Refusal::TooLarge { size: 100_004 }))]);
@@ -160,7 +160,7 @@ fn a_cancelled_stream_and_a_returned_loan_are_broken_off() {
     outbox.push_note(&Note::Cancel { id: 0 });
     sent.extend(pieces(&mut outbox, usize::MAX));
     assert!(sent.len() < 8);
-    let arrived = messages(events(&mut Inbox::new(1 << 30), &sent).unwrap());
+    let arrived = messages(events(&mut Inbox::new(1 << 30, Arc::default()), &sent).unwrap());
     assert_eq!(arrived, [(0, Err(Refusal::Aborted)), (1, Err(Refusal::Aborted))]);
 }
 
@@ -176,7 +176,18 @@ fn notes_arrive_as_they_were_sent() {
     ] {
         let mut outbox = Outbox::new(PIECE);
         outbox.push_note(&note);
-        let arrived = events(&mut Inbox::new(0), &pieces(&mut outbox, 1)).unwrap();
+        let arrived = events(&mut Inbox::new(0, Arc::default()), &pieces(&mut outbox, 1)).unwrap();
         assert!(matches!(&arrived[..], [Event::Note(same)] if *same == note));
     }
+}
+
+#[test]
+fn a_large_request_reuses_the_memory_of_the_last() {
+    let (mut outbox, spare, memory) = (Outbox::new(PIECE), Arc::new(Spare::default()), vec![9; 300_000]);
+    let address = memory.as_ptr();
+    spare.put(memory);
+    outbox.push(&Head::Request(request(0)), payload(200_000, &[(1, 10)]));
+    let arrived = messages(events(&mut Inbox::new(1 << 20, spare), &pieces(&mut outbox, usize::MAX)).unwrap());
+    assert!(arrived == [(0, Ok(payload(200_000, &[(1, 10)]).into_payload()))]);
+    assert_eq!(arrived[0].1.as_ref().unwrap().body.as_ptr(), address);
 }

@@ -1,5 +1,6 @@
 //! Moves pieces between the mailbox and each peer's outbox and inbox.
 
+use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 use std::time::{Duration, Instant};
 
@@ -7,7 +8,7 @@ use dist_transport::engine::{Group, Mailbox};
 use parking_lot::Mutex;
 
 use crate::link::wire::{self, Head, Note, TAG};
-use crate::link::{Event, Inbox, Outbox, Outgoing};
+use crate::link::{Event, Inbox, Outbox, Outgoing, Spare};
 use crate::{RpcError, RpcOptions};
 
 /// How much moves to or from one peer before the others, and other threads, get their turn.
@@ -22,6 +23,7 @@ pub(super) struct Links {
     peers: Box<[Peer]>,
     /// Locked under the state, or alone.
     inbound: Mutex<Inbound>,
+    pub(super) spare: Arc<Spare>,
     max_reply_backlog: usize,
     congestion_changed: AtomicBool,
     nudges: AtomicU64,
@@ -53,13 +55,15 @@ impl Links {
             backlogged: AtomicBool::new(false),
             congested: AtomicBool::new(false),
         };
-        let source = |rank| Source { rank, inbox: Inbox::new(options.max_message_bytes) };
+        let spare = Arc::default();
+        let source = |rank| Source { rank, inbox: Inbox::new(options.max_message_bytes, Arc::clone(&spare)) };
         let sources = (0..group.size()).filter(|&rank| rank != group.rank()).map(source).collect();
         Self {
             mailbox: group.mailbox(),
             group: group.clone(),
             peers: (0..group.size()).map(peer).collect(),
             inbound: Mutex::new(Inbound { sources, events: Vec::new() }),
+            spare,
             max_reply_backlog: options.max_message_bytes.max(MIN_REPLY_BACKLOG),
             congestion_changed: AtomicBool::new(false),
             nudges: AtomicU64::new(0),

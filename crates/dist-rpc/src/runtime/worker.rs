@@ -189,6 +189,7 @@ impl Core {
             } else {
                 Some(Answer::error(Status::Skipped, ""))
             };
+            self.links.spare.put(job.args.body);
             // These may be the last references to the program's values.
             drop((job.objects, job.handler));
             answer

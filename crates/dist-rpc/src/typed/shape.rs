@@ -29,20 +29,29 @@ fn mix(digest: u64, more: u64) -> u64 {
     mixed ^ (mixed >> 32)
 }
 
-/// A type's name without its module paths, which differ between programs and between compilers.
-fn short_name(name: &str) -> impl Iterator<Item = &str> {
-    let words = name.split_inclusive(|c: char| !c.is_alphanumeric() && c != '_' && c != ':');
-    words.map(|word| word.rfind(':').map_or(word, |colon| &word[colon + 1..]))
+/// Folds the bytes of a type's name, without its module paths, which differ between programs and between compilers.
+fn fold_short<T: Clone>(name: &str, start: T, push: impl Fn(T, u8) -> T) -> T {
+    let (mut before_word, mut folded) = (start.clone(), start);
+    for byte in name.bytes() {
+        folded = if byte == b':' { before_word.clone() } else { push(folded, byte) };
+        if matches!(byte, b'<' | b'(' | b'[' | b' ' | b'&') {
+            before_word = folded.clone();
+        }
+    }
+    folded
 }
 
 /// The digest of some types' names, which is never 0.
 pub(super) fn digest_names(names: &[&str]) -> u64 {
-    let bytes = names.iter().flat_map(|name| short_name(name).flat_map(str::bytes).chain([0]));
-    bytes.fold(SEED, step) | 1
+    names.iter().fold(SEED, |digest, name| step(fold_short(name, digest, step), 0)) | 1
 }
 
 pub(super) fn shorten(name: &str) -> String {
-    short_name(name).collect()
+    let bytes = fold_short(name, Vec::new(), |mut bytes, byte| {
+        bytes.push(byte);
+        bytes
+    });
+    String::from_utf8_lossy(&bytes).into_owned()
 }
 
 /// Serializes as its value does, and notes the shape on the way. One pass, since a shared value may change.
