@@ -27,6 +27,7 @@ def arguments() -> argparse.Namespace:
     parser.add_argument("--ranks", type=int, default=2, help="processes")
     parser.add_argument("--ops", default="allreduce", help="collectives, or rpc_sync,rpc_async, or grad_sync")
     parser.add_argument("--bytes", default=SIZES, help="buffer sizes")
+    parser.add_argument("--rpc-peer", choices=["torch-rpc", "tarpc-tcp"], default="torch-rpc", help="whose RPC to time")
     parser.add_argument("--repeats", type=int, default=3, help="turns that each side takes")
     parser.add_argument("--ours", default="cargo xtask bench", help="the project's benchmark; empty for peers alone")
     parser.add_argument("--min-mean", type=float, default=0, help="fail if the geometric mean is lower")
@@ -42,7 +43,7 @@ def arguments() -> argparse.Namespace:
 
 def peers(args: argparse.Namespace, op: str) -> list[str]:
     if op.startswith("rpc"):
-        return ["torch-rpc"]
+        return [args.rpc_peer]
     if op == "grad_sync":
         return ["torch-ddp"]
     if args.transport == "tcp":
