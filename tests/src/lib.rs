@@ -8,3 +8,7 @@ pub use network::{Host, Network};
 #[cfg(doctest)]
 #[doc = include_str!("../../docs/launching.md")]
 struct Launching;
+
+#[cfg(doctest)]
+#[doc = include_str!("../../docs/rpc.md")]
+struct Rpc;

@@ -10,13 +10,13 @@
 use std::error::Error;
 use std::sync::{Arc, Mutex};
 
-use dist_rpc::{Buffer, Function, RpcAgent};
+use dist_rpc::{Function, RpcAgent, RpcBuffer};
 use dist_transport::{Backend, Config};
 
 const SERVER: usize = 0;
-const PULL: Function<(), Buffer<f32>> = Function::new("pull");
+const PULL: Function<(), RpcBuffer<f32>> = Function::new("pull");
 /// Applies a gradient, and gives the new weights.
-const PUSH: Function<Buffer<f32>, Buffer<f32>> = Function::new("push");
+const PUSH: Function<RpcBuffer<f32>, RpcBuffer<f32>> = Function::new("push");
 
 /// Each hidden unit has two input weights, a bias and an output weight.
 const HIDDEN: usize = 32;
@@ -48,7 +48,7 @@ pub(crate) fn train(backend: Arc<dyn Backend>) -> dist_rpc::Result<Option<[f32; 
     Ok(before.zip(accuracy_now()).map(Into::into))
 }
 
-fn serve(agent: &RpcAgent) -> Arc<Mutex<Buffer<f32>>> {
+fn serve(agent: &RpcAgent) -> Arc<Mutex<RpcBuffer<f32>>> {
     let weights = Arc::new(Mutex::new(initial_weights()));
     let (read, written) = (Arc::clone(&weights), Arc::clone(&weights));
     agent.register_typed(PULL, move |()| Ok(read.lock().unwrap().clone()));
@@ -74,7 +74,7 @@ fn work(agent: &RpcAgent) -> dist_rpc::Result<()> {
     Ok(())
 }
 
-fn initial_weights() -> Buffer<f32> {
+fn initial_weights() -> RpcBuffer<f32> {
     let mut random = Random(0);
     (0..HIDDEN).flat_map(|_| [3.0 * random.next(), 3.0 * random.next(), 2.0 * random.next(), 0.0]).collect()
 }
@@ -94,7 +94,7 @@ fn forward(weights: &[f32], [x, y]: [f32; 2]) -> ([f32; HIDDEN], f32) {
 }
 
 /// The gradient of the mean cross-entropy over a new batch.
-fn gradient(weights: &[f32], random: &mut Random) -> Buffer<f32> {
+fn gradient(weights: &[f32], random: &mut Random) -> RpcBuffer<f32> {
     let mut gradient = vec![0.0; weights.len()];
     for (point @ [x, y], inside) in (0..BATCH).map(|_| sample(random)) {
         let (hidden, probability) = forward(weights, point);

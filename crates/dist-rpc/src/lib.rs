@@ -42,4 +42,4 @@ pub use options::RpcOptions;
 pub use pending::PendingCall;
 pub use remote::RemoteRef;
 pub use responder::{CallContext, Responder};
-pub use typed::{Buffer, Function, Method, Procedure};
+pub use typed::{Function, Method, Procedure, RpcBuffer};

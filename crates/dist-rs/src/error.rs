@@ -15,6 +15,11 @@ pub enum Error {
     #[cfg(feature = "collectives")]
     #[error(transparent)]
     Collective(#[from] dist_collectives::CollectiveError),
+
+    /// From a call between ranks.
+    #[cfg(feature = "rpc")]
+    #[error(transparent)]
+    Rpc(#[from] dist_rpc::RpcError),
 }
 
 impl Error {
@@ -24,6 +29,8 @@ impl Error {
             Self::Transport(error) => error.rank(),
             #[cfg(feature = "collectives")]
             Self::Collective(error) => error.rank(),
+            #[cfg(feature = "rpc")]
+            Self::Rpc(error) => error.rank(),
         }
     }
 }

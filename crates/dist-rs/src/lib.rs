@@ -18,6 +18,8 @@ mod error;
 // The crates' own `Result` types give way to this crate's.
 #[cfg(feature = "collectives")]
 pub use dist_collectives::*;
+#[cfg(feature = "rpc")]
+pub use dist_rpc::*;
 pub use dist_transport::*;
 pub use error::{Error, Result};
 

@@ -24,18 +24,18 @@ const MIN_ATTACHED: usize = 4 << 10;
 /// `half` crate's included.
 ///
 /// ```
-/// let mut weights = dist_rpc::Buffer::from(vec![1.0_f32; 1 << 20]);
+/// let mut weights = dist_rpc::RpcBuffer::from(vec![1.0_f32; 1 << 20]);
 /// let snapshot = weights.clone(); // shares the memory
 /// weights[0] = 2.0; // copies it, since it is shared
 /// assert_eq!((snapshot[0], weights.into_vec()[0]), (1.0, 2.0));
 /// ```
 #[derive(Clone)]
-pub struct Buffer<T> {
+pub struct RpcBuffer<T> {
     words: Arc<Words>,
     number: PhantomData<T>,
 }
 
-impl<T: Pod> Buffer<T> {
+impl<T: Pod> RpcBuffer<T> {
     /// The numbers as a `Vec`, without a copy unless a clone shares them.
     pub fn into_vec(self) -> Vec<T> {
         match Arc::unwrap_or_clone(self.words) {
@@ -54,12 +54,12 @@ impl<T: Pod> Buffer<T> {
 const fn width<T>() -> usize {
     const {
         let is_number = matches!(size_of::<T>(), 1 | 2 | 4 | 8) && size_of::<T>() == align_of::<T>();
-        assert!(is_number, "a Buffer holds plain numbers of 1, 2, 4 or 8 bytes");
+        assert!(is_number, "an RpcBuffer holds plain numbers of 1, 2, 4 or 8 bytes");
         size_of::<T>()
     }
 }
 
-impl<T: Pod> From<Vec<T>> for Buffer<T> {
+impl<T: Pod> From<Vec<T>> for RpcBuffer<T> {
     fn from(numbers: Vec<T>) -> Self {
         let words = match width::<T>() {
             1 => Words::One(cast_vec(numbers)),
@@ -71,19 +71,19 @@ impl<T: Pod> From<Vec<T>> for Buffer<T> {
     }
 }
 
-impl<T: Pod> FromIterator<T> for Buffer<T> {
+impl<T: Pod> FromIterator<T> for RpcBuffer<T> {
     fn from_iter<I: IntoIterator<Item = T>>(numbers: I) -> Self {
         Vec::from_iter(numbers).into()
     }
 }
 
-impl<T: Pod> Default for Buffer<T> {
+impl<T: Pod> Default for RpcBuffer<T> {
     fn default() -> Self {
         Vec::new().into()
     }
 }
 
-impl<T: Pod> Deref for Buffer<T> {
+impl<T: Pod> Deref for RpcBuffer<T> {
     type Target = [T];
 
     fn deref(&self) -> &[T] {
@@ -91,19 +91,19 @@ impl<T: Pod> Deref for Buffer<T> {
     }
 }
 
-impl<T: Pod> DerefMut for Buffer<T> {
+impl<T: Pod> DerefMut for RpcBuffer<T> {
     fn deref_mut(&mut self) -> &mut [T] {
         cast_slice_mut(Arc::make_mut(&mut self.words).bytes_mut())
     }
 }
 
-impl<T: Pod + PartialEq> PartialEq for Buffer<T> {
+impl<T: Pod + PartialEq> PartialEq for RpcBuffer<T> {
     fn eq(&self, other: &Self) -> bool {
         **self == **other
     }
 }
 
-impl<T: Pod + fmt::Debug> fmt::Debug for Buffer<T> {
+impl<T: Pod + fmt::Debug> fmt::Debug for RpcBuffer<T> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         (**self).fmt(f)
     }
@@ -116,7 +116,7 @@ thread_local! {
 
 /// Runs `work` with `buffers` attached, and gives back those that are attached afterwards.
 ///
-/// Meanwhile a `Buffer` is serialized as `true` and no bytes if it is attached, and else as `false` and its bytes.
+/// Meanwhile an `RpcBuffer` is serialized as `true` and no bytes if it is attached, and else as `false` and its bytes.
 /// Deserializing takes attached buffers from the end.
 pub(super) fn with_attached<R>(buffers: Vec<Arc<Words>>, work: impl FnOnce() -> R) -> (R, Vec<Arc<Words>>) {
     struct Restore(Option<Vec<Arc<Words>>>);
@@ -137,7 +137,7 @@ impl Serialize for Bytes<'_> {
     }
 }
 
-impl<T: Pod> Serialize for Buffer<T> {
+impl<T: Pod> Serialize for RpcBuffer<T> {
     fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
         let bytes = self.words.bytes();
         let attached = ATTACHED.with_borrow_mut(|attached| {
@@ -153,7 +153,7 @@ fn number_name<T>() -> &'static str {
     type_name::<T>().rsplit(':').next().unwrap_or_default()
 }
 
-impl<'de, T: Pod> Deserialize<'de> for Buffer<T> {
+impl<'de, T: Pod> Deserialize<'de> for RpcBuffer<T> {
     fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
         let (attached, Numbers(inline)) = <(bool, Numbers<T>)>::deserialize(deserializer)?;
         if !attached {

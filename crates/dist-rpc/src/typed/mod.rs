@@ -7,5 +7,5 @@ mod shape;
 #[cfg(test)]
 mod tests;
 
-pub use buffer::Buffer;
+pub use buffer::RpcBuffer;
 pub use function::{Function, Method, Procedure};

@@ -8,7 +8,7 @@ use serde::{Deserialize, Serialize};
 
 use super::codec::{Unsendable, decode, encode};
 use super::shape::shorten;
-use super::{Buffer, Function};
+use super::{Function, RpcBuffer};
 use crate::link::Payload;
 
 fn payload(value: &impl Serialize) -> Payload {
@@ -23,7 +23,7 @@ fn cross<T: Serialize + DeserializeOwned>(value: &impl Serialize) -> Result<T, S
 enum Tree {
     Leaf,
     Tagged(Option<Option<()>>, IpAddr),
-    Node { children: HashMap<String, Tree>, weights: Buffer<f32>, steps: Buffer<u16> },
+    Node { children: HashMap<String, Tree>, weights: RpcBuffer<f32>, steps: RpcBuffer<u16> },
 }
 
 fn tree() -> Tree {
@@ -35,7 +35,7 @@ fn tree() -> Tree {
 #[test]
 fn values_come_back_equal() {
     assert_eq!(cross(&vec![tree(), tree()]), Ok(vec![tree(), tree()]));
-    let many: Vec<Buffer<u64>> = (0..600).map(|index| vec![index; 512].into()).collect();
+    let many: Vec<RpcBuffer<u64>> = (0..600).map(|index| vec![index; 512].into()).collect();
     assert_eq!(payload(&many).buffers.len(), 512);
     assert!(cross(&many) == Ok(many));
 }
@@ -44,9 +44,9 @@ fn values_come_back_equal() {
 fn a_large_buffer_is_never_copied() {
     let numbers = vec![1.5_f64; 1000];
     let address = numbers.as_ptr();
-    let sent = payload(&("name", Buffer::from(numbers)));
+    let sent = payload(&("name", RpcBuffer::from(numbers)));
     assert!(sent.body.len() < 20);
-    let (_, back): (String, Buffer<f64>) = decode(sent).unwrap();
+    let (_, back): (String, RpcBuffer<f64>) = decode(sent).unwrap();
     let back = back.into_vec();
     assert_eq!(back.as_ptr(), address);
 }
@@ -71,7 +71,7 @@ fn types_that_would_decode_as_each_other_are_told_apart() {
     assert!(cross::<swapped::Point>(&point).is_err());
     assert!(cross::<signed::Point>(&point).is_err());
     assert!(cross::<shorter::Point>(&point).is_err());
-    assert!(cross::<Buffer<u32>>(&Buffer::from(vec![1.0_f32; 5000])).is_err());
+    assert!(cross::<RpcBuffer<u32>>(&RpcBuffer::from(vec![1.0_f32; 5000])).is_err());
     assert!(cross::<Vec<u8>>(&"text").is_err());
 }
 
@@ -84,7 +84,7 @@ fn names_are_compared_without_their_paths() {
 
 #[test]
 fn the_limit_counts_the_body_and_the_buffers() {
-    let value = (vec![0_u8; 100], Buffer::from(vec![0_u8; 5000]));
+    let value = (vec![0_u8; 100], RpcBuffer::from(vec![0_u8; 5000]));
     assert_eq!(encode(&value, 5110).err(), Some(Unsendable::TooLarge { size: 5111 }));
     assert_eq!(encode(&value, 5111).unwrap().len(), 5111);
 }

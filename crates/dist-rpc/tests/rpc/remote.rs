@@ -3,7 +3,7 @@
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, Mutex};
 
-use dist_rpc::{Buffer, Function, Method, RpcAgent, RpcError};
+use dist_rpc::{Function, Method, RpcAgent, RpcBuffer, RpcError};
 
 use crate::support::*;
 
@@ -11,7 +11,7 @@ use crate::support::*;
 pub(crate) struct Counter(AtomicU64, #[expect(dead_code)] Arc<()>);
 
 pub(crate) const NEW: Function<u64, Counter> = Function::new("Counter.new");
-const ADD: Method<Counter, Buffer<u64>, u64> = Method::new("Counter.add");
+const ADD: Method<Counter, RpcBuffer<u64>, u64> = Method::new("Counter.add");
 
 /// Serves counters, made behind a gate, and gives a function that tells how many there are.
 pub(crate) fn serve_counters(agent: &RpcAgent, gate: Gate) -> impl Fn() -> usize + use<> {
@@ -97,6 +97,6 @@ fn values_are_freed_when_their_holders_agent_stops() {
     let [lost, kept] = [&leaving, &staying].map(|holder| holder.to(1).create(NEW, &0).unwrap());
     drop(leaving);
     eventually(|| alive() == 1);
-    assert_fails!(lost.call(ADD, &Buffer::default()), RpcError::Stopped);
+    assert_fails!(lost.call(ADD, &RpcBuffer::default()), RpcError::Stopped);
     assert_eq!(kept.call(ADD, &vec![5].into()).unwrap(), 5);
 }

@@ -1,6 +1,6 @@
 //! Typed functions.
 
-use dist_rpc::{Buffer, Function, RpcError};
+use dist_rpc::{Function, RpcBuffer, RpcError};
 use serde::{Deserialize, Serialize};
 
 use crate::support::*;
@@ -8,8 +8,8 @@ use crate::support::*;
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 struct Layer {
     name: String,
-    weights: Buffer<f32>,
-    mask: Option<Buffer<u8>>,
+    weights: RpcBuffer<f32>,
+    mask: Option<RpcBuffer<u8>>,
 }
 
 const SCALE: Function<(Vec<Layer>, f32), Vec<Layer>> = Function::new("scale");
@@ -58,15 +58,15 @@ fn a_struct_of_the_same_name_with_other_fields_is_an_error() {
     #[derive(Debug, Serialize, Deserialize)]
     struct Layer {
         title: String,
-        weights: Buffer<f32>,
-        mask: Option<Buffer<u8>>,
+        weights: RpcBuffer<f32>,
+        mask: Option<RpcBuffer<u8>>,
     }
     let [caller, callee] = agents(options());
     callee.register_typed(Function::new("take"), |_: Layer| Ok(()));
     callee.register_deferred(Function::new("give"), |(), responder| {
-        responder.reply(Ok(Layer { title: String::new(), weights: Buffer::default(), mask: None }));
+        responder.reply(Ok(Layer { title: String::new(), weights: RpcBuffer::default(), mask: None }));
     });
-    let layer = self::Layer { name: String::new(), weights: Buffer::default(), mask: None };
+    let layer = self::Layer { name: String::new(), weights: RpcBuffer::default(), mask: None };
     assert_fails!(caller.to(1).call(Function::<_, ()>::new("take"), &layer), RpcError::TypeMismatch { rank: 1, .. });
     assert_fails!(
         caller.to(1).call(Function::<(), self::Layer>::new("give"), &()),
@@ -77,7 +77,7 @@ fn a_struct_of_the_same_name_with_other_fields_is_an_error() {
 
 #[test]
 fn typed_values_keep_to_the_size_limit() {
-    const REPEAT: Function<Buffer<u64>, Vec<Buffer<u64>>> = Function::new("repeat");
+    const REPEAT: Function<RpcBuffer<u64>, Vec<RpcBuffer<u64>>> = Function::new("repeat");
     let [caller, callee] = agents(options().max_message_bytes(100_000));
     callee.register_typed(REPEAT, |numbers| Ok(vec![numbers; 2]));
     assert_fails!(caller.to(1).call(REPEAT, &vec![0; 13_000].into()), RpcError::MessageTooLarge { rank: 0, .. });
