@@ -16,6 +16,11 @@ pub enum Error {
     #[error(transparent)]
     Collective(#[from] dist_collectives::CollectiveError),
 
+    /// From training or a checkpoint.
+    #[cfg(feature = "ddp")]
+    #[error(transparent)]
+    Ddp(#[from] dist_ddp::DdpError),
+
     /// From a call between ranks.
     #[cfg(feature = "rpc")]
     #[error(transparent)]
@@ -29,6 +34,8 @@ impl Error {
             Self::Transport(error) => error.rank(),
             #[cfg(feature = "collectives")]
             Self::Collective(error) => error.rank(),
+            #[cfg(feature = "ddp")]
+            Self::Ddp(error) => error.rank(),
             #[cfg(feature = "rpc")]
             Self::Rpc(error) => error.rank(),
         }

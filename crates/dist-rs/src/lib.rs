@@ -18,6 +18,11 @@ mod error;
 // The crates' own `Result` types give way to this crate's.
 #[cfg(feature = "collectives")]
 pub use dist_collectives::*;
+#[cfg(feature = "ddp")]
+#[doc(inline)]
+pub use dist_ddp as ddp;
+#[cfg(feature = "ddp")]
+pub use dist_ddp::DdpError;
 #[cfg(feature = "rpc")]
 pub use dist_rpc::*;
 pub use dist_transport::*;

@@ -1,0 +1,96 @@
+//! Batch normalisation over the global batch.
+
+use candle_core::{CpuStorage, CustomOp1, DType, Layout, ModuleT, Result, Shape, Tensor, Var, bail};
+use candle_nn::{BatchNorm, BatchNormConfig, VarBuilder};
+use dist_collectives::{Communicator, ReduceOp};
+
+use crate::DdpError;
+
+/// Batch normalisation with the statistics of all ranks' batches together, in the forward and the backward pass.
+///
+/// It has the tensors of candle's `BatchNorm`, under the same names. In training it is collective on `comm`: all
+/// ranks must run it equally often, on at least one example each, which rules out `Ddp::join`.
+#[derive(Clone, Debug)]
+pub struct SyncBatchNorm {
+    comm: Communicator,
+    local: BatchNorm,
+}
+
+impl SyncBatchNorm {
+    /// As `candle_nn::batch_norm`. Dimension 1 of the input has the `features`.
+    pub fn new(comm: &Communicator, features: usize, config: BatchNormConfig, vb: VarBuilder) -> Result<Self> {
+        if !config.remove_mean {
+            bail!("SyncBatchNorm always removes the mean")
+        }
+        Ok(Self { comm: comm.clone(), local: candle_nn::batch_norm(features, config, vb)? })
+    }
+
+    fn forward_train(&self, input: &Tensor) -> Result<Tensor> {
+        let features = self.local.running_mean().elem_count();
+        if input.dims().get(1) != Some(&features) {
+            bail!("SyncBatchNorm has {features} features, but its input has the shape {:?}", input.dims())
+        }
+        let own_count = input.elem_count() / features.max(1);
+        let mut counts = vec![0; self.comm.world_size()];
+        self.comm.all_gather(&[own_count as u64], &mut counts).map_err(DdpError::from)?;
+        // candle records no graph for empty tensors, so such a rank would miss the backward pass's collectives.
+        if let Some(rank) = counts.iter().position(|count| *count == 0) {
+            bail!("SyncBatchNorm needs examples on every rank, but rank {rank} has an empty batch")
+        }
+        let count: u64 = counts.iter().sum();
+        if count < 2 {
+            bail!("batch normalisation needs at least 2 values of each feature")
+        }
+
+        let wide = if input.dtype() == DType::F64 { DType::F64 } else { DType::F32 };
+        let mean_of = |rows: &Tensor| {
+            let sums = rows.sum_keepdim(1)?.to_dtype(DType::F64)?.apply_op1(SumOverRanks(self.comm.clone()))?;
+            (sums / count as f64)?.to_dtype(wide)
+        };
+        let by_feature = input.to_dtype(wide)?.transpose(0, 1)?;
+        let rows = by_feature.reshape((features, own_count))?;
+        let mean = mean_of(&rows)?;
+        let centred = rows.broadcast_sub(&mean)?;
+        let variance = mean_of(&centred.sqr()?)?;
+        self.track(self.local.running_mean(), &mean)?;
+        self.track(self.local.running_var(), &(variance.detach() * (count as f64 / (count - 1) as f64))?)?;
+
+        let mut rows = centred.broadcast_div(&(variance + self.local.eps())?.sqrt()?)?.to_dtype(input.dtype())?;
+        if let Some((weight, bias)) = self.local.weight_and_bias() {
+            rows = rows.broadcast_mul(&weight.unsqueeze(1)?)?.broadcast_add(&bias.unsqueeze(1)?)?;
+        }
+        rows.reshape(by_feature.shape())?.transpose(0, 1)
+    }
+
+    fn track(&self, running: &Tensor, latest: &Tensor) -> Result<()> {
+        let (momentum, latest) = (self.local.momentum(), latest.detach().flatten_all()?);
+        let updated = ((running.detach().to_dtype(latest.dtype())? * (1.0 - momentum))? + (latest * momentum)?)?;
+        Var::from_tensor(running)?.set(&updated.to_dtype(running.dtype())?)
+    }
+}
+
+impl ModuleT for SyncBatchNorm {
+    fn forward_t(&self, input: &Tensor, train: bool) -> Result<Tensor> {
+        if train { self.forward_train(input) } else { self.local.forward_t(input, false) }
+    }
+}
+
+/// Every rank's loss depends on the sum, so each term's gradient is the sum of the ranks' gradients.
+struct SumOverRanks(Communicator);
+
+impl CustomOp1 for SumOverRanks {
+    fn name(&self) -> &'static str {
+        "dist-sum-over-ranks"
+    }
+
+    fn cpu_fwd(&self, storage: &CpuStorage, layout: &Layout) -> Result<(CpuStorage, Shape)> {
+        let Some((start, end)) = layout.contiguous_offsets() else { bail!("the sums are not contiguous") };
+        let mut sums = storage.as_slice::<f64>()?[start..end].to_vec();
+        self.0.allreduce(&mut sums, ReduceOp::Sum).map_err(DdpError::from)?;
+        Ok((CpuStorage::F64(sums), layout.shape().clone()))
+    }
+
+    fn bwd(&self, _: &Tensor, _: &Tensor, gradient: &Tensor) -> Result<Option<Tensor>> {
+        gradient.contiguous()?.apply_op1_no_bwd(self).map(Some)
+    }
+}

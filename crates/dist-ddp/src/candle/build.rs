@@ -1,0 +1,144 @@
+//! Building a model of units, without ever holding all of a sharded one.
+
+use std::cell::Cell;
+use std::collections::BTreeMap;
+use std::sync::{Arc, OnceLock};
+
+use candle_core::{DType, Device, Shape, Tensor};
+use candle_nn::var_builder::SimpleBackend;
+use candle_nn::{Init, VarBuilder};
+use dist_collectives::Communicator;
+use parking_lot::Mutex;
+
+use super::graph::Graph;
+use super::memory::{buffer_of, dtype, element_type};
+use super::unit::{Definition, Form, at_prefix, fresh_variable};
+use super::{Ddp, Unit};
+use crate::agree::if_all_succeed;
+use crate::replica::{Role, Spec};
+use crate::{DdpError, Options, Parameter, Replica, Result, Strategy};
+
+impl Ddp {
+    /// Builds a model whose parts may be [`Unit`]s, and distributes it. Collective.
+    ///
+    /// `model` gets its tensors from the `VarBuilder` that it is given. Their first values come from rank 0's
+    /// `source`: pretrained weights from a file, or [`seeded`](super::seeded) ones. What is in no unit, or also used
+    /// outside one, stays whole on every rank.
+    pub fn build<M>(
+        comm: &Communicator,
+        source: VarBuilder,
+        options: Options,
+        model: impl FnOnce(VarBuilder, &Units) -> candle_core::Result<M>,
+    ) -> Result<(Self, M)> {
+        let inline = options.strategy == Strategy::NoShard && (!options.overlap || comm.world_size() == 1);
+        let registry = Registry { source, options: options.clone(), entries: Mutex::default() };
+        let units = Units { registry: &registry, inline, count: Cell::new(0), graph: Arc::default() };
+        let model = model(registry.var_builder(None, registry.source.dtype()), &units);
+        let model = if_all_succeed(comm, model.map_err(DdpError::from))?;
+
+        let entries = std::mem::take(&mut *registry.entries.lock());
+        let parameter = |Entry { spec, whole, .. }: &Entry| {
+            let spec = Spec { resident: whole.is_some(), ..spec.clone() };
+            Ok(Parameter { spec, values: whole.as_ref().map(buffer_of).transpose()? })
+        };
+        let parameters = if_all_succeed(comm, entries.values().map(parameter).collect())?;
+        let load = |spec: &Spec| buffer_of(&registry.load(spec, entries[&spec.name].init)?);
+        let replica = Replica::with_loader(comm, parameters, options, load)?;
+        let wholes = entries.into_values().map(|entry| entry.whole).collect();
+        Ok((Self::from_graph(units.graph, Graph::new(replica, wholes, units.count.get()))?, model))
+    }
+}
+
+/// Makes the units of a model, inside [`Ddp::build`].
+pub struct Units<'a> {
+    registry: &'a Registry<'a>,
+    inline: bool,
+    count: Cell<usize>,
+    graph: Arc<OnceLock<Graph>>,
+}
+
+impl Units<'_> {
+    /// Makes a unit of what `constructor` builds from `vb`. Wrap units in the order in which they run.
+    ///
+    /// Under `FullShard` the constructor runs for every pass, on freshly gathered weights, so it should only get its
+    /// tensors and keep them. Two units that get a tensor of the same name share it.
+    pub fn wrap<M>(
+        &self,
+        vb: VarBuilder,
+        constructor: impl Fn(VarBuilder) -> candle_core::Result<M> + Send + Sync + 'static,
+    ) -> candle_core::Result<Unit<M>> {
+        let (index, prefix, dtype) = (self.count.replace(self.count.get() + 1), vb.prefix(), vb.dtype());
+        let module = constructor(at_prefix(self.registry.var_builder(Some(index), dtype), &prefix))?;
+        let form = match self.registry.options.strategy.shards_weights() {
+            true => Form::Sharded(Box::new(constructor)),
+            false if self.inline => Form::Inline(module),
+            false => Form::Whole(module),
+        };
+        Ok(Unit(Arc::new(Definition { index, prefix, dtype, form, graph: self.graph.clone() })))
+    }
+}
+
+/// The tensors that the model has asked for.
+struct Registry<'a> {
+    source: VarBuilder<'a>,
+    options: Options,
+    entries: Mutex<BTreeMap<String, Entry>>,
+}
+
+struct Entry {
+    spec: Spec,
+    init: Init,
+    whole: Option<Tensor>,
+}
+
+impl Registry<'_> {
+    fn var_builder(&self, unit: Option<usize>, dtype: DType) -> VarBuilder<'_> {
+        VarBuilder::from_backend(Box::new(Recorder { registry: self, unit }), dtype, self.source.device().clone())
+    }
+
+    fn load(&self, spec: &Spec, init: Init) -> Result<Tensor> {
+        let values = self.source.get_with_hints_dtype(&spec.shape[..], &spec.name, init, dtype(spec.element_type)?)?;
+        Ok(fresh_variable(&values)?)
+    }
+
+    fn get(&self, wanted: Spec, init: Init, unit: Option<usize>) -> Result<Tensor> {
+        let mut entries = self.entries.lock();
+        let new = || Entry { spec: wanted.clone(), init, whole: None };
+        let Entry { spec, init, whole } = entries.entry(wanted.name.clone()).or_insert_with(new);
+        if (&spec.shape, spec.element_type) != (&wanted.shape, wanted.element_type) {
+            return Err(DdpError::invalid(format!("the model asks for `{}` in two shapes or types", spec.name)));
+        }
+        spec.units.extend(unit.filter(|unit| !spec.units.contains(unit)));
+
+        let role = spec.role_under(&self.options);
+        if unit.is_some() && self.options.strategy.shards_weights() && role != Role::Buffer {
+            // This module is only built to learn its tensors' names, so they need no memory.
+            return Ok(Tensor::zeros((), dtype(spec.element_type)?, &Device::Cpu)?.broadcast_as(&spec.shape[..])?);
+        }
+        let whole = match whole {
+            Some(whole) => whole,
+            None => whole.insert(self.load(spec, *init)?),
+        };
+        Ok(if role == Role::Frozen { whole.detach() } else { whole.clone() })
+    }
+}
+
+struct Recorder<'a> {
+    registry: &'a Registry<'a>,
+    unit: Option<usize>,
+}
+
+impl SimpleBackend for Recorder<'_> {
+    fn get(&self, shape: Shape, name: &str, init: Init, dtype: DType, _: &Device) -> candle_core::Result<Tensor> {
+        Ok(self.registry.get(Spec::new(name.into(), shape.dims(), element_type(dtype)?), init, self.unit)?)
+    }
+
+    fn get_unchecked(&self, name: &str, dtype: DType, device: &Device) -> candle_core::Result<Tensor> {
+        let shape = self.registry.source.get_unchecked_dtype(name, dtype)?.shape().clone();
+        self.get(shape, name, Init::default(), dtype, device)
+    }
+
+    fn contains_tensor(&self, name: &str) -> bool {
+        self.registry.source.contains_tensor(name)
+    }
+}

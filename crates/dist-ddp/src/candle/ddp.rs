@@ -1,0 +1,224 @@
+//! The handle that a training loop holds.
+
+use std::collections::{BTreeMap, HashMap};
+use std::sync::{Arc, OnceLock, PoisonError};
+use std::time::Duration;
+
+use candle_core::backprop::GradStore;
+use candle_core::{DType, Device, Tensor, TensorId, Var};
+use candle_nn::{Optimizer, VarMap};
+use dist_collectives::Communicator;
+use parking_lot::MutexGuard;
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+
+use super::Resumable;
+use super::graph::Graph;
+use super::memory::{TensorBuffer, buffer_of, tensor_of};
+use crate::agree::if_all_succeed;
+use crate::{Buffer, Checkpoints, DdpError, OptimizerState, Options, Parameter, Replica, Result, Step, Update};
+
+/// Trains a candle model on all ranks as if it were one, under any [`Strategy`](crate::Strategy).
+///
+/// [`step`](Self::step) takes the place of the optimizer's `backward_step`. It works with any optimizer that was
+/// made from [`parameters`](Self::parameters); a sharding strategy needs one that treats each element by itself, as
+/// SGD and AdamW do.
+pub struct Ddp {
+    graph: Arc<OnceLock<Graph>>,
+    /// What the optimizer works on, by parameter index.
+    trained: BTreeMap<usize, Var>,
+}
+
+impl Ddp {
+    /// Distributes the model whose variables are in `varmap`, with the default options. Collective.
+    ///
+    /// It checks that all ranks have the same names, shapes and types, and gives them rank 0's values.
+    pub fn new(comm: &Communicator, varmap: &VarMap) -> Result<Self> {
+        Self::with_options(comm, varmap, Options::default())
+    }
+
+    /// As [`new`](Self::new). Such a model has no units, so under any strategy each rank keeps all weights.
+    pub fn with_options(comm: &Communicator, varmap: &VarMap, options: Options) -> Result<Self> {
+        let vars = varmap.data().lock().unwrap_or_else(PoisonError::into_inner).clone();
+        let (parameters, wholes) = if_all_succeed(comm, untie(vars.into_iter().collect()))?;
+        Self::from_graph(Arc::default(), Graph::new(Replica::new(comm, parameters, options)?, wholes, 0))
+    }
+
+    pub(super) fn from_graph(shared: Arc<OnceLock<Graph>>, graph: Graph) -> Result<Self> {
+        let mut trained = BTreeMap::new();
+        for index in 0..graph.specs.len() {
+            if let Some(values) = graph.replica.lock().trained(index) {
+                trained.insert(index, Var::from_tensor(values.parts().0)?);
+            }
+        }
+        shared.get_or_init(|| graph);
+        Ok(Self { graph: shared, trained })
+    }
+
+    /// The variables for this rank's optimizer: the trainable parameters, or its flat shares of them.
+    pub fn parameters(&self) -> Vec<Var> {
+        self.parameters_where(|_, _| true)
+    }
+
+    /// Those of the [`parameters`](Self::parameters) whose name and whole shape pass a test.
+    pub fn parameters_where(&self, mut test: impl FnMut(&str, &[usize]) -> bool) -> Vec<Var> {
+        let specs = &self.graph().specs;
+        let chosen = self.trained.iter().filter(|(index, _)| test(&specs[**index].name, &specs[**index].shape));
+        chosen.map(|(_, var)| var.clone()).collect()
+    }
+
+    /// Runs the backward pass of `loss`, averages the gradients over all ranks, and steps `optimizer`. Collective.
+    ///
+    /// `loss` is the mean over this rank's `weight` examples or tokens, and counts by that weight. So the step is the
+    /// one that a single process would take on all ranks' batches together, however unevenly they are cut.
+    pub fn step(&mut self, optimizer: &mut impl Optimizer, loss: &Tensor, weight: usize) -> Result<Step> {
+        self.graph().backward(loss, weight, true)?;
+        self.finish_step(optimizer)
+    }
+
+    /// Adds a micro-batch to the next [`step`](Self::step). Ranks may add different numbers of them.
+    ///
+    /// It does not communicate unless weights are sharded.
+    pub fn accumulate(&mut self, loss: &Tensor, weight: usize) -> Result<()> {
+        self.graph().backward(loss, weight, false)
+    }
+
+    /// A [`step`](Self::step) with only what has been accumulated, which may be nothing. Collective.
+    pub fn finish_step(&mut self, optimizer: &mut impl Optimizer) -> Result<Step> {
+        let learning_rate = optimizer.learning_rate();
+        self.replica().finish_step(learning_rate, |_, updates| self.apply(optimizer, updates))
+    }
+
+    /// Ends a loop in which ranks have different numbers of batches. Collective.
+    ///
+    /// A rank that has run out takes the others' steps, at their learning rate, until all have come here.
+    pub fn join(&mut self, optimizer: &mut impl Optimizer) -> Result<()> {
+        self.replica().join(|learning_rate, updates| {
+            optimizer.set_learning_rate(learning_rate);
+            self.apply(optimizer, updates)
+        })
+    }
+
+    /// Waits for all ranks, and meanwhile serves the weights of the units that they still run. Collective.
+    ///
+    /// Call it after forward passes that not all ranks make alike, before any other collective.
+    pub fn barrier(&mut self) -> Result<()> {
+        self.replica().barrier()
+    }
+
+    /// Ends an evaluation: a [`barrier`](Self::barrier), then the [`weighted_mean`](crate::weighted_mean). Collective.
+    pub fn mean(&mut self, value: f64, weight: usize) -> Result<f64> {
+        self.barrier()?;
+        crate::weighted_mean(self.replica().host(), value, weight)
+    }
+
+    /// Fails, naming a parameter and a rank, if the ranks' copies of the model are not the same. Collective.
+    ///
+    /// It reads each weight once, and sends four bytes a parameter.
+    pub fn check_replicas(&mut self) -> Result<()> {
+        self.replica().check_replicas()
+    }
+
+    /// A copy of the whole model on every rank, however it is sharded. Collective.
+    pub fn weights(&mut self) -> Result<HashMap<String, Tensor>> {
+        self.barrier()?;
+        let graph = self.graph();
+        let copy = |whole: &Option<Tensor>| whole.as_ref().map(|whole| whole.detach().copy()).transpose();
+        let mut tensors = graph.wholes.iter().map(copy).collect::<candle_core::Result<Vec<_>>>()?;
+        for unit in (0..graph.units.len()).filter(|&unit| graph.is_sharded(unit)) {
+            for (index, buffer) in self.replica().gather(unit, None)? {
+                tensors[index] = Some(buffer.parts().0.detach());
+            }
+        }
+        let named = graph.specs.iter().zip(&tensors).filter_map(|(spec, tensor)| Some((spec, tensor.as_ref()?)));
+        Ok(named.flat_map(|(spec, tensor)| spec.names().map(|name| (name.to_owned(), tensor.clone()))).collect())
+    }
+
+    /// Saves the weights, the optimizer, the step count and rank 0's `state`, such as its sampler. Collective.
+    pub fn save<S>(&mut self, checkpoints: &mut Checkpoints, optimizer: &impl Resumable, state: &S) -> Result<()>
+    where
+        S: Serialize + DeserializeOwned,
+    {
+        self.replica().save(checkpoints, &self.state_of(optimizer)?, state)
+    }
+
+    /// Loads the newest checkpoint, if there is one, and gives the state that was saved with it. Collective.
+    ///
+    /// It may come from any number of ranks and any strategy. If it is damaged or does not fit, nothing changes.
+    pub fn load<S>(&mut self, checkpoints: &mut Checkpoints, optimizer: &mut impl Resumable) -> Result<Option<S>>
+    where
+        S: DeserializeOwned,
+    {
+        let mut states = self.state_of(optimizer)?;
+        let state = self.replica().load(checkpoints, &mut states)?;
+        states.iter().for_each(|loaded| optimizer.set_steps(&self.trained[&loaded.index], loaded.steps));
+        Ok(state)
+    }
+
+    /// The steps since the start of training, skipped ones and those before a loaded checkpoint too.
+    pub fn steps(&self) -> u64 {
+        self.replica().steps()
+    }
+
+    /// How long this rank's thread has communicated or waited for other ranks. What overlap hid is not counted.
+    pub fn communication_time(&self) -> Duration {
+        self.replica().communication_time()
+    }
+
+    fn graph(&self) -> &Graph {
+        self.graph.get().expect("it is set before a Ddp is made")
+    }
+
+    fn replica(&self) -> MutexGuard<'_, Replica<TensorBuffer>> {
+        self.graph().replica.lock()
+    }
+
+    fn apply(&self, optimizer: &mut impl Optimizer, updates: Vec<Update<TensorBuffer>>) -> Result<()> {
+        // An optimizer that holds a whole variable in place of its share would find no gradient, and do nothing in
+        // silence. It finds one that it cannot use instead.
+        let unusable = Tensor::zeros([0; 7].as_slice(), DType::U8, &Device::Cpu)?;
+        let (mut gradients, mut sharded) = (GradStore::default(), false);
+        for Update { index, gradient, .. } in updates {
+            let var = &self.trained[&index];
+            if gradient.len() > 0 {
+                gradients.insert(var, tensor_of(&gradient, var.shape())?.to_dtype(var.dtype())?);
+            }
+            if let Some(whole) = self.graph().wholes[index].as_ref().filter(|whole| whole.id() != var.id()) {
+                gradients.insert(whole, unusable.clone());
+                sharded = true;
+            }
+        }
+        optimizer.step(&gradients).map_err(|error| match sharded {
+            true => DdpError::invalid(format!("the optimizer failed (was it made from Ddp::parameters?): {error}")),
+            false => error.into(),
+        })
+    }
+
+    fn state_of(&self, optimizer: &impl Resumable) -> Result<Vec<OptimizerState<TensorBuffer>>> {
+        let state = |(&index, var)| {
+            let lend = |(kind, tensor)| Ok((kind, buffer_of(&tensor)?));
+            let buffers = optimizer.tensors(var).into_iter().map(lend).collect::<Result<_>>()?;
+            Ok(OptimizerState { index, steps: optimizer.steps(var), buffers })
+        };
+        self.trained.iter().map(state).collect()
+    }
+}
+
+type Untied = (Vec<Parameter<TensorBuffer>>, Vec<Option<Tensor>>);
+
+/// One parameter for each variable, under the first of its names.
+fn untie(vars: BTreeMap<String, Var>) -> Result<Untied> {
+    let (mut parameters, mut wholes) = (Vec::<Parameter<_>>::new(), Vec::new());
+    let mut seen = HashMap::<TensorId, usize>::new();
+    for (name, var) in vars {
+        match *seen.entry(var.id()).or_insert(parameters.len()) {
+            first if first < parameters.len() => parameters[first].spec.aliases.push(name),
+            _ => {
+                let values = buffer_of(&var).map_err(|error| DdpError::invalid(format!("`{name}`: {error}")))?;
+                parameters.push(Parameter::new(name, var.dims(), values));
+                wholes.push(Some(var.into_inner()));
+            }
+        }
+    }
+    Ok((parameters, wholes))
+}

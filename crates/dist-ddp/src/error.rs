@@ -1,0 +1,86 @@
+//! The crate's one error.
+
+use std::io;
+use std::path::{Path, PathBuf};
+
+use dist_collectives::CollectiveError;
+
+/// The result of a training call.
+pub type Result<T, E = DdpError> = std::result::Result<T, E>;
+
+/// Why a training call failed.
+#[derive(Debug, thiserror::Error)]
+#[non_exhaustive]
+#[allow(missing_docs, reason = "each variant's doc and message explain its fields")]
+pub enum DdpError {
+    /// Communication failed.
+    #[error(transparent)]
+    Collective(#[from] CollectiveError),
+
+    /// The tensor framework or the optimizer failed.
+    #[error(transparent)]
+    Framework(Box<dyn std::error::Error + Send + Sync>),
+
+    /// An option, an argument or an order of calls that cannot work.
+    #[error("{reason}")]
+    InvalidUse { reason: String },
+
+    /// A rank's model differs from rank 0's. Every rank gets this error.
+    #[error("the models differ: parameter `{parameter}` is {found} on rank {rank}, but {expected} on rank 0")]
+    ModelMismatch { rank: usize, parameter: String, found: String, expected: String },
+
+    /// A setting that must be the same everywhere is not. Every rank gets this error.
+    #[error("ranks disagree on {what}: rank {rank} has {found}, but rank {other_rank} has {expected}")]
+    Disagreement { what: &'static str, rank: usize, found: String, other_rank: usize, expected: String },
+
+    /// Trainable parameters got no gradient on any rank. Every rank gets this error, and the step is not taken.
+    #[error(
+        "no rank has a gradient for `{}`: use layers that pass gradients on (candle's fast layer norm, softmax and \
+         rope do not), or see Options::freeze and Options::allow_unused",
+        parameters.join("`, `")
+    )]
+    NoGradient { parameters: Vec<String> },
+
+    /// A rank's copy of a parameter differs from most others. Every rank gets this error.
+    #[error("the replicas have drifted apart: parameter `{parameter}` differs on rank {rank}")]
+    Diverged { rank: usize, parameter: String },
+
+    /// A checkpoint is damaged, or belongs to another model. Nothing was loaded from it.
+    #[error("cannot load {}: {reason}", path.display())]
+    BadCheckpoint { path: PathBuf, reason: String },
+
+    /// The operating system refused something.
+    #[error("cannot {action}: {source}")]
+    Io { action: String, source: io::Error },
+
+    /// Another rank's part of a collective call failed. That rank has the error itself.
+    #[error("rank {rank} failed: {reason}")]
+    OtherRank { rank: usize, reason: String },
+}
+
+impl DdpError {
+    /// The rank at fault, if the error has one.
+    pub fn rank(&self) -> Option<usize> {
+        match self {
+            Self::Collective(error) => error.rank(),
+            Self::ModelMismatch { rank, .. }
+            | Self::Disagreement { rank, .. }
+            | Self::Diverged { rank, .. }
+            | Self::OtherRank { rank, .. } => Some(*rank),
+            _ => None,
+        }
+    }
+
+    pub(crate) fn invalid(reason: impl Into<String>) -> Self {
+        Self::InvalidUse { reason: reason.into() }
+    }
+
+    pub(crate) fn bad_checkpoint(path: &Path, reason: impl ToString) -> Self {
+        Self::BadCheckpoint { path: path.to_owned(), reason: reason.to_string() }
+    }
+
+    /// For `map_err`: says that doing `verb` to `path` failed.
+    pub(crate) fn io(verb: &str, path: &Path) -> impl Fn(io::Error) -> Self {
+        move |source| Self::Io { action: format!("{verb} {}", path.display()), source }
+    }
+}

@@ -1,0 +1,81 @@
+//! Local SGD and DiLoCo (Douillard and others, 2023): ranks train alone, and meet every few steps.
+
+use dist_collectives::{Collectives, ReduceOp};
+
+use crate::buffer::{allreduce, converted};
+use crate::replica::gradient_type;
+use crate::{Buffer, Hook, Result};
+
+/// The weights of the last meeting, and what has happened since.
+pub(crate) struct LocalSteps<B> {
+    period: u64,
+    learning_rate: f64,
+    momentum: f64,
+    parameters: Vec<Outer<B>>,
+    steps: u64,
+    own_weight: u64,
+}
+
+struct Outer<B> {
+    index: usize,
+    weights: B,
+    at_last_meeting: B,
+    velocity: Option<B>,
+}
+
+impl<B: Buffer> LocalSteps<B> {
+    /// `None` for the hooks under which gradients travel. `trained` has each trained parameter's index and weights.
+    pub(crate) fn new(comm: &B::Comm, hook: Hook, trained: impl Iterator<Item = (usize, B)>) -> Result<Option<Self>> {
+        let (period, learning_rate, momentum) = match hook {
+            Hook::LocalSgd { period } => (period, 1.0, 0.0),
+            Hook::DiLoCo { period, learning_rate, momentum } => (period, learning_rate, momentum),
+            _ => return Ok(None),
+        };
+        let outer = |(index, weights): (usize, B)| {
+            let wide = gradient_type(weights.element_type());
+            let velocity = (momentum > 0.0).then(|| B::zeros(comm, wide, &[weights.len()])).transpose()?;
+            Ok(Outer { index, at_last_meeting: converted(comm, &weights, wide)?, weights, velocity })
+        };
+        let parameters = trained.map(outer).collect::<Result<_>>()?;
+        Ok(Some(Self { period, learning_rate, momentum, parameters, steps: 0, own_weight: 0 }))
+    }
+
+    /// Counts a step in which this rank trained on `weight` examples, and tells whether it is time to meet.
+    pub(crate) fn count(&mut self, weight: u64) -> bool {
+        self.steps += 1;
+        self.own_weight += weight;
+        self.steps >= self.period
+    }
+
+    /// Takes the outer step, in which each rank counts by the examples it has seen. Collective.
+    pub(crate) fn meet(&mut self, comm: &B::Comm) -> Result<()> {
+        let mut total = [self.own_weight];
+        comm.host().allreduce(&mut total, ReduceOp::Sum)?;
+        for outer in if total[0] > 0 { &self.parameters[..] } else { &[] } {
+            let change = converted(comm, &outer.weights, outer.at_last_meeting.element_type())?;
+            change.add_scaled(-1.0, &outer.at_last_meeting)?;
+            change.scale(self.own_weight as f64 / total[0] as f64)?;
+            allreduce(comm, std::slice::from_ref(&change), ReduceOp::Sum)?;
+            if let Some(velocity) = &outer.velocity {
+                velocity.scale(self.momentum)?;
+                velocity.add_scaled(1.0, &change)?;
+                change.add_scaled(self.momentum, velocity)?;
+            }
+            outer.at_last_meeting.add_scaled(self.learning_rate, &change)?;
+            outer.weights.copy_from(&outer.at_last_meeting)?;
+        }
+        (self.steps, self.own_weight) = (0, 0);
+        Ok(())
+    }
+
+    /// Starts again from weights that are equal on all ranks.
+    pub(crate) fn restart(&mut self) -> Result<()> {
+        (self.steps, self.own_weight) = (0, 0);
+        self.parameters.iter().try_for_each(|outer| outer.at_last_meeting.copy_from(&outer.weights))
+    }
+
+    /// The outer momentum, by parameter index.
+    pub(crate) fn velocities(&self) -> impl Iterator<Item = (usize, &B)> {
+        self.parameters.iter().filter_map(|outer| Some((outer.index, outer.velocity.as_ref()?)))
+    }
+}

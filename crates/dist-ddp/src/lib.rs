@@ -1,0 +1,42 @@
+//! Data-parallel training: every rank works on its share of each batch, and all of them take the same step.
+//!
+//! | To | Use |
+//! |---|---|
+//! | train a candle model | `candle::Ddp`, with the feature `candle` |
+//! | train a Burn model | `burn::Ddp`, with the feature `burn` |
+//! | train anything else | [`Replica`], which knows only named buffers |
+//! | shard, clip, compress or freeze | [`Options`] |
+//! | share out the examples | [`Sampler`] |
+//! | save and resume | [`Checkpoints`], [`StopSignal`] |
+//!
+//! A *collective* method is one that every rank must call, in the same order.
+
+#![cfg_attr(not(feature = "candle"), allow(dead_code, reason = "only candle's models have units"))]
+
+mod agree;
+mod buffer;
+#[cfg(feature = "burn")]
+pub mod burn;
+#[cfg(feature = "candle")]
+pub mod candle;
+mod checkpoint;
+mod error;
+mod hooks;
+mod host;
+mod options;
+mod partition;
+mod random;
+mod replica;
+mod sampler;
+mod together;
+
+pub use buffer::Buffer;
+pub use checkpoint::{Checkpoints, export_weights};
+pub use error::{DdpError, Result};
+pub use host::{Heap, HostBuffer, Memory};
+pub use options::{Hook, Options, Strategy};
+pub use partition::share;
+pub use random::seed_for;
+pub use replica::{OptimizerState, Parameter, Replica, Step, Update};
+pub use sampler::Sampler;
+pub use together::{StopSignal, rank_zero_first, weighted_mean};

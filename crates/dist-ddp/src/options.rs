@@ -1,0 +1,232 @@
+//! How a model is trained across ranks.
+
+use crate::{DdpError, Result};
+
+/// What each rank keeps of the model. All strategies take the same steps, up to rounding.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Strategy {
+    /// Everything: plain DDP.
+    #[default]
+    NoShard,
+    /// All weights, but only its share of the gradients and of the optimizer's state.
+    ShardGradOp,
+    /// Only its share of the weights too. A unit's weights are gathered while it runs.
+    FullShard,
+    /// `FullShard` within each group of consecutive ranks, and DDP across the groups.
+    HybridShard {
+        /// The ranks in a group, typically those of a host. It must divide the world size.
+        group_size: usize,
+    },
+}
+
+impl Strategy {
+    pub(crate) fn shards_weights(self) -> bool {
+        matches!(self, Self::FullShard | Self::HybridShard { .. })
+    }
+}
+
+/// What travels between replicas, for links that are too slow for whole gradients.
+///
+/// The first step of training always sends whole gradients under `F16`, `Bf16` and `PowerSgd`. `F16` and `Bf16` also
+/// work between the groups of [`Strategy::HybridShard`]; everything else needs [`Strategy::NoShard`].
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+#[non_exhaustive]
+pub enum Hook {
+    /// The gradients as they are.
+    #[default]
+    None,
+    /// The gradients rounded to `f16`. A step in which one overflows is skipped.
+    F16,
+    /// The gradients rounded to `bf16`.
+    Bf16,
+    /// Two thin factors of each `f32` gradient matrix. What they miss is added to the next step's gradient.
+    PowerSgd {
+        /// The factors' number of columns.
+        rank: usize,
+        /// The first steps, which send whole gradients.
+        warm_up: u64,
+    },
+    /// No gradients: ranks train alone, and average their weights every `period` steps.
+    LocalSgd {
+        /// The steps between two averages.
+        period: u64,
+    },
+    /// As `LocalSgd`, but the mean change of the weights is the gradient of an outer SGD with Nesterov momentum.
+    DiLoCo {
+        /// The steps between two outer steps.
+        period: u64,
+        /// The outer learning rate.
+        learning_rate: f64,
+        /// The outer momentum.
+        momentum: f64,
+    },
+}
+
+/// The settings of a training run. All ranks must use the same, which is checked.
+///
+/// ```
+/// use dist_ddp::{Options, Strategy};
+/// let options = Options::default().strategy(Strategy::FullShard).max_grad_norm(1.0).freeze("embedding.*");
+/// ```
+#[derive(Clone, Debug)]
+#[must_use]
+pub struct Options {
+    pub(crate) strategy: Strategy,
+    pub(crate) hook: Hook,
+    pub(crate) max_grad_norm: Option<f64>,
+    skip_non_finite: bool,
+    pub(crate) allow_unused: bool,
+    pub(crate) overlap: bool,
+    pub(crate) bucket_bytes: usize,
+    frozen: Vec<String>,
+    buffers: Vec<String>,
+}
+
+impl Default for Options {
+    fn default() -> Self {
+        Self {
+            strategy: Strategy::NoShard,
+            hook: Hook::None,
+            max_grad_norm: None,
+            skip_non_finite: false,
+            allow_unused: false,
+            overlap: true,
+            bucket_bytes: 4 << 20,
+            frozen: Vec::new(),
+            buffers: Vec::new(),
+        }
+    }
+}
+
+impl Options {
+    /// What each rank keeps of the model. By default, everything.
+    pub fn strategy(self, strategy: Strategy) -> Self {
+        Self { strategy, ..self }
+    }
+
+    /// What travels between replicas. By default, whole gradients.
+    pub fn hook(self, hook: Hook) -> Self {
+        Self { hook, ..self }
+    }
+
+    /// Scales the mean gradient down to this global L2 norm if it is longer. Implies [`Self::skip_non_finite`].
+    pub fn max_grad_norm(self, norm: f64) -> Self {
+        Self { max_grad_norm: Some(norm), ..self }
+    }
+
+    /// Makes all ranks skip a step in which any has an infinite or NaN gradient. It costs a pass over the gradients.
+    pub fn skip_non_finite(self, skip_non_finite: bool) -> Self {
+        Self { skip_non_finite, ..self }
+    }
+
+    /// Lets a trainable parameter have no gradient on any rank, which leaves it as it is. By default that is an error.
+    pub fn allow_unused(self, allow_unused: bool) -> Self {
+        Self { allow_unused, ..self }
+    }
+
+    /// Whether a background thread reduces gradients and gathers weights while the model's units compute. Default: on.
+    pub fn overlap(self, overlap: bool) -> Self {
+        Self { overlap, ..self }
+    }
+
+    /// How many bytes of small tensors travel in one call; 4 MiB by default. A larger tensor travels alone.
+    pub fn bucket_bytes(self, bucket_bytes: usize) -> Self {
+        Self { bucket_bytes, ..self }
+    }
+
+    /// Leaves the parameters that match `pattern` untrained. `*` stands for any text. It must match at least one.
+    pub fn freeze(mut self, pattern: impl Into<String>) -> Self {
+        self.frozen.push(pattern.into());
+        self
+    }
+
+    /// Marks what matches `pattern` as buffers, which the model updates itself. After each step, all take rank 0's.
+    ///
+    /// Integer tensors, and names that end in `running_mean` or `running_var`, are buffers without this.
+    pub fn buffer(mut self, pattern: impl Into<String>) -> Self {
+        self.buffers.push(pattern.into());
+        self
+    }
+
+    pub(crate) fn is_frozen(&self, name: &str) -> bool {
+        self.frozen.iter().any(|pattern| matches(pattern, name))
+    }
+
+    pub(crate) fn is_buffer(&self, name: &str) -> bool {
+        let patterns = self.buffers.iter().map(String::as_str);
+        patterns.chain(["*running_mean", "*running_var"]).any(|pattern| matches(pattern, name))
+    }
+
+    pub(crate) fn needs_grad_norm(&self) -> bool {
+        self.skip_non_finite || self.max_grad_norm.is_some() || self.hook == Hook::F16
+    }
+
+    /// Refuses what cannot work on `ranks` ranks and a model with these parameters.
+    pub(crate) fn check(&self, ranks: usize, names: &[&str]) -> Result<()> {
+        let refuse = |reason: String| Err(DdpError::invalid(reason));
+        let mut patterns = self.frozen.iter().chain(&self.buffers);
+        if let Some(pattern) = patterns.find(|pattern| !names.iter().any(|name| matches(pattern, name))) {
+            return refuse(format!("the pattern `{pattern}` matches no parameter"));
+        }
+        if let Some(norm) = self.max_grad_norm.filter(|norm| norm.is_nan() || *norm <= 0.0) {
+            return refuse(format!("max_grad_norm must be positive, not {norm}"));
+        }
+        match (self.strategy, self.hook) {
+            (Strategy::HybridShard { group_size }, _) if !ranks.is_multiple_of(group_size) => {
+                refuse(format!("groups of {group_size} do not divide {ranks} ranks"))
+            }
+            (_, Hook::PowerSgd { rank: 0, .. } | Hook::LocalSgd { period: 0 } | Hook::DiLoCo { period: 0, .. }) => {
+                refuse(format!("{:?} needs a rank or period of at least 1", self.hook))
+            }
+            (_, Hook::DiLoCo { learning_rate, momentum, .. })
+                if !(learning_rate > 0.0 && learning_rate.is_finite() && (0.0..1.0).contains(&momentum)) =>
+            {
+                refuse(format!("{:?} needs a positive learning rate and a momentum from 0 to below 1", self.hook))
+            }
+            (Strategy::NoShard, _) | (_, Hook::None) | (Strategy::HybridShard { .. }, Hook::F16 | Hook::Bf16) => Ok(()),
+            (strategy, hook) => refuse(format!("the hook {hook:?} does not work with {strategy:?}")),
+        }
+    }
+}
+
+/// Whether `name` is `pattern` with some text in the place of each `*`.
+fn matches(pattern: &str, name: &str) -> bool {
+    let Some((head, rest)) = pattern.split_once('*') else { return pattern == name };
+    let (middle, tail) = rest.rsplit_once('*').unwrap_or(("", rest));
+    let between = name.strip_prefix(head).and_then(|name| name.strip_suffix(tail));
+    between.and_then(|text| middle.split('*').try_fold(text, |text, part| Some(text.split_once(part)?.1))).is_some()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn patterns() {
+        for (pattern, name) in [("a.b", "a.b"), ("*", ""), ("h.*", "h.0.w"), ("*.w", "h.w"), ("h*0*1*w", "h.0.1.w")] {
+            assert!(matches(pattern, name), "{pattern} {name}");
+        }
+        for (pattern, name) in [("a", "a.b"), ("h.1.*", "h.10.w"), ("ab*ba", "aba"), ("h*1*0*w", "h.0.1.w")] {
+            assert!(!matches(pattern, name), "{pattern} {name}");
+        }
+    }
+
+    #[test]
+    fn what_cannot_work_is_refused_by_name() {
+        let new = Options::default;
+        let cases = [
+            (new().freeze("typo*"), "`typo*` matches no parameter"),
+            (new().max_grad_norm(f64::NAN), "must be positive"),
+            (new().strategy(Strategy::HybridShard { group_size: 0 }), "groups of 0"),
+            (new().strategy(Strategy::HybridShard { group_size: 3 }), "groups of 3 do not divide 4 ranks"),
+            (new().hook(Hook::LocalSgd { period: 0 }), "at least 1"),
+            (new().hook(Hook::DiLoCo { period: 1, learning_rate: 0.7, momentum: 1.0 }), "momentum"),
+            (new().hook(Hook::F16).strategy(Strategy::FullShard), "F16 does not work with FullShard"),
+        ];
+        for (options, expected) in cases {
+            let error = options.check(4, &["w"]).unwrap_err().to_string();
+            assert!(error.contains(expected), "{error}");
+        }
+    }
+}

@@ -1,0 +1,66 @@
+//! Communication that runs behind the computation, in the order in which it was asked for.
+
+use std::collections::VecDeque;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use dist_collectives::{Communicator, Pending};
+use parking_lot::Mutex;
+
+use crate::Result;
+
+/// Work that has been started.
+pub(super) type Job<R> = Pending<Result<R>>;
+
+/// Runs work on `S`, on the caller's thread or on another.
+pub(super) struct Background<S> {
+    /// Lends its thread and its queue. The work brings its own communicators, which need not be on host memory.
+    executor: Communicator,
+    state: Arc<Mutex<S>>,
+    unfinished: VecDeque<Job<()>>,
+    /// How long the caller has waited for work, or done it.
+    pub(super) blocked: Duration,
+}
+
+impl<S: Send + 'static> Background<S> {
+    pub(super) fn new(comm: &Communicator, state: S) -> Self {
+        let state = Arc::new(Mutex::new(state));
+        Self { executor: comm.duplicate(), state, unfinished: VecDeque::new(), blocked: Duration::ZERO }
+    }
+
+    /// Starts work, which the caller must [`wait`](Self::wait) for before the next [`run`](Self::run).
+    pub(super) fn start<R>(&self, work: impl FnOnce(&mut S) -> Result<R> + Send + 'static) -> Job<R>
+    where
+        R: Send + 'static,
+    {
+        let state = self.state.clone();
+        self.executor.submit(move |_| Ok(work(&mut state.lock())))
+    }
+
+    /// Starts work whose error the next [`run`](Self::run) returns.
+    pub(super) fn queue(&mut self, work: impl FnOnce(&mut S) -> Result<()> + Send + 'static) {
+        let job = self.start(work);
+        self.unfinished.push_back(job);
+    }
+
+    pub(super) fn wait<R: Send + 'static>(&mut self, job: Job<R>) -> Result<R> {
+        self.timed(|| job.wait()?)
+    }
+
+    /// Does work on this thread, after all that is queued.
+    pub(super) fn run<R>(&mut self, work: impl FnOnce(&mut S) -> Result<R>) -> Result<R> {
+        while let Some(job) = self.unfinished.pop_front() {
+            self.wait(job)?;
+        }
+        let state = self.state.clone();
+        self.timed(|| work(&mut state.lock()))
+    }
+
+    /// Counts `work` as time spent communicating.
+    pub(super) fn timed<R>(&mut self, work: impl FnOnce() -> R) -> R {
+        let start = Instant::now();
+        let outcome = work();
+        self.blocked += start.elapsed();
+        outcome
+    }
+}

@@ -1,0 +1,168 @@
+//! The end of a step: agreeing on what it weighs and whether to take it, and taking it.
+
+use dist_collectives::{Collectives, ReduceOp};
+
+use super::backward::Accumulator;
+use super::{Replica, Role};
+use crate::agree::check_equal;
+use crate::buffer::broadcast;
+use crate::{Buffer, DdpError, Result};
+
+/// What a step did. It is the same on all ranks, but for the last two fields where ranks train alone between averages.
+#[derive(Clone, Copy, Debug, PartialEq)]
+#[non_exhaustive]
+pub struct Step {
+    /// The weighted mean of the loss over all ranks and micro-batches, before the update. NaN if `weight` is 0.
+    pub loss: f64,
+    /// The examples or tokens of all ranks.
+    pub weight: u64,
+    /// The L2 norm of the mean gradient before clipping, if clipping or skipping needed it.
+    pub grad_norm: Option<f64>,
+    /// Whether the optimizer was left out, because the gradient was not finite or there was nothing to learn from.
+    pub skipped: bool,
+}
+
+/// One parameter's part of a step, for the optimizer.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct Update<B> {
+    /// The parameter's place in [`Replica::names`].
+    pub index: usize,
+    /// What to change: the parameter, or this rank's share of it.
+    pub values: B,
+    /// The mean gradient of those values, clipped. It is `f32` for a half-precision parameter.
+    pub gradient: B,
+}
+
+/// What all ranks together brought to a step.
+struct Tally {
+    weight: u64,
+    loss: f64,
+    /// The lowest rank that has not run out of data, and its learning rate.
+    leader: Option<(usize, f64)>,
+    used: Vec<u8>,
+}
+
+impl<B: Buffer> Replica<B> {
+    /// Averages what the ranks have accumulated, and has `optimize` apply it at the given learning rate. Collective.
+    ///
+    /// A rank may have accumulated nothing. Parameters without a gradient on any rank are left out.
+    pub fn finish_step(
+        &mut self,
+        learning_rate: f64,
+        optimize: impl FnOnce(f64, Vec<Update<B>>) -> Result<()>,
+    ) -> Result<Step> {
+        let step = self.step_with(Some(learning_rate), optimize)?;
+        Ok(step.expect("this rank is still training"))
+    }
+
+    /// For a rank that has run out of data: takes the others' steps until all have come here. Collective.
+    ///
+    /// `optimize` gets the learning rate of the ranks that still train. Afterwards all replicas are equal.
+    pub fn join(&mut self, mut optimize: impl FnMut(f64, Vec<Update<B>>) -> Result<()>) -> Result<()> {
+        self.check_between_steps()?;
+        while self.step_with(None, &mut optimize)?.is_some() {}
+        self.meet()
+    }
+
+    /// `learning_rate` is `None` on a rank that has joined, and the step is `None` once all have.
+    fn step_with(
+        &mut self,
+        learning_rate: Option<f64>,
+        optimize: impl FnOnce(f64, Vec<Update<B>>) -> Result<()>,
+    ) -> Result<Option<Step>> {
+        let own = self.send_the_rest()?;
+        let means = self.exchange.run(|exchange| exchange.finish(self.steps))?;
+        let tally = self.tally(&own, learning_rate)?;
+        let Some((leader, learning_rate)) = tally.leader else { return Ok(None) };
+        self.check_all_used(&tally)?;
+
+        let update = |(index, mean): (usize, Option<B>)| {
+            let (gradient, values) = (mean.filter(|_| tally.used[index] == 1)?, self.trained(index)?.clone());
+            Some(Update { index, values, gradient })
+        };
+        let updates: Vec<_> = means.into_iter().enumerate().filter_map(update).collect();
+
+        // The losses were scaled for a step of the expected weight.
+        let alone = self.local_steps.is_some();
+        let weight = if alone { own.weight * self.host().world_size() as u64 } else { tally.weight };
+        let mut factor = self.expected_weight as f64 / weight as f64;
+        let needs_norm = weight > 0 && self.options.needs_grad_norm();
+        let grad_norm = if needs_norm { Some(factor * self.norm(&updates)?) } else { None };
+        if let (Some(norm), Some(max)) = (grad_norm, self.options.max_grad_norm) {
+            factor *= (max / (norm + 1e-6)).min(1.0);
+        }
+
+        let skipped = weight == 0 || grad_norm.is_some_and(|norm| !norm.is_finite());
+        if !skipped {
+            if factor != 1.0 {
+                updates.iter().try_for_each(|update| update.gradient.scale(factor))?;
+            }
+            optimize(learning_rate, updates)?;
+            self.exchange.run(|exchange| exchange.shards.as_ref().map_or(Ok(()), |all| all.refresh(&self.wholes)))?;
+        }
+        match self.local_steps.as_mut().map(|local| local.count(own.weight)) {
+            None => self.share_buffers(leader)?,
+            Some(true) => self.meet()?,
+            Some(false) => {}
+        }
+        self.steps += 1;
+        if tally.weight > 0 {
+            self.expected_weight = tally.weight;
+        }
+        Ok(Some(Step { loss: tally.loss / tally.weight as f64, weight: tally.weight, grad_norm, skipped }))
+    }
+
+    fn tally(&mut self, own: &Accumulator<B>, learning_rate: Option<f64>) -> Result<Tally> {
+        let comm = self.world.host();
+        let report =
+            [own.weight, own.loss.to_bits(), learning_rate.is_some().into(), learning_rate.map_or(0, f64::to_bits)];
+        let (mut reports, mut used) = (vec![[0; 4]; comm.world_size()], own.used.clone());
+        self.exchange.timed(|| {
+            comm.all_gather(&report, reports.as_flattened_mut())?;
+            comm.allreduce(&mut used, ReduceOp::Max)
+        })?;
+        let training = reports.iter().enumerate().filter(|(_, [_, _, training, _])| *training == 1);
+        let mut rates = training.map(|(rank, [.., rate])| (rank, f64::from_bits(*rate)));
+        check_equal("the learning rate", rates.clone())?;
+        let weight = reports.iter().map(|[weight, ..]| weight).sum();
+        let loss = reports.iter().map(|[_, loss, ..]| f64::from_bits(*loss)).sum();
+        Ok(Tally { weight, loss, leader: rates.next(), used })
+    }
+
+    fn check_all_used(&self, tally: &Tally) -> Result<()> {
+        let unused =
+            self.specs.iter().zip(&tally.used).filter(|(spec, used)| spec.role == Role::Trained && **used == 0);
+        let parameters: Vec<_> = unused.map(|(spec, _)| spec.name.clone()).collect();
+        if self.options.allow_unused || tally.weight == 0 || parameters.is_empty() {
+            return Ok(());
+        }
+        Err(DdpError::NoGradient { parameters })
+    }
+
+    /// The norm of the whole gradient. Each rank reads a part, so that all decide on the same number.
+    fn norm(&mut self, updates: &[Update<B>]) -> Result<f64> {
+        let mut squares = [0.0];
+        for Update { gradient, .. } in updates {
+            let part = if self.local_steps.is_some() { 0..gradient.len() } else { self.own_part(gradient.len(), true) };
+            squares[0] += gradient.slice(part).sum_of_squares()?;
+        }
+        if self.local_steps.is_none() {
+            self.exchange.timed(|| self.world.host().allreduce(&mut squares, ReduceOp::Sum))?;
+        }
+        Ok(squares[0].sqrt())
+    }
+
+    /// Makes the replicas equal where ranks train alone between averages.
+    pub(super) fn meet(&mut self) -> Result<()> {
+        let Some(local) = &mut self.local_steps else { return Ok(()) };
+        self.exchange.timed(|| local.meet(&self.world))?;
+        self.share_buffers(0)
+    }
+
+    fn share_buffers(&mut self, root: usize) -> Result<()> {
+        let buffers = self.specs.iter().zip(&self.wholes).filter(|(spec, _)| spec.role == Role::Buffer);
+        let mut buffers = buffers.filter_map(|(_, values)| values.as_ref());
+        self.exchange.timed(|| buffers.try_for_each(|buffer| broadcast(&*self.world, buffer, root)))
+    }
+}
