@@ -12,3 +12,11 @@ struct Launching;
 #[cfg(doctest)]
 #[doc = include_str!("../../docs/rpc.md")]
 struct Rpc;
+
+#[cfg(all(doctest, feature = "candle"))]
+#[doc = include_str!("../../docs/training.md")]
+struct Training;
+
+#[cfg(all(doctest, feature = "candle"))]
+#[doc = include_str!("../../docs/checkpoints.md")]
+struct Checkpoints;

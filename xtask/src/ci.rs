@@ -14,8 +14,8 @@ Runs these steps in order: fmt, python, clippy, doc, macos, test, loom.
 `python` is skipped without ruff and mypy, and `macos` without that target.";
 
 /// Every step that builds the workspace asks for the same features, so that each dependency is checked once and
-/// compiled once.
-const WORKSPACE: &str = "--locked --workspace --all-features";
+/// compiled once. They are all but `burn`, which `cargo xtask integration --burn` checks.
+const WORKSPACE: &str = "--locked --workspace --features dist-tests/candle";
 const MACOS: &str = "aarch64-apple-darwin";
 
 struct Step {

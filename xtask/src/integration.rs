@@ -1,6 +1,6 @@
 //! `cargo xtask integration`: the tests that start real processes, and the slower suites.
 
-use crate::{Flags, Result, shell};
+use crate::{Flags, Result, shell, training_suites};
 
 const USAGE: &str = "\
 Usage: cargo xtask integration [FLAGS]
@@ -8,27 +8,35 @@ Usage: cargo xtask integration [FLAGS]
 With no flag, runs the multi-process tests.
 
   --namespaces   jobs that span hosts, which are network namespaces (needs root and iproute2)
-  --launchers    jobs under torchrun, mpirun, mpiexec and srun (needs root; installs them from conda-forge and with apt)";
+  --launchers    jobs under torchrun, mpirun, mpiexec and srun (needs root; installs them from conda-forge and with apt)
+  --oracle       training against PyTorch's DDP (installs it from conda-forge)
+  --memory       FullShard's memory against DDP's, with 210 million parameters (needs 16 GiB)
+  --finetune     fine-tunes DistilGPT-2 (downloads it from the Hugging Face hub)
+  --burn         clippy and the tests of the Burn adapter (compiles Burn)";
+
+type Suite = (&'static str, fn() -> Result);
+
+/// The slower suites, by their flags.
+const SUITES: &[Suite] = &[
+    ("--namespaces", || run_ignored("namespaces::")),
+    ("--launchers", || install_launchers().and_then(|()| run_ignored("launchers::"))),
+    ("--oracle", training_suites::oracle),
+    ("--memory", training_suites::memory),
+    ("--finetune", training_suites::finetune),
+    ("--burn", training_suites::burn),
+];
 
 pub(crate) fn run(mut flags: Flags) -> Result {
     if flags.help() {
         println!("{USAGE}");
         return Ok(());
     }
-    let namespaces = flags.switch("--namespaces");
-    let launchers = flags.switch("--launchers");
+    let chosen: Vec<_> = SUITES.iter().filter(|(flag, _)| flags.switch(flag)).collect();
     flags.finish()?;
-    if namespaces {
-        run_ignored("namespaces::")?;
+    if !chosen.is_empty() {
+        return chosen.into_iter().try_for_each(|(_, suite)| suite());
     }
-    if launchers {
-        install_launchers()?;
-        run_ignored("launchers::")?;
-    }
-    if namespaces || launchers {
-        return Ok(());
-    }
-    shell::run(&mut shell::cargo("test --package dist-tests --package dist-launch"))
+    shell::run(&mut shell::cargo("test --package dist-tests --package dist-launch --package dist-train"))
 }
 
 /// Runs the ignored tests whose path has `filter` in it.

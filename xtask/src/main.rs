@@ -6,6 +6,7 @@ mod flags;
 mod integration;
 mod shell;
 mod train;
+mod training_suites;
 
 use std::process::ExitCode;
 

@@ -1,0 +1,88 @@
+//! `cargo xtask integration --burn` runs these. Burn's seed is global, so they use processes, not threads.
+
+use burn::nn::{BatchNorm, BatchNormConfig};
+use burn::optim::SgdConfig;
+use dist::ddp::{DdpError, Strategy};
+use dist::testing::Processes;
+
+use super::*;
+
+fn on_two_processes(rank: fn(&Communicator)) {
+    for outcome in Processes::new(2).run(|backend| {
+        rank(&Communicator::new(backend));
+        String::new()
+    }) {
+        outcome.unwrap();
+    }
+}
+
+#[test]
+fn two_processes_match_one() {
+    on_two_processes(|comm| {
+        let together = train(comm).unwrap();
+        let alone = comm.split(comm.rank(), 0).unwrap();
+        let alone = train(&alone).unwrap();
+        assert!(together[99] < together[0] / 10.0, "{together:?}");
+        for (step, (together, alone)) in together.iter().zip(alone).enumerate() {
+            assert!((together - alone).abs() < 1e-4, "step {step}: {together} on two, {alone} on one");
+        }
+    });
+}
+
+#[derive(Module, Debug)]
+struct Mixed {
+    frozen: Linear,
+    norm: BatchNorm,
+    tied: Vec<Linear>,
+}
+
+impl Mixed {
+    fn new(device: &Device) -> Self {
+        let linear = || LinearConfig::new(2, 2).init(device);
+        let tied = linear();
+        Self { frozen: linear().no_grad(), norm: BatchNormConfig::new(2).init(device), tied: vec![tied.clone(), tied] }
+    }
+
+    fn loss(&self, device: &Device) -> Tensor<1> {
+        let x = self.frozen.forward(Tensor::<2>::random([4, 2], burn::tensor::Distribution::Default, device));
+        let x = self.norm.forward(x.unsqueeze_dim::<3>(2)).reshape([4, 2]);
+        self.tied[1].forward(self.tied[0].forward(x)).square().mean()
+    }
+}
+
+#[test]
+fn frozen_and_tied_weights_buffers_and_uneven_inputs_stay_equal() {
+    on_two_processes(|comm| {
+        let device = Device::flex().autodiff();
+        device.seed(comm.rank() as u64);
+        let (mut model, mut optimizer) = (Mixed::new(&device), SgdConfig::new().init());
+        let mut ddp = Ddp::new(comm, &mut model, Options::default()).unwrap();
+        let weights = |layer: &Linear| layer.weight.val().into_data();
+        let (frozen, trained) = (weights(&model.frozen), weights(&model.tied[0]));
+        for _ in 0..2 + 3 * comm.rank() {
+            let loss = model.loss(&device);
+            ddp.step(&mut model, &mut optimizer, 0.1, loss, 4).unwrap();
+        }
+        ddp.join(&mut model, &mut optimizer).unwrap();
+        ddp.check_replicas(&model).unwrap();
+        assert_eq!(weights(&model.frozen), frozen);
+        assert_ne!(weights(&model.tied[0]), trained);
+        assert_eq!(weights(&model.tied[0]), weights(&model.tied[1]));
+        assert!(model.norm.running_mean.value().abs().sum().into_scalar::<f32>() > 0.0);
+
+        model.norm.beta = model.norm.beta.map(|beta| beta + comm.rank() as f32);
+        let error = ddp.check_replicas(&model).unwrap_err();
+        assert!(matches!(&error, DdpError::Diverged { rank: 1, parameter } if parameter == "norm.beta"), "{error}");
+    });
+}
+
+#[test]
+fn different_modules_and_sharding_are_refused() {
+    on_two_processes(|comm| {
+        let mut layer = LinearConfig::new(2, 2 + comm.rank()).init(&Device::flex().autodiff());
+        let error = Ddp::new(comm, &mut layer, Options::default()).err().unwrap();
+        assert!(error.to_string().contains("`bias` is f32 [3] on rank 1"), "{error}");
+        let error = Ddp::new(comm, &mut layer, Options::default().strategy(Strategy::FullShard)).err().unwrap();
+        assert!(error.to_string().contains("cannot be sharded"), "{error}");
+    });
+}

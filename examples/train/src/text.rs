@@ -1,0 +1,61 @@
+//! The text to learn from.
+
+use std::path::{Path, PathBuf};
+use std::{fs, io};
+
+use anyhow::{Result, anyhow, ensure};
+use candle_core::{Device, Tensor};
+use dist::Communicator;
+use dist::ddp::rank_zero_first;
+
+/// Gives every rank the bytes of `file`. Only rank 0 reads it, so it may be a pipe, or lie on one host only.
+pub(crate) fn load(comm: &Communicator, file: Option<&Path>, min_len: usize) -> Result<Vec<u8>> {
+    let own = rank_zero_first(comm, || if comm.rank() == 0 { read(file, min_len) } else { Ok(Vec::new()) })?;
+    let mut text = Vec::new();
+    comm.all_gather_uneven(&own, &mut text)?;
+    Ok(text)
+}
+
+/// One row of `len` bytes from each of `starts`.
+pub(crate) fn batch(text: &[u8], starts: &[usize], len: usize) -> Result<Tensor> {
+    let tokens = starts.iter().flat_map(|&start| &text[start..start + len]).map(|&byte| u32::from(byte));
+    Ok(Tensor::from_vec(tokens.collect(), (starts.len(), len), &Device::Cpu)?)
+}
+
+fn read(file: Option<&Path>, min_len: usize) -> Result<Vec<u8>> {
+    let (path, text) = match file {
+        Some(file) => (file, fs::read(file)),
+        None => {
+            let repository = Path::new(concat!(env!("CARGO_MANIFEST_DIR"), "/../.."));
+            (repository, docs_and_source(repository))
+        }
+    };
+    let text = text.map_err(|error| anyhow!("cannot read {}: {error}", path.display()))?;
+    ensure!(!text.is_empty(), "{} is empty", path.display());
+    ensure!(
+        text.len() >= min_len,
+        "{} is too short: it has {} bytes of the {min_len} needed",
+        path.display(),
+        text.len()
+    );
+    Ok(text)
+}
+
+fn docs_and_source(repository: &Path) -> io::Result<Vec<u8>> {
+    let mut text = Vec::new();
+    for top in ["README.md", "docs", "crates"] {
+        append(&repository.join(top), &mut text)?;
+    }
+    Ok(text)
+}
+
+fn append(path: &Path, text: &mut Vec<u8>) -> io::Result<()> {
+    if path.is_dir() {
+        let mut children = fs::read_dir(path)?.map(|entry| Ok(entry?.path())).collect::<io::Result<Vec<PathBuf>>>()?;
+        children.sort();
+        children.iter().try_for_each(|child| append(child, text))?;
+    } else if path.is_file() && path.extension().is_some_and(|ending| ending == "md" || ending == "rs") {
+        text.extend(fs::read(path)?);
+    }
+    Ok(())
+}
