@@ -1,0 +1,84 @@
+//! Jobs with a kill, a freeze or a mismatch at a seeded moment: none may hang, return a wrong result or blame a
+//! healthy rank. `cargo xtask integration --chaos N` runs more of them.
+
+mod plan;
+mod rank;
+
+use std::collections::BTreeMap;
+use std::sync::atomic::{AtomicU64, Ordering};
+use std::thread;
+use std::time::Duration;
+
+use self::plan::{Fault, Plan};
+use crate::harness::{Job, Spec, ranks_run};
+
+const DEFAULT_JOBS: u64 = 24;
+/// Jobs mostly sleep, and a crowded machine finds more races.
+const JOBS_AT_ONCE: usize = 8;
+const HEARTBEAT_TIMEOUT_SECONDS: u64 = 2;
+
+fn setting(name: &str) -> Option<u64> {
+    std::env::var(name).ok().map(|text| text.parse().expect(name))
+}
+
+#[test]
+fn no_job_hangs_or_gives_a_wrong_result_or_blames_a_healthy_rank() {
+    ranks_run(|comm| rank::run(comm, &Plan::new(setting("CHAOS_SEED").unwrap())));
+
+    let first = setting("CHAOS_SEED").unwrap_or(0);
+    let (next, end) = (AtomicU64::new(first), first + setting("CHAOS_JOBS").unwrap_or(DEFAULT_JOBS));
+    let work = || {
+        Vec::from_iter(
+            std::iter::repeat_with(|| next.fetch_add(1, Ordering::Relaxed)).take_while(|&seed| seed < end).map(run),
+        )
+    };
+    let outcomes: Vec<_> = thread::scope(|scope| {
+        // A job's ranks are copies of the test after which its thread is named.
+        let worker = || thread::Builder::new().name(thread::current().name().unwrap().to_owned());
+        let workers = [(); JOBS_AT_ONCE].map(|()| worker().spawn_scoped(scope, work).unwrap());
+        workers.into_iter().flat_map(|worker| worker.join().unwrap()).collect()
+    });
+
+    let mut delays: BTreeMap<Fault, Vec<Duration>> = BTreeMap::new();
+    outcomes.iter().flatten().for_each(|&(fault, delay)| delays.entry(fault).or_default().push(delay));
+    for (fault, mut delays) in delays {
+        delays.sort_unstable();
+        let (count, median, longest) = (delays.len(), delays[delays.len() / 2], delays[delays.len() - 1]);
+        println!("{fault:?}: {count} jobs; until the last rank knew: median {median:.1?}, longest {longest:.1?}");
+    }
+    let failed = Vec::from_iter(outcomes.iter().filter_map(|outcome| outcome.err()));
+    assert!(failed.is_empty(), "{} of {} jobs went wrong, with seeds {failed:?}", failed.len(), outcomes.len());
+}
+
+/// Gives the job's fault and how long the last rank took to hear of it, or the seed if the job went wrong.
+fn run(seed: u64) -> Result<(Fault, Duration), u64> {
+    let plan = Plan::new(seed);
+    let spec = Spec::new(plan.ranks, plan.transport).env("CHAOS_SEED", seed);
+    let mut job = spec.env("DIST_HEARTBEAT_TIMEOUT", HEARTBEAT_TIMEOUT_SECONDS).start();
+    judge(&mut job, &plan).map(|delay| (plan.fault, delay)).map_err(|complaint| {
+        let calls = [plan.call(plan.step), plan.call_of(plan.victim, plan.step)];
+        let replay = format!("cargo xtask integration --chaos 1 --seed {seed}");
+        println!("seed {seed}: {complaint}\n  replay: {replay}\n  {plan:?}\n  {calls:?}\n{}", job.transcript());
+        seed
+    })
+}
+
+fn judge(job: &mut Job, plan: &Plan) -> Result<Duration, String> {
+    let fault = job.try_event(plan.victim, "fault")?;
+    let disputants = plan.members(plan.call(plan.step).group, plan.victim);
+    // Of two ranks that disagree, nobody can tell which is right.
+    let suspects = if plan.fault == Fault::Mismatch && disputants.len() == 2 { disputants } else { vec![plan.victim] };
+    let mut longest = Duration::ZERO;
+    for rank in (0..plan.ranks).filter(|&rank| rank != plan.victim || plan.fault == Fault::Mismatch) {
+        let end = job.try_event(rank, "end")?;
+        if !matches!(end.blamed[..], [blamed] if suspects.contains(&blamed)) {
+            return Err(format!("rank {rank} blamed {:?}, not one of {suspects:?}", end.blamed));
+        }
+        if end.message.contains("ranks disagree") != (plan.fault == Fault::Mismatch) {
+            return Err(format!("rank {rank} gave the wrong reason for a {:?}", plan.fault));
+        }
+        longest = longest.max(end.at.saturating_sub(fault.at));
+        job.try_exit(rank)?;
+    }
+    Ok(longest)
+}

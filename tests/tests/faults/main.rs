@@ -1,0 +1,13 @@
+//! Jobs of real processes in which something goes wrong.
+
+#![cfg(target_os = "linux")]
+
+mod chaos;
+mod harness;
+mod late;
+mod launcher;
+mod leaving;
+mod lost;
+mod namespaces;
+mod records;
+mod traces;
