@@ -10,8 +10,8 @@ use crate::{Flags, Result};
 const USAGE: &str = "\
 Usage: cargo xtask ci [--only STEP]
 
-Runs these steps in order: fmt, python, clippy, doc, macos, test, loom.
-`python` is skipped without ruff and mypy, and `macos` without that target.";
+Runs these steps in order: fmt, python, clippy, doc, macos, test, hosts, loom.
+`python` is skipped without ruff and mypy, `macos` without that target, and `hosts` without root and iproute2.";
 
 /// Every step that builds the workspace asks for the same features, so that each dependency is checked once and
 /// compiled once. They are all but `burn`, which `cargo xtask integration --burn` checks.
@@ -61,7 +61,9 @@ fn steps() -> Vec<Step> {
     let has_python = ["ruff --version", "mypy --version"].into_iter().all(|line| output(line).is_some());
     let has_macos =
         output(&format!("rustc --print target-libdir --target {MACOS}")).is_some_and(|path| Path::new(&path).exists());
+    let has_namespaces = output("unshare --net ip link").is_some();
 
+    let hosts = "--test job --test faults -- --ignored namespaces:: --skip after_a_minute";
     let mut doc = cargo(&format!("doc {WORKSPACE} --no-deps"));
     doc.env("RUSTDOCFLAGS", "-D warnings");
     // Other flags would otherwise replace everything that the other steps have built.
@@ -79,6 +81,10 @@ fn steps() -> Vec<Step> {
         },
         // This includes a short chaos run.
         step("test", vec![cargo(&format!("test {WORKSPACE} --no-fail-fast"))]),
+        Step {
+            missing: (!has_namespaces).then_some("root and iproute2"),
+            ..step("hosts", vec![cargo(&format!("test {WORKSPACE} {hosts}"))])
+        },
         step("loom", vec![loom]),
     ]
 }

@@ -1,5 +1,7 @@
 //! `cargo xtask integration`: the tests that start real processes, and the slower suites.
 
+use std::num::NonZeroU32;
+
 use crate::{Flags, Result, shell, training_suites};
 
 const USAGE: &str = "\
@@ -7,6 +9,7 @@ Usage: cargo xtask integration [FLAGS]
 
 With no flag, runs the multi-process tests.
 
+  --chaos N      N jobs with a kill, a freeze or a mismatch at a seeded moment; --seed S gives the first job's seed
   --namespaces   jobs that span hosts, which are network namespaces (needs root and iproute2)
   --launchers    jobs under torchrun, mpirun, mpiexec and srun (needs root; installs them from conda-forge and with apt)
   --oracle       training against PyTorch's DDP (installs it from conda-forge)
@@ -31,6 +34,10 @@ pub(crate) fn run(mut flags: Flags) -> Result {
         println!("{USAGE}");
         return Ok(());
     }
+    if let Some(jobs) = flags.value("--chaos")? {
+        let seed = flags.value("--seed")?.unwrap_or(0);
+        return flags.finish().and_then(|()| chaos(jobs, seed));
+    }
     let chosen: Vec<_> = SUITES.iter().filter(|(flag, _)| flags.switch(flag)).collect();
     flags.finish()?;
     if !chosen.is_empty() {
@@ -39,9 +46,14 @@ pub(crate) fn run(mut flags: Flags) -> Result {
     shell::run(&mut shell::cargo("test --package dist-tests --package dist-launch --package dist-train"))
 }
 
+fn chaos(jobs: NonZeroU32, first_seed: u32) -> Result {
+    let mut test = shell::cargo("test --package dist-tests --test faults -- --nocapture chaos::");
+    shell::run(test.env("CHAOS_JOBS", jobs.to_string()).env("CHAOS_SEED", first_seed.to_string()))
+}
+
 /// Runs the ignored tests whose path has `filter` in it.
 fn run_ignored(filter: &str) -> Result {
-    shell::run(&mut shell::cargo(&format!("test --package dist-tests --test job -- --ignored {filter}")))
+    shell::run(&mut shell::cargo(&format!("test --package dist-tests --test job --test faults -- --ignored {filter}")))
 }
 
 fn install_launchers() -> Result {
