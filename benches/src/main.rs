@@ -5,6 +5,7 @@
 mod collectives;
 mod options;
 mod report;
+mod rpc;
 mod timing;
 
 use std::process::ExitCode;
@@ -41,6 +42,7 @@ fn run(options: &Options) -> Result<ExitCode> {
                 Op::Allreduce | Op::Broadcast | Op::AllGather | Op::ReduceScatter | Op::AllToAll | Op::Barrier => {
                     collectives::measure(&comm, op, bytes, options)?
                 }
+                Op::RpcSync | Op::RpcAsync => rpc::measure(&comm, op, bytes)?,
             };
             report.print(op, &measurement)?;
         }

@@ -63,6 +63,8 @@ pub(crate) enum Op {
     ReduceScatter,
     AllToAll,
     Barrier,
+    RpcSync,
+    RpcAsync,
 }
 
 impl Op {

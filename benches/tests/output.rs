@@ -12,7 +12,8 @@ fn bench(flags: &str) -> (Output, String, String) {
 
 #[test]
 fn json_has_a_line_for_each_operation_and_size() {
-    let ops = ["allreduce", "broadcast", "all_gather", "reduce_scatter", "all_to_all", "barrier"];
+    let ops =
+        ["allreduce", "broadcast", "all_gather", "reduce_scatter", "all_to_all", "barrier", "rpc_sync", "rpc_async"];
     let (output, stdout, stderr) =
         bench(&format!("--transport tcp --ranks 3 --ops {} --bytes 5000 --json", ops.join(",")));
     assert!(output.status.success(), "{stderr}");
