@@ -40,3 +40,10 @@ pub use error::{Result, TransportError};
 pub use net::StartError;
 #[doc(hidden)]
 pub use net::handshake;
+
+/// Settings for a property test that does the same on every run.
+#[cfg(test)]
+fn seeded(cases: u32) -> proptest::test_runner::Config {
+    let rng_seed = proptest::test_runner::RngSeed::Fixed(1);
+    proptest::test_runner::Config { cases, rng_seed, failure_persistence: None, ..Default::default() }
+}

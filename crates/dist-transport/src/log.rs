@@ -1,14 +1,14 @@
 //! Warnings that a user must see even if the program never set up `tracing`.
 
-use std::io::Write;
-
 /// Sends a warning to the `tracing` subscriber, or to standard error if there is none.
 pub fn warn(text: &str) {
     if tracing::dispatcher::has_been_set() {
         tracing::warn!(target: "dist", "{text}");
     } else {
-        // One write, so that the lines of ranks that share a terminal do not mix.
-        let _ = std::io::stderr().write_all(format!("dist: {text}\n").as_bytes());
+        // One write, so that the lines of ranks that share a terminal do not mix. The macro lets a test capture it, but
+        // panics if standard error has closed.
+        let line = format!("dist: {text}\n");
+        let _ = std::panic::catch_unwind(|| eprint!("{line}"));
     }
 }
 

@@ -109,9 +109,7 @@ fn a_missing_variable_says_what_to_set() {
 }
 
 proptest! {
-    #![proptest_config(ProptestConfig {
-        rng_seed: proptest::test_runner::RngSeed::Fixed(1), failure_persistence: None, ..ProptestConfig::default()
-    })]
+    #![proptest_config(crate::seeded(256))]
 
     #[test]
     fn a_garbled_variable_never_panics(which in 0..6usize, value in "[-\\[\\],+.0-9a-cé]{0,14}") {

@@ -21,6 +21,8 @@ mod notice;
 mod record;
 mod sequence;
 mod signal;
+#[cfg(all(test, not(loom)))]
+mod tests;
 mod timeline;
 mod wait;
 mod waits;

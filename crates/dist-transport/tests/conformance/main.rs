@@ -1,6 +1,7 @@
 //! One suite of rules, run over every backend.
 
 mod failures;
+mod helpers;
 mod jobs;
 mod messages;
 #[path = "../../examples/own_transport.rs"]

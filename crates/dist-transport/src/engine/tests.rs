@@ -1,0 +1,120 @@
+//! The engine against peers that break the protocol.
+
+use std::io::{self, IoSlice};
+use std::sync::Arc;
+use std::task::Waker;
+use std::time::Duration;
+
+use proptest::prelude::*;
+use proptest::sample::Index;
+
+use super::failure::{Cause, Failure, Scope};
+use super::inquiry::Status;
+use super::notice::{Farewell, History, Notice};
+use super::record::{Signature, Tail};
+use crate::carrier::pipe::ByteQueue;
+use crate::wire::Wire;
+use crate::{Backend, Config, Pipe, PipeBackend, Readiness, SimulatedBackend, TransportError, seeded};
+
+fn notices(channel: u64) -> Vec<Notice> {
+    let text = || "tëxt".to_owned();
+    let tail = || Tail { channel, calls: 2, last: vec![Signature([1, 2, 3]); 2] };
+    let causes = [
+        Cause::Lost { rank: 1, reason: text() },
+        Cause::Unreachable { rank: 1, reason: text() },
+        Cause::Left { rank: 1 },
+        Cause::Aborted { rank: 1, reason: text() },
+        Cause::Timeout { call: text(), waited: Duration::from_secs(1), late: vec![1, 2] },
+        Cause::Mismatch { number: 1, rank: 1, call: text(), other_rank: 0, other_call: text() },
+    ];
+    let scopes = [Scope::Job {}, Scope::Rank { rank: 1 }, Scope::Group { group: 0 }, Scope::Calls { channel, from: 1 }];
+    let history = Arc::new(History { tails: vec![tail()], complete: true, cause: Some(causes[0].clone()) });
+    let status = Status { calls: 1, signature: Some(Signature([0; 3])), call: text(), waits_for: vec![0] };
+    let others = [
+        Notice::Heartbeat {},
+        Notice::Goodbye { farewell: Farewell { lanes: [false, true], history } },
+        Notice::Nudge { lane: 1 },
+        Notice::Probe { channel, number: 1, stamp: 2, insist: true },
+        Notice::Tail { tail: tail(), closed_after: Some(0) },
+        Notice::Ask { inquiry: 0, channel, number: 1 },
+        Notice::Answer { inquiry: 0, status },
+        Notice::Events { json: text() },
+    ];
+    let failures = causes.into_iter().zip(scopes.into_iter().cycle());
+    failures.map(|(cause, scope)| Notice::Failed { failure: Failure { scope, cause } }).chain(others).collect()
+}
+
+fn encoded(notice: &Notice) -> Vec<u8> {
+    let mut bytes = Vec::new();
+    notice.put(&mut bytes);
+    bytes
+}
+
+proptest! {
+    #![proptest_config(seeded(400))]
+
+    #[test]
+    fn damaged_notices_cause_no_panic(
+        which in any::<Index>(),
+        changes in prop::collection::vec((any::<Index>(), prop_oneof![0..4_u8, Just(0xff), any::<u8>()]), 0..4),
+        cut in prop::option::weighted(0.2, any::<Index>()),
+    ) {
+        let ranks = SimulatedBackend::create_group(2).unwrap();
+        let (endpoint, mut sequence) = (ranks[0].group().endpoint(), ranks[0].group().sequence(|_| String::new()));
+        let channel = *endpoint.records.lock().tails().0.iter().map(|tail| &tail.channel).max().unwrap();
+        let notice = which.get(&notices(channel)).clone();
+        let mut bytes = encoded(&notice);
+        prop_assert_eq!(Notice::decode(&bytes), Some(notice));
+        changes.iter().for_each(|(place, value)| *place.get_mut(&mut bytes) = *value);
+        bytes.truncate(cut.map_or(usize::MAX, |cut| cut.index(bytes.len())));
+        if let Some(notice) = Notice::decode(&bytes) {
+            prop_assert_eq!(encoded(&notice), bytes);
+            endpoint.hear(1, notice);
+            let call = sequence.begin(Signature([0; 3]), Some(Duration::ZERO));
+            prop_assert!(call.and_then(|mut call| call.recv_into(1, &mut [])).is_err());
+        }
+    }
+}
+
+/// A pipe from a peer that has sent fixed bytes, and reads whatever comes.
+struct Recorded(ByteQueue);
+
+impl Pipe for Recorded {
+    fn try_write(&self, parts: &[IoSlice<'_>]) -> io::Result<usize> {
+        Ok(parts.iter().map(|part| part.len()).sum())
+    }
+
+    fn try_read(&self, buffer: &mut [u8]) -> io::Result<usize> {
+        self.0.pop(buffer)
+    }
+
+    fn wake_when(&self, _: Readiness, waker: &Waker) {
+        self.0.wake_when_readable(waker);
+    }
+
+    fn close(&self) {}
+}
+
+/// What rank 0's receive gives when rank 1 has written `bytes` to pipe `index`.
+fn error_after(index: usize, bytes: &[u8]) -> String {
+    let open = |_, pipe| {
+        let queue = ByteQueue::default();
+        queue.push(&[IoSlice::new(if pipe == index { bytes } else { &[] })]);
+        Ok(Recorded(queue))
+    };
+    let backend = PipeBackend::new(Config { world_size: 2, ..Config::default() }, open).unwrap();
+    let error = backend.recv(&mut [0], 1).unwrap_err();
+    assert!(matches!(error, TransportError::RankLost { rank: 1, .. }), "{error}");
+    error.to_string()
+}
+
+#[test]
+fn a_peer_that_breaks_the_protocol_is_lost() {
+    let frame = |channel: u64, len: u32| [&channel.to_le_bytes()[..], &[0; 12], &len.to_le_bytes()].concat();
+    assert!(error_after(0, &[0xff; 4]).contains("makes no sense"));
+    assert!(error_after(0, &[1, 0, 0, 0, 99]).contains("makes no sense"));
+    assert!(error_after(1, &frame(7, u32::MAX)).contains("a frame is too long"));
+    assert!(error_after(1, &frame(7, 0).repeat(40_000)).contains("more than its credit"));
+    let many: Vec<u8> = (1..70_000).flat_map(|channel| frame(super::mix(0, channel), 0)).collect();
+    assert!(error_after(2, &many).contains("too many channels"));
+}
