@@ -12,11 +12,6 @@ fn failure(simulation: Simulation, rank: impl Fn(Arc<dyn Backend>) + Sync) -> St
     *panic::catch_unwind(AssertUnwindSafe(|| simulation.run(rank))).unwrap_err().downcast().unwrap()
 }
 
-/// How many barriers passed, and whom the error of the next names.
-fn barriers_until_failure(backend: Arc<dyn Backend>) -> (usize, Option<usize>) {
-    (0..).find_map(|count| Some((count, backend.barrier().err()?.rank()))).unwrap()
-}
-
 #[test]
 fn a_deadlock_fails_with_who_waits_for_whom() {
     let message = failure(Simulation::new(3).seed(41), |backend| match backend.rank() {
@@ -53,7 +48,10 @@ fn a_panic_is_reported_before_its_victims_and_with_the_seed() {
 fn the_seed_sets_the_moment_of_a_crash() {
     let crash = |seed| {
         let simulation = Simulation::new(3).seed(seed).delays(Duration::from_micros(200)).crash(1, 0..100);
-        let outcomes = simulation.run(barriers_until_failure);
+        let outcomes = simulation.run(|backend| {
+            let step = || if backend.rank() == 1 { backend.send(&[], 0) } else { backend.recv(&mut [], 1) };
+            (0..).find_map(|count| Some((count, step().err()?.rank()))).unwrap()
+        });
         assert!(outcomes.iter().all(|&(_, culprit)| culprit == Some(1)), "seed {seed}: {outcomes:?}");
         outcomes[1].0
     };
@@ -64,8 +62,8 @@ fn the_seed_sets_the_moment_of_a_crash() {
 
 #[test]
 fn each_side_of_a_partition_loses_the_other() {
-    let outcomes = Simulation::new(4).partition(&[2, 3], 5..9).run(barriers_until_failure);
-    assert_eq!(outcomes.iter().map(|outcome| outcome.1).collect::<Vec<_>>(), [Some(2), Some(2), Some(0), Some(0)]);
+    let first_error = |backend: Arc<dyn Backend>| (0..).find_map(|_| backend.barrier().err()).unwrap().rank();
+    assert_eq!(Simulation::new(4).partition(&[2, 3], 5..9).run(first_error), [Some(2), Some(2), Some(0), Some(0)]);
 }
 
 #[test]
