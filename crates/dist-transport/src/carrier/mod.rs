@@ -66,7 +66,7 @@ impl Carrier {
     }
 
     /// The header of the next frame, whose payload may still be on its way.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn peek(&mut self) -> Result<Option<Header>, Broken> {
         match self {
             Self::Shared(shared) => shared.peek(),

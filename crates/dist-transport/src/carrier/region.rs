@@ -118,6 +118,26 @@ mod real {
             take(unsafe { std::slice::from_raw_parts(self.map.as_ptr().add(offset), len) });
         }
 
+        /// Starts to fetch a slot's first two cache lines, which hold all of a frame of up to 96 bytes.
+        #[inline]
+        pub(in crate::carrier) fn prefetch(&self, side: usize, slot: usize, for_writing: bool) {
+            let start = self.map.as_ptr().wrapping_add(self.slot_offset(side, slot));
+            #[cfg(target_arch = "x86_64")]
+            // SAFETY: a prefetch changes no memory and never faults. Processors without `prefetchw` ignore it.
+            unsafe {
+                use std::arch::asm;
+                match for_writing {
+                    true => {
+                        asm!("prefetchw [{0}]", "prefetchw [{0} + 64]", in(reg) start, options(nostack, preserves_flags))
+                    }
+                    false => {
+                        asm!("prefetcht0 [{0}]", "prefetcht0 [{0} + 64]", in(reg) start, options(nostack, preserves_flags))
+                    }
+                }
+            }
+            let _ = (start, for_writing);
+        }
+
         #[inline]
         fn slot_offset(&self, side: usize, slot: usize) -> usize {
             assert!(side < 2 && slot < self.layout.slots);
@@ -195,6 +215,8 @@ mod model {
             // SAFETY: loom checks that no write overlaps the access.
             self.cell(place).with(|bytes| take(&unsafe { &*bytes }[..len]));
         }
+
+        pub(in crate::carrier) fn prefetch(&self, _: usize, _: usize, _: bool) {}
 
         fn cell(&self, place: Place) -> &UnsafeCell<Vec<u8>> {
             let slots = self.0.layout.slots;

@@ -104,10 +104,14 @@ impl Ring {
         tag.store(header.tag, Relaxed);
         credit.store(header.credit.into(), Relaxed);
         mark.store(Mark { number: self.sent, len: header.len, block }.pack(), Release);
+        // The fence that follows waits until this slot's line has come, so other lines may as well come with it: the
+        // likely answer, and a slot to be written soon that the peer is not polling yet.
+        self.region.prefetch(1 - self.side, self.next_slot(), false);
+        self.region.prefetch(self.side, (slot + 3) & (self.layout.slots - 1), true);
         Ok(Some(self.peer_sleeps_for(WANTS_FRAME)))
     }
 
-    #[inline]
+    #[inline(always)]
     pub(super) fn peek(&mut self) -> Result<Option<Header>, Broken> {
         let [mark, channel, tag, credit] = self.region.slot_words(1 - self.side, self.next_slot());
         let mark = Mark::unpack(mark.load(Acquire));

@@ -40,7 +40,7 @@ impl SharedMemory {
         Ok(sent.is_some())
     }
 
-    #[inline]
+    #[inline(always)]
     pub(super) fn peek(&mut self) -> Result<Option<Header>, Broken> {
         self.ring.peek()
     }

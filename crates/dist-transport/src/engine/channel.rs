@@ -61,7 +61,7 @@ impl Channel {
         flushed
     }
 
-    #[inline]
+    #[inline(always)]
     pub(super) fn try_recv(&self, peer: usize, turn: Turn, sink: &mut impl Sink, effort: Effort) -> Received {
         self.endpoint.existing_link(peer, self.lane).map_or(Received::NotYet, |link| link.try_recv(turn, sink, effort))
     }

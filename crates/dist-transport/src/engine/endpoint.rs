@@ -361,7 +361,8 @@ fn max_piece(roster: &Roster) -> usize {
     roster.shared.iter().flatten().for_each(|&set| sharing[set % roster.shared.len()] += 1);
     match sharing.into_iter().max().unwrap_or(0) {
         0..=1 => 256 << 10,
-        2..=8 => 64 << 10,
+        2..=4 => 128 << 10,
+        5..=8 => 64 << 10,
         9..=16 => 32 << 10,
         _ => 16 << 10,
     }

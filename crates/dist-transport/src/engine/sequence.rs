@@ -28,24 +28,29 @@ const TAIL_TIME: Duration = Duration::from_secs(5);
 /// A channel of collective calls.
 pub struct Sequence {
     channel: Channel,
-    calls: u64,
+    /// The rest is about the current or last call. Kept here, it makes a `Call` small enough to stay in registers.
+    number: u64,
     stamp: u64,
+    deadline: Deadline,
+    /// Set if the job writes a timeline.
+    began: Option<SystemTime>,
 }
 
 impl Sequence {
     pub(super) fn new(channel: Channel) -> Self {
-        Self { channel, calls: 0, stamp: 0 }
+        Self { deadline: Deadline::new(&channel, None), channel, number: 0, stamp: 0, began: None }
     }
 
     /// Starts the next call. Without a timeout, the job's applies.
-    #[inline]
+    #[inline(always)]
     pub fn begin(&mut self, signature: Signature, timeout: Option<Duration>) -> Result<Call<'_>> {
         self.count(signature);
-        let (channel, number) = (&self.channel, self.calls);
-        channel.check(number)?;
-        tracing::trace!(target: "dist", rank = channel.endpoint.rank(), "{}", channel.record.describe_call(number));
-        let began = channel.endpoint.timeline.is_some().then(SystemTime::now);
-        Ok(Call { channel, number, stamp: self.stamp, deadline: Deadline::new(channel, timeout), began, done: false })
+        self.channel.check(self.number)?;
+        self.deadline = Deadline::new(&self.channel, timeout);
+        if self.channel.endpoint.timeline.is_some() || tracing::level_enabled!(tracing::Level::TRACE) {
+            self.note_beginning();
+        }
+        Ok(Call { sequence: self, done: false })
     }
 
     /// Counts a call that was refused for its arguments, so that a rank which did not refuse it gets a mismatch.
@@ -55,9 +60,16 @@ impl Sequence {
 
     #[inline]
     fn count(&mut self, signature: Signature) {
-        self.calls += 1;
+        self.number += 1;
         self.stamp = signature.0.into_iter().fold(self.stamp, mix);
-        self.channel.record.push(self.calls, signature, self.stamp);
+        self.channel.record.push(self.number, signature, self.stamp);
+    }
+
+    #[cold]
+    fn note_beginning(&mut self) {
+        let Channel { endpoint, record, .. } = &self.channel;
+        tracing::trace!(target: "dist", rank = endpoint.rank(), "{}", record.describe_call(self.number));
+        self.began = endpoint.timeline.is_some().then(SystemTime::now);
     }
 }
 
@@ -65,12 +77,7 @@ impl Sequence {
 ///
 /// Dropping it unfinished fails this and all later calls of the sequence, on every rank.
 pub struct Call<'a> {
-    channel: &'a Channel,
-    number: u64,
-    stamp: u64,
-    deadline: Deadline,
-    /// Set if the job writes a timeline.
-    began: Option<SystemTime>,
+    sequence: &'a mut Sequence,
     done: bool,
 }
 
@@ -105,15 +112,16 @@ impl<F: FnOnce(&[u8])> Sink for Piece<'_, F> {
 impl Call<'_> {
     /// Sends the concatenation of at most [`MAX_PARTS`](super::MAX_PARTS) slices as one piece.
     pub fn send(&mut self, to: usize, parts: &[&[u8]]) -> Result<()> {
-        let (channel, stamp, peer) = (self.channel, self.stamp, self.channel.members.peer(to)?);
-        let attempt = |effort| channel.try_send(peer, Turn::single(channel.id), stamp, parts, effort);
-        let mut sent = attempt(Effort::Poll);
+        let (stamp, peer) = (self.sequence.stamp, self.sequence.channel.members.peer(to)?);
+        let attempt =
+            |channel: &Channel, effort| channel.try_send(peer, Turn::single(channel.id), stamp, parts, effort);
+        let mut sent = attempt(&self.sequence.channel, Effort::Poll);
         if sent == Sent::Whole {
             return Ok(());
         }
-        self.wait(Blocked { peer, sending: true }, |effort| {
+        self.wait(Blocked { peer, sending: true }, |channel, effort| {
             if sent != Sent::Unflushed {
-                sent = attempt(effort);
+                sent = attempt(channel, effort);
             }
             (sent == Sent::Whole || sent == Sent::Unflushed && channel.try_flush(peer, effort)).then_some(())
         })
@@ -121,7 +129,10 @@ impl Call<'_> {
 
     /// Receives a piece of the length of `dst`.
     pub fn recv_into(&mut self, from: usize, dst: &mut [u8]) -> Result<()> {
-        self.recv(from, Piece::<fn(&[u8])> { stamp: self.stamp, len: dst.len(), buffer: Some(dst), take: None })
+        self.recv(
+            from,
+            Piece::<fn(&[u8])> { stamp: self.sequence.stamp, len: dst.len(), buffer: Some(dst), take: None },
+        )
     }
 
     /// Lends a piece of `len` bytes, at any alignment, to `take`, which must not call the engine.
@@ -133,27 +144,33 @@ impl Call<'_> {
     }
 
     fn recv_with_dyn(&mut self, from: usize, len: usize, take: &mut dyn FnMut(&[u8])) -> Result<()> {
-        self.recv(from, Piece { stamp: self.stamp, len, buffer: None, take: Some(take) })
+        self.recv(from, Piece { stamp: self.sequence.stamp, len, buffer: None, take: Some(take) })
     }
 
     #[inline]
     fn recv<F: FnOnce(&[u8])>(&mut self, from: usize, mut piece: Piece<'_, F>) -> Result<()> {
-        let (channel, peer) = (self.channel, self.channel.members.peer(from)?);
-        let received = self.wait(Blocked { peer, sending: false }, |effort| {
+        let peer = self.sequence.channel.members.peer(from)?;
+        let mut attempt = |channel: &Channel, effort| {
             Some(channel.try_recv(peer, Turn::single(channel.id), &mut piece, effort))
                 .filter(|received| *received != Received::NotYet)
-        })?;
+        };
+        let received = match attempt(&self.sequence.channel, Effort::Poll) {
+            Some(received) => received,
+            None => self.wait(Blocked { peer, sending: false }, attempt)?,
+        };
         match received {
             Received::Other { len, .. } => Err(self.wrong_piece(peer, piece.len, len)),
             _ => Ok(()),
         }
     }
 
+    /// Goes on after a first attempt has failed.
     #[inline]
-    fn wait<T>(&mut self, blocked: Blocked, mut attempt: impl FnMut(Effort) -> Option<T>) -> Result<T> {
-        let mut wait = Wait::new(self.channel, self.number, &mut self.deadline);
+    fn wait<T>(&mut self, blocked: Blocked, mut attempt: impl FnMut(&Channel, Effort) -> Option<T>) -> Result<T> {
+        let Sequence { channel, number, deadline, .. } = &mut *self.sequence;
+        let mut wait = Wait::new(channel, *number, deadline);
         loop {
-            if let Some(done) = attempt(wait.effort()) {
+            if let Some(done) = attempt(channel, wait.effort()) {
                 return Ok(done);
             }
             if !wait.pause(once(blocked))? {
@@ -164,7 +181,8 @@ impl Call<'_> {
 
     /// Returns once every member has come this far: in round k, each tells the rank 2^k after it.
     pub fn barrier(&mut self) -> Result<()> {
-        let (rank, size) = (self.channel.members.rank, self.channel.members.job_ranks.len());
+        let members = &self.sequence.channel.members;
+        let (rank, size) = (members.rank, members.job_ranks.len());
         let wrap = |rank: usize| if rank >= size { rank - size } else { rank };
         let mut distance = 1;
         while distance < size {
@@ -178,16 +196,16 @@ impl Call<'_> {
     /// Ends a call in which every rank has heard from every other, directly or not. That proves that all agree so far.
     #[inline]
     pub fn finish(mut self) {
-        self.channel.record.confirm(self.number);
+        self.sequence.channel.record.confirm(self.sequence.number);
         self.end();
     }
 
     /// Ends any other call. A long run of them is broken by a barrier, so that no rank gets ahead of its record.
     #[inline]
     pub fn finish_unconfirmed(mut self) -> Result<()> {
-        if self.number - self.channel.record.confirmed() >= MAX_UNCONFIRMED {
+        if self.sequence.number - self.sequence.channel.record.confirmed() >= MAX_UNCONFIRMED {
             self.barrier()?;
-            self.channel.record.confirm(self.number);
+            self.sequence.channel.record.confirm(self.sequence.number);
         }
         self.end();
         Ok(())
@@ -196,12 +214,12 @@ impl Call<'_> {
     #[inline]
     fn end(&mut self) {
         self.done = true;
-        self.channel.endpoint.note_success();
+        self.sequence.channel.endpoint.note_success();
     }
 
     #[cold]
     fn wrong_piece(&self, peer: usize, expected: usize, actual: usize) -> TransportError {
-        let Self { channel, number, stamp, .. } = *self;
+        let Sequence { ref channel, number, stamp, .. } = *self.sequence;
         let endpoint = &channel.endpoint;
         endpoint.tell(peer, &Notice::Probe { channel: channel.id, number, stamp, insist: true });
         endpoint.signal(channel.lane).wait_until(Instant::now() + TAIL_TIME, || {
@@ -219,15 +237,15 @@ impl Call<'_> {
 
     #[cold]
     fn end_slowly(&self) {
-        let Self { channel, number, .. } = *self;
+        let Sequence { ref channel, number, .. } = *self.sequence;
         if !self.done && !channel.is_doomed(number) {
             let what = if std::thread::panicking() { "panicked" } else { "gave up" };
             let reason = format!("it {what} in the middle of {}", channel.record.describe_call(number));
             let cause = Cause::Lost { rank: channel.endpoint.rank(), reason };
             channel.declare(number, Scope::Calls { channel: channel.id, from: number }, cause);
         }
-        if let (Some(began), Some((signature, _))) = (self.began, channel.record.entry(number)) {
-            let (name, longest_wait) = (&channel.record.describe(signature), self.deadline.longest_wait);
+        if let (Some(began), Some((signature, _))) = (self.sequence.began, channel.record.entry(number)) {
+            let (name, longest_wait) = (&channel.record.describe(signature), self.sequence.deadline.longest_wait);
             channel.endpoint.add_event(&Event { name, number, channel: channel.id, began, longest_wait });
         }
     }
@@ -236,7 +254,7 @@ impl Call<'_> {
 impl Drop for Call<'_> {
     #[inline]
     fn drop(&mut self) {
-        if !self.done || self.began.is_some() {
+        if !self.done || self.sequence.began.is_some() {
             self.end_slowly();
         }
     }
