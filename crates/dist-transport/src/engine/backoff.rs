@@ -1,5 +1,6 @@
 //! How a thread waits: it spins, then yields, then sleeps.
 
+use std::cell::Cell;
 use std::time::{Duration, Instant};
 
 use super::signal::{Listener, Signal};
@@ -8,6 +9,16 @@ use super::signal::{Listener, Signal};
 const BURST: u32 = 32;
 /// A wait this long is no longer the peer's next piece being on its way.
 const STALLED: Duration = Duration::from_micros(50);
+
+/// A yield that takes this long has let another thread run.
+const HANDED_OVER: Duration = Duration::from_micros(3);
+/// The least time between two moves of a thread to another core.
+const MOVE_GAP: Duration = Duration::from_millis(20);
+
+thread_local! {
+    /// How many yields in a row have let another thread run, and when this thread last moved.
+    static SHARING: Cell<(u32, Option<Instant>)> = const { Cell::new((0, None)) };
+}
 
 /// How much an attempt that cannot succeed yet should do about it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -30,7 +41,7 @@ pub(crate) struct Patience {
 impl Patience {
     /// Every rank has a core. Sleeping costs two wake-ups, some tens of microseconds, so it comes late enough for
     /// that not to matter.
-    pub(crate) const SPACIOUS: Self = Self { spin: STALLED, sleep_after: Duration::from_millis(2) };
+    pub(crate) const SPACIOUS: Self = Self { spin: Duration::from_micros(8), sleep_after: Duration::from_millis(2) };
     /// Ranks outnumber cores, so the awaited one may need this very core.
     pub(crate) const CROWDED: Self = Self { spin: Duration::ZERO, sleep_after: Duration::from_millis(2) };
     /// Simulated ranks are threads among those of other tests, and may be a thousand.
@@ -94,15 +105,32 @@ impl<'a> Backoff<'a> {
             self.listener = Some(self.signal.listen());
             self.effort = Effort::Arm;
         } else if waited >= self.patience.spin {
-            if self.clock.is_none() {
-                self.clock = Some((Instant::now(), Instant::now()));
-            }
+            let before = Instant::now();
+            self.clock.get_or_insert((before, before));
             std::thread::yield_now();
+            if !self.patience.spin.is_zero() {
+                leave_a_shared_core(before);
+            }
             if waited >= STALLED {
                 self.effort = Effort::Drain;
             }
         }
         let now = Instant::now();
         self.clock = Some((self.clock.map_or(now, |(began, _)| began), now));
+    }
+}
+
+/// Two ranks that wake each other often land on one core, and the scheduler may leave them taking turns there for a
+/// second while another core idles. So a thread that should have a core to itself, and keeps yielding it, moves.
+fn leave_a_shared_core(yielded_at: Instant) {
+    let (now, (in_a_row, moved_at)) = (Instant::now(), SHARING.get());
+    let in_a_row = if now - yielded_at >= HANDED_OVER { in_a_row + 1 } else { 0 };
+    // The clock's low bits are a coin, so that the two do not move together.
+    let is_due = in_a_row >= 8 && (now - yielded_at).subsec_nanos().is_multiple_of(5);
+    if is_due && moved_at.is_none_or(|moved_at| now - moved_at >= MOVE_GAP) {
+        crate::net::change_core();
+        SHARING.set((0, Some(now)));
+    } else {
+        SHARING.set((in_a_row.min(8), moved_at));
     }
 }

@@ -1,4 +1,4 @@
-//! What start-up asks of Linux. `portable.rs` has the same functions for other systems.
+//! What the crate asks of Linux. `portable.rs` has the same functions for other systems.
 
 use std::ffi::OsStr;
 use std::fs;
@@ -73,6 +73,17 @@ pub(super) fn receive_with_descriptor(
         }
     }
     Ok(received.bytes)
+}
+
+/// Moves this thread to another of its cores, if it has one. Its affinity ends up as it was.
+pub(crate) fn change_core() {
+    use rustix::thread::{sched_getaffinity, sched_getcpu, sched_setaffinity};
+    let Ok(allowed) = sched_getaffinity(None) else { return };
+    let mut others = allowed;
+    others.unset(sched_getcpu().min(CpuSet::MAX_CPU - 1));
+    if sched_setaffinity(None, &others).is_ok() {
+        let _ = sched_setaffinity(None, &allowed);
+    }
 }
 
 /// The cores that this thread may use. `host` stands in for the machine's id where `/proc` is hidden.

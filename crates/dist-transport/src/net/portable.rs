@@ -32,6 +32,8 @@ pub(super) fn receive_with_descriptor(_: &Socket, _: &mut [u8], _: &mut Option<O
     unsupported()
 }
 
+pub(crate) fn change_core() {}
+
 pub(super) fn cores(host: &str) -> Cores {
     let count = std::thread::available_parallelism().map_or(1, usize::from);
     Cores { machine: host.to_owned(), allowed: (0..=u16::MAX).take(count).collect(), quotas: Vec::new() }
