@@ -7,7 +7,7 @@ use std::slice;
 use dist_transport::engine::MAX_PARTS;
 
 use crate::Element;
-use crate::kernel::{Kernel, Operand};
+use crate::kernel::{Kernel, Operand, copy_around_cache};
 use crate::plan::{PARTIAL_SLOTS, Place};
 
 /// Elements that lie together.
@@ -93,16 +93,23 @@ pub(crate) struct Memory<'a> {
     partials: Region,
     /// Where the slot for sending starts, among the partial results.
     staging: usize,
+    /// Copies into the output go around the cache.
+    bypass_cache: bool,
 }
 
 impl<'a> Memory<'a> {
     #[inline]
-    pub(crate) fn new(buffers: &'a mut Buffers<'_>, kernel: &'a Kernel<'a>, scratch: &'a mut Scratch) -> Self {
+    pub(crate) fn new(
+        buffers: &'a mut Buffers<'_>,
+        kernel: &'a Kernel<'a>,
+        scratch: &'a mut Scratch,
+        bypass_cache: bool,
+    ) -> Self {
         assert_eq!(buffers.element_size, kernel.size(false));
         let padding = scratch.bytes.as_ptr().addr().wrapping_neg() % CACHE_LINE;
         let slot = scratch.slot >> kernel.size(true).trailing_zeros();
         let partials = Region { start: scratch.bytes[padding..].as_mut_ptr(), len: (PARTIAL_SLOTS + 1) * slot };
-        Self { buffers, kernel, partials, staging: PARTIAL_SLOTS * slot }
+        Self { buffers, kernel, partials, staging: PARTIAL_SLOTS * slot, bypass_cache }
     }
 
     /// The bytes in `len` of the caller's elements, or of partial results.
@@ -160,14 +167,14 @@ impl<'a> Memory<'a> {
     #[inline]
     pub(crate) fn landing(&mut self, into: Place, len: usize, from_partial: bool) -> Option<&mut [u8]> {
         let (target, count) = self.writable(into, len);
-        (count == len && self.kernel.only_copies(into.is_partial(), from_partial)).then(|| {
+        (count == len && !self.bypass_cache && self.kernel.only_copies(into.is_partial(), from_partial)).then(|| {
             // SAFETY: `writable` vouches for the bytes, any bits are a valid element, and `self` stays borrowed.
             unsafe { slice::from_raw_parts_mut(target.start, self.bytes(len, into.is_partial())) }
         })
     }
 
     /// `into = from`.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn set(&mut self, into: Place, from: Elements<'_>, len: usize) {
         let mut done = 0;
         while done < len {
@@ -175,7 +182,13 @@ impl<'a> Memory<'a> {
             let (source, count) = self.readable(from, done, count);
             assert!(self.are_apart(target, source, count));
             // SAFETY: both were located for at least `count` elements, and they are apart.
-            unsafe { self.kernel.set(target, source, count) };
+            unsafe {
+                if self.bypass_cache && !target.is_partial && !source.is_partial {
+                    copy_around_cache(source.start, target.start, self.bytes(count, false));
+                } else {
+                    self.kernel.set(target, source, count);
+                }
+            }
             done += count;
         }
     }

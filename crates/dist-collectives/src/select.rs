@@ -5,6 +5,7 @@ use crate::Operation::{self, *};
 use crate::layout::Layout;
 
 const KIB: usize = 1 << 10;
+const MIB: usize = 1 << 20;
 const ANY: usize = usize::MAX;
 
 /// The groups that a rule is for.
@@ -13,8 +14,8 @@ enum Group {
     Any,
     /// All on shared memory.
     Shm,
-    /// Not all on shared memory.
-    Tcp,
+    /// On one host, over TCP.
+    Loopback,
     /// On one host that has more ranks than cores, all on shared memory.
     CrowdedShm,
     /// On one host that has more ranks than cores, over TCP.
@@ -42,42 +43,101 @@ const fn rule(
     piece_bytes: usize,
     depth: usize,
 ) -> Rule {
-    Rule { operations, group, most_ranks, most_bytes, choice: Choice { algorithm, piece_bytes, depth } }
+    Rule {
+        operations,
+        group,
+        most_ranks,
+        most_bytes,
+        choice: Choice { algorithm, piece_bytes, depth, bypass_cache: false },
+    }
 }
 
+impl Rule {
+    const fn bypassing_cache(self) -> Self {
+        Self { choice: Choice { bypass_cache: true, ..self.choice }, ..self }
+    }
+}
+
+/// Figures are microseconds a call, from `cargo xtask bench --algorithm NAME` on two cores of an Ice Lake Xeon. Rules
+/// marked *model* are for groups larger than that machine can time. They follow from the plans' steps and bytes, with
+/// a message taken to cost as much as 8 KiB do.
 #[rustfmt::skip]
 const RULES: &[Rule] = &[
-    //   operations              group              ranks bytes       algorithm          piece      depth
-    rule(&[Allreduce],           Group::Shm,        2,    ANY,        Direct,            32 * KIB,  1),
-    rule(&[Allreduce],           Group::Tcp,        2,    ANY,        Direct,            256 * KIB, 1),
-    rule(&[Allreduce],           Group::Hosts,      ANY,  16 * KIB,   TwoLevelTree,      256 * KIB, 0),
-    rule(&[Allreduce],           Group::Hosts,      ANY,  ANY,        TwoLevel,          256 * KIB, 2),
-    rule(&[Allreduce],           Group::CrowdedShm, 16,   16 * KIB,   Star,              256 * KIB, 0),
-    rule(&[Allreduce],           Group::CrowdedTcp, 16,   64 * KIB,   Star,              256 * KIB, 0),
-    rule(&[Allreduce],           Group::Any,        ANY,  16 * KIB,   RecursiveDoubling, 256 * KIB, 0),
-    rule(&[Allreduce],           Group::Any,        ANY,  16 * KIB,   Star,              256 * KIB, 0),
-    rule(&[Allreduce],           Group::Any,        ANY,  ANY,        ScatterGather,     256 * KIB, 1),
+    //   operations    group              ranks bytes      algorithm          piece      depth
 
-    rule(&[Reduce, Broadcast],   Group::Any,        2,    ANY,        Direct,            256 * KIB, 0),
-    rule(&[Reduce, Broadcast],   Group::Hosts,      ANY,  64 * KIB,   TwoLevelTree,      256 * KIB, 0),
-    rule(&[Reduce, Broadcast],   Group::Hosts,      ANY,  ANY,        TwoLevel,          256 * KIB, 0),
-    rule(&[Reduce, Broadcast],   Group::Any,        ANY,  256 * KIB,  Tree,              256 * KIB, 0),
-    rule(&[Reduce, Broadcast],   Group::Any,        ANY,  ANY,        Chain,             256 * KIB, 0),
-    rule(&[Reduce],              Group::Any,        ANY,  ANY,        Direct,            256 * KIB, 0),
+    // Two ranks. At 64 KiB, pieces of 16, 32 and 64 KiB take 8.8, 7.1 and 8.1.
+    rule(&[Allreduce], Group::Shm,        2,    256 * KIB, Direct,            32 * KIB,  1),
+    // At 1 and 16 MiB: 129 and 3,812, against 133 and 4,201 by the rule above.
+    rule(&[Allreduce], Group::Shm,        2,    ANY,       Direct,            64 * KIB,  0),
+    // At 1 and 16 MiB: 298 and 5,822; at depth 1, 331 and 7,887; by scatter-gather, 307 and 6,918.
+    rule(&[Allreduce], Group::Loopback,   2,    ANY,       Direct,            256 * KIB, 0),
+    // A real link has a delay to cover.
+    rule(&[Allreduce], Group::Any,        2,    ANY,       Direct,            256 * KIB, 3),
 
-    rule(&[AllGather, ReduceScatter], Group::Any,   2,    ANY,        Direct,            256 * KIB, 1),
-    rule(&[AllGather],           Group::Any,        ANY,  16 * KIB,   Dissemination,     256 * KIB, 0),
-    rule(&[ReduceScatter],       Group::Any,        ANY,  4 * KIB,    RecursiveDoubling, 256 * KIB, 0),
-    rule(&[AllGather, ReduceScatter], Group::Hosts, ANY,  ANY,        TwoLevel,          256 * KIB, 2),
-    rule(&[AllGather, ReduceScatter], Group::Any,   ANY,  ANY,        Direct,            256 * KIB, 1),
+    // Four ranks on two cores.     64 B   4 KiB  16 KiB  64 KiB  256 KiB
+    //   shm  star                   4.3     7.0      21      57      245
+    //        direct                 4.6     7.1      18      51      203
+    //        recursive-doubling     5.8      10      19      58      264
+    //        scatter-gather          11      14      21      52      192
+    //   tcp  star                    31      45      73     181      635
+    //        recursive-doubling      32      29      60     127      478
+    //        scatter-gather          87     106     129     186      474
+    rule(&[Allreduce], Group::CrowdedShm, 16,   8 * KIB,   Star,              64 * KIB,  0),
+    rule(&[Allreduce], Group::CrowdedShm, 4,    64 * KIB,  Direct,            64 * KIB,  0),
+    rule(&[Allreduce], Group::CrowdedTcp, 16,   KIB,       Star,              256 * KIB, 0),
+    rule(&[Allreduce], Group::CrowdedTcp, 4,    256 * KIB, RecursiveDoubling, 256 * KIB, 0),
+    // At 1 and 16 MiB: 645 and 10,568; at depth 1, 850 and 10,990.
+    rule(&[Allreduce], Group::CrowdedShm, 16,   ANY,       ScatterGather,     64 * KIB,  0),
+    // At 1 and 16 MiB: 1,460 and 29,166; at depth 1, 1,453 and 33,103.
+    rule(&[Allreduce], Group::CrowdedTcp, 4,    ANY,       ScatterGather,     256 * KIB, 0),
 
-    rule(&[Gather, Scatter, AllToAll], Group::Any,  ANY,  ANY,        Direct,            256 * KIB, 1),
+    // Model: up to here, the logarithmic plan's extra bytes cost less than the other's extra messages.
+    rule(&[Allreduce], Group::Hosts,      16,   32 * KIB,  TwoLevelTree,      256 * KIB, 0),
+    rule(&[Allreduce], Group::Hosts,      16,   ANY,       TwoLevel,          256 * KIB, 2),
+    rule(&[Allreduce], Group::Hosts,      ANY,  256 * KIB, TwoLevelTree,      256 * KIB, 0),
+    rule(&[Allreduce], Group::Hosts,      ANY,  ANY,       TwoLevel,          256 * KIB, 2),
+    rule(&[Allreduce], Group::Any,        16,   32 * KIB,  RecursiveDoubling, 256 * KIB, 0),
+    rule(&[Allreduce], Group::Any,        16,   4 * KIB,   Star,              256 * KIB, 0),
+    rule(&[Allreduce], Group::Any,        16,   ANY,       ScatterGather,     256 * KIB, 1),
+    rule(&[Allreduce], Group::Any,        ANY,  256 * KIB, RecursiveDoubling, 256 * KIB, 0),
+    rule(&[Allreduce], Group::Any,        ANY,  4 * KIB,   Star,              256 * KIB, 0),
+    rule(&[Allreduce], Group::Any,        ANY,  ANY,       ScatterGather,     256 * KIB, 1),
 
-    rule(&[Scan, ExclusiveScan], Group::Any,        3,    ANY,        Chain,             256 * KIB, 0),
-    rule(&[Scan, ExclusiveScan], Group::Any,        ANY,  16 * KIB,   RecursiveDoubling, 256 * KIB, 0),
-    rule(&[Scan, ExclusiveScan], Group::Any,        ANY,  ANY,        Chain,             256 * KIB, 0),
+    // At 64 KiB and 1 MiB: 5.1 and 84; in pieces of 16 KiB, 5.3 and 92.
+    rule(&[Broadcast],         Group::Shm,   2,   8 * MIB,   Direct,       64 * KIB,  0),
+    // At 4 and 16 MiB: 492 and 1,895 around the cache, and 374 and 2,249 through it.
+    rule(&[Broadcast],         Group::Shm,   2,   ANY,       Direct,       64 * KIB,  0).bypassing_cache(),
+    // Model: a tree sends the buffer log n times, and a chain takes n steps to fill.
+    rule(&[Reduce, Broadcast], Group::Any,   2,   ANY,       Direct,       256 * KIB, 0),
+    rule(&[Reduce, Broadcast], Group::Hosts, 16,  256 * KIB, TwoLevelTree, 256 * KIB, 0),
+    rule(&[Reduce, Broadcast], Group::Hosts, 16,  ANY,       TwoLevel,     256 * KIB, 0),
+    rule(&[Reduce, Broadcast], Group::Hosts, ANY, 2 * MIB,   TwoLevelTree, 256 * KIB, 0),
+    rule(&[Reduce, Broadcast], Group::Hosts, ANY, ANY,       TwoLevel,     256 * KIB, 0),
+    rule(&[Reduce, Broadcast], Group::Any,   16,  256 * KIB, Tree,         64 * KIB,  0),
+    rule(&[Reduce, Broadcast], Group::Any,   16,  ANY,       Chain,        64 * KIB,  0),
+    rule(&[Reduce, Broadcast], Group::Any,   ANY, 2 * MIB,   Tree,         64 * KIB,  0),
+    rule(&[Reduce, Broadcast], Group::Any,   ANY, ANY,       Chain,        64 * KIB,  0),
+    rule(&[Reduce],            Group::Any,   ANY, ANY,       Direct,       256 * KIB, 0),
 
-    rule(&[Barrier],             Group::Any,        ANY,  ANY,        Dissemination,     256 * KIB, 0),
+    // Two ranks. An all-to-all at 64 KiB: 4.1, against 4.5 in pieces of 64 KiB.
+    rule(&[AllGather, AllToAll],       Group::Shm,   2,   8 * MIB,   Direct,            32 * KIB,  1),
+    // At 4 and 16 MiB, an all-gather takes 488 and 2,412 around the cache, and 403 and 3,359 through it.
+    rule(&[AllGather, AllToAll],       Group::Shm,   2,   ANY,       Direct,            32 * KIB,  1).bypassing_cache(),
+    // Model, as for allreduce.
+    rule(&[AllGather, ReduceScatter],  Group::Any,   3,   32 * KIB,  Direct,            256 * KIB, 1),
+    rule(&[AllGather],                 Group::Any,   ANY, 64 * KIB,  Dissemination,     256 * KIB, 0),
+    rule(&[ReduceScatter],             Group::Any,   ANY, 8 * KIB,   RecursiveDoubling, 256 * KIB, 0),
+    rule(&[AllGather, ReduceScatter],  Group::Hosts, ANY, ANY,       TwoLevel,          256 * KIB, 2),
+    // A reduce-scatter on two ranks at 1 and 16 MiB: 94 and 3,090; in pieces of 16 KiB, 95 and 3,330.
+    rule(&[AllGather, ReduceScatter],  Group::Any,   ANY, ANY,       Direct,            256 * KIB, 1),
+    rule(&[Gather, Scatter, AllToAll], Group::Any,   ANY, ANY,       Direct,            256 * KIB, 1),
+
+    // Model, as for broadcast.
+    rule(&[Scan, ExclusiveScan], Group::Any, 3,   ANY,       Chain,             64 * KIB, 0),
+    rule(&[Scan, ExclusiveScan], Group::Any, ANY, 128 * KIB, RecursiveDoubling, 64 * KIB, 0),
+    rule(&[Scan, ExclusiveScan], Group::Any, ANY, ANY,       Chain,             64 * KIB, 0),
+
+    rule(&[Barrier], Group::Any, ANY, ANY, Dissemination, 64 * KIB, 0),
 ];
 
 /// What the ranks of a group agree on from the start.
@@ -97,7 +157,7 @@ impl Facts<'_> {
             && match rule.group {
                 Group::Any => true,
                 Group::Shm => self.all_shared_memory,
-                Group::Tcp => !self.all_shared_memory,
+                Group::Loopback => self.layout.hosts() == 1 && !self.all_shared_memory,
                 Group::CrowdedShm => one_crowded_host && self.all_shared_memory,
                 Group::CrowdedTcp => one_crowded_host && !self.all_shared_memory,
                 Group::Hosts => self.layout.hosts() > 1 && self.layout.largest_host() > 1,
@@ -112,41 +172,41 @@ pub(crate) struct Choice {
     /// A power of two.
     pub(crate) piece_bytes: usize,
     pub(crate) depth: usize,
+    /// Copies into the output go around the cache: for outputs too large to stay there, that the plan does not read.
+    pub(crate) bypass_cache: bool,
 }
 
 /// The rules that fit one group, by operation.
-pub(crate) struct Selector {
-    rules: [Vec<(usize, Choice)>; Operation::ALL.len()],
-    max_piece: usize,
-}
+pub(crate) struct Selector([Vec<(usize, Choice)>; Operation::ALL.len()]);
 
 impl Selector {
     pub(crate) fn new(facts: Facts<'_>) -> Self {
-        let rules = std::array::from_fn(|index| {
-            let fitting =
-                RULES.iter().filter(|rule| rule.operations.contains(&Operation::ALL[index]) && facts.fit(rule));
+        Self(std::array::from_fn(|index| {
+            let operation = Operation::ALL[index];
+            let fitting = RULES.iter().filter(|rule| rule.operations.contains(&operation) && facts.fit(rule));
+            // Last, where only a call that forces them gets to, come all of the operation's algorithms.
+            let untuned = |&algorithm| (ANY, Choice { algorithm, piece_bytes: ANY, depth: 1, bypass_cache: false });
+            let rules =
+                fitting.map(|rule| (rule.most_bytes, rule.choice)).chain(operation.algorithms().iter().map(untuned));
             let capped = |choice: Choice| Choice { piece_bytes: choice.piece_bytes.min(facts.max_piece), ..choice };
-            fitting.map(|rule| (rule.most_bytes, capped(rule.choice))).collect()
-        });
-        Self { rules, max_piece: facts.max_piece }
+            rules.map(|(most_bytes, choice)| (most_bytes, capped(choice))).collect()
+        }))
     }
 
+    /// Gives `None` only if `forced` is no algorithm of the operation, or does not keep the rank order.
     #[inline]
-    pub(crate) fn choose(&self, operation: Operation, bytes: usize, rank_order: bool) -> Choice {
-        let choice = self.first(operation, bytes, |algorithm| !rank_order || operation.keeps_rank_order(algorithm));
-        choice.expect("each operation's last rule fits every call")
-    }
-
-    /// Runs `algorithm` as a rule would, if there is one for it.
-    pub(crate) fn force(&self, operation: Operation, bytes: usize, algorithm: Algorithm) -> Choice {
-        let untuned = Choice { algorithm, piece_bytes: self.max_piece, depth: 1 };
-        self.first(operation, bytes, |other| other == algorithm).unwrap_or(untuned)
-    }
-
-    #[inline]
-    fn first(&self, operation: Operation, bytes: usize, allows: impl Fn(Algorithm) -> bool) -> Option<Choice> {
-        let mut rules = self.rules[operation as usize].iter();
-        rules.find(|(most_bytes, choice)| bytes <= *most_bytes && allows(choice.algorithm)).map(|&(_, choice)| choice)
+    pub(crate) fn choose(
+        &self,
+        operation: Operation,
+        bytes: usize,
+        forced: Option<Algorithm>,
+        rank_order: bool,
+    ) -> Option<&Choice> {
+        let allows = |algorithm| {
+            forced.is_none_or(|forced| forced == algorithm) && (!rank_order || operation.keeps_rank_order(algorithm))
+        };
+        let mut rules = self.0[operation as usize].iter();
+        rules.find(|(most_bytes, choice)| bytes <= *most_bytes && allows(choice.algorithm)).map(|(_, choice)| choice)
     }
 }
 
@@ -175,9 +235,11 @@ mod tests {
 
     #[test]
     fn every_call_has_a_rule_in_rank_order() {
-        let selector = selector(&vec![0; 5000], false);
-        for &operation in Operation::ALL {
-            assert!(operation.keeps_rank_order(selector.choose(operation, ANY, true).algorithm));
+        for operation in Operation::ALL {
+            let fits_all =
+                |rule: &&Rule| matches!(rule, Rule { group: Group::Any, most_ranks: ANY, most_bytes: ANY, .. });
+            let mut last_resorts = RULES.iter().filter(fits_all).filter(|rule| rule.operations.contains(operation));
+            assert!(last_resorts.any(|rule| operation.keeps_rank_order(rule.choice.algorithm)), "{operation}");
         }
     }
 
@@ -188,8 +250,8 @@ mod tests {
         for (hosts, small, large) in [(by_eights, TwoLevelTree, TwoLevel), (apart, RecursiveDoubling, ScatterGather)] {
             for crowded in [false, true] {
                 let selector = selector(&hosts, crowded);
-                assert_eq!(selector.choose(Allreduce, 64, false).algorithm, small);
-                assert_eq!(selector.choose(Allreduce, 1 << 30, false).algorithm, large);
+                assert_eq!(selector.choose(Allreduce, 64, None, false).unwrap().algorithm, small);
+                assert_eq!(selector.choose(Allreduce, 1 << 30, None, false).unwrap().algorithm, large);
             }
         }
     }

@@ -12,27 +12,31 @@ use crate::plan::{Plan, Task};
 use crate::reduction::Reducer;
 use crate::select::Choice;
 use crate::signature::Request;
-use crate::{Algorithm, CollectiveError, Operation, Result};
+use crate::{Algorithm, CollectiveError, Operation, ReduceOp, Result};
 
 /// A call that has begun.
-pub(super) struct Running<'a> {
-    pub(super) call: Call<'a>,
-    /// How plans are run. An uneven call chooses again once it knows the lengths.
-    pub(super) choice: Choice,
-    shared: &'a Shared,
+pub(super) struct Running<'a, 'call> {
+    pub(super) call: &'a mut Call<'call>,
+    choice: &'a Choice,
+    communicator: &'a Communicator,
     scratch: &'a mut Scratch,
 }
 
-impl Running<'_> {
+impl Running<'_, '_> {
+    /// Chooses again, for a call that has only now learnt its length.
+    pub(super) fn choose_for(&mut self, len: usize, request: &Request<'_>) {
+        self.choice = self.communicator.choose(&Request { len, ..*request }).unwrap_or(self.choice);
+    }
+
     /// Neither generic nor inlined, so that all the plans are compiled once, in this crate.
     #[inline(never)]
     pub(super) fn run(&mut self, task: &Task<'_>, mut buffers: Buffers<'_>, kernel: &Kernel<'_>) -> Result<()> {
-        let Choice { algorithm, piece_bytes, depth } = self.choice;
-        let Shared { rank, ranks, ref layout, .. } = *self.shared;
+        let Choice { algorithm, piece_bytes, depth, bypass_cache } = *self.choice;
+        let Shared { rank, ranks, ref layout, .. } = *self.communicator.shared;
         let piece = piece_bytes >> kernel.size(true).trailing_zeros();
-        let memory = Memory::new(&mut buffers, kernel, self.scratch);
+        let memory = Memory::new(&mut buffers, kernel, self.scratch, bypass_cache);
         let plan = Plan { algorithm, layout, rank, ranks, piece, depth };
-        Ok(plan.run(task, &mut Executor { call: &mut self.call, memory })?)
+        Ok(plan.run(task, &mut Executor { call: self.call, memory })?)
     }
 }
 
@@ -46,25 +50,24 @@ impl Communicator {
     pub(super) fn call<R>(
         &self,
         request: &Request<'_>,
-        body: impl FnOnce(&mut Running<'_>, &Kernel<'_>, &mut Lists) -> Result<R>,
+        body: impl FnOnce(&mut Running<'_, '_>, &Kernel<'_>, &mut Lists) -> Result<R>,
     ) -> Result<R> {
         let mut state = self.take_turn()?;
         let State { sequence, scratch, lists } = &mut *state;
-        let (choice, kernel) = match self.prepare(request) {
-            Ok(prepared) => prepared,
-            Err(error) => {
-                sequence.refuse();
-                return Err(error);
-            }
+        // Errors are made apart: a large error beside these values in a `Result` slows every call.
+        let (Ok(kernel), Some(choice), true) =
+            (self.kernel(request), self.choose(request), request.root < self.world_size())
+        else {
+            sequence.refuse();
+            return Err(self.objection(request));
         };
         let signature = request.signature(self.forced(request), self.settings.reproducible);
-        let call = sequence.begin(signature, self.settings.timeout)?;
-        let mut running = Running { call, choice, shared: &self.shared, scratch };
-        let result = body(&mut running, &kernel, lists)?;
+        let mut call = sequence.begin(signature, self.settings.timeout)?;
+        let result = body(&mut Running { call: &mut call, choice, communicator: self, scratch }, &kernel, lists)?;
         if request.operation.is_confirmed() {
-            running.call.finish();
+            call.finish();
         } else {
-            running.call.finish_unconfirmed()?;
+            call.finish_unconfirmed()?;
         }
         Ok(result)
     }
@@ -101,22 +104,14 @@ impl Communicator {
     }
 
     #[inline(always)]
-    fn prepare<'a>(&self, request: &Request<'a>) -> Result<(Choice, Kernel<'a>)> {
-        let Request { operation, element, root, .. } = *request;
-        if root >= self.world_size() {
-            return Err(TransportError::InvalidRank { rank: root, world_size: self.world_size() }.into());
-        }
-        let contributions = match operation {
+    fn kernel<'a>(&self, request: &Request<'a>) -> Result<Kernel<'a>, ReduceOp> {
+        let Some(reducer) = request.reducer else { return Ok(Kernel::moving(request.element)) };
+        let contributions = match request.operation {
             Operation::Scan => self.rank() + 1,
             Operation::ExclusiveScan => self.rank(),
             _ => self.world_size(),
         };
-        let kernel = match request.reducer {
-            None => Kernel::moving(element),
-            Some(reducer) => Kernel::reducing(self.shared.kernels, element, reducer, contributions)
-                .map_err(|op| CollectiveError::UnsupportedReduction { rank: self.job_rank(), op, element })?,
-        };
-        Ok((self.choose(request)?, kernel))
+        Kernel::reducing(self.shared.kernels, request.element, reducer, contributions)
     }
 
     #[inline]
@@ -124,27 +119,35 @@ impl Communicator {
         self.settings.algorithm.filter(|_| request.operation != Operation::Barrier)
     }
 
-    #[inline(always)]
-    pub(super) fn choose(&self, request: &Request<'_>) -> Result<Choice> {
-        let bytes = request.len.saturating_mul(request.element.size());
-        let rank_order = self.settings.reproducible || matches!(request.reducer, Some(Reducer::Custom { .. }));
-        match self.forced(request) {
-            None => Ok(self.shared.selector.choose(request.operation, bytes, rank_order)),
-            Some(algorithm) => self.force(request.operation, bytes, algorithm, rank_order),
-        }
+    #[inline]
+    fn needs_rank_order(&self, request: &Request<'_>) -> bool {
+        self.settings.reproducible || matches!(request.reducer, Some(Reducer::Custom { .. }))
     }
 
-    fn force(&self, operation: Operation, bytes: usize, algorithm: Algorithm, rank_order: bool) -> Result<Choice> {
-        let is_allowed = |algorithm: &Algorithm| !rank_order || operation.keeps_rank_order(*algorithm);
-        if operation.algorithms().contains(&algorithm) && is_allowed(&algorithm) {
-            return Ok(self.shared.selector.force(operation, bytes, algorithm));
+    /// Gives `None` only if the forced algorithm cannot run the call.
+    #[inline(always)]
+    pub(super) fn choose(&self, request: &Request<'_>) -> Option<&Choice> {
+        let bytes = request.len.saturating_mul(request.element.size());
+        self.shared.selector.choose(request.operation, bytes, self.forced(request), self.needs_rank_order(request))
+    }
+
+    /// Why a call cannot be made.
+    #[cold]
+    pub(super) fn objection(&self, request: &Request<'_>) -> CollectiveError {
+        let (Request { operation, element, root, .. }, rank) = (*request, self.job_rank());
+        match (self.kernel(request), self.forced(request)) {
+            (Err(op), _) => CollectiveError::UnsupportedReduction { rank, op, element },
+            (_, Some(algorithm)) if self.choose(request).is_none() => {
+                let mut allowed = operation.algorithms().to_vec();
+                let cause = match allowed.contains(&algorithm) {
+                    true => "reproducible and custom reductions must fold in rank order",
+                    false => "there is no such plan",
+                };
+                allowed.retain(|&other| !self.needs_rank_order(request) || operation.keeps_rank_order(other));
+                let reason = format!("{cause}; choose from {}", Algorithm::list(&allowed));
+                CollectiveError::UnsupportedAlgorithm { rank, operation, algorithm, reason }
+            }
+            _ => TransportError::InvalidRank { rank: root, world_size: self.world_size() }.into(),
         }
-        let allowed: Vec<Algorithm> = operation.algorithms().iter().copied().filter(is_allowed).collect();
-        let cause = match operation.algorithms().contains(&algorithm) {
-            true => "reproducible and custom reductions must fold in rank order",
-            false => "there is no such plan",
-        };
-        let reason = format!("{cause}; choose from {}", Algorithm::list(&allowed));
-        Err(CollectiveError::UnsupportedAlgorithm { rank: self.job_rank(), operation, algorithm, reason })
     }
 }

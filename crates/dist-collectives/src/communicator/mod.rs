@@ -176,7 +176,8 @@ impl Communicator {
     /// The algorithm that `operation` would run on a whole buffer of `len` elements, with a [`ReduceOp`](crate::ReduceOp)
     /// if it reduces. Does not communicate.
     pub fn algorithm_for<T: Element>(&self, operation: Operation, len: usize) -> Result<Algorithm> {
-        Ok(self.choose(&Request::new(operation, T::TYPE, len))?.algorithm)
+        let request = Request::new(operation, T::TYPE, len);
+        self.choose(&request).map(|choice| choice.algorithm).ok_or_else(|| self.objection(&request))
     }
 
     /// This rank as errors name it.

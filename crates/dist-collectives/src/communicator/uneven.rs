@@ -37,7 +37,7 @@ impl Communicator {
             swap_counts(running, &task, &[part.len() as u64], &mut lists.recv_counts, self.world_size())?;
             let counts = self.make_room(&lists.recv_counts, whole)?;
             let shares = shares_of(&counts, &mut lists.recv_starts);
-            running.choice = self.choose(&Request { len: whole.len(), ..request })?;
+            running.choose_for(whole.len(), &request);
             running.run(&Task::AllGather { shares, in_place: false }, Buffers::new(part, whole), kernel)?;
             Ok(counts)
         })
@@ -165,7 +165,7 @@ fn uneven<T: Element>(operation: Operation, root: usize) -> Request<'static> {
 
 /// Runs `task` on counts, of which `len` arrive.
 fn swap_counts(
-    running: &mut Running<'_>,
+    running: &mut Running<'_, '_>,
     task: &Task<'_>,
     send: &[u64],
     recv: &mut Vec<u64>,

@@ -43,7 +43,7 @@ impl Communicator {
             let (mut len, counting) = ([bytes.len() as u64], Kernel::moving(ElementType::U64));
             running.run(&Task::Broadcast { len: 1, root }, Buffers::in_place(&mut len), &counting)?;
             self.resize(bytes, len[0].into())?;
-            running.choice = self.choose(&Request { len: bytes.len(), ..request })?;
+            running.choose_for(bytes.len(), &request);
             running.run(&Task::Broadcast { len: bytes.len(), root }, Buffers::in_place(bytes), kernel)
         })
     }

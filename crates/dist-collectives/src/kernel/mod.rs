@@ -7,6 +7,7 @@
 mod combine;
 mod format;
 mod loops;
+mod stream;
 mod table;
 #[cfg(test)]
 mod tests;
@@ -15,6 +16,7 @@ use std::marker::PhantomData;
 use std::mem::MaybeUninit;
 use std::ptr;
 
+pub(crate) use stream::copy_around_cache;
 pub use table::InstructionSet;
 pub(crate) use table::Table;
 

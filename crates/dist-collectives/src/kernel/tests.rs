@@ -116,3 +116,14 @@ fn every_pair_of_special_floats_folds_as_plain_arithmetic() {
         );
     }
 }
+
+#[test]
+fn a_copy_around_the_cache_is_a_copy() {
+    let from: Vec<u8> = (1..=255).collect();
+    for (skip, len) in (0..64).flat_map(|skip| [0, 1, 63, 64, 130, 255].map(|len| (skip, len))) {
+        let mut into = vec![0; skip + len + 64];
+        // SAFETY: both have `len` bytes there, and are separate.
+        unsafe { copy_around_cache(from.as_ptr(), into[skip..].as_mut_ptr(), len) };
+        assert_eq!(into, [&vec![0; skip], &from[..len], &[0; 64]].concat());
+    }
+}

@@ -28,7 +28,7 @@ fn simulate_hosts<T: Send>(hosts: &[usize], rank: impl Fn(Communicator) -> T + S
 
 /// Runs the current test on real processes, all of which must succeed.
 fn spawn(ranks: usize, transport: Transport, rank: impl Fn(Communicator)) {
-    let results = Processes::new(ranks).transport(transport).run(|backend| {
+    let results = Processes::new(ranks).transport(transport).env("DIST_TIMEOUT", "60").run(|backend| {
         rank(Communicator::new(backend));
         String::new()
     });

@@ -211,6 +211,19 @@ fn two_processes_over_shared_memory() {
     spawn(2, Transport::Shm, |comm| check_all(&comm, 300, 10));
 }
 
+/// From 8 MiB, two ranks copy around the cache.
+#[test]
+fn two_processes_with_large_buffers() {
+    spawn(2, Transport::Shm, |comm| {
+        for (operation, len) in [(Broadcast, 1_100_001), (AllGather, 550_001), (AllToAll, 550_001)] {
+            let (op, in_rank_order) = (ReduceOp::Sum, false);
+            let case = Case { seed: 1, operation, algorithm: None, op, ranks: 2, root: 1, len, form: 0, in_rank_order };
+            let (got, wanted) = case.run::<u64>(&comm).unwrap();
+            assert!(got == wanted, "{case:?}");
+        }
+    });
+}
+
 #[test]
 fn five_processes_over_shared_memory() {
     spawn(5, Transport::Shm, |comm| check_all(&comm, 301, 4));
