@@ -59,6 +59,20 @@ fn dist_timeout_bounds_a_call_and_the_late_rank_hears_of_it() {
 }
 
 #[test]
+fn a_rank_that_comes_after_a_mismatch_still_shows_who_was_wrong() {
+    ranks_run(|comm| {
+        comm.barrier()?;
+        if comm.rank() == 2 {
+            sleep(Duration::from_millis(150));
+        }
+        comm.all_gather(&vec![0u8; 1 + comm.rank().min(1)], &mut vec![0; 3 + 3 * comm.rank().min(1)])
+    });
+    for mut job in on_each_transport(|transport| Spec::new(3, transport)) {
+        (0..3).for_each(|rank| drop(job.blames(rank, "end", 0, "ranks disagree")));
+    }
+}
+
+#[test]
 fn in_a_barrier_only_the_late_rank_is_named() {
     ranks_run(|comm| all_but_the_late_rank(comm, Communicator::barrier));
     only_the_late_rank_is_named();

@@ -34,11 +34,17 @@ pub(super) fn late_ranks(answers: &Answers, members: &[usize], number: u64, peer
 /// Orders two ranks that disagree so that the first is the one that fewer others agree with; in a tie, the higher.
 pub(super) fn odd_one_first(answers: &Answers, mut sides: [(usize, Signature); 2]) -> [(usize, Signature); 2] {
     let ranks = sides.map(|(rank, _)| rank);
-    sides.sort_by_key(|&(rank, signature)| {
-        let others = answers.iter().filter(|(other, _)| !ranks.contains(other));
-        (others.filter(|(_, status)| status.signature == Some(signature)).count(), std::cmp::Reverse(rank))
-    });
+    sides.sort_by_key(|&(rank, signature)| (votes(answers, ranks, signature), std::cmp::Reverse(rank)));
     sides
+}
+
+/// Whether as many others agree with one of two ranks as with the other.
+pub(super) fn is_tie(answers: &Answers, [(a, of_a), (b, of_b)]: [(usize, Signature); 2]) -> bool {
+    votes(answers, [a, b], of_a) == votes(answers, [a, b], of_b)
+}
+
+fn votes(answers: &Answers, disputants: [usize; 2], signature: Signature) -> usize {
+    answers.iter().filter(|(rank, status)| !disputants.contains(rank) && status.signature == Some(signature)).count()
 }
 
 /// Shows which call each of `ranks` is in, and whom it waits for.

@@ -3,6 +3,7 @@
 use std::sync::Arc;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize};
+use std::time::{Duration, Instant};
 
 use super::backoff::Effort;
 use super::blame;
@@ -15,6 +16,9 @@ use super::notice::Notice;
 use super::record::{Closed, Record, Signature};
 use crate::carrier::MAX_PARTS;
 use crate::error::{Result, TransportError};
+
+/// How long two ranks that disagree wait for a third to show which of them is right.
+const WITNESS_TIME: Duration = Duration::from_millis(750);
 
 /// Ranks here are numbered as in the job. Calls are numbered from 1; sends and receives all pass 0.
 pub(super) struct Channel {
@@ -165,11 +169,27 @@ impl Channel {
         let from_farewell = || self.endpoint.peers[peer].farewell.get()?.history.tail(self.id).cloned();
         let theirs = from_farewell().or_else(|| Some(self.record.evidence(peer)?.tail))?;
         let (first, ours, theirs) = self.record.tail().first_difference(&theirs)?;
-        let answers = self.endpoint.inquire(self.id, first, || self.known_cause(number).is_some());
-        let [odd, other] = blame::odd_one_first(&answers, [(self.endpoint.rank(), ours), (peer, theirs)]);
+        let sides = [(self.endpoint.rank(), ours), (peer, theirs)];
+        let answers = self.hear_witnesses(number, first, sides);
+        let [odd, other] = blame::odd_one_first(&answers, sides);
         let [call, other_call] = [odd.1, other.1].map(|signature| self.record.describe(signature));
         let cause = Cause::Mismatch { number: first, rank: odd.0, call, other_rank: other.0, other_call };
         Some(self.announce(number, Scope::Calls { channel: self.id, from: first }, cause, &answers, &[]))
+    }
+
+    /// Asks all ranks about the `disputed` call. Two ranks alone cannot tell which of them is wrong, so while it is a
+    /// tie, members that have not come to that call get a little time to.
+    fn hear_witnesses(&self, number: u64, disputed: u64, sides: [(usize, Signature); 2]) -> Answers {
+        let (start, settled) = (Instant::now(), || self.known_cause(number).is_some());
+        loop {
+            let answers = self.endpoint.inquire(self.id, disputed, settled);
+            let is_to_come = |rank| answers.get(rank).is_some_and(|status| status.calls < disputed);
+            let may_tip = blame::is_tie(&answers, sides) && self.members.job_ranks.iter().any(is_to_come);
+            if !may_tip || settled() || start.elapsed() >= WITNESS_TIME {
+                return answers;
+            }
+            std::thread::sleep(start.elapsed().clamp(WITNESS_TIME / 500, WITNESS_TIME / 10));
+        }
     }
 
     /// Declares a failure together with its table, which the lowest member that is not `late` prints.
