@@ -20,3 +20,15 @@ struct Training;
 #[cfg(all(doctest, feature = "candle"))]
 #[doc = include_str!("../../docs/checkpoints.md")]
 struct Checkpoints;
+
+#[cfg(all(doctest, feature = "candle"))]
+#[doc = include_str!("../../README.md")]
+struct Readme;
+
+#[cfg(doctest)]
+#[doc = include_str!("../../docs/testing.md")]
+struct Testing;
+
+#[cfg(doctest)]
+#[doc = include_str!("../../docs/troubleshooting.md")]
+struct Troubleshooting;
