@@ -86,11 +86,17 @@ impl Sockets {
             let lane = Lane::ALL.into_iter().find(|&lane| lane_number(lane) == number);
             let (Some(endpoint), Some(lane)) = (weak.upgrade(), lane) else { return };
             let carrier = match connection {
-                Ok(connection) => carrier(&endpoint, peer, connection, &reactor).map_err(|error| error.to_string()),
-                Err(TransportError::NoConnection { reason, .. }) => Err(reason),
-                Err(error) => Err(error.to_string()),
+                Ok(Connection::Shared { memory, .. }) if !net::cannot_shrink(&memory) => {
+                    Err(Broken::Garbled("its shared memory is not sealed"))
+                }
+                Ok(connection) => {
+                    carrier(&endpoint, peer, connection, &reactor).map_err(|error| Broken::Unusable(error.to_string()))
+                }
+                Err(error @ TransportError::Io { .. }) => Err(Broken::Unusable(error.to_string())),
+                Err(TransportError::NoConnection { reason, .. }) => Err(Broken::Unopened(reason)),
+                Err(error) => Err(Broken::Unopened(error.to_string())),
             };
-            endpoint.attach(peer, lane, carrier.map_err(Broken::Unopened));
+            endpoint.attach(peer, lane, carrier);
         }));
         Self { switchboard, shared_bytes: Layout::new(endpoint.max_piece()).bytes(), _reactor: thread }
     }

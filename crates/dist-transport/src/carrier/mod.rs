@@ -31,8 +31,12 @@ pub(crate) struct Header {
 /// Why a carrier is of no more use.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 pub(crate) enum Broken {
+    /// The peer could not be reached.
     #[error("{0}")]
     Unopened(String),
+    /// This rank lacks what a link needs, such as memory or a descriptor.
+    #[error("{0}")]
+    Unusable(String),
     #[error("its connection closed")]
     Closed,
     #[error("its connection failed ({0})")]

@@ -102,6 +102,7 @@ pub(crate) struct Endpoint {
     pub(super) waited_nanos: AtomicU64,
     pub(super) is_aborted: AtomicBool,
     has_left: AtomicBool,
+    leaving: Mutex<()>,
 }
 
 impl Endpoint {
@@ -130,6 +131,7 @@ impl Endpoint {
             waited_nanos: 0.into(),
             is_aborted: false.into(),
             has_left: false.into(),
+            leaving: Mutex::default(),
         })
     }
 
@@ -324,6 +326,8 @@ impl Endpoint {
 
     /// Says goodbye, or that this rank has panicked, and stops the background threads.
     pub(super) fn leave(&self, panicking: bool) {
+        // A second caller may be about to end the process, so it waits for the first.
+        let _leaving = self.leaving.lock();
         if self.has_left.swap(true, SeqCst) {
             return;
         }

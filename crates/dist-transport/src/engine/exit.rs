@@ -27,24 +27,46 @@ impl Drop for Membership {
 /// Without this, a rank that calls `process::exit` after its last call, or keeps its group in a static, would look
 /// killed to peers that are still finishing that call.
 pub(super) fn leave_at_exit(endpoint: &Arc<Endpoint>) {
-    extern "C" fn leave_all() {
-        let endpoints = ENDPOINTS.try_lock().map(|mut all| std::mem::take(&mut *all)).unwrap_or_default();
-        for (_, endpoint) in endpoints.iter().filter(|(process, _)| *process == std::process::id()) {
-            // This thread's locals are gone by now, and locks need them, so a fresh thread does the work.
-            let leave = |endpoint: Arc<Endpoint>| std::thread::Builder::new().spawn(move || endpoint.leave(false));
-            if let Some(Ok(thread)) = endpoint.upgrade().map(leave) {
-                let _ = thread.join();
-            }
-        }
-    }
     static HOOK: Once = Once::new();
-    HOOK.call_once(|| {
-        // SAFETY: `leave_all` takes no arguments, cannot unwind into C, and lives as long as the program.
-        unsafe { libc::atexit(leave_all) };
-    });
+    HOOK.call_once(install_hook);
     let mut endpoints = ENDPOINTS.lock();
     endpoints.retain(|(_, endpoint)| endpoint.strong_count() > 0);
     endpoints.push((std::process::id(), Arc::downgrade(endpoint)));
+}
+
+fn leave_all(panicked: bool) {
+    let endpoints = ENDPOINTS.try_lock().map(|mut all| std::mem::take(&mut *all)).unwrap_or_default();
+    for (_, endpoint) in endpoints.iter().filter(|(process, _)| *process == std::process::id()) {
+        // This thread's locals are gone by now, and locks need them, so a fresh thread does the work.
+        let leave = |endpoint: Arc<Endpoint>| std::thread::Builder::new().spawn(move || endpoint.leave(panicked));
+        if let Some(Ok(thread)) = endpoint.upgrade().map(leave) {
+            let _ = thread.join();
+        }
+    }
+}
+
+/// glibc passes the exit status, which shows a panic in `main` that did not drop the last group.
+#[cfg(all(target_os = "linux", target_env = "gnu"))]
+fn install_hook() {
+    use std::ffi::{c_int, c_void};
+    const PANIC_STATUS: c_int = 101;
+    unsafe extern "C" {
+        fn on_exit(hook: extern "C" fn(c_int, *mut c_void), argument: *mut c_void) -> c_int;
+    }
+    extern "C" fn hook(status: c_int, _: *mut c_void) {
+        leave_all(status == PANIC_STATUS);
+    }
+    // SAFETY: the declaration is that of on_exit(3). The hook ignores its pointer, and lives as long as the program.
+    unsafe { on_exit(hook, std::ptr::null_mut()) };
+}
+
+#[cfg(not(all(target_os = "linux", target_env = "gnu")))]
+fn install_hook() {
+    extern "C" fn hook() {
+        leave_all(false);
+    }
+    // SAFETY: the hook takes no arguments, and lives as long as the program.
+    unsafe { libc::atexit(hook) };
 }
 
 /// Writes `CULPRIT<tab>MESSAGE` to the launcher's pipe, so that it can tell the first cause from its victims.

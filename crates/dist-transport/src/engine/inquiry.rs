@@ -9,8 +9,9 @@ use parking_lot::Mutex;
 
 use super::endpoint::Endpoint;
 use super::notice::Notice;
-use super::record::Signature;
+use super::record::{Signature, Tail};
 use super::signal::Signal;
+use super::waits::Sleeper;
 use crate::wire::wire_struct;
 
 /// A rank that has not answered by now counts as silent.
@@ -30,7 +31,15 @@ pub(crate) struct Status {
 }
 wire_struct!(Status { calls, signature, call, waits_for });
 
-/// Statuses by rank. A rank that is gone or silent has none.
+impl Status {
+    /// For a rank that makes no more calls on the channel.
+    fn after(tail: &Tail, number: u64, what: &str) -> Self {
+        let call = format!("{what} after call {}", tail.calls);
+        Self { calls: tail.calls, signature: tail.signature(number), call, waits_for: Vec::new() }
+    }
+}
+
+/// Statuses by rank. A rank that is lost or silent has none.
 pub(super) type Answers = BTreeMap<usize, Status>;
 
 #[derive(Default)]
@@ -68,19 +77,36 @@ impl Endpoint {
             settled()
                 || self.inquiries.open.lock().get(&inquiry).is_none_or(|got| asked().all(|r| got.contains_key(&r)))
         });
-        self.inquiries.open.lock().remove(&inquiry).unwrap_or_default()
+        let mut answers = self.inquiries.open.lock().remove(&inquiry).unwrap_or_default();
+        // A rank that made the call and then left is not late for it.
+        for (rank, peer) in self.peers.iter().enumerate() {
+            if let Some(tail) = peer.farewell.get().and_then(|farewell| farewell.history.tail(channel)) {
+                answers.insert(rank, Status::after(tail, number, "left"));
+            }
+        }
+        answers
     }
 
     pub(super) fn status(&self, channel: u64, number: u64) -> Status {
         let mut status = Status::default();
-        if let Some(record) = self.records.lock().get(channel).filter(|record| record.is_collective()) {
+        let records = self.records.lock();
+        if let Some(closed) = records.get_closed(channel) {
+            status = Status::after(&closed.tail, number, "dropped the communicator");
+        } else if let Some(record) = records.get(channel).filter(|record| record.is_collective()) {
             status.calls = record.calls();
             status.signature = record.entry(number).map(|(signature, _)| signature);
             status.call = if status.calls == 0 { String::new() } else { record.describe_call(status.calls) };
         }
+        let calls = records.collective_calls();
+        drop(records);
         let sleepers = self.waits.sleepers.lock();
         let here = sleepers.iter().any(|sleeper| sleeper.record.channel == channel);
-        for sleeper in sleepers.iter().filter(|sleeper| !here || sleeper.record.channel == channel) {
+        // A receive that has slept through the rank's collective calls is a thread that listens, and holds nothing up.
+        let holds_up = |sleeper: &&Sleeper| match here {
+            true => sleeper.record.channel == channel,
+            false => sleeper.record.is_collective() || sleeper.calls_before == calls,
+        };
+        for sleeper in sleepers.iter().filter(holds_up) {
             status.waits_for.push(sleeper.peer);
             status.call = sleeper.call();
             if !here && sleeper.record.is_collective() {

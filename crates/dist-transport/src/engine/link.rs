@@ -255,7 +255,9 @@ impl Link {
         let state = &mut *self.state.lock();
         self.park_until(state, None);
         let flow = state.flows.get(&channel);
-        total == Some(flow.map_or(0, Flow::credit)) || state.has_ended() && flow.and_then(Flow::first_parked).is_none()
+        // A send that raced with the close may have gone beyond the total.
+        let has_all = |total| flow.map_or(0, Flow::credit).wrapping_sub(total) as i32 >= 0;
+        total.is_some_and(has_all) || state.has_ended() && flow.and_then(Flow::first_parked).is_none()
     }
 
     /// Drops what a closed channel holds, and gives the cost of all that it sent.

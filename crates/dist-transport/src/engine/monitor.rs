@@ -184,11 +184,6 @@ impl Watch {
         let interval = self.endpoint.config.heartbeat_timeout / BEATS;
         let (mut next_beat, mut meant_to_wake) = (Instant::now() + interval, Instant::now());
         loop {
-            // Time in which this thread could not run, as in a job stopped with Ctrl-Z, is not the peers' silence.
-            let overslept = Instant::now().saturating_duration_since(meant_to_wake);
-            if overslept > interval {
-                self.peers.iter_mut().for_each(|peer| peer.heard_at += overslept);
-            }
             for (chore, _) in
                 chores.due.iter().enumerate().filter(|(_, due)| due.load(SeqCst) && due.swap(false, SeqCst))
             {
@@ -198,6 +193,11 @@ impl Watch {
                 }
             }
             let now = Instant::now();
+            // Time in which this thread could not run, as in a job stopped with Ctrl-Z, is not the peers' silence.
+            let overslept = now.saturating_duration_since(meant_to_wake);
+            if overslept > interval {
+                self.peers.iter_mut().for_each(|peer| peer.heard_at = now.min(peer.heard_at + overslept));
+            }
             if now >= next_beat {
                 next_beat = now + interval;
                 self.expected().for_each(|peer| self.endpoint.tell(peer, &Notice::Heartbeat {}));
@@ -273,14 +273,16 @@ impl Watch {
 
     fn tend(&mut self, peer: usize, lane: Lane) {
         let Some(link) = self.endpoint.existing_link(peer, lane) else { return };
-        let wait = match link.tend() {
-            Some(Broken::Garbled(_)) => Duration::ZERO,
+        let broken = link.tend();
+        if !self.endpoint.is_present(peer) {
+            return self.release(peer);
+        }
+        let wait = match broken {
+            Some(Broken::Garbled(_) | Broken::Unusable(_)) => Duration::ZERO,
             Some(_) => VERDICT_TIME,
             None => return,
         };
-        if !self.endpoint.is_present(peer) {
-            self.release(peer);
-        } else if !self.suspects.iter().any(|suspect| (suspect.1, suspect.2) == (peer, lane as usize)) {
+        if !self.suspects.iter().any(|suspect| (suspect.1, suspect.2) == (peer, lane as usize)) {
             self.suspects.insert((Instant::now() + wait, peer, lane as usize));
         }
     }
@@ -304,6 +306,10 @@ impl Watch {
                 Some(Broken::Unopened(reason)) => {
                     Failure { scope: Scope::Rank { rank: peer }, cause: Cause::Unreachable { rank: peer, reason } }
                 }
+                Some(Broken::Unusable(reason)) => Failure::lost(
+                    self.endpoint.rank(),
+                    format!("it could not set up its link to rank {peer}: {reason}"),
+                ),
                 broken => Failure::lost(peer, broken.unwrap_or(Broken::Closed).to_string()),
             };
             self.lose(failure);

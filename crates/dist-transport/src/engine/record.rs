@@ -232,6 +232,11 @@ impl Records {
         (open.chain(self.closed.iter().map(|closed| closed.tail.clone())).collect(), !self.has_forgotten)
     }
 
+    /// The calls on all open channels of collective calls.
+    pub(super) fn collective_calls(&self) -> u64 {
+        self.open.values().filter(|record| record.is_collective()).map(|record| record.calls()).sum()
+    }
+
     pub(super) fn calls(&self) -> u64 {
         self.calls_on_closed + self.open.values().map(|record| record.calls()).sum::<u64>()
     }

@@ -58,13 +58,17 @@ pub(super) struct Wait<'a> {
     /// The first of what the last attempt was held up by.
     blocked: Blocked,
     probed_at: Option<Instant>,
+    calls_before: Option<u64>,
+    /// The peer of a send has been seen to be gone.
+    saw_peer_gone: bool,
 }
 
 impl<'a> Wait<'a> {
     #[inline]
     pub(super) fn new(channel: &'a Channel, number: u64, deadline: &'a mut Deadline) -> Self {
         let backoff = Backoff::new(channel.endpoint.signal(channel.lane), channel.endpoint.patience);
-        Self { channel, deadline, number, backoff, blocked: Blocked { peer: 0, sending: false }, probed_at: None }
+        let blocked = Blocked { peer: 0, sending: false };
+        Self { channel, deadline, number, backoff, blocked, probed_at: None, calls_before: None, saw_peer_gone: false }
     }
 
     #[inline]
@@ -109,7 +113,12 @@ impl<'a> Wait<'a> {
         };
         let probe = now >= next_probe(self.probed_at);
         for Blocked { peer, sending } in blocked {
-            let gone = || channel.is_gone(peer, sending).then(|| self.peer_is_gone(peer));
+            let is_gone = channel.is_gone(peer, sending);
+            // Another thread may have written the send's last bytes since the last attempt, so there is one more.
+            if is_gone && sending && !std::mem::replace(&mut self.saw_peer_gone, true) {
+                return Ok(now);
+            }
+            let gone = || is_gone.then(|| self.peer_is_gone(peer));
             if let Some(cause) = channel.find_mismatch(number, peer).or_else(gone) {
                 return Err(channel.endpoint.fail(cause));
             }
@@ -125,7 +134,10 @@ impl<'a> Wait<'a> {
             let Blocked { peer, sending } = self.blocked;
             let (thread, record) = (std::thread::current().id(), Arc::clone(&channel.record));
             let (timed, probed_at) = (self.deadline.explicit, self.probed_at);
-            channel.endpoint.waits.set(Sleeper { thread, record, number, peer, sending, timed, sleeps_at, probed_at });
+            let calls_before =
+                *self.calls_before.get_or_insert_with(|| channel.endpoint.records.lock().collective_calls());
+            let sleeper = Sleeper { thread, record, number, peer, sending, timed, sleeps_at, probed_at, calls_before };
+            channel.endpoint.waits.set(sleeper);
         }
         if !self.deadline.warned && !self.deadline.explicit && self.deadline.elapsed() >= WARN_AFTER {
             self.deadline.warned = true;

@@ -22,6 +22,8 @@ pub(super) struct Sleeper {
     /// The lane's signal count that it sleeps at; with any other, it is about to wake.
     pub sleeps_at: u64,
     pub probed_at: Option<Instant>,
+    /// The rank's collective calls when this one first slept.
+    pub calls_before: u64,
 }
 
 impl Sleeper {

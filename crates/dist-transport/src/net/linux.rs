@@ -50,6 +50,11 @@ pub(super) fn shared_memory(bytes: usize) -> io::Result<OwnedFd> {
     Ok(memory)
 }
 
+/// Memory that can shrink could raise SIGBUS in whoever has mapped it.
+pub(crate) fn cannot_shrink(memory: &OwnedFd) -> bool {
+    rustix::fs::fcntl_get_seals(memory).is_ok_and(|seals| seals.contains(SealFlags::SHRINK))
+}
+
 pub(super) fn send_with_descriptor(socket: &Socket, bytes: &[u8], descriptor: BorrowedFd<'_>) -> io::Result<usize> {
     let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))];
     let mut control = SendAncillaryBuffer::new(&mut space);

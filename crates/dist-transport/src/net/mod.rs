@@ -51,7 +51,7 @@ use std::time::Instant;
 pub use self::error::StartError;
 pub(crate) use self::roster::Roster;
 pub(crate) use self::switchboard::Switchboard;
-pub(crate) use self::system::{ancestor_without, change_core};
+pub(crate) use self::system::{ancestor_without, cannot_shrink, change_core};
 use crate::config::Config;
 use crate::error::Result;
 

@@ -24,6 +24,10 @@ pub(super) fn shared_memory(_: usize) -> io::Result<OwnedFd> {
     unsupported()
 }
 
+pub(crate) fn cannot_shrink(_: &OwnedFd) -> bool {
+    false
+}
+
 pub(super) fn send_with_descriptor(_: &Socket, _: &[u8], _: BorrowedFd<'_>) -> io::Result<usize> {
     unsupported()
 }

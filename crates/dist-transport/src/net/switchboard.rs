@@ -116,13 +116,17 @@ fn run(mut operator: Operator, mut held: Vec<Outcome>, orders: &Mutex<Orders>, m
         }
         let Some(deliver) = &deliver else { continue };
         let mut hand_over = |Outcome { peer, lane, link }| {
-            deliver(
-                peer,
-                lane,
-                link.map_err(|error| TransportError::NoConnection { rank: peer, reason: error.to_string() }),
-            );
+            deliver(peer, lane, link.map_err(|error| link_error(peer, error)));
         };
         held.drain(..).for_each(&mut hand_over);
         operator.advance(&ready, &mut hand_over);
+    }
+}
+
+/// Running out of descriptors or memory is this rank's fault, and anything else the peer's or the network's.
+fn link_error(peer: usize, error: std::io::Error) -> TransportError {
+    match error.raw_os_error() {
+        Some(libc::EMFILE | libc::ENFILE | libc::ENOMEM | libc::ENOBUFS) => TransportError::io("open a link", error),
+        _ => TransportError::NoConnection { rank: peer, reason: error.to_string() },
     }
 }

@@ -128,3 +128,16 @@ fn an_exit_without_dropping_the_backend_is_a_goodbye() {
     });
     assert_eq!(results[1], Ok("rank 0 left without making this call".to_owned()));
 }
+
+#[test]
+#[cfg(all(target_os = "linux", target_env = "gnu"))]
+fn a_panic_that_does_not_drop_the_backend_is_no_goodbye() {
+    let results = Processes::new(3).run(|backend| {
+        if backend.rank() == 0 {
+            // How the runtime ends a program whose `main` has panicked.
+            std::process::exit(101);
+        }
+        backend.recv(&mut [], 3 - backend.rank()).unwrap_err().to_string()
+    });
+    assert_eq!(results[1..], vec![Ok("rank 0 was lost: it panicked".to_owned()); 2]);
+}

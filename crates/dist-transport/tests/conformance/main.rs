@@ -1,5 +1,6 @@
 //! One suite of rules, run over every backend.
 
+mod blame;
 mod failures;
 mod helpers;
 mod jobs;
