@@ -3,6 +3,7 @@
 //! Started alone, it starts its own ranks. Started by a launcher, it is one of that launcher's ranks.
 
 mod collectives;
+mod grad_sync;
 mod options;
 mod report;
 mod rpc;
@@ -43,6 +44,7 @@ fn run(options: &Options) -> Result<ExitCode> {
                     collectives::measure(&comm, op, bytes, options)?
                 }
                 Op::RpcSync | Op::RpcAsync => rpc::measure(&comm, op, bytes)?,
+                Op::GradSync => grad_sync::measure(&comm)?,
             };
             report.print(op, &measurement)?;
         }

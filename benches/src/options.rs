@@ -65,12 +65,13 @@ pub(crate) enum Op {
     Barrier,
     RpcSync,
     RpcAsync,
+    GradSync,
 }
 
 impl Op {
     /// Whether `--bytes` applies.
     pub(crate) fn has_sizes(self) -> bool {
-        !matches!(self, Self::Barrier)
+        !matches!(self, Self::Barrier | Self::GradSync)
     }
 }
 

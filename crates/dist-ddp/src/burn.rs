@@ -226,7 +226,7 @@ impl<F: FnMut(&str, &dyn AnyParam) -> Result<()>> ModuleVisitor for Visitor<F> {
     }
 }
 
-/// Gives parameters new tensors. Tied ones get the same, and so stay tied.
+/// Gives parameters new tensors. Those with one id get the same.
 struct Replace(HashMap<ParamId, Box<dyn Any>>);
 
 impl ModuleMapper for Replace {

@@ -27,6 +27,10 @@ pub(crate) struct Args {
     #[arg(long, default_value = "no-shard")]
     strategy: StrategyName,
 
+    /// Communicate only between computations, not behind them
+    #[arg(long)]
+    pub(crate) no_overlap: bool,
+
     /// Resume from this folder if it has a checkpoint, and save there at the end, also after SIGTERM
     #[arg(long, value_name = "DIR")]
     pub(crate) checkpoint: Option<PathBuf>,

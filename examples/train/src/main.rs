@@ -33,7 +33,7 @@ fn train(comm: &Communicator, args: &Args) -> Result<()> {
     let windows = text.len() - MODEL.context;
     let mut sampler = Sampler::new(windows, GLOBAL_BATCH, args.seed)?;
 
-    let options = Options::default().strategy(args.strategy(comm)).max_grad_norm(1.0);
+    let options = Options::default().strategy(args.strategy(comm)).overlap(!args.no_overlap).max_grad_norm(1.0);
     let (mut ddp, model) =
         Ddp::build(comm, seeded(args.seed, DType::F32), options, |vb, units| Gpt::new(MODEL, vb, units))?;
     let vectors = ddp.parameters_where(|_name, shape| shape.len() == 1);

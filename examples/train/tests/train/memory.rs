@@ -2,9 +2,9 @@
 
 use anyhow::{Context, Result};
 use candle_core::{DType, Device, Tensor};
-use candle_nn::{Activation, Optimizer};
+use candle_nn::{Activation, Optimizer, VarBuilder};
 use dist::Communicator;
-use dist::ddp::candle::{AdamW, Ddp, seeded};
+use dist::ddp::candle::{AdamW, Ddp};
 use dist::ddp::{Checkpoints, Options, Strategy};
 use dist::testing::Processes;
 use dist_train::{Config, Gpt};
@@ -22,9 +22,11 @@ fn take_peak() -> Result<u64> {
     Ok(peak.parse::<u64>()? / 1024)
 }
 
+/// The weights start as zeros, which take as much memory as any once they are written, and no time to draw.
 fn build(comm: &Communicator, strategy: Strategy) -> Result<(Ddp, Gpt, AdamW)> {
     let options = Options::default().strategy(strategy);
-    let (ddp, model) = Ddp::build(comm, seeded(0, DType::F32), options, |vb, units| Gpt::new(MODEL, vb, units))?;
+    let (ddp, model) =
+        Ddp::build(comm, VarBuilder::zeros(DType::F32, &Device::Cpu), options, |vb, units| Gpt::new(MODEL, vb, units))?;
     let optimizer = AdamW::new(ddp.parameters(), Default::default())?;
     Ok((ddp, model, optimizer))
 }
