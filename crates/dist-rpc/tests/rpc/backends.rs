@@ -43,6 +43,39 @@ fn simulated() {
 }
 
 #[test]
+fn thirty_ranks_call_each_other() {
+    Simulation::new(30).seed(2).run(|backend| {
+        let agent = echoing(backend, options().registration_grace(LONG));
+        let args = [agent.rank() as u8];
+        assert!(agent.to_all(0..30).call("echo", &args).into_iter().all(|echo| echo.unwrap() == args));
+        agent.shutdown().unwrap();
+    });
+}
+
+#[test]
+fn a_crash_at_any_moment_is_blamed_on_its_rank_and_hangs_nobody() {
+    for seed in 0..40 {
+        let victim = seed as usize % 3;
+        let blames = Simulation::new(3).seed(seed).crash(victim, 0..30).run(|backend| {
+            let agent = echoing(backend, options().registration_grace(LONG));
+            let mut errors = Vec::new();
+            for args in [10, 300_000, 10, 10].map(pattern) {
+                for echo in agent.to_all(0..3).call("echo", &args) {
+                    errors.extend(echo.map(|echo| assert!(echo == args)).err());
+                }
+            }
+            errors.extend(agent.shutdown().err());
+            errors
+        });
+        for (_, errors) in blames.iter().enumerate().filter(|&(rank, _)| rank != victim) {
+            let is_victim = |error: &RpcError| matches!(error, RpcError::NoConnection { rank, .. } if *rank == victim);
+            assert!(errors.iter().all(is_victim), "seed {seed}: {errors:?}");
+        }
+        assert!(seed > 0 || !blames[1].is_empty());
+    }
+}
+
+#[test]
 fn shared_memory() {
     Processes::new(3).transport(Transport::Shm).run(contract).into_iter().for_each(|rank| _ = rank.unwrap());
 }
