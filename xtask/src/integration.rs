@@ -9,7 +9,8 @@ Usage: cargo xtask integration [FLAGS]
 
 With no flag, runs the multi-process tests.
 
-  --chaos N      N jobs with a kill, a freeze or a mismatch at a seeded moment; --seed S gives the first job's seed
+  --chaos N      N jobs with a kill, a freeze or a mismatch at a seeded moment; --seed S gives the first job's seed,
+                 and --namespaces spreads each job over hosts
   --namespaces   jobs that span hosts, which are network namespaces (needs root and iproute2)
   --launchers    jobs under torchrun, mpirun, mpiexec and srun (needs root; installs them from conda-forge and with apt)
   --oracle       training against PyTorch's DDP (installs it from conda-forge)
@@ -36,7 +37,8 @@ pub(crate) fn run(mut flags: Flags) -> Result {
     }
     if let Some(jobs) = flags.value("--chaos")? {
         let seed = flags.value("--seed")?.unwrap_or(0);
-        return flags.finish().and_then(|()| chaos(jobs, seed));
+        let across_hosts = flags.switch("--namespaces");
+        return flags.finish().and_then(|()| chaos(jobs, seed, across_hosts));
     }
     let chosen: Vec<_> = SUITES.iter().filter(|(flag, _)| flags.switch(flag)).collect();
     flags.finish()?;
@@ -46,8 +48,9 @@ pub(crate) fn run(mut flags: Flags) -> Result {
     shell::run(&mut shell::cargo("test --package dist-tests --package dist-launch --package dist-train"))
 }
 
-fn chaos(jobs: NonZeroU32, first_seed: u32) -> Result {
+fn chaos(jobs: NonZeroU32, first_seed: u32, across_hosts: bool) -> Result {
     let mut test = shell::cargo("test --package dist-tests --test faults -- --nocapture chaos::");
+    test.args(across_hosts.then_some("--ignored"));
     shell::run(test.env("CHAOS_JOBS", jobs.to_string()).env("CHAOS_SEED", first_seed.to_string()))
 }
 

@@ -7,6 +7,7 @@ use std::io::{BufRead, BufReader};
 use std::net::SocketAddr;
 use std::path::{Path, PathBuf};
 use std::process::{Child, Command, ExitCode, Stdio};
+use std::sync::atomic::{AtomicU16, Ordering};
 use std::sync::mpsc::{self, Receiver};
 use std::time::{Duration, Instant, SystemTime};
 
@@ -138,7 +139,10 @@ impl Spec {
 
     /// Starts each rank on the host that `hosts` gives for it.
     pub(crate) fn start_on(self, network: &Network, hosts: &[usize]) -> Job {
-        self.ranks(&Network::ipv4(hosts[0]), 29500, |rank| Some(network.host(hosts[rank])))
+        // Jobs may share a network. These ports are below those that the system gives out.
+        static JOBS: AtomicU16 = AtomicU16::new(0);
+        let port = 20_000 + JOBS.fetch_add(1, Ordering::Relaxed) % 10_000;
+        self.ranks(&Network::ipv4(hosts[0]), port, |rank| Some(network.host(hosts[rank])))
     }
 
     /// Starts the job under `distrun`, which is then its only process, number 0.

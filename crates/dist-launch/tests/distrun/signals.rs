@@ -81,7 +81,9 @@ fn ctrl_z_freezes_the_ranks_too() {
 #[test]
 fn a_hangup_ends_the_job_except_under_nohup() {
     for (wrapper, stopped_by, status) in [("env", "SIGHUP", 129), ("nohup", "SIGTERM", 143)] {
-        let job = start(Command::new(wrapper).args([DISTRUN, "sh", "-c", FAMILY]).stdin(Stdio::null()));
+        // The tests themselves may be running under nohup.
+        let words = ["--default-signal=HUP", wrapper, DISTRUN, "sh", "-c", FAMILY];
+        let job = start(Command::new("env").args(words).stdin(Stdio::null()));
         job.pids(1);
         job.signal(Signal::HUP);
         std::thread::sleep(Duration::from_millis(300));

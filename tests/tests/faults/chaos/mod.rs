@@ -9,6 +9,9 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use std::thread;
 use std::time::Duration;
 
+use dist::Transport;
+use dist_tests::Network;
+
 use self::plan::{Fault, Plan};
 use crate::harness::{Job, Spec, ranks_run};
 
@@ -23,13 +26,29 @@ fn setting(name: &str) -> Option<u64> {
 
 #[test]
 fn no_job_hangs_or_gives_a_wrong_result_or_blames_a_healthy_rank() {
+    run_all(|| None);
+}
+
+mod namespaces {
+    #[test]
+    #[ignore = "needs root"]
+    fn nor_does_a_job_that_mixes_shared_memory_and_tcp() {
+        super::run_all(|| Some(dist_tests::Network::new(super::plan::HOSTS)));
+    }
+}
+
+/// Runs the jobs on this host, or spread over the hosts of a network.
+fn run_all(network: impl FnOnce() -> Option<Network>) {
     ranks_run(|comm| rank::run(comm, &Plan::new(setting("CHAOS_SEED").unwrap())));
 
+    let network = network();
     let first = setting("CHAOS_SEED").unwrap_or(0);
     let (next, end) = (AtomicU64::new(first), first + setting("CHAOS_JOBS").unwrap_or(DEFAULT_JOBS));
     let work = || {
         Vec::from_iter(
-            std::iter::repeat_with(|| next.fetch_add(1, Ordering::Relaxed)).take_while(|&seed| seed < end).map(run),
+            std::iter::repeat_with(|| next.fetch_add(1, Ordering::Relaxed))
+                .take_while(|&seed| seed < end)
+                .map(|seed| run(seed, network.as_ref())),
         )
     };
     let outcomes: Vec<_> = thread::scope(|scope| {
@@ -51,13 +70,17 @@ fn no_job_hangs_or_gives_a_wrong_result_or_blames_a_healthy_rank() {
 }
 
 /// Gives the job's fault and how long the last rank took to hear of it, or the seed if the job went wrong.
-fn run(seed: u64) -> Result<(Fault, Duration), u64> {
+fn run(seed: u64, network: Option<&Network>) -> Result<(Fault, Duration), u64> {
     let plan = Plan::new(seed);
-    let spec = Spec::new(plan.ranks, plan.transport).env("CHAOS_SEED", seed);
-    let mut job = spec.env("DIST_HEARTBEAT_TIMEOUT", HEARTBEAT_TIMEOUT_SECONDS).start();
+    let spec = Spec::new(plan.ranks, if network.is_some() { Transport::Auto } else { plan.transport });
+    let spec = spec.env("CHAOS_SEED", seed).env("DIST_HEARTBEAT_TIMEOUT", HEARTBEAT_TIMEOUT_SECONDS);
+    let (mut job, flag) = match network {
+        Some(network) => (spec.start_on(network, &plan.hosts), " --namespaces"),
+        None => (spec.start(), ""),
+    };
     judge(&mut job, &plan).map(|delay| (plan.fault, delay)).map_err(|complaint| {
         let calls = [plan.call(plan.step), plan.call_of(plan.victim, plan.step)];
-        let replay = format!("cargo xtask integration --chaos 1 --seed {seed}");
+        let replay = format!("cargo xtask integration --chaos 1 --seed {seed}{flag}");
         println!("seed {seed}: {complaint}\n  replay: {replay}\n  {plan:?}\n  {calls:?}\n{}", job.transcript());
         seed
     })

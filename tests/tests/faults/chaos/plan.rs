@@ -6,6 +6,7 @@ use dist::{Operation, ReduceOp, Transport};
 
 use crate::harness::TRANSPORTS;
 
+pub(super) const HOSTS: usize = 3;
 /// The world, and two ways to split it.
 pub(super) const GROUPS: usize = 3;
 /// Elements for each rank: none, a few, about a piece, and enough for every pipeline.
@@ -43,6 +44,8 @@ pub(super) struct Plan {
     seed: u64,
     pub(super) ranks: usize,
     pub(super) transport: Transport,
+    /// Each rank's host, if the job runs on a network.
+    pub(super) hosts: Vec<usize>,
     /// For each group, the colour that each rank passes to `split`.
     pub(super) colours: [Vec<usize>; GROUPS],
     pub(super) fault: Fault,
@@ -81,6 +84,7 @@ impl Plan {
             victim: random.below(ranks),
             step: random.below(40),
             delay: Duration::from_micros(1 << random.below(12)),
+            hosts: (0..ranks).map(|_| random.below(HOSTS)).collect(),
         };
         // A rank cannot disagree with itself.
         while plan.members(plan.call(plan.step).group, plan.victim).len() == 1 {
