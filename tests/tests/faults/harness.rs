@@ -59,9 +59,11 @@ pub(crate) fn report(event: &str, outcome: &Result<(), CollectiveError>) {
 }
 
 /// Marks `fault`, and sends this rank a signal.
-pub(crate) fn suffer(signal: Signal) {
+pub(crate) fn suffer(signal: Signal) -> ! {
     mark("fault");
     kill_process(getpid(), signal).unwrap();
+    // The signal may go to another thread first, and this one must make no call meanwhile.
+    linger()
 }
 
 /// Keeps a rank, and so its connections, alive until the test ends the job.

@@ -99,7 +99,7 @@ impl Plan {
     }
 
     fn random_for(&self, step: usize, purpose: u64) -> Random {
-        Random(self.seed.wrapping_mul(0x1_0000_0001_b3) ^ (step as u64) << 40 ^ purpose << 62)
+        Random(self.seed.wrapping_mul(0x0100_0000_01b3) ^ (step as u64) << 40 ^ purpose << 62)
     }
 
     /// What all ranks should call at `step`.
