@@ -6,7 +6,7 @@ use std::time::Duration;
 use dist::{ReduceOp, Transport};
 use rustix::process::Signal;
 
-use crate::harness::{Spec, TRANSPORTS, ranks_run, suffer};
+use crate::harness::{Spec, TRANSPORTS, linger, ranks_run, suffer};
 
 fn summary_has(spec: impl Fn(Transport) -> Spec, status: i32, messages: &[&str]) {
     for mut job in TRANSPORTS.map(|transport| spec(transport).launch()) {
@@ -53,6 +53,16 @@ fn the_summary_names_a_frozen_rank() {
 fn the_summary_names_the_rank_that_made_another_call() {
     ranks_run(|comm| comm.allreduce(&mut vec![0.0f32; if comm.rank() == 2 { 5 } else { 500_000 }], ReduceOp::Sum));
     summary_has(|transport| Spec::new(4, transport), 1, &["because of rank 2", "ranks disagree"]);
+}
+
+#[test]
+fn the_summary_names_a_rank_that_never_came() {
+    if std::env::var("RANK").is_ok_and(|rank| rank == "2") {
+        linger();
+    }
+    ranks_run(|_| Ok(()));
+    let (code, output) = Spec::new(3, Transport::Auto).env("DIST_TIMEOUT", 3).launch().exit(0);
+    assert!(code == Some(1) && output.contains("because of rank 2"), "{code:?}\n{output}");
 }
 
 #[test]

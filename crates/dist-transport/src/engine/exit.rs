@@ -70,7 +70,7 @@ fn install_hook() {
 }
 
 /// Writes `CULPRIT<tab>MESSAGE` to the launcher's pipe, so that it can tell the first cause from its victims.
-pub(super) fn report(config: &Config, error: &TransportError) {
+pub(crate) fn report(config: &Config, error: &TransportError) {
     let (Some(descriptor), Some(culprit)) = (config.report_fd, error.rank()) else { return };
     // A program in between may have closed the descriptor, so it is opened by name and checked to be a pipe.
     let pipe = OpenOptions::new().append(true).custom_flags(libc::O_NONBLOCK).open(format!("/dev/fd/{descriptor}"));

@@ -30,6 +30,7 @@ mod waits;
 pub(crate) use backoff::Patience;
 pub use endpoint::Counters;
 pub(crate) use endpoint::{Endpoint, Fabric, Lane};
+pub(crate) use exit::report;
 pub(crate) use failure::Failure;
 pub use group::Group;
 pub use mailbox::Mailbox;
