@@ -54,6 +54,7 @@ fn thirty_ranks_call_each_other() {
 
 #[test]
 fn a_crash_at_any_moment_is_blamed_on_its_rank_and_hangs_nobody() {
+    let mut noticed = 0;
     for seed in 0..40 {
         let victim = seed as usize % 3;
         let blames = Simulation::new(3).seed(seed).crash(victim, 0..30).run(|backend| {
@@ -71,8 +72,10 @@ fn a_crash_at_any_moment_is_blamed_on_its_rank_and_hangs_nobody() {
             let is_victim = |error: &RpcError| matches!(error, RpcError::NoConnection { rank, .. } if *rank == victim);
             assert!(errors.iter().all(is_victim), "seed {seed}: {errors:?}");
         }
-        assert!(seed > 0 || !blames[1].is_empty());
+        noticed += usize::from(!blames[(victim + 1) % 3].is_empty());
     }
+    // How many pieces a rank sends depends on timing, so a late crash may never come.
+    assert!(noticed >= 10, "only {noticed} crashes were noticed");
 }
 
 #[test]
