@@ -30,7 +30,7 @@ fn load_changed(ranks: usize, file: &str, change: impl FnOnce(&Path) -> Result) 
         if loaded.is_err() {
             assert_close(&run.ddp.weights()?, &before, 0.0, file);
         }
-        Ok(loaded.map(|state| drop(state.unwrap())))
+        Ok(loaded.map(|state| assert!(state.is_some())))
     }))
 }
 
