@@ -2,7 +2,7 @@
 
 use std::fmt;
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use serde::Serialize;
 
@@ -139,8 +139,17 @@ impl Callees {
         send: impl Fn(&Callee, &Call<'_>, Result<Outgoing<'_>>) -> T,
     ) -> Vec<T> {
         let args = encode_args(&self.client.core, function, args).map(Outgoing::share);
-        let callees = self.ranks.iter().map(|&rank| self.client.to(rank).timeout(self.timeout));
-        callees.map(|callee| send(&callee, &callee.describe(function, action), args.clone())).collect()
+        let (started, bytes) = (Instant::now(), args.as_ref().map_or(0, Outgoing::len));
+        // Ranks whose windows are full come last, and all share one deadline.
+        let mut order: Vec<_> = self.ranks.iter().copied().enumerate().collect();
+        self.client.core.update(|state| order.sort_by_cached_key(|&(_, rank)| !state.calls.has_room(rank, bytes)));
+        let call = |(index, rank)| {
+            let callee = self.client.to(rank).timeout(self.timeout.saturating_sub(started.elapsed()));
+            (index, send(&callee, &callee.describe(function, action), args.clone()))
+        };
+        let mut sent: Vec<_> = order.into_iter().map(call).collect();
+        sent.sort_by_key(|&(index, _)| index);
+        sent.into_iter().map(|(_, sent)| sent).collect()
     }
 }
 

@@ -27,7 +27,7 @@ impl TcpRpcBackend {
     pub fn new(backend: Arc<dyn Backend>) -> Self {
         let group = backend.group().clone();
         Self {
-            messages: group.messages(),
+            messages: group.framed_messages(),
             max_message_bytes: RpcOptions::default().max_message_bytes,
             sending: (0..group.size()).map(|_| Mutex::default()).collect(),
             announced: (0..group.size()).map(|_| Mutex::default()).collect(),

@@ -4,6 +4,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 use std::time::{Duration, Instant};
 
+use dist_transport::TransportError;
 use dist_transport::engine::{Group, Mailbox};
 use parking_lot::Mutex;
 
@@ -155,7 +156,7 @@ impl Links {
                 bytes += piece.len();
                 accepted = source.inbox.accept(tag, piece, &mut emit);
             };
-            if !self.mailbox.try_recv(source.rank, take).map_err(RpcError::from_link)? {
+            if !self.mailbox.try_recv(source.rank, take).map_err(|error| self.loss(source.rank, error))? {
                 break;
             }
             if let Err(reason) = accepted {
@@ -166,6 +167,14 @@ impl Links {
             pieces += 1;
         }
         Ok(pieces > 0)
+    }
+
+    /// Whatever a peer ended on, only an abort concerns the calls between other ranks.
+    fn loss(&self, peer: usize, source: TransportError) -> RpcError {
+        match source {
+            TransportError::Aborted { .. } => RpcError::Transport(source),
+            _ => RpcError::NoConnection { rank: self.group.job_rank(peer), source },
+        }
     }
 
     pub(super) fn take_events(&self, mut apply: impl FnMut(usize, Event)) {

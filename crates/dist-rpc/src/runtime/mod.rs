@@ -212,9 +212,8 @@ impl Core {
     fn warn_of_one_way(&self, callee: usize, function: &str, outcome: crate::state::Outcome) {
         let Err(error) = self.interpret(callee, function, Duration::ZERO, outcome) else { return };
         let text = match error {
-            RpcError::Timeout { late, .. } => {
-                format!("`{function}` did not start on rank {} before its deadline", late[0])
-            }
+            RpcError::Timeout { late, .. } => format!("`{function}` may not have run on rank {} in time", late[0]),
+            lost @ RpcError::NoConnection { .. } => format!("`{function}` may not have run: {lost}"),
             other => other.to_string(),
         };
         if self.warned.swap(true, Ordering::Relaxed) {

@@ -22,6 +22,9 @@ const IDLE_LIFETIME: Duration = Duration::from_secs(10);
 /// How long a handler waits to get a place back. Those in the places may be waiting for a lock that it holds.
 const RESUME_PATIENCE: Duration = Duration::from_secs(10);
 
+/// Twice a main thread's, so that a deeply nested value which one can encode can also be decoded here.
+const STACK_BYTES: usize = 16 << 20;
+
 thread_local! {
     /// The agent that this thread works for, and the call that it is serving.
     static EMPLOYER: OnceCell<Arc<Core>> = const { OnceCell::new() };
@@ -71,7 +74,7 @@ impl Core {
 
     pub(super) fn spawn_worker(self: &Arc<Self>, state: &mut Locked<'_>) {
         let core = Arc::clone(self);
-        match thread::Builder::new().name("dist-rpc".to_owned()).spawn(move || core.work()) {
+        match thread::Builder::new().name("dist-rpc".to_owned()).stack_size(STACK_BYTES).spawn(move || core.work()) {
             Ok(thread) => {
                 let mut threads = self.threads.lock();
                 threads.retain(|thread| !thread.is_finished());

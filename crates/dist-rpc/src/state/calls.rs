@@ -125,6 +125,10 @@ impl Calls {
         Ok(id)
     }
 
+    pub(crate) fn has_room(&mut self, callee: usize, bytes: usize) -> bool {
+        self.windows.get_mut(callee).is_none_or(|window| window.enter(bytes).then(|| window.leave(bytes)).is_some())
+    }
+
     pub(crate) fn joins_batch(&mut self, callee: usize, now: Instant) -> bool {
         self.windows[callee].joins_batch(now)
     }
@@ -186,17 +190,17 @@ impl Calls {
     pub(crate) fn give_up(&mut self, id: u64, effects: &mut Effects) {
         let Some(&Entry { callee, cost, .. }) = self.entries.get(&id).filter(|entry| entry.is_live()) else { return };
         self.end(id, Outcome::Expired, effects);
+        effects.note(callee, Note::Cancel { id });
         if cost == Some(Cost::Carried) {
             self.release(id, effects);
-        } else {
-            effects.note(callee, Note::Cancel { id });
         }
     }
 
     /// Lets a call run on with nobody to take its outcome.
     pub(crate) fn detach(&mut self, id: u64, effects: &mut Effects) {
         if self.entries.get(&id).is_some_and(|entry| entry.cost == Some(Cost::Carried)) {
-            self.give_up(id, effects);
+            self.end(id, Outcome::Expired, effects);
+            self.release(id, effects);
         }
         if self.take(id).is_none()
             && let Some(entry) = self.entries.get_mut(&id)
@@ -239,9 +243,11 @@ impl Calls {
                     self.timers.remove(&(entry.deadline, id));
                 }
             }
-            Phase::Detached(Some(name)) if matches!(outcome, Outcome::Response(status, _) if status != Status::Ok) => {
-                effects.failures.push((entry.callee, name, outcome));
-            }
+            // A release has no name. And what was sent before this agent stopped still leaves.
+            Phase::Detached(Some(name)) if !name.is_empty() => match outcome {
+                Outcome::Response(Status::Ok, _) | Outcome::Failed(RpcError::Stopped) => {}
+                failure => effects.failures.push((entry.callee, name, failure)),
+            },
             _ => {}
         }
     }

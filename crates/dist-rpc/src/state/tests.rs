@@ -38,6 +38,25 @@ fn a_call_that_timed_out_keeps_its_room_until_its_late_response() {
     assert!(calls.take(second).is_none(), "neither an old id nor another rank answers it");
 }
 
+#[test]
+fn a_one_way_call_that_may_not_have_run_is_reported() {
+    let (now, mut effects) = (Instant::now(), Effects::default());
+    let mut calls = Calls::new(3, &RpcOptions::default(), 0);
+    let ids = [1, 1, 2].map(|callee| calls.begin(&NewCall { one_way: Some("log"), ..call(callee, now) }).unwrap());
+    calls.answer(1, ids[0], reply(ids[0]), now, &mut effects);
+    calls.fail(Some(2), &RpcError::Internal { reason: String::new() }, &mut effects);
+    calls.sweep(now, &mut effects);
+    assert!(matches!(effects.failures[..], [(2, _, Outcome::Failed(_)), (1, _, Outcome::Expired)]));
+}
+
+#[test]
+fn cancelling_a_carried_call_tells_its_callee() {
+    let (mut calls, mut effects) = (Calls::new(2, &RpcOptions::default(), 0), Effects::default());
+    let id = calls.begin(&NewCall { cost: Cost::Carried, ..call(1, Instant::now()) }).unwrap();
+    calls.give_up(id, &mut effects);
+    assert_eq!(effects.posts, [(1, Post::Note(Note::Cancel { id }))]);
+}
+
 /// Ranks that call each other while they shut down. A call is served in two steps, and may make one more.
 struct World {
     quiet: Vec<Quiet>,

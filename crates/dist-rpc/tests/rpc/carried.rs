@@ -2,6 +2,7 @@
 
 use dist_rpc::{RpcError, TcpRpcBackend};
 use dist_transport::TransportError;
+use dist_transport::engine::Transfer;
 
 use crate::support::*;
 
@@ -46,4 +47,14 @@ fn a_message_over_the_limit_is_neither_sent_nor_lost() {
     assert_fails!(far.recv(0), RpcError::MessageTooLarge { size: 4, .. });
     let far = far.max_message_bytes(4);
     assert_eq!([far.recv(0).unwrap(), far.recv(0).unwrap()], [&b"four"[..], b""]);
+}
+
+#[test]
+fn ranks_that_make_none_stay_paired_on_other_channels() {
+    let [first, second] = backends();
+    let _only_here = TcpRpcBackend::new(std::sync::Arc::clone(&first));
+    let ([near, far], mut got) = ([first, second].map(|backend| backend.group().messages()), [0]);
+    near.exchange(&mut [Transfer::send(1, &[7])], Some(LONG)).unwrap();
+    far.exchange(&mut [Transfer::recv(0, &mut got)], Some(LONG)).unwrap();
+    assert_eq!(got, [7]);
 }

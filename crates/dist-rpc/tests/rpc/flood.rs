@@ -70,3 +70,17 @@ fn a_caller_that_takes_no_replies_is_served_no_further() {
         served.arrivals() == 8
     });
 }
+
+#[test]
+fn a_fan_out_calls_ranks_with_room_before_it_waits_for_others() {
+    let [caller, stalled, healthy] = agents(options().window_calls(1));
+    let (gate, reached) = (Gate::on(&stalled, "work"), Gate::on(&healthy, "work"));
+    reached.open();
+    caller.to(1).notify("work", b"").unwrap();
+    thread::scope(|scope| {
+        let results = scope.spawn(|| caller.to_all([1, 2]).call("work", b""));
+        reached.await_arrivals(1);
+        gate.open();
+        assert!(results.join().unwrap().iter().all(Result::is_ok));
+    });
+}

@@ -133,3 +133,21 @@ fn memory_stays_flat_over_a_million_calls_to_a_slow_server() {
         assert!(peak_kib() - before < 9 << 10, "it grew by {} KiB", peak_kib() - before);
     });
 }
+
+#[test]
+fn a_rank_that_panics_over_a_mismatched_collective_fails_only_its_own_calls() {
+    let results = Processes::new(3).run(|backend| {
+        let agent = echoing(Arc::clone(&backend), options().registration_grace(LONG));
+        let mut sequence = backend.group().sequence(|signature| format!("call {}", signature.0[0]));
+        let signature = dist_transport::engine::Signature([u64::from(agent.rank() == 2), 0, 0]);
+        let mismatch = sequence.begin(signature, None).and_then(|mut call| call.barrier().map(|()| call.finish()));
+        if agent.rank() == 2 {
+            mismatch.unwrap();
+        }
+        eventually(|| agent.rpc_sync(2, "echo", b"").is_err());
+        assert_fails!(agent.rpc_sync(2, "echo", b""), RpcError::NoConnection { rank: 2, .. });
+        assert_eq!(agent.rpc_sync(1 - agent.rank(), "echo", b"x").unwrap(), b"x");
+        format!("{:?}", agent.shutdown().unwrap_err().rank())
+    });
+    results.into_iter().take(2).for_each(|survivor| assert_eq!(survivor.unwrap(), "Some(2)"));
+}

@@ -25,6 +25,7 @@ enum Kind {
     Messages,
     Mailbox,
     SubGroup,
+    FramedMessages,
 }
 
 /// Who is in a group. Its channels share this.
@@ -200,6 +201,12 @@ impl Group {
     /// Opens the next channel for sends and receives.
     pub fn messages(&self) -> Messages {
         self.members().messages()
+    }
+
+    /// Like [`messages`](Self::messages), but counted apart, so that a rank which makes none stays paired on those.
+    pub fn framed_messages(&self) -> Messages {
+        let members = self.members();
+        Messages::new(Channel::open(members, members.next_id(Kind::FramedMessages as u64), Lane::Bulk, None))
     }
 
     /// Opens the next channel on the RPC lane.
