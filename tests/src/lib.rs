@@ -10,6 +10,10 @@ pub use network::{Host, Network};
 struct Launching;
 
 #[cfg(doctest)]
+#[doc = include_str!("../../docs/collectives.md")]
+struct Collectives;
+
+#[cfg(doctest)]
 #[doc = include_str!("../../docs/rpc.md")]
 struct Rpc;
 

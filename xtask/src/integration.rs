@@ -13,6 +13,7 @@ With no flag, runs the multi-process tests.
                  and --namespaces spreads each job over hosts
   --namespaces   jobs that span hosts, which are network namespaces (needs root and iproute2)
   --launchers    jobs under torchrun, mpirun, mpiexec and srun (needs root; installs them from conda-forge and with apt)
+  --large        collectives past 4 GiB, and a rank's processor time in a long wait (needs 9 GiB)
   --oracle       training against PyTorch's DDP (installs it from conda-forge)
   --memory       FullShard's memory against DDP's, with 210 million parameters (needs 16 GiB)
   --finetune     fine-tunes DistilGPT-2 (downloads it from the Hugging Face hub)
@@ -24,6 +25,11 @@ type Suite = (&'static str, fn() -> Result);
 const SUITES: &[Suite] = &[
     ("--namespaces", || run_ignored("namespaces::")),
     ("--launchers", || install_launchers().and_then(|()| run_ignored("launchers::"))),
+    ("--large", || {
+        shell::run(&mut shell::cargo(
+            "test --package dist-collectives --test collectives -- --ignored --test-threads 1",
+        ))
+    }),
     ("--oracle", training_suites::oracle),
     ("--memory", training_suites::memory),
     ("--finetune", training_suites::finetune),

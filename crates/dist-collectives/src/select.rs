@@ -65,10 +65,8 @@ impl Rule {
 const RULES: &[Rule] = &[
     //   operations    group              ranks bytes      algorithm          piece      depth
 
-    // Two ranks. At 64 KiB, pieces of 16, 32 and 64 KiB take 8.8, 7.1 and 8.1.
-    rule(&[Allreduce], Group::Shm,        2,    256 * KIB, Direct,            32 * KIB,  1),
-    // At 1 and 16 MiB: 129 and 3,812, against 133 and 4,201 by the rule above.
-    rule(&[Allreduce], Group::Shm,        2,    ANY,       Direct,            64 * KIB,  0),
+    // Two ranks. At 64 KiB, 1 MiB and 16 MiB: 7.0, 116 and 3,050; in pieces of 32 KiB at depth 1, 7.1, 133 and 4,201.
+    rule(&[Allreduce], Group::Shm,        2,    ANY,       Direct,            128 * KIB, 0),
     // At 1 and 16 MiB: 298 and 5,822; at depth 1, 331 and 7,887; by scatter-gather, 307 and 6,918.
     rule(&[Allreduce], Group::Loopback,   2,    ANY,       Direct,            256 * KIB, 0),
     // A real link has a delay to cover.
@@ -93,9 +91,9 @@ const RULES: &[Rule] = &[
 
     // Model: up to here, the logarithmic plan's extra bytes cost less than the other's extra messages.
     rule(&[Allreduce], Group::Hosts,      16,   32 * KIB,  TwoLevelTree,      256 * KIB, 0),
-    rule(&[Allreduce], Group::Hosts,      16,   ANY,       TwoLevel,          256 * KIB, 2),
+    rule(&[Allreduce], Group::Hosts,      16,   ANY,       TwoLevel,          256 * KIB, 3),
     rule(&[Allreduce], Group::Hosts,      ANY,  256 * KIB, TwoLevelTree,      256 * KIB, 0),
-    rule(&[Allreduce], Group::Hosts,      ANY,  ANY,       TwoLevel,          256 * KIB, 2),
+    rule(&[Allreduce], Group::Hosts,      ANY,  ANY,       TwoLevel,          256 * KIB, 3),
     rule(&[Allreduce], Group::Any,        16,   32 * KIB,  RecursiveDoubling, 256 * KIB, 0),
     rule(&[Allreduce], Group::Any,        16,   4 * KIB,   Star,              256 * KIB, 0),
     rule(&[Allreduce], Group::Any,        16,   ANY,       ScatterGather,     256 * KIB, 1),
@@ -127,7 +125,7 @@ const RULES: &[Rule] = &[
     rule(&[AllGather, ReduceScatter],  Group::Any,   3,   32 * KIB,  Direct,            256 * KIB, 1),
     rule(&[AllGather],                 Group::Any,   ANY, 64 * KIB,  Dissemination,     256 * KIB, 0),
     rule(&[ReduceScatter],             Group::Any,   ANY, 8 * KIB,   RecursiveDoubling, 256 * KIB, 0),
-    rule(&[AllGather, ReduceScatter],  Group::Hosts, ANY, ANY,       TwoLevel,          256 * KIB, 2),
+    rule(&[AllGather, ReduceScatter],  Group::Hosts, ANY, ANY,       TwoLevel,          256 * KIB, 3),
     // A reduce-scatter on two ranks at 1 and 16 MiB: 94 and 3,090; in pieces of 16 KiB, 95 and 3,330.
     rule(&[AllGather, ReduceScatter],  Group::Any,   ANY, ANY,       Direct,            256 * KIB, 1),
     rule(&[Gather, Scatter, AllToAll], Group::Any,   ANY, ANY,       Direct,            256 * KIB, 1),

@@ -11,17 +11,17 @@ pub(crate) unsafe fn copy_around_cache(from: *const u8, into: *mut u8, len: usiz
     // SAFETY: the caller's promise is passed on, and the processor has the feature.
     unsafe {
         #[cfg(target_arch = "x86_64")]
-        if std::arch::is_x86_feature_detected!("avx512f") {
-            return avx512(from, into, len);
+        if std::arch::is_x86_feature_detected!("avx") {
+            return avx(from, into, len);
         }
         ptr::copy_nonoverlapping(from, into, len);
     }
 }
 
 #[cfg(target_arch = "x86_64")]
-#[target_feature(enable = "avx512f")]
-unsafe fn avx512(from: *const u8, into: *mut u8, len: usize) {
-    use std::arch::x86_64::{_MM_HINT_T1, _mm_prefetch, _mm_sfence, _mm512_loadu_si512, _mm512_stream_si512};
+#[target_feature(enable = "avx")]
+unsafe fn avx(from: *const u8, into: *mut u8, len: usize) {
+    use std::arch::x86_64::{_MM_HINT_T1, _mm_prefetch, _mm_sfence, _mm256_loadu_si256, _mm256_stream_si256};
     const LINE: usize = 64;
     /// The processor's own prefetching stops at the end of each page.
     const AHEAD: usize = 2048;
@@ -34,7 +34,9 @@ unsafe fn avx512(from: *const u8, into: *mut u8, len: usize) {
         ptr::copy_nonoverlapping(from, into, start);
         for at in (start..end).step_by(LINE) {
             _mm_prefetch::<_MM_HINT_T1>(from.wrapping_add(at + AHEAD).cast());
-            _mm512_stream_si512(into.add(at).cast(), _mm512_loadu_si512(from.add(at).cast()));
+            let halves = [_mm256_loadu_si256(from.add(at).cast()), _mm256_loadu_si256(from.add(at + LINE / 2).cast())];
+            _mm256_stream_si256(into.add(at).cast(), halves[0]);
+            _mm256_stream_si256(into.add(at + LINE / 2).cast(), halves[1]);
         }
         _mm_sfence();
         ptr::copy_nonoverlapping(from.add(end), into.add(end), len - end);

@@ -1,11 +1,13 @@
 //! Seeded calls of every operation, form, type, reduction and algorithm, against the naive result, on every backend.
 
+use std::io::{self, Read, Write};
 use std::ops::Range;
+use std::os::unix::net::UnixStream;
 use std::sync::Arc;
 
 use dist_collectives::Operation::{self, *};
 use dist_collectives::{Algorithm, Communicator, ReduceOp, Result, bf16, f16};
-use dist_transport::{SubBackend, Transport};
+use dist_transport::{BlockingTransport, Config, PipeBackend, SubBackend, Transport};
 
 use crate::naive::{Number, Random, bytes};
 use crate::{simulate, simulate_hosts, spawn};
@@ -203,6 +205,30 @@ fn sub_groups_at_the_same_time() {
         let members = (comm.rank() % 2..6).step_by(2).collect();
         let half = SubBackend::new(Arc::clone(comm.backend()), members).unwrap();
         check_all(&Communicator::new(Arc::new(half)), 200 + comm.rank() as u64 % 2, 3);
+    });
+}
+
+#[test]
+fn a_transport_written_by_a_user() {
+    struct OnePeer(UnixStream);
+    impl BlockingTransport for OnePeer {
+        fn send(&self, data: &[u8], _: usize) -> io::Result<()> {
+            (&self.0).write_all(data)
+        }
+
+        fn recv(&self, dst: &mut [u8], _: usize) -> io::Result<()> {
+            (&self.0).read_exact(dst)
+        }
+    }
+    std::thread::scope(|scope| {
+        for (rank, stream) in <[UnixStream; 2]>::from(UnixStream::pair().unwrap()).into_iter().enumerate() {
+            scope.spawn(move || {
+                let mut config = Config::default();
+                (config.rank, config.world_size) = (rank, 2);
+                let backend = PipeBackend::from_blocking(config, OnePeer(stream)).unwrap();
+                check_all(&Communicator::new(Arc::new(backend)), 250, 3);
+            });
+        }
     });
 }
 
