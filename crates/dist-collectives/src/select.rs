@@ -84,8 +84,8 @@ const RULES: &[Rule] = &[
     rule(&[Allreduce], Group::CrowdedShm, 4,    64 * KIB,  Direct,            64 * KIB,  0),
     rule(&[Allreduce], Group::CrowdedTcp, 16,   KIB,       Star,              256 * KIB, 0),
     rule(&[Allreduce], Group::CrowdedTcp, 4,    256 * KIB, RecursiveDoubling, 256 * KIB, 0),
-    // At 1 and 16 MiB: 645 and 10,568; at depth 1, 850 and 10,990.
-    rule(&[Allreduce], Group::CrowdedShm, 16,   ANY,       ScatterGather,     64 * KIB,  0),
+    // At 1 and 16 MiB: 449 and 10,230; in pieces of 128 KiB, 630 and 11,489, or at depth 1, 658 and 12,185.
+    rule(&[Allreduce], Group::CrowdedShm, 16,   ANY,       ScatterGather,     32 * KIB,  0),
     // At 1 and 16 MiB: 1,460 and 29,166; at depth 1, 1,453 and 33,103.
     rule(&[Allreduce], Group::CrowdedTcp, 4,    ANY,       ScatterGather,     256 * KIB, 0),
 

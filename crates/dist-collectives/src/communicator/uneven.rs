@@ -20,7 +20,7 @@ impl Communicator {
         let request = Request::new(Operation::AllGather, T::TYPE, whole.len());
         let request = Request { form: Form::InPlace, shape: digest(counts.iter().copied()), ..request };
         self.call(&request, |running, kernel, lists| {
-            let shares = shares_of(&counts, &mut lists.recv_starts);
+            let shares = shares_of(counts, &mut lists.recv_starts);
             running.run(&Task::AllGather { shares, in_place: true }, Buffers::in_place(whole), kernel)
         })
     }
@@ -77,7 +77,7 @@ impl Communicator {
             swap_counts(running, &Task::Scatter { shares: ONE_EACH, root }, sent, &mut lists.recv_counts, 1)?;
             self.resize(part, lists.recv_counts[0].into())?;
             let shares = match is_root {
-                true => shares_of(&counts, &mut lists.send_starts),
+                true => shares_of(counts, &mut lists.send_starts),
                 false => Shares::Even(part.len()),
             };
             running.run(&Task::Scatter { shares, root }, Buffers::new(whole, part), kernel)
@@ -101,7 +101,7 @@ impl Communicator {
         let request = Request::new(Operation::ReduceScatter, T::TYPE, whole.len()).by(op.reducer());
         let request = Request { form: Form::Uneven, shape: digest(counts.iter().copied()), ..request };
         self.call(&request, |running, kernel, lists| {
-            let shares = shares_of(&counts, &mut lists.send_starts);
+            let shares = shares_of(counts, &mut lists.send_starts);
             running.run(&Task::ReduceScatter { shares }, Buffers::new(whole, part), kernel)
         })
     }
