@@ -56,7 +56,7 @@ impl fmt::Display for ReduceOp {
 ///
 /// It is always folded in rank order, as `f(f(x0, x1), x2)`, so it need be neither commutative nor associative. It
 /// must give the same answer on every rank, and must not communicate.
-#[derive(Debug, Clone, Copy)]
+#[derive(Debug, Clone)]
 pub struct CustomOp<F> {
     name: u64,
     combine: F,
