@@ -67,6 +67,23 @@ impl Failure {
     }
 }
 
+impl Cause {
+    /// The cause that gives `error`, or else the loss of `own_rank` for that reason.
+    pub(super) fn of(error: TransportError, own_rank: usize) -> Self {
+        match error {
+            TransportError::RankLost { rank, reason } => Self::Lost { rank, reason },
+            TransportError::NoConnection { rank, reason } => Self::Unreachable { rank, reason },
+            TransportError::ChannelClosed { rank } => Self::Left { rank },
+            TransportError::Aborted { rank, reason } => Self::Aborted { rank, reason },
+            TransportError::Timeout { call, waited, late } => Self::Timeout { call, waited, late },
+            TransportError::CallMismatch { number, rank, call, other_rank, other_call } => {
+                Self::Mismatch { number, rank, call, other_rank, other_call }
+            }
+            other => Self::Lost { rank: own_rank, reason: other.to_string() },
+        }
+    }
+}
+
 impl From<Cause> for TransportError {
     fn from(cause: Cause) -> Self {
         match cause {

@@ -9,6 +9,7 @@ use parking_lot::Mutex;
 use super::channel::Channel;
 use super::endpoint::{Counters, Endpoint, Lane};
 use super::exit::Membership;
+use super::failure::{Cause, Scope};
 use super::mailbox::Mailbox;
 use super::messages::{Messages, Transfer};
 use super::mix;
@@ -223,6 +224,25 @@ impl Group {
     /// To be held while a user's thread sleeps until a background thread's call ends.
     pub fn awaiting(&self) -> Awaiting {
         Awaiting::new(self.endpoint())
+    }
+
+    /// This rank's number among the whole job's ranks on its host, whatever the group.
+    pub fn job_local_rank(&self) -> usize {
+        let (hosts, rank) = (&self.endpoint().roster.hosts, self.endpoint().rank());
+        hosts[..rank].iter().filter(|&&host| host == hosts[rank]).count()
+    }
+
+    /// Gives the group's failure, if it has one. Does not block.
+    #[inline]
+    pub fn check(&self) -> Result<()> {
+        self.0.messages.channel().check(0)
+    }
+
+    /// Fails the group on every rank, for what was found outside the engine. Gives the first cause, which may be an
+    /// earlier one. An error that cannot travel as it is counts as the loss of this rank.
+    pub fn fail(&self, error: TransportError) -> TransportError {
+        let cause = Cause::of(error, self.endpoint().rank());
+        self.endpoint().fail(self.0.messages.channel().declare(0, Scope::Group { group: self.members().id }, cause))
     }
 
     pub(crate) fn transfer(&self, transfer: Transfer<'_>, timeout: Option<Duration>) -> Result<()> {

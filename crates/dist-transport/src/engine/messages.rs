@@ -148,6 +148,11 @@ impl Sink for Part<'_> {
 }
 
 impl Messages {
+    #[inline]
+    pub(super) fn channel(&self) -> &Channel {
+        &self.0
+    }
+
     pub(super) fn new(channel: Channel) -> Self {
         Self(channel)
     }
