@@ -1,0 +1,64 @@
+//! Collectives on GPU memory over any backend: NCCL's if it has them, and otherwise the host's.
+
+use std::sync::{Arc, Once};
+
+use cudarc::driver::DevicePtrMut;
+use dist_collectives::{Communicator, Element, ReduceOp};
+use dist_transport::Backend;
+use dist_transport::engine::warn;
+
+use crate::staging::{Legs, round_trip};
+use crate::{AsNcclBackend, NcclBackend, Result};
+
+/// An [`NcclBackend`] on `host` if every rank can have one, and otherwise `host` itself, on all ranks. Collective.
+///
+/// Rank 0 warns with the reason if the choice is the host. Only a failure of the group is an error.
+pub fn gpu_backend(host: Arc<dyn Backend>) -> Result<Arc<dyn Backend>> {
+    match NcclBackend::new(host.clone()) {
+        Ok(backend) => Ok(Arc::new(backend)),
+        Err(error) if host.group().check().is_err() || matches!(error, crate::NcclError::Collective(_)) => Err(error),
+        Err(reason) => {
+            if host.rank() == 0 {
+                warn(&format!("GPU collectives go through host memory, because {reason}"));
+            }
+            Ok(host)
+        }
+    }
+}
+
+/// Replaces `data` with the element-wise reduction of all ranks'. Every rank must pass the same kind of backend.
+///
+/// On an [`NcclBackend`] this is [`NcclCommunicator::allreduce`](crate::NcclCommunicator::allreduce), and does not wait.
+/// On any other, it returns once `data` has been through the host's allreduce, piece by piece.
+pub fn gpu_allreduce<T: Element>(
+    backend: &Arc<dyn Backend>,
+    data: &mut impl DevicePtrMut<T>,
+    op: ReduceOp,
+) -> Result<()> {
+    if let Some(nccl) = backend.as_nccl_backend() {
+        return nccl.communicator().allreduce(data, op);
+    }
+    let host = host(backend);
+    round_trip(&host, data, Legs { down: true, up: true }, |piece| host.allreduce(piece, op))
+}
+
+/// Replaces `data` with `root`'s, in the way of [`gpu_allreduce`].
+pub fn gpu_broadcast<T: Element>(
+    backend: &Arc<dyn Backend>,
+    data: &mut impl DevicePtrMut<T>,
+    root: usize,
+) -> Result<()> {
+    if let Some(nccl) = backend.as_nccl_backend() {
+        return nccl.communicator().broadcast(data, root);
+    }
+    let (host, is_root) = (host(backend), backend.rank() == root);
+    round_trip(&host, data, Legs { down: is_root, up: !is_root }, |piece| host.broadcast(piece, root))
+}
+
+/// Each call has a communicator of its own, since one that was kept would keep the backend from ever being dropped.
+fn host(backend: &Arc<dyn Backend>) -> Communicator {
+    static LOGGED: Once = Once::new();
+    LOGGED
+        .call_once(|| tracing::info!(target: "dist", rank = backend.rank(), "GPU collectives go through host memory"));
+    Communicator::new(backend.clone())
+}

@@ -1,0 +1,298 @@
+//! One NCCL communicator from start to end, with the two threads that keep it from hanging.
+//!
+//! A call puts its work on the stream and returns. Behind it, the *checker* compares the call with the other ranks'
+//! over the host, and the *watcher* looks for NCCL's own errors, lost ranks and work that never ends. Whoever finds a
+//! failure fails the host group, so every rank hears the first cause. Each rank's watcher then aborts its communicator.
+
+#![allow(unsafe_code)]
+
+mod checker;
+mod start;
+mod watcher;
+
+use std::collections::VecDeque;
+use std::sync::{Arc, OnceLock};
+use std::thread::{self, JoinHandle};
+use std::time::{Duration, Instant};
+
+use cudarc::driver::{CudaContext, CudaEvent, CudaStream};
+use dist_collectives::CollectiveError;
+use dist_transport::TransportError;
+use dist_transport::engine::{Group, warn};
+use parking_lot::Mutex;
+pub(crate) use start::{agree, prepare};
+
+use crate::call::{Call, describe};
+use crate::handle::{Handle, Progress};
+use crate::library::Library;
+use crate::{NcclError, Result};
+use checker::Check;
+
+/// The most calls that may be unchecked or unfinished. The next one waits.
+const MAX_AHEAD: usize = 4096;
+/// How much later than the host's timeout our own comes, because the host's knows better whom to blame.
+const GRACE: Duration = Duration::from_secs(10);
+
+pub(crate) struct Session {
+    shared: Arc<Shared>,
+    checker: Option<JoinHandle<()>>,
+    watcher: Option<JoinHandle<()>>,
+    /// Held for the length of a call, and never waited for.
+    turn: Mutex<()>,
+}
+
+struct Shared {
+    group: Group,
+    /// The groups that it was split from. They fail with it, since an abort spoils buffers that their calls use too.
+    ancestors: Vec<Group>,
+    library: &'static Library,
+    context: Arc<CudaContext>,
+    /// `None` once aborted or closed.
+    handle: Mutex<Option<Handle>>,
+    /// Set before the communicator is aborted, so work that ended by the abort is never taken for done.
+    failure: OnceLock<NcclError>,
+    books: Mutex<Books>,
+}
+
+#[derive(Default)]
+struct Books {
+    unchecked: VecDeque<Check>,
+    /// How many checks have been asked for, and how many have passed.
+    asked: u64,
+    passed: u64,
+    /// The checker must be woken. While calls keep coming it only naps, which saves each of them a system call.
+    checker_asleep: bool,
+    flights: VecDeque<Flight>,
+    spare_events: Vec<CudaEvent>,
+    /// A caller has been given the failure.
+    reported: bool,
+    closing: bool,
+}
+
+/// Work on a stream that is not known to have ended.
+struct Flight {
+    end: CudaEvent,
+    call: Call,
+    /// `Books::asked` after its own checks.
+    checks: u64,
+    /// Since when it has been the oldest, with its checks passed.
+    due_since: Option<Instant>,
+}
+
+impl Session {
+    /// Puts `calls` on `stream` as one group.
+    ///
+    /// # Safety
+    ///
+    /// Their addresses must hold their counts, on this GPU, until the stream has passed them.
+    pub(crate) unsafe fn launch(&self, calls: &[Call], stream: &CudaStream) -> Result<()> {
+        let _turn = self.turn.try_lock().ok_or(CollectiveError::ConcurrentUse)?;
+        let shared = &*self.shared;
+        // The checks go first: NCCL connects on first use, and would wait there for a rank that disagrees.
+        self.ask(|unchecked| Check::list(calls, unchecked))?;
+        let Some(call) = calls.iter().find(|call| call.moves_data()) else { return Ok(()) };
+        let launch = || {
+            shared.context.bind_to_thread()?;
+            // SAFETY: the caller vouches for the addresses.
+            shared.drive(|| describe(call.signature(0)), |handle| unsafe { handle.enqueue(calls, stream) })?;
+            let spare = shared.books.lock().spare_events.pop();
+            let end = spare.map_or_else(|| shared.context.new_event(None), Ok)?;
+            end.record(stream)?;
+            let mut books = shared.books.lock();
+            let checks = books.asked;
+            books.flights.push_back(Flight { end, call: *call, checks, due_since: None });
+            Ok(())
+        };
+        // NCCL may be about to launch from a thread of its own, and must not once the caller has the buffers back.
+        launch().map_err(|error| self.report(shared.fail(error))).inspect_err(|_| shared.abort())
+    }
+
+    /// Counts a collective call that was refused for its arguments, so that ranks which made it do not wait for it.
+    pub(crate) fn refuse(&self) {
+        let _ = self.ask(|unchecked| unchecked.push_back(Check::Refused));
+    }
+
+    /// Waits until all calls so far have been checked and have ended.
+    pub(crate) fn settle(&self) -> Result<()> {
+        self.wake_checker();
+        self.wait(|books| books.passed == books.asked && books.flights.is_empty())?;
+        self.shared.poll_nccl().and_then(|()| self.shared.check()).map_err(|error| self.report(error))
+    }
+
+    fn ask(&self, add: impl FnOnce(&mut VecDeque<Check>)) -> Result<()> {
+        self.wait(|books| books.unchecked.len() < MAX_AHEAD && books.flights.len() < MAX_AHEAD)?;
+        let mut books = self.shared.books.lock();
+        let before = books.unchecked.len();
+        add(&mut books.unchecked);
+        books.asked += (books.unchecked.len() - before) as u64;
+        if std::mem::take(&mut books.checker_asleep) {
+            self.wake_checker();
+        }
+        Ok(())
+    }
+
+    /// It needs no deadline of its own, since the checker's and the watcher's end it.
+    fn wait(&self, ready: impl Fn(&Books) -> bool) -> Result<()> {
+        let mut pause = Pause::default();
+        loop {
+            let is_ready = ready(&self.shared.books.lock());
+            self.shared.check().map_err(|error| self.report(error))?;
+            if is_ready {
+                return Ok(());
+            }
+            pause.take();
+            self.shared.reap().map_err(|error| self.report(self.shared.fail(error)))?;
+        }
+    }
+
+    fn wake_checker(&self) {
+        self.checker.iter().for_each(|checker| checker.thread().unpark());
+    }
+
+    #[cold]
+    fn report(&self, error: NcclError) -> NcclError {
+        self.shared.books.lock().reported = true;
+        error
+    }
+}
+
+impl Drop for Session {
+    /// Waits for the calls that are under way, since their other ranks need this one.
+    fn drop(&mut self) {
+        let shared = &*self.shared;
+        let (unfinished, reported) = {
+            let books = shared.books.lock();
+            (books.passed < books.asked || !books.flights.is_empty(), books.reported)
+        };
+        if thread::panicking() && unfinished {
+            shared.fail(TransportError::RankLost { rank: shared.job_rank(), reason: "it panicked".into() }.into());
+        }
+        let closed = self.settle().and_then(|()| shared.close());
+        if let (Err(error), true, false) = (closed, unfinished, reported) {
+            warn(&format!("the last GPU calls of rank {} did not succeed: {error}", shared.job_rank()));
+        }
+        shared.books.lock().closing = true;
+        shared.abort();
+        for thread in [self.checker.take(), self.watcher.take()].into_iter().flatten() {
+            thread.thread().unpark();
+            let _ = thread.join();
+        }
+    }
+}
+
+impl Shared {
+    fn job_rank(&self) -> usize {
+        self.group.job_rank(self.group.rank())
+    }
+
+    #[inline]
+    fn check(&self) -> Result<()> {
+        match self.failure.get() {
+            Some(failure) => Err(failure.clone()),
+            None => self.group.check().map_err(|error| self.fail(error.into())),
+        }
+    }
+
+    /// Tells all ranks, and gives the first cause.
+    #[cold]
+    fn fail(&self, error: NcclError) -> NcclError {
+        let first = self.failure.get_or_init(|| {
+            let (cause, own) = match (self.group.check(), error) {
+                (Err(earlier), _) => (earlier, None),
+                (Ok(()), NcclError::Collective(CollectiveError::Transport(error))) => (self.group.fail(error), None),
+                (Ok(()), error) => {
+                    let lost = TransportError::RankLost { rank: self.job_rank(), reason: error.to_string() };
+                    (self.group.fail(lost), Some(error))
+                }
+            };
+            self.ancestors.iter().for_each(|ancestor| drop(ancestor.fail(cause.clone())));
+            own.unwrap_or(cause.into())
+        });
+        first.clone()
+    }
+
+    /// Makes a request of NCCL, and waits until it has been carried out.
+    fn drive(&self, name: impl Fn() -> String, request: impl FnOnce(&mut Handle) -> Progress) -> Result<()> {
+        // Two threads must not drive two communicators of one GPU at once.
+        static GPUS: [Mutex<()>; 64] = [const { Mutex::new(()) }; _];
+        let _gpu = GPUS[self.context.ordinal() % GPUS.len()].lock();
+        let mut handle = self.handle.lock();
+        let Some(handle) = &mut *handle else { return self.check() };
+        let (mut progress, mut pause) = (request(handle), Pause::default());
+        while !progress.map_err(|code| self.nccl_error(name(), code))? {
+            self.check()?;
+            if pause.take() > self.group.config().timeout.saturating_add(GRACE) {
+                return Err(self.stalled(name(), pause.take(), None));
+            }
+            progress = handle.state();
+        }
+        Ok(())
+    }
+
+    /// Looks for an error that NCCL has met in the background, unless a call is doing so already.
+    fn poll_nccl(&self) -> Result<()> {
+        let state = self.handle.try_lock().and_then(|mut handle| handle.as_mut().map(Handle::state));
+        let Some(Err(code)) = state else { return Ok(()) };
+        let running = self.books.lock().flights.front().map(|flight| describe(flight.call.signature(0)));
+        Err(self.fail(self.nccl_error(running.unwrap_or_else(|| "the background".into()), code)))
+    }
+
+    /// NCCL may notice a dead peer before the host does, and cannot name it. So the host is given a moment.
+    #[cold]
+    fn nccl_error(&self, call: String, code: i32) -> NcclError {
+        let error = NcclError::Nccl { rank: self.job_rank(), call, code, reason: self.library.explain(code) };
+        let patience = Duration::from_millis(if code == crate::sys::ncclRemoteError { 2000 } else { 200 });
+        let mut pause = Pause::default();
+        while self.group.check().is_ok() && pause.take() < patience {}
+        error
+    }
+
+    /// The error for work that all ranks asked for and NCCL did not end. With no peer to blame, this rank is named.
+    fn stalled(&self, call: String, waited: Duration, peer: Option<usize>) -> NcclError {
+        let late = vec![self.group.job_rank(peer.unwrap_or(self.group.rank()))];
+        TransportError::Timeout { call: format!("{call} on the GPU"), waited, late }.into()
+    }
+
+    /// Forgets the work that has ended.
+    fn reap(&self) -> Result<()> {
+        self.context.bind_to_thread()?;
+        loop {
+            // The lock is given up for each event, so that a call never waits for many.
+            let books = &mut *self.books.lock();
+            match books.flights.front() {
+                Some(oldest) if oldest.end.try_is_complete()? => {}
+                _ => return Ok(()),
+            }
+            books.spare_events.extend(books.flights.pop_front().map(|flight| flight.end));
+        }
+    }
+
+    fn close(&self) -> Result<()> {
+        self.context.bind_to_thread()?;
+        self.drive(|| "closing NCCL".into(), Handle::finalize)?;
+        self.handle.lock().take().into_iter().for_each(Handle::destroy);
+        Ok(())
+    }
+
+    fn abort(&self) {
+        // A context that cannot be made current has no kernels left to end.
+        let _ = self.context.bind_to_thread();
+        drop(self.handle.lock().take());
+    }
+}
+
+/// Waits between two looks at something that cannot wake us: first by yielding, then by sleeping.
+#[derive(Default)]
+struct Pause(Option<Instant>);
+
+impl Pause {
+    /// Gives the time since the first.
+    fn take(&mut self) -> Duration {
+        let waited = self.0.get_or_insert_with(Instant::now).elapsed();
+        match waited.as_millis() {
+            0..2 => thread::yield_now(),
+            _ => thread::sleep((waited / 64).min(Duration::from_millis(1))),
+        }
+        waited
+    }
+}

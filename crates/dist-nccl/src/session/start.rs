@@ -1,0 +1,131 @@
+//! Making a communicator. Ranks first tell each other what they have, so that all fail or all go on.
+
+use std::collections::HashMap;
+use std::path::Path;
+use std::sync::Arc;
+use std::thread;
+
+use cudarc::driver::CudaContext;
+use dist_collectives::Communicator;
+use dist_transport::TransportError;
+use dist_transport::engine::warn;
+
+use super::{Session, Shared, checker, watcher};
+use crate::call::describe;
+use crate::handle::{Handle, unique_id};
+use crate::library::{Library, name_version};
+use crate::sys::ncclUniqueId;
+use crate::{NcclError, Result};
+
+/// What a rank that is ready tells the others: its GPU's UUID and its NCCL's version.
+pub(crate) struct Ready {
+    pub library: &'static Library,
+    uuid: [u8; 16],
+}
+
+/// This rank's part, which does not communicate.
+pub(crate) fn prepare(context: &CudaContext, library: Option<&Path>) -> Result<Ready> {
+    if std::env::var("NCCL_COMM_BLOCKING").is_ok_and(|value| value.trim() == "1") {
+        warn("NCCL_COMM_BLOCKING=1 makes NCCL block, so a lost rank can hang this one: unset it");
+    }
+    Ok(Ready { library: Library::load(library)?, uuid: context.uuid()?.bytes.map(|byte| byte as u8) })
+}
+
+/// Fails on every rank unless all are ready, with one version of NCCL and a GPU each. Collective.
+pub(crate) fn agree(host: &Communicator, own: Result<&Ready, &NcclError>) -> Result<()> {
+    let told = own.map(|ready| [&ready.uuid[..], &ready.library.version.to_le_bytes()].concat());
+    let all = exchange(host, told.map_err(Clone::clone))?;
+    let job_rank = |rank| host.backend().group().job_rank(rank);
+    let version = |told: &[u8]| name_version(told.last_chunk().copied().map_or(0, i32::from_le_bytes));
+    let mut owners = HashMap::new();
+    for (rank, told) in all.iter().enumerate() {
+        let (rank, found, expected) = (job_rank(rank), version(told), version(&all[0]));
+        if found != expected {
+            return Err(NcclError::VersionMismatch { rank, found, other_rank: job_rank(0), expected });
+        }
+        let uuid: String = told.iter().take(16).map(|byte| format!("{byte:02x}")).collect();
+        if let Some(other_rank) = owners.insert(uuid.clone(), rank) {
+            return Err(NcclError::SharedDevice { rank, other_rank, uuid });
+        }
+    }
+    Ok(())
+}
+
+/// Gives all ranks' bytes, or fails on all ranks if one has an error in their place.
+fn exchange(host: &Communicator, own: Result<Vec<u8>>) -> Result<Vec<Vec<u8>>> {
+    let message = match &own {
+        Ok(bytes) => [&[1], &bytes[..]].concat(),
+        Err(error) => [&[0], error.to_string().as_bytes()].concat(),
+    };
+    let mut all = Vec::new();
+    let counts = host.all_gather_uneven(&message, &mut all);
+    own?;
+    let mut rest = &all[..];
+    let read = |(rank, count)| match rest.split_off(..count).unwrap_or_default() {
+        [1, bytes @ ..] => Ok(bytes.to_vec()),
+        failed => Err(NcclError::OtherRank {
+            rank: host.backend().group().job_rank(rank),
+            reason: String::from_utf8_lossy(failed.get(1..).unwrap_or_default()).into_owned(),
+        }),
+    };
+    counts?.into_iter().enumerate().map(read).collect()
+}
+
+impl Session {
+    /// Joins the ranks of `host`, which have agreed that they are ready. Collective.
+    pub(crate) fn start(
+        host: &Communicator,
+        library: &'static Library,
+        context: Arc<CudaContext>,
+        parent: Option<&Self>,
+    ) -> Result<Self> {
+        let group = host.backend().group().clone();
+        let (sequence, messages) = (group.sequence(describe), group.messages());
+        let (handle, failure, books) = Default::default();
+        let ancestors = parent.iter().flat_map(|parent| parent.shared.ancestors.iter().chain([&parent.shared.group]));
+        let shared = Arc::new(Shared {
+            group,
+            ancestors: ancestors.cloned().collect(),
+            library,
+            context,
+            handle,
+            failure,
+            books,
+        });
+        let name = || "starting NCCL".to_owned();
+
+        let own_id = || {
+            shared.context.bind_to_thread()?;
+            let id = (host.rank() == 0).then(|| unique_id(library)).transpose();
+            Ok(id.map_err(|code| shared.nccl_error(name(), code))?.map_or(Vec::new(), |id| id.internal.to_vec()))
+        };
+        let id = exchange(host, own_id())?.swap_remove(0);
+        let mut session = Self { shared: shared.clone(), checker: None, watcher: None, turn: Default::default() };
+
+        let join = |session: &mut Self| {
+            let internal = id.try_into().map_err(|_| NcclError::OtherRank {
+                rank: shared.group.job_rank(0),
+                reason: "it sent no unique id".into(),
+            })?;
+            let handle = Handle::start(library, ncclUniqueId { internal }, host.rank(), host.world_size());
+            *shared.handle.lock() = Some(handle.map_err(|code| shared.nccl_error(name(), code))?);
+            shared.drive(name, Handle::state)?;
+            session.watcher = Some(spawn("dist-nccl-watch", &shared, watcher::run)?);
+            session.checker = Some(spawn("dist-nccl-check", &shared, move |s| checker::run(s, sequence, &messages))?);
+            // NCCL can be ready here and still fail on another rank.
+            Ok(host.barrier()?)
+        };
+        join(&mut session).map_err(|error| shared.fail(error))?;
+        Ok(session)
+    }
+}
+
+fn spawn(
+    name: &str,
+    shared: &Arc<Shared>,
+    run: impl FnOnce(&Shared) + Send + 'static,
+) -> Result<thread::JoinHandle<()>> {
+    let shared = shared.clone();
+    let thread = thread::Builder::new().name(name.into()).spawn(move || run(&shared));
+    Ok(thread.map_err(|error| TransportError::Io { action: "start a thread".into(), source: Arc::new(error) })?)
+}

@@ -1,0 +1,36 @@
+//! The thread that aborts the communicator on any failure. That frees a program which waits for its stream.
+
+use std::thread;
+use std::time::{Duration, Instant};
+
+use super::Shared;
+use crate::Result;
+use crate::call::describe;
+
+const TICK: Duration = Duration::from_millis(10);
+
+pub(super) fn run(shared: &Shared) {
+    while !shared.books.lock().closing {
+        if let Err(error) = look(shared) {
+            shared.fail(error);
+            return shared.abort();
+        }
+        thread::park_timeout(TICK);
+    }
+}
+
+fn look(shared: &Shared) -> Result<()> {
+    shared.check()?;
+    shared.reap()?;
+    shared.poll_nccl()?;
+
+    // Until its checks have passed, work may only be waiting for a late rank, which the checker will name.
+    let books = &mut *shared.books.lock();
+    let Some(oldest) = books.flights.front_mut().filter(|flight| flight.checks <= books.passed) else { return Ok(()) };
+    let (call, waited) = (oldest.call, oldest.due_since.get_or_insert_with(Instant::now).elapsed());
+    if waited < shared.group.config().timeout {
+        return Ok(());
+    }
+    let peer = (call.is_transfer() && !call.implied).then_some(call.rank);
+    Err(shared.stalled(describe(call.signature(0)), waited, peer))
+}

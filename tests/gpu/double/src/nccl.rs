@@ -1,0 +1,251 @@
+//! NCCL's functions, with the rules of its manual enforced.
+
+use std::cell::{Cell, RefCell};
+use std::collections::HashSet;
+use std::ffi::{c_char, c_int};
+use std::path::Path;
+use std::sync::atomic::AtomicU32;
+use std::sync::atomic::Ordering::SeqCst;
+use std::{fs, process, thread};
+
+use parking_lot::{Mutex, MutexGuard};
+
+use crate::device::{self, Mark, Stream};
+use crate::driver::identity;
+use crate::kernel::{Call, Kind, World};
+use crate::{broken, has_fault, require, setting};
+
+const SYSTEM_ERROR: c_int = 2;
+const INVALID_USAGE: c_int = 5;
+const IN_PROGRESS: c_int = 7;
+
+#[repr(C)]
+struct UniqueId([u8; 128]);
+
+/// The start of `ncclConfig_t`.
+#[repr(C)]
+struct Config {
+    size: usize,
+    magic: u32,
+    version: u32,
+    blocking: c_int,
+}
+
+/// Never freed, so that a later use can be reported.
+struct Comm {
+    world: World,
+    gpu: usize,
+    blocking: bool,
+    state: Mutex<State>,
+}
+
+#[derive(Default)]
+struct State {
+    phase: Phase,
+    launches: usize,
+    /// The end of the latest kernel. The next waits for it, on whichever stream.
+    latest: Option<Mark>,
+}
+
+#[derive(Default)]
+enum Phase {
+    #[default]
+    Joining,
+    Ready,
+    /// The calls reach their stream only after this many more looks at the state.
+    Launching(u8, Vec<Call>, Stream),
+    Finalizing,
+    Finalized,
+    Freed,
+}
+
+thread_local! {
+    static DEPTH: Cell<usize> = const { Cell::new(0) };
+    static GROUP: RefCell<Vec<(&'static Comm, Stream, Call)>> = const { RefCell::new(Vec::new()) };
+}
+
+impl Comm {
+    fn enter(&self) -> MutexGuard<'_, State> {
+        let state = self.state.try_lock().unwrap_or_else(|| broken("two threads are in calls on one communicator"));
+        require(!matches!(state.phase, Phase::Freed), "a communicator was used after its abort or destruction");
+        state
+    }
+
+    fn poll(&'static self, state: &mut State) -> c_int {
+        match &mut state.phase {
+            Phase::Joining => {
+                let hello = |rank| fs::read(self.world.folder.join(format!("hello-{rank}"))).ok();
+                match (0..self.world.ranks).map(hello).collect::<Option<HashSet<_>>>() {
+                    _ if has_fault("init") => return SYSTEM_ERROR,
+                    None => return IN_PROGRESS,
+                    Some(gpus) if gpus.len() < self.world.ranks => return INVALID_USAGE,
+                    Some(_) => state.phase = Phase::Ready,
+                }
+            }
+            Phase::Launching(0, calls, stream) => {
+                let (calls, earlier) = (std::mem::take(calls), state.latest.take());
+                stream.push(move || {
+                    earlier.iter().for_each(|mark| mark.wait());
+                    self.world.run(&calls);
+                });
+                (state.latest, state.phase) = (Some(stream.mark()), Phase::Ready);
+            }
+            Phase::Launching(looks, ..) => {
+                *looks -= 1;
+                return IN_PROGRESS;
+            }
+            Phase::Finalizing if state.latest.as_ref().is_some_and(|mark| !mark.is_completed()) => return IN_PROGRESS,
+            Phase::Finalizing => state.phase = Phase::Finalized,
+            _ => {}
+        }
+        self.world.error.load(SeqCst)
+    }
+
+    /// The result of a call that has just begun something.
+    fn begun(&'static self, state: &mut State) -> c_int {
+        while self.blocking && self.poll(state) == IN_PROGRESS {
+            thread::yield_now();
+        }
+        if self.blocking || matches!(state.phase, Phase::Launching(0, ..)) { self.poll(state) } else { IN_PROGRESS }
+    }
+}
+
+unsafe fn issue(comm: &'static Comm, stream: *const Stream, call: Call) -> c_int {
+    let World { rank, ranks, .. } = comm.world;
+    require(matches!(comm.enter().phase, Phase::Ready), "a call was made before the one in progress had ended");
+    require(device::current() == comm.gpu, "the communicator's GPU is not the current one");
+    require(call.rank < ranks, "there is no such rank");
+    require(
+        comm.blocking || stream.addr() != 2,
+        "NCCL may launch from a thread of its own, so not on the per-thread stream",
+    );
+    let (read, written) = call.lens(ranks);
+    let apart = call.input + read as u64 <= call.output || call.output + written as u64 <= call.input;
+    let in_place = match call.kind {
+        Kind::AllGather => call.input == call.output + (rank * read) as u64,
+        Kind::ReduceScatter => call.output == call.input + (rank * written) as u64,
+        _ => call.input == call.output,
+    };
+    require(apart || in_place, "buffers overlap, but not as a call in place has them");
+    ncclGroupStart();
+    GROUP.with_borrow_mut(|group| group.push((comm, unsafe { Stream::of(stream) }, call)));
+    ncclGroupEnd()
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn ncclGroupStart() -> c_int {
+    DEPTH.set(DEPTH.get() + 1);
+    0
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn ncclGroupEnd() -> c_int {
+    DEPTH.set(DEPTH.get().checked_sub(1).unwrap_or_else(|| broken("a group was ended that had not been started")));
+    let group = if DEPTH.get() == 0 { GROUP.take() } else { Vec::new() };
+    let Some((comm, stream, _)) = group.first() else { return 0 };
+    require(group.iter().all(|call| std::ptr::eq(call.0, *comm)), "this double has one communicator to a group");
+    let mut state = comm.enter();
+    // The first launch, and every other one after it, is left in progress.
+    state.launches += 1;
+    let looks = if state.launches % 2 == 1 { 2 } else { 0 };
+    state.phase = Phase::Launching(looks, group.iter().map(|call| call.2).collect(), stream.clone());
+    comm.begun(&mut state)
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn ncclGetVersion(version: &mut c_int) -> c_int {
+    *version = setting("DOUBLE_VERSION").parse().unwrap_or(22809);
+    0
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn ncclGetErrorString(result: c_int) -> *const c_char {
+    if result == SYSTEM_ERROR { c"unhandled system error" } else { c"another error" }.as_ptr()
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn ncclGetLastError(_: *const Comm) -> *const c_char {
+    c"the double was told to fail".as_ptr()
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn ncclGetUniqueId(id: &mut UniqueId) -> c_int {
+    static MADE: AtomicU32 = AtomicU32::new(0);
+    id.0.copy_from_slice(format!("{:064}{:064}", process::id(), MADE.fetch_add(1, SeqCst)).as_bytes());
+    0
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn ncclCommInitRankConfig(
+    out: &mut *const Comm,
+    ranks: c_int,
+    id: UniqueId,
+    rank: c_int,
+    config: &Config,
+) -> c_int {
+    require(config.magic == 0xcafe_beef && (config.size, config.version) == (40, 21700), "the config is not set up");
+    require(DEPTH.get() == 0 && (0..ranks).contains(&rank), "a communicator was started in a group, or with no rank");
+    let folder = Path::new(&setting("DOUBLE_FOLDER")).join(&*String::from_utf8_lossy(&id.0));
+    fs::create_dir_all(&folder).expect("cannot write to DOUBLE_FOLDER");
+    let (gpu, (aborted, error, named, state)) = (device::current(), Default::default());
+    let world = World { rank: rank as usize, ranks: ranks as usize, folder, aborted, error, named };
+    if has_fault("die-in-init") {
+        process::abort();
+    }
+    world.publish(&world.folder.join(format!("hello-{rank}")), identity(gpu).as_slice());
+    let comm = &*Box::leak(Box::new(Comm { world, gpu, blocking: config.blocking != 0, state }));
+    *out = comm;
+    comm.begun(&mut comm.enter())
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn ncclCommGetAsyncError(comm: &'static Comm, result: &mut c_int) -> c_int {
+    *result = comm.poll(&mut comm.enter());
+    0
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn ncclCommFinalize(comm: &'static Comm) -> c_int {
+    let mut state = comm.enter();
+    require(matches!(state.phase, Phase::Ready), "a communicator was finalized with a call in progress");
+    state.phase = Phase::Finalizing;
+    comm.begun(&mut state)
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn ncclCommDestroy(comm: &'static Comm) -> c_int {
+    let mut state = comm.enter();
+    require(comm.blocking || matches!(state.phase, Phase::Finalized), "destroying without finalizing can block");
+    state.phase = Phase::Freed;
+    0
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn ncclCommAbort(comm: &'static Comm) -> c_int {
+    require(!comm.blocking, "only a communicator that does not block can be aborted safely");
+    comm.enter().phase = Phase::Freed;
+    comm.world.aborted.store(true, SeqCst);
+    0
+}
+
+/// What a function has no argument for is zero.
+macro_rules! calls {
+    ($($name:ident = $kind:ident($($field:ident: $type:ty),*);)*) => {$(
+        #[unsafe(no_mangle)]
+        #[allow(clippy::needless_update)]
+        unsafe extern "C" fn $name($($field: $type,)* comm: &'static Comm, stream: *const Stream) -> c_int {
+            let none = Call { kind: Kind::$kind, input: 0, output: 0, count: 0, element: 0, op: 0, rank: 0 };
+            unsafe { issue(comm, stream, Call { $($field: $field as _,)* ..none }) }
+        }
+    )*};
+}
+
+calls! {
+    ncclAllReduce = AllReduce(input: u64, output: u64, count: usize, element: c_int, op: c_int);
+    ncclReduce = Reduce(input: u64, output: u64, count: usize, element: c_int, op: c_int, rank: c_int);
+    ncclBroadcast = Broadcast(input: u64, output: u64, count: usize, element: c_int, rank: c_int);
+    ncclAllGather = AllGather(input: u64, output: u64, count: usize, element: c_int);
+    ncclReduceScatter = ReduceScatter(input: u64, output: u64, count: usize, element: c_int, op: c_int);
+    ncclSend = Send(input: u64, count: usize, element: c_int, rank: c_int);
+    ncclRecv = Recv(output: u64, count: usize, element: c_int, rank: c_int);
+}

@@ -1,0 +1,117 @@
+//! Starting this program again as the ranks of a job, on GPUs or on the doubles.
+
+use std::fs::{self, File};
+use std::os::unix::fs::symlink;
+use std::path::{Path, PathBuf};
+use std::process::{Child, Command, ExitStatus};
+use std::sync::atomic::AtomicUsize;
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::{Duration, Instant};
+use std::{env, io, process, thread};
+
+const DEADLINE: Duration = Duration::from_secs(600);
+const DOUBLE_GPUS: &str = "abc";
+
+pub(crate) struct Machine {
+    pub gpus: usize,
+    double: Option<PathBuf>,
+}
+
+/// A variable for one rank, or with `None` for all. In its value, `{}` stands for the job's folder.
+pub(crate) type Setting = (Option<usize>, &'static str, &'static str);
+
+/// How a rank ended, if it did in time, and what it printed.
+pub(crate) type Ending = (Option<ExitStatus>, String);
+
+impl Machine {
+    pub(crate) fn find(double: Option<PathBuf>) -> Result<Self, String> {
+        let Some(double) = double else {
+            return Ok(Self { gpus: dist_nccl::gpu_count().map_err(|error| error.to_string())?, double });
+        };
+        let double = double.canonicalize().map_err(|error| format!("{}: {error}", double.display()))?;
+        Ok(Self { gpus: DOUBLE_GPUS.len(), double: Some(double) })
+    }
+
+    pub(crate) fn is_double(&self) -> bool {
+        self.double.is_some()
+    }
+
+    pub(crate) fn run(&self, ranks: usize, args: &[&str], settings: &[Setting]) -> Result<Vec<Ending>, String> {
+        static JOBS: AtomicUsize = AtomicUsize::new(0);
+        let name = format!("dist-gpu-check-{}-{}", process::id(), JOBS.fetch_add(1, Relaxed));
+        let folder = env::temp_dir().join(&name);
+        fs::create_dir(&folder).map_err(|error| format!("cannot make {}: {error}", folder.display()))?;
+        let run = || {
+            self.install_double(&folder)?;
+            let start = |rank| {
+                let log = File::create(folder.join(format!("rank-{rank}.log")))?;
+                let mut command = self.command(&folder)?;
+                command.args(args).stdout(log.try_clone()?).stderr(log).env("DIST_RUN_ID", &name);
+                let numbers =
+                    [("RANK", rank), ("LOCAL_RANK", rank), ("WORLD_SIZE", ranks), ("LOCAL_WORLD_SIZE", ranks)];
+                command.envs(numbers.map(|(name, number)| (name, number.to_string())));
+                for (_, name, value) in settings.iter().filter(|setting| setting.0.is_none_or(|only| only == rank)) {
+                    command.env(name, value.replace("{}", &folder.to_string_lossy()));
+                }
+                command.spawn().map(Rank)
+            };
+            let (began, started) = (Instant::now(), (0..ranks).map(start).collect::<io::Result<Vec<_>>>()?);
+            let end = |(rank, mut running): (usize, Rank)| {
+                while running.0.try_wait()?.is_none() && began.elapsed() < DEADLINE {
+                    thread::sleep(Duration::from_millis(5));
+                }
+                let printed = fs::read(folder.join(format!("rank-{rank}.log")))?;
+                Ok((running.0.try_wait()?, String::from_utf8_lossy(&printed).into_owned()))
+            };
+            started.into_iter().enumerate().map(end).collect::<io::Result<_>>()
+        };
+        let endings = run().map_err(|error| format!("cannot run a job: {error}"));
+        let _ = fs::remove_dir_all(folder);
+        endings
+    }
+
+    /// Lays the folder out as a system with both libraries, a Python with NCCL's wheel, and a system with only a driver.
+    fn install_double(&self, folder: &Path) -> io::Result<()> {
+        let Some(double) = &self.double else { return Ok(()) };
+        let wheel = "python/lib/python3.12/site-packages/nvidia/nccl/lib/libnccl.so.2";
+        ["libcuda.so", "libnccl.so.2", "driver/libcuda.so.1", wheel].into_iter().try_for_each(|name| {
+            let link = folder.join(name);
+            fs::create_dir_all(link.parent().unwrap_or(folder)).and_then(|()| symlink(double, link))
+        })
+    }
+
+    fn command(&self, folder: &Path) -> io::Result<Command> {
+        let mut command = Command::new(env::current_exe()?);
+        if self.is_double() {
+            // Nothing of this machine's may stand in for a library that a case takes away.
+            command.env_clear().env("LD_LIBRARY_PATH", folder).env("DOUBLE_FOLDER", folder);
+            command.env("DOUBLE_GPUS", DOUBLE_GPUS);
+        }
+        command.env_remove("MASTER_ADDR").env_remove("MASTER_PORT").env("DIST_TIMEOUT", "120");
+        Ok(command)
+    }
+}
+
+struct Rank(Child);
+
+impl Drop for Rank {
+    fn drop(&mut self) {
+        let _ = self.0.kill();
+        let _ = self.0.wait();
+    }
+}
+
+/// Fails with what all ranks printed, unless all but the one that `dies` succeeded.
+pub(crate) fn judge(endings: &[Ending], dies: Option<usize>) -> Result<(), String> {
+    let as_planned = |(rank, (status, _)): (usize, &Ending)| match dies == Some(rank) {
+        true => status.is_some_and(|status| status.code().is_none()),
+        false => status.is_some_and(|status| status.success()),
+    };
+    if endings.iter().enumerate().all(as_planned) {
+        return Ok(());
+    }
+    let tell = |(rank, (status, printed)): (usize, &Ending)| {
+        format!("rank {rank}: {}\n{printed}", status.map_or("still ran at the deadline".into(), |s| s.to_string()))
+    };
+    Err(endings.iter().enumerate().map(tell).collect())
+}

@@ -1,0 +1,140 @@
+//! What would hang NCCL, or give a wrong result in silence, is an error on every rank that names the one at fault.
+
+use dist_collectives::ReduceOp;
+use dist_nccl::{NcclCommunicator, NcclError, Result};
+
+use super::Needs::{Double, TwoGpus};
+use super::{Case, Host, assert_fails, case, download, nccl, upload};
+use crate::job::Setting;
+
+/// Long enough to start a job and NCCL on a busy machine.
+const SHORT_TIMEOUT: Setting = (None, "DIST_TIMEOUT", "8");
+
+pub(super) const CASES: &[Case] = &[
+    case("failures/a-rank-dies", TwoGpus, a_rank_dies).killing(1),
+    case("failures/a-rank-leaves", TwoGpus, a_rank_leaves),
+    case("failures/a-rank-is-late", Double, a_rank_is_late).with(&[SHORT_TIMEOUT]),
+    case("failures/lengths-differ", TwoGpus, |host| differ(host, 8, ReduceOp::Sum, &["(8 f32, sum)", "(16 f32, sum)"])),
+    case("failures/reductions-differ", TwoGpus, |host| differ(host, 16, ReduceOp::Max, &["f32, max)", "f32, sum)"])),
+    case("failures/one-rank-refuses", TwoGpus, one_rank_refuses),
+    case("failures/ends-differ", TwoGpus, ends_differ),
+    case("failures/shares-differ", TwoGpus, shares_differ),
+    case("failures/nccl-reports", Double, nccl_reports).with(&[(Some(1), "DOUBLE_FAULT", "error")]),
+    case("failures/in-a-split", Double, in_a_split).with(&[(Some(1), "DOUBLE_FAULT", "error")]),
+    case("failures/nccl-stalls", Double, nccl_stalls).with(&[SHORT_TIMEOUT, (None, "DOUBLE_FAULT", "stall")]),
+];
+
+/// Waits on the bare stream, as a framework would. Only the abort can end that wait.
+fn allreduce(gpu: &NcclCommunicator, len: usize, op: ReduceOp) -> Result<()> {
+    let mut data = upload(gpu.stream(), vec![1f32; len]);
+    gpu.allreduce(&mut data, op)?;
+    download(&data);
+    gpu.synchronize()
+}
+
+/// After a first call, so that NCCL is connected and the failure finds work on the stream.
+fn warm(host: Host) -> NcclCommunicator {
+    let gpu = nccl(host);
+    allreduce(&gpu, 16, ReduceOp::Sum).unwrap();
+    gpu
+}
+
+/// The failure stays, for later calls and on the host.
+#[track_caller]
+fn assert_failed(gpu: &NcclCommunicator, outcome: Result<()>, rank: usize, words: &[&str]) {
+    assert_fails(outcome, Some(rank), words);
+    assert_fails(allreduce(gpu, 16, ReduceOp::Sum), Some(rank), words);
+    assert_fails(gpu.host().barrier().map_err(NcclError::from), Some(rank), words);
+}
+
+/// Rank 1 goes on only once the others have come this far. A barrier could still hold them when it fails.
+fn after_the_others(host: &Host) {
+    match host.rank() {
+        1 => (0..host.world_size()).filter(|&rank| rank != 1).for_each(|rank| host.recv(&mut [], rank).unwrap()),
+        _ => host.send(&[], 1).unwrap(),
+    }
+}
+
+fn a_rank_dies(host: Host) {
+    let gpu = warm(host.clone());
+    after_the_others(&host);
+    if gpu.rank() == 1 {
+        std::process::abort();
+    }
+    assert_failed(&gpu, allreduce(&gpu, 16, ReduceOp::Sum), 1, &["was lost"]);
+}
+
+fn a_rank_leaves(host: Host) {
+    let gpu = warm(host.clone());
+    after_the_others(&host);
+    if gpu.rank() != 1 {
+        assert_failed(&gpu, allreduce(&gpu, 16, ReduceOp::Sum), 1, &["left without making this call"]);
+    }
+}
+
+fn a_rank_is_late(host: Host) {
+    let gpu = warm(host.clone());
+    while gpu.rank() == 1 && gpu.synchronize().is_ok() {
+        std::thread::sleep(std::time::Duration::from_millis(20));
+    }
+    assert_failed(&gpu, allreduce(&gpu, 16, ReduceOp::Sum), 1, &["NCCL allreduce(16 f32, sum)", "timed out"]);
+}
+
+fn differ(host: Host, len: usize, op: ReduceOp, words: &[&str]) {
+    let gpu = warm(host.clone());
+    after_the_others(&host);
+    let outcome = if gpu.rank() == 1 { allreduce(&gpu, len, op) } else { allreduce(&gpu, 16, ReduceOp::Sum) };
+    assert_failed(&gpu, outcome, 1, words);
+}
+
+fn one_rank_refuses(host: Host) {
+    let gpu = warm(host.clone());
+    after_the_others(&host);
+    if gpu.rank() == 1 {
+        allreduce(&gpu, 16, ReduceOp::BitAnd).unwrap_err();
+    }
+    assert_failed(&gpu, allreduce(&gpu, 16, ReduceOp::Sum), 1, &["refused for its arguments"]);
+}
+
+/// The same number of bytes, so NCCL itself would deliver them.
+fn ends_differ(host: Host) {
+    let gpu = warm(host.clone());
+    after_the_others(&host);
+    let outcome = match gpu.rank() {
+        0 => gpu.recv(&mut upload(gpu.stream(), [0f32; 4]), 1),
+        1 => gpu.send(&upload(gpu.stream(), [1i32; 4]), 0),
+        _ => Ok(()),
+    };
+    assert_failed(&gpu, outcome.and_then(|()| gpu.barrier()), 1, &["send(4 i32)", "recv(4 f32)"]);
+}
+
+/// Rank 1 sends rank 0 nothing, where that expects an element.
+fn shares_differ(host: Host) {
+    let gpu = warm(host.clone());
+    after_the_others(&host);
+    let (expected, mut sent) = (vec![1; gpu.world_size()], vec![1; gpu.world_size()]);
+    sent[0] = usize::from(gpu.rank() != 1);
+    let [send, mut recv] = [&sent, &expected].map(|counts| upload(gpu.stream(), vec![0u8; counts.iter().sum()]));
+    let outcome = gpu.all_to_all_uneven(&send, &sent, &mut recv, &expected);
+    assert_failed(&gpu, outcome.and_then(|()| gpu.barrier()), 1, &["send(0 u8)", "recv(1 u8)"]);
+}
+
+fn nccl_reports(host: Host) {
+    let gpu = nccl(host.clone());
+    after_the_others(&host);
+    assert_failed(&gpu, allreduce(&gpu, 16, ReduceOp::Sum), 1, &["NCCL failed on rank 1", "unhandled system error"]);
+}
+
+/// Rank 2 is in no call with rank 1, but must not go on with it as if its buffers were sound.
+fn in_a_split(host: Host) {
+    let gpu = nccl(host.clone());
+    let part = gpu.split(gpu.rank() / 2, 0).unwrap();
+    after_the_others(&host);
+    assert_eq!(allreduce(&part, 16, ReduceOp::Sum).is_ok(), gpu.rank() == 2);
+    assert_failed(&gpu, gpu.barrier(), 1, &["NCCL failed on rank 1"]);
+}
+
+fn nccl_stalls(host: Host) {
+    let error = allreduce(&nccl(host), 16, ReduceOp::Sum).unwrap_err().to_string();
+    assert!(error.contains("NCCL allreduce(16 f32, sum) on the GPU timed out"), "{error}");
+}

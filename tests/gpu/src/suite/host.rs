@@ -1,0 +1,59 @@
+//! `gpu_allreduce` and `gpu_broadcast`, by both ways.
+
+use dist_collectives::{ReduceOp, f16};
+use dist_nccl::{AsNcclBackend, gpu_allreduce, gpu_backend, gpu_broadcast, gpu_context};
+
+use super::Needs::{AnyGpus, Double, OneGpu};
+use super::{Case, Host, Number, case, download, upload};
+
+pub(super) const CASES: &[Case] = &[
+    case("host/round-trip", OneGpu, both_calls),
+    case("host/round-trip-over-tcp", OneGpu, both_calls).with(&[(None, "DIST_TRANSPORT", "tcp")]),
+    case("host/lengths-differ", OneGpu, lengths_differ),
+    case("host/chooses-nccl", AnyGpus, |host| choice(host, true)),
+    case("host/one-rank-lacks-nccl", OneGpu, |host| choice(host, false)).with(&[(
+        Some(2),
+        "DIST_NCCL_LIB",
+        "/nowhere",
+    )]),
+    case("host/ranks-share-a-gpu", Double, |host| choice(host, false)).with(&[(None, "DOUBLE_GPUS", "ab")]),
+];
+
+fn choice(host: Host, is_nccl: bool) {
+    let backend = gpu_backend(host).unwrap();
+    assert_eq!(backend.as_nccl_backend().is_some(), is_nccl);
+    on_length::<f32>(&backend, 1000);
+}
+
+fn both_calls(backend: Host) {
+    // Empty, within a piece, one piece, and more pieces than slots with a short last one.
+    for len in [0, 3, 1 << 16, (5 << 16) + 1] {
+        on_length::<f32>(&backend, len);
+    }
+    on_length::<f16>(&backend, 300_001);
+    on_length::<u8>(&backend, 300_001);
+}
+
+fn on_length<T: Number>(backend: &Host, len: usize) {
+    let (rank, ranks) = (backend.rank(), backend.world_size());
+    let stream = gpu_context(&**backend).unwrap().default_stream();
+    // A prime period, so that no two pieces are alike. One element on each side must stay as it is.
+    let values = |of: &dyn Fn(usize) -> usize| (0..len + 2).map(|index| T::of(of(index) as f64)).collect::<Vec<_>>();
+    let own = |index| index % 61 + rank;
+    let inside = |index, value| if (1..=len).contains(&index) { value } else { own(index) };
+
+    let mut data = upload(&stream, values(&own));
+    gpu_allreduce(backend, &mut data.slice_mut(1..=len), ReduceOp::Sum).unwrap();
+    assert!(download(&data) == values(&|index| inside(index, index % 61 * ranks + (0..ranks).sum::<usize>())));
+
+    let mut data = upload(&stream, values(&own));
+    gpu_broadcast(backend, &mut data.slice_mut(1..=len), ranks - 1).unwrap();
+    assert!(download(&data) == values(&|index| inside(index, index % 61 + ranks - 1)));
+}
+
+/// Rank 2 has whole pieces, but fewer.
+fn lengths_differ(backend: Host) {
+    let stream = gpu_context(&*backend).unwrap().default_stream();
+    let mut data = upload(&stream, vec![1f32; if backend.rank() == 2 { 2 << 16 } else { 3 << 16 }]);
+    super::assert_fails(gpu_allreduce(&backend, &mut data, ReduceOp::Sum), Some(2), &["131072", "196608"]);
+}

@@ -1,0 +1,145 @@
+//! The cases, each a job of its own. A rank fails its case by panicking.
+
+mod failures;
+mod host;
+mod operations;
+mod ordering;
+mod start;
+
+use std::fmt::Debug;
+use std::sync::Arc;
+
+use dist_collectives::{Element, bf16, f16};
+use dist_nccl::cudarc::driver::{CudaSlice, CudaStream, DevicePtr, DeviceRepr};
+use dist_nccl::{NcclBackend, NcclCommunicator, NcclError};
+use dist_transport::Backend;
+
+use crate::job::{Machine, Setting, judge};
+
+type Host = Arc<dyn Backend>;
+
+/// What a case needs of the machine.
+#[derive(Clone, Copy)]
+enum Needs {
+    /// Up to three ranks, with a GPU each.
+    AnyGpus,
+    /// The same, but at least two.
+    TwoGpus,
+    /// One rank.
+    Alone,
+    /// Three ranks, which may share.
+    OneGpu,
+    /// Three ranks on the doubles, which alone can be made to fail so.
+    Double,
+}
+
+struct Case {
+    name: &'static str,
+    needs: Needs,
+    rank: fn(Host),
+    settings: &'static [Setting],
+    /// The rank that ends by a signal.
+    dies: Option<usize>,
+}
+
+const fn case(name: &'static str, needs: Needs, rank: fn(Host)) -> Case {
+    Case { name, needs, rank, settings: &[], dies: None }
+}
+
+impl Case {
+    const fn with(self, settings: &'static [Setting]) -> Self {
+        Self { settings, ..self }
+    }
+
+    const fn killing(self, rank: usize) -> Self {
+        Self { dies: Some(rank), ..self }
+    }
+}
+
+fn cases() -> impl Iterator<Item = &'static Case> {
+    [start::CASES, operations::CASES, ordering::CASES, host::CASES, failures::CASES].into_iter().flatten()
+}
+
+pub(crate) fn run(machine: &Machine, filter: &str) -> Result<(), String> {
+    let [mut passed, mut skipped, mut failed] = [0; 3];
+    for Case { name, needs, settings, dies, .. } in cases().filter(|case| case.name.contains(filter)) {
+        let ranks = match needs {
+            Needs::TwoGpus if machine.gpus < 2 => Err("two GPUs"),
+            Needs::Double if !machine.is_double() => Err("the test doubles"),
+            Needs::AnyGpus | Needs::TwoGpus => Ok(machine.gpus.min(3)),
+            Needs::Alone => Ok(1),
+            Needs::OneGpu | Needs::Double => Ok(3),
+        };
+        let run =
+            |ranks| Ok::<_, String>((ranks, judge(&machine.run(ranks, &["rank-of-case", name], settings)?, *dies)));
+        let (count, verdict) = match ranks.map(run) {
+            Err(needs) => (&mut skipped, format!("skipped: needs {needs}")),
+            Ok(outcome) => match outcome? {
+                (ranks, Ok(())) => (&mut passed, format!("passed in a world of {ranks}")),
+                (_, Err(logs)) => (&mut failed, format!("FAILED\n{logs}")),
+            },
+        };
+        *count += 1;
+        println!("{name:<36}{verdict}");
+    }
+    let on = if machine.is_double() { "the test doubles".to_owned() } else { format!("{} real GPUs", machine.gpus) };
+    println!("{passed} passed, {failed} failed and {skipped} skipped, on {on}");
+    match (passed, failed) {
+        (0, 0) => Err(format!("no case that can run here has `{filter}` in its name")),
+        (_, 0) => Ok(()),
+        _ => Err(format!("{failed} cases failed")),
+    }
+}
+
+pub(crate) fn be_rank(name: &str, host: Host) -> Result<(), String> {
+    cases().find(|case| case.name == name).map(|case| (case.rank)(host)).ok_or_else(|| format!("no case {name}"))
+}
+
+fn nccl(host: Host) -> NcclCommunicator {
+    NcclBackend::new(host).unwrap().communicator().clone()
+}
+
+/// An element that tests can make from a small number.
+trait Number: Element + DeviceRepr {
+    fn of(value: f64) -> Self;
+}
+
+macro_rules! numbers {
+    ($($type:ty),*) => {$(
+        impl Number for $type {
+            fn of(value: f64) -> Self {
+                value as Self
+            }
+        }
+    )*};
+}
+numbers!(u8, i8, i32, u32, i64, u64, f32, f64);
+
+impl Number for f16 {
+    fn of(value: f64) -> Self {
+        Self::from_f64(value)
+    }
+}
+
+impl Number for bf16 {
+    fn of(value: f64) -> Self {
+        Self::from_f64(value)
+    }
+}
+
+fn upload<T: Number>(stream: &Arc<CudaStream>, values: impl IntoIterator<Item = T>) -> CudaSlice<T> {
+    stream.clone_htod(&values.into_iter().collect::<Vec<_>>()).unwrap()
+}
+
+/// Reads a buffer on its own stream, with no other wait.
+fn download<T: Number>(buffer: &impl DevicePtr<T>) -> Vec<T> {
+    let values = buffer.stream().clone_dtoh(buffer).unwrap();
+    buffer.stream().synchronize().unwrap();
+    values
+}
+
+#[track_caller]
+fn assert_fails<T: Debug>(outcome: Result<T, NcclError>, rank: Option<usize>, words: &[&str]) {
+    let error = outcome.unwrap_err();
+    assert!(error.rank() == rank && words.iter().all(|word| error.to_string().contains(word)), "{error}\n{error:?}");
+}
