@@ -36,3 +36,7 @@ struct Testing;
 #[cfg(doctest)]
 #[doc = include_str!("../../docs/troubleshooting.md")]
 struct Troubleshooting;
+
+#[cfg(all(doctest, feature = "nccl"))]
+#[doc = include_str!("../../docs/gpu.md")]
+struct Gpu;

@@ -2,9 +2,12 @@
 
 use std::process::Command;
 
-use crate::{Flags, Result, shell};
+use crate::{Flags, Result, gpu, shell};
 
 pub(crate) fn run(mut flags: Flags) -> Result {
+    if gpu::is_chosen(&mut flags)? {
+        return gpu::bench(flags);
+    }
     let benchmark = shell::build_release(&["dist-benches"])?.join("dist-bench");
     if !flags.switch("--peers") {
         return shell::exec(Command::new(benchmark).args(flags.rest()));

@@ -14,8 +14,8 @@ Runs these steps in order: fmt, python, clippy, doc, macos, test, hosts, loom.
 `python` is skipped without ruff and mypy, `macos` without that target, and `hosts` without root and iproute2.";
 
 /// Every step that builds the workspace asks for the same features, so that each dependency is checked once and
-/// compiled once. They are all but `burn`, which `cargo xtask integration --burn` checks.
-const WORKSPACE: &str = "--locked --workspace --features dist-tests/candle";
+/// compiled once. They are all but `burn` and `cuda`, which `cargo xtask integration --burn --cuda` checks.
+const WORKSPACE: &str = "--locked --workspace --features dist-tests/candle,dist-tests/nccl";
 const MACOS: &str = "aarch64-apple-darwin";
 
 struct Step {

@@ -2,7 +2,7 @@
 
 use std::num::NonZeroU32;
 
-use crate::{Flags, Result, shell, training_suites};
+use crate::{Flags, Result, gpu, shell, training_suites};
 
 const USAGE: &str = "\
 Usage: cargo xtask integration [FLAGS]
@@ -17,7 +17,9 @@ With no flag, runs the multi-process tests.
   --oracle       training against PyTorch's DDP (installs it from conda-forge)
   --memory       FullShard's memory against DDP's, with 210 million parameters (needs 16 GiB)
   --finetune     fine-tunes DistilGPT-2 (downloads it from the Hugging Face hub)
-  --burn         clippy and the tests of the Burn adapter (compiles Burn)";
+  --burn         clippy and the tests of the Burn adapter (compiles Burn)
+  --nccl         our declarations against NCCL's header and library (installs NVIDIA's wheels; needs c++)
+  --cuda         clippy on candle's CUDA path (needs no toolkit)";
 
 type Suite = (&'static str, fn() -> Result);
 
@@ -34,6 +36,8 @@ const SUITES: &[Suite] = &[
     ("--memory", training_suites::memory),
     ("--finetune", training_suites::finetune),
     ("--burn", training_suites::burn),
+    ("--nccl", gpu::nccl),
+    ("--cuda", gpu::candle),
 ];
 
 pub(crate) fn run(mut flags: Flags) -> Result {
@@ -51,7 +55,9 @@ pub(crate) fn run(mut flags: Flags) -> Result {
     if !chosen.is_empty() {
         return chosen.into_iter().try_for_each(|(_, suite)| suite());
     }
-    shell::run(&mut shell::cargo("test --package dist-tests --package dist-launch --package dist-train"))
+    shell::run(&mut shell::cargo(
+        "test --package dist-tests --package dist-launch --package dist-train --package dist-gpu-check",
+    ))
 }
 
 fn chaos(jobs: NonZeroU32, first_seed: u32, across_hosts: bool) -> Result {

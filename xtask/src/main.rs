@@ -3,6 +3,7 @@
 mod bench;
 mod ci;
 mod flags;
+mod gpu;
 mod integration;
 mod shell;
 mod train;
@@ -20,6 +21,7 @@ Usage: cargo xtask TASK [FLAGS]
 
   train         train a small language model on several processes
   bench         time the collectives, alone or beside MPI and PyTorch
+  gpu           build the program that checks and times real GPUs, and run it if there are any
   integration   run the multi-process tests
   ci            run every check that CI runs
 
@@ -32,6 +34,7 @@ fn main() -> ExitCode {
     let outcome = match &*task.to_string_lossy() {
         "train" => train::run(flags),
         "bench" => bench::run(flags),
+        "gpu" => gpu::run(flags),
         "integration" => integration::run(flags),
         "ci" => ci::run(flags),
         "" | "help" | "-h" | "--help" => {

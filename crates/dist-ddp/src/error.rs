@@ -17,6 +17,11 @@ pub enum DdpError {
     #[error(transparent)]
     Collective(#[from] CollectiveError),
 
+    /// Communication between GPUs failed.
+    #[cfg(feature = "cuda")]
+    #[error(transparent)]
+    Nccl(#[from] dist_nccl::NcclError),
+
     /// The tensor framework or the optimizer failed.
     #[error(transparent)]
     Framework(Box<dyn std::error::Error + Send + Sync>),
@@ -63,6 +68,8 @@ impl DdpError {
     pub fn rank(&self) -> Option<usize> {
         match self {
             Self::Collective(error) => error.rank(),
+            #[cfg(feature = "cuda")]
+            Self::Nccl(error) => error.rank(),
             Self::ModelMismatch { rank, .. }
             | Self::Disagreement { rank, .. }
             | Self::Diverged { rank, .. }

@@ -21,6 +21,11 @@ pub enum Error {
     #[error(transparent)]
     Ddp(#[from] dist_ddp::DdpError),
 
+    /// From a call on GPU memory.
+    #[cfg(feature = "nccl")]
+    #[error(transparent)]
+    Nccl(#[from] dist_nccl::NcclError),
+
     /// From a call between ranks.
     #[cfg(feature = "rpc")]
     #[error(transparent)]
@@ -36,6 +41,8 @@ impl Error {
             Self::Collective(error) => error.rank(),
             #[cfg(feature = "ddp")]
             Self::Ddp(error) => error.rank(),
+            #[cfg(feature = "nccl")]
+            Self::Nccl(error) => error.rank(),
             #[cfg(feature = "rpc")]
             Self::Rpc(error) => error.rank(),
         }

@@ -23,6 +23,8 @@ pub use dist_collectives::*;
 pub use dist_ddp as ddp;
 #[cfg(feature = "ddp")]
 pub use dist_ddp::DdpError;
+#[cfg(feature = "nccl")]
+pub use dist_nccl::*;
 #[cfg(feature = "rpc")]
 pub use dist_rpc::*;
 pub use dist_transport::*;

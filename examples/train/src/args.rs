@@ -3,6 +3,7 @@
 use std::path::PathBuf;
 use std::process::ExitCode;
 
+use candle_core::Device;
 use clap::{Parser, ValueEnum};
 use dist::Communicator;
 use dist::ddp::Strategy;
@@ -31,6 +32,10 @@ pub(crate) struct Args {
     #[arg(long)]
     pub(crate) no_overlap: bool,
 
+    /// Where the model is: on `cuda`, each rank needs a GPU of its own
+    #[arg(long, default_value = "cpu")]
+    device: DeviceName,
+
     /// Resume from this folder if it has a checkpoint, and save there at the end, also after SIGTERM
     #[arg(long, value_name = "DIR")]
     pub(crate) checkpoint: Option<PathBuf>,
@@ -52,6 +57,12 @@ enum StrategyName {
     Hybrid,
 }
 
+#[derive(Clone, Copy, ValueEnum)]
+enum DeviceName {
+    Cpu,
+    Cuda,
+}
+
 impl Args {
     /// Parses the command line. Only rank 0 prints the help or the mistake.
     pub(crate) fn parse_on(comm: &Communicator) -> Result<Self, ExitCode> {
@@ -59,6 +70,17 @@ impl Args {
             0 => error.exit(),
             _ => ExitCode::from(error.exit_code() as u8),
         })
+    }
+
+    /// This rank's device, and the communicator for it.
+    pub(crate) fn device(&self, comm: &Communicator) -> anyhow::Result<(Device, Communicator)> {
+        match self.device {
+            DeviceName::Cpu => Ok((Device::Cpu, comm.clone())),
+            #[cfg(feature = "cuda")]
+            DeviceName::Cuda => Ok(dist::ddp::candle::cuda(comm)?),
+            #[cfg(not(feature = "cuda"))]
+            DeviceName::Cuda => anyhow::bail!("this program was built without the feature `cuda`"),
+        }
     }
 
     pub(crate) fn strategy(&self, comm: &Communicator) -> Strategy {

@@ -111,7 +111,8 @@ impl Block {
         let all = all.permute((2, 0, 3, 1, 4))?.contiguous()?;
         let (query, key, value) = (all.get(0)?, all.get(1)?, all.get(2)?);
 
-        let scores = (query / (head_width as f64).sqrt())?.matmul(&key.t()?)?.broadcast_add(&causal_mask(time)?)?;
+        let scores =
+            (query / (head_width as f64).sqrt())?.matmul(&key.t()?)?.broadcast_add(&causal_mask(time, x.device())?)?;
         // Not `softmax_last_dim`, which passes no gradient on.
         let mixed = ops::softmax(&scores, D::Minus1)?.matmul(&value)?;
         mixed.transpose(1, 2)?.reshape((batch, time, width))?.apply(&self.attention_out)
@@ -175,7 +176,7 @@ fn linear(inputs: usize, outputs: usize, vb: VarBuilder) -> Result<Linear> {
 }
 
 /// Added to the attention scores, it hides each token's future.
-fn causal_mask(time: usize) -> Result<Tensor> {
+fn causal_mask(time: usize, device: &Device) -> Result<Tensor> {
     let row = |query| (0..time).map(move |key| if key > query { f32::NEG_INFINITY } else { 0.0 });
-    Tensor::from_vec((0..time).flat_map(row).collect(), (time, time), &Device::Cpu)
+    Tensor::from_vec((0..time).flat_map(row).collect(), (time, time), device)
 }

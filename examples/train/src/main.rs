@@ -29,13 +29,14 @@ fn learning_rate(step: u64) -> f64 {
 
 fn train(comm: &Communicator, args: &Args) -> Result<()> {
     ensure!(comm.world_size() <= GLOBAL_BATCH, "a batch has only {GLOBAL_BATCH} sequences to share among the ranks");
+    let (device, comm) = &args.device(comm)?;
     let text = text::load(comm, args.text.as_deref(), MODEL.context + 1)?;
     let windows = text.len() - MODEL.context;
     let mut sampler = Sampler::new(windows, GLOBAL_BATCH, args.seed)?;
 
     let options = Options::default().strategy(args.strategy(comm)).overlap(!args.no_overlap).max_grad_norm(1.0);
-    let (mut ddp, model) =
-        Ddp::build(comm, seeded(args.seed, DType::F32), options, |vb, units| Gpt::new(MODEL, vb, units))?;
+    let weights = seeded(args.seed, DType::F32).set_device(device.clone());
+    let (mut ddp, model) = Ddp::build(comm, weights, options, |vb, units| Gpt::new(MODEL, vb, units))?;
     let vectors = ddp.parameters_where(|_name, shape| shape.len() == 1);
     let mut optimizer = AdamW::new(ddp.parameters(), ParamsAdamW::default())?.without_decay(&vectors)?;
 
@@ -48,7 +49,7 @@ fn train(comm: &Communicator, args: &Args) -> Result<()> {
     let signal = StopSignal::install()?;
     let mut progress = Progress::start(comm, &ddp, args.steps)?;
     while ddp.steps() < args.steps && !signal.should_stop(comm)? {
-        let batch = text::batch(&text, &sampler.next_batch(comm), MODEL.context + 1)?;
+        let batch = text::batch(&text, &sampler.next_batch(comm), MODEL.context + 1, device)?;
         optimizer.set_learning_rate(learning_rate(ddp.steps()));
         let step = ddp.step(&mut optimizer, &model.loss(&batch)?, batch.dim(0)? * MODEL.context)?;
         progress.update(&ddp, &step);
@@ -59,7 +60,8 @@ fn train(comm: &Communicator, args: &Args) -> Result<()> {
         ddp.save(checkpoints, &optimizer, &sampler)?;
     }
     // Rank 0 writes alone. Where weights are sharded, the others lend it theirs while they wait in the next call.
-    let sample = if comm.rank() == 0 { write(&model, &text[..MODEL.context], args.seed)? } else { String::new() };
+    let sample =
+        if comm.rank() == 0 { write(&model, &text[..MODEL.context], args.seed, device)? } else { String::new() };
     let identical = match ddp.check_replicas() {
         Err(DdpError::Diverged { .. }) => false,
         other => other.map(|()| true)?,
@@ -70,11 +72,11 @@ fn train(comm: &Communicator, args: &Args) -> Result<()> {
 }
 
 /// Lets the model continue `prompt`.
-fn write(model: &Gpt, prompt: &[u8], seed: u64) -> Result<String> {
+fn write(model: &Gpt, prompt: &[u8], seed: u64, device: &Device) -> Result<String> {
     const TEMPERATURE: f64 = 0.7;
     let mut bytes = prompt.to_vec();
     for position in 0..240 {
-        let context = Tensor::new(&bytes[bytes.len() - MODEL.context..], &Device::Cpu)?.unsqueeze(0)?;
+        let context = Tensor::new(&bytes[bytes.len() - MODEL.context..], device)?.unsqueeze(0)?;
         let logits = (model.forward(&context)?.i((0, MODEL.context - 1))? / TEMPERATURE)?;
         let cumulative: Vec<f32> = candle_nn::ops::softmax(&logits, 0)?.cumsum(0)?.to_vec1()?;
         let draw = seed_for(seed, 0, position) as f32 / u64::MAX as f32;

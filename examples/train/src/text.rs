@@ -17,9 +17,9 @@ pub(crate) fn load(comm: &Communicator, file: Option<&Path>, min_len: usize) -> 
 }
 
 /// One row of `len` bytes from each of `starts`.
-pub(crate) fn batch(text: &[u8], starts: &[usize], len: usize) -> Result<Tensor> {
+pub(crate) fn batch(text: &[u8], starts: &[usize], len: usize, device: &Device) -> Result<Tensor> {
     let tokens = starts.iter().flat_map(|&start| &text[start..start + len]).map(|&byte| u32::from(byte));
-    Ok(Tensor::from_vec(tokens.collect(), (starts.len(), len), &Device::Cpu)?)
+    Ok(Tensor::from_vec(tokens.collect(), (starts.len(), len), device)?)
 }
 
 fn read(file: Option<&Path>, min_len: usize) -> Result<Vec<u8>> {

@@ -1,6 +1,6 @@
 //! Batch normalisation over the global batch.
 
-use candle_core::{CpuStorage, CustomOp1, DType, Layout, ModuleT, Result, Shape, Tensor, Var, bail};
+use candle_core::{CpuStorage, CustomOp1, DType, Device, Layout, ModuleT, Result, Shape, Tensor, Var, bail};
 use candle_nn::{BatchNorm, BatchNormConfig, VarBuilder};
 use dist_collectives::{Communicator, ReduceOp};
 
@@ -44,8 +44,8 @@ impl SyncBatchNorm {
 
         let wide = if input.dtype() == DType::F64 { DType::F64 } else { DType::F32 };
         let mean_of = |rows: &Tensor| {
-            let sums = rows.sum_keepdim(1)?.to_dtype(DType::F64)?.apply_op1(SumOverRanks(self.comm.clone()))?;
-            (sums / count as f64)?.to_dtype(wide)
+            let sums = rows.sum_keepdim(1)?.to_device(&Device::Cpu)?.to_dtype(DType::F64)?;
+            (sums.apply_op1(SumOverRanks(self.comm.clone()))? / count as f64)?.to_dtype(wide)?.to_device(rows.device())
         };
         let by_feature = input.to_dtype(wide)?.transpose(0, 1)?;
         let rows = by_feature.reshape((features, own_count))?;

@@ -10,6 +10,7 @@ use candle_nn::{Init, VarBuilder};
 use dist_collectives::Communicator;
 use parking_lot::Mutex;
 
+use super::device::Link;
 use super::graph::Graph;
 use super::memory::{buffer_of, dtype, element_type};
 use super::unit::{Definition, Form, at_prefix, fresh_variable};
@@ -23,13 +24,14 @@ impl Ddp {
     ///
     /// `model` gets its tensors from the `VarBuilder` that it is given. Their first values come from rank 0's
     /// `source`: pretrained weights from a file, or [`seeded`](super::seeded) ones. What is in no unit, or also used
-    /// outside one, stays whole on every rank.
+    /// outside one, stays whole on every rank. The model is on the device of `source`.
     pub fn build<M>(
         comm: &Communicator,
         source: VarBuilder,
         options: Options,
         model: impl FnOnce(VarBuilder, &Units) -> candle_core::Result<M>,
     ) -> Result<(Self, M)> {
+        let link = if_all_succeed(comm, Link::new(comm, source.device()))?;
         let inline = options.strategy == Strategy::NoShard && (!options.overlap || comm.world_size() == 1);
         let registry = Registry { source, options: options.clone(), entries: Mutex::default() };
         let units = Units { registry: &registry, inline, count: Cell::new(0), graph: Arc::default() };
@@ -43,7 +45,7 @@ impl Ddp {
         };
         let parameters = if_all_succeed(comm, entries.values().map(parameter).collect())?;
         let load = |spec: &Spec| buffer_of(&registry.load(spec, entries[&spec.name].init)?);
-        let replica = Replica::with_loader(comm, parameters, options, load)?;
+        let replica = Replica::with_loader(&link, parameters, options, load)?;
         let wholes = entries.into_values().map(|entry| entry.whole).collect();
         Ok((Self::from_graph(units.graph, Graph::new(replica, wholes, units.count.get()))?, model))
     }
@@ -74,7 +76,8 @@ impl Units<'_> {
             false if self.inline => Form::Inline(module),
             false => Form::Whole(module),
         };
-        Ok(Unit(Arc::new(Definition { index, prefix, dtype, form, graph: self.graph.clone() })))
+        let device = self.registry.source.device().clone();
+        Ok(Unit(Arc::new(Definition { index, prefix, dtype, device, form, graph: self.graph.clone() })))
     }
 }
 
@@ -98,7 +101,7 @@ impl Registry<'_> {
 
     fn load(&self, spec: &Spec, init: Init) -> Result<Tensor> {
         let values = self.source.get_with_hints_dtype(&spec.shape[..], &spec.name, init, dtype(spec.element_type)?)?;
-        Ok(fresh_variable(&values)?)
+        Ok(fresh_variable(&values.to_device(self.source.device())?)?)
     }
 
     fn get(&self, wanted: Spec, init: Init, unit: Option<usize>) -> Result<Tensor> {
@@ -113,7 +116,9 @@ impl Registry<'_> {
         let role = spec.role_under(&self.options);
         if unit.is_some() && self.options.strategy.shards_weights() && role != Role::Buffer {
             // This module is only built to learn its tensors' names, so they need no memory.
-            return Ok(Tensor::zeros((), dtype(spec.element_type)?, &Device::Cpu)?.broadcast_as(&spec.shape[..])?);
+            return Ok(
+                Tensor::zeros((), dtype(spec.element_type)?, self.source.device())?.broadcast_as(&spec.shape[..])?
+            );
         }
         let whole = match whole {
             Some(whole) => whole,

@@ -13,8 +13,9 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 
 use super::Resumable;
+use super::device::{Link, TensorBuffer};
 use super::graph::Graph;
-use super::memory::{TensorBuffer, buffer_of, tensor_of};
+use super::memory::{buffer_of, tensor_of};
 use crate::agree::if_all_succeed;
 use crate::{Buffer, Checkpoints, DdpError, OptimizerState, Options, Parameter, Replica, Result, Step, Update};
 
@@ -41,7 +42,8 @@ impl Ddp {
     pub fn with_options(comm: &Communicator, varmap: &VarMap, options: Options) -> Result<Self> {
         let vars = varmap.data().lock().unwrap_or_else(PoisonError::into_inner).clone();
         let (parameters, wholes) = if_all_succeed(comm, untie(vars.into_iter().collect()))?;
-        Self::from_graph(Arc::default(), Graph::new(Replica::new(comm, parameters, options)?, wholes, 0))
+        let link = if_all_succeed(comm, device_of(&wholes).and_then(|device| Link::new(comm, device)))?;
+        Self::from_graph(Arc::default(), Graph::new(Replica::new(&link, parameters, options)?, wholes, 0))
     }
 
     pub(super) fn from_graph(shared: Arc<OnceLock<Graph>>, graph: Graph) -> Result<Self> {
@@ -201,6 +203,16 @@ impl Ddp {
             Ok(OptimizerState { index, steps: optimizer.steps(var), buffers })
         };
         self.trained.iter().map(state).collect()
+    }
+}
+
+/// The one device that all tensors are on.
+fn device_of(tensors: &[Option<Tensor>]) -> Result<&Device> {
+    let mut devices = tensors.iter().flatten().map(Tensor::device);
+    let first = devices.next().unwrap_or(&Device::Cpu);
+    match devices.find(|device| !device.same_device(first)) {
+        Some(other) => Err(DdpError::invalid(format!("the model is on two devices: {first:?} and {other:?}"))),
+        None => Ok(first),
     }
 }
 

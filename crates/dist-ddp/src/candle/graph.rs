@@ -2,11 +2,13 @@
 
 use std::collections::{HashMap, VecDeque};
 
+use candle_core::backend::{BackendDevice, BackendStorage};
 use candle_core::backprop::GradStore;
-use candle_core::{CpuStorage, CustomOp1, DType, Layout, Shape, Tensor, TensorId};
+use candle_core::{CpuStorage, CudaStorage, CustomOp1, DType, Layout, Shape, Tensor, TensorId};
 use parking_lot::Mutex;
 
-use super::memory::{TensorBuffer, buffer_of};
+use super::device::TensorBuffer;
+use super::memory::buffer_of;
 use crate::replica::{Role, Spec};
 use crate::{DdpError, Replica, Result};
 
@@ -95,6 +97,10 @@ impl CustomOp1 for Seed {
 
     fn cpu_fwd(&self, _: &CpuStorage, _: &Layout) -> candle_core::Result<(CpuStorage, Shape)> {
         Ok((CpuStorage::F32(vec![0.0]), ().into()))
+    }
+
+    fn cuda_fwd(&self, storage: &CudaStorage, _: &Layout) -> candle_core::Result<(CudaStorage, Shape)> {
+        Ok((storage.device().zeros_impl(&().into(), DType::F32)?, ().into()))
     }
 
     fn bwd(&self, _: &Tensor, _: &Tensor, _: &Tensor) -> candle_core::Result<Option<Tensor>> {

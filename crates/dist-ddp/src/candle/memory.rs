@@ -2,12 +2,12 @@
 
 use std::cell::Cell;
 
-use candle_core::{CpuStorage, DType, Device, InplaceOp1, Layout, Shape, Storage, Tensor, Var, WithDType};
+use candle_core::backend::{BackendDevice, BackendStorage};
+use candle_core::{CpuStorage, CudaStorage, DType, Device, InplaceOp1, Layout, Shape, Storage, Tensor, Var, WithDType};
 use dist_collectives::ElementType;
 
+use super::device::TensorBuffer;
 use crate::{DdpError, HostBuffer, Memory, Result};
-
-pub(super) type TensorBuffer = HostBuffer<Tensor>;
 
 /// The types that both candle and the collectives have.
 const TYPES: [(DType, ElementType); 8] = [
@@ -44,10 +44,10 @@ pub(super) fn dtype(element_type: ElementType) -> Result<DType> {
     pair.map(|pair| pair.0).ok_or_else(|| DdpError::invalid(format!("candle has no {element_type} tensors")))
 }
 
-/// A buffer on the memory of `tensor`, which must be contiguous and on the CPU.
+/// A buffer on the memory of `tensor`, which must be contiguous.
 pub(super) fn buffer_of(tensor: &Tensor) -> Result<TensorBuffer> {
-    with_storage(tensor, |_, _| Ok(()))?;
-    Ok(HostBuffer::new(tensor.clone(), element_type(tensor.dtype())?, tensor.elem_count()))
+    offsets(tensor.layout())?;
+    Ok(TensorBuffer(HostBuffer::new(tensor.clone(), element_type(tensor.dtype())?, tensor.elem_count())))
 }
 
 /// A tensor on the memory of `buffer`, outside any graph.
@@ -63,6 +63,15 @@ pub(super) fn to_storage(tensor: &Tensor) -> Result<(CpuStorage, Shape)> {
         |storage, (start, end)| with_values!(storage, values => WithDType::to_cpu_storage(&values[start..end])),
     )?;
     Ok((storage, tensor.shape().clone()))
+}
+
+/// The same for a tensor on a GPU.
+pub(super) fn to_cuda_storage(tensor: &Tensor) -> Result<(CudaStorage, Shape)> {
+    let (storage, layout) = tensor.storage_and_layout();
+    let Storage::Cuda(storage) = &*storage else { return Err(DdpError::invalid("a tensor has left its GPU")) };
+    let mut copy = storage.device().zeros_impl(tensor.shape(), tensor.dtype())?;
+    storage.copy_strided_src(&mut copy, 0, layout)?;
+    Ok((copy, tensor.shape().clone()))
 }
 
 fn with_storage<R>(tensor: &Tensor, look: impl FnOnce(&CpuStorage, (usize, usize)) -> Result<R>) -> Result<R> {

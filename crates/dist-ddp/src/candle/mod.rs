@@ -1,4 +1,4 @@
-//! Training candle models on the CPU.
+//! Training candle models on the CPU or, with the feature `cuda`, on GPUs.
 //!
 //! [`Ddp::new`] distributes a model as it is. [`Ddp::build`] makes one of [`Unit`]s, which is what lets communication
 //! overlap with the backward pass, and lets `FullShard` keep only a share of the weights.
@@ -7,6 +7,7 @@ mod batch_norm;
 mod build;
 mod collectives;
 mod ddp;
+mod device;
 mod graph;
 mod init;
 mod memory;
@@ -17,6 +18,8 @@ pub use batch_norm::SyncBatchNorm;
 pub use build::Units;
 pub use collectives::TensorCollectives;
 pub use ddp::Ddp;
+#[cfg(feature = "cuda")]
+pub use device::cuda;
 pub use init::seeded;
 pub use optim::{AdamW, ParamsSgd, Resumable, Sgd};
 pub use unit::Unit;

@@ -9,13 +9,14 @@ use std::collections::{HashMap, HashSet};
 use std::sync::{Arc, OnceLock};
 
 use candle_core::{
-    CpuStorage, CustomOp2, DType, Device, Layout, Module, ModuleT, Result, Shape, Tensor, TensorId, Var,
+    CpuStorage, CudaStorage, CustomOp2, DType, Device, Layout, Module, ModuleT, Result, Shape, Tensor, TensorId, Var,
 };
 use candle_nn::VarBuilder;
 use parking_lot::Mutex;
 
+use super::device::differ;
 use super::graph::{Graph, backward_from};
-use super::memory::to_storage;
+use super::memory::{to_cuda_storage, to_storage};
 use crate::replica::Role;
 use crate::{DdpError, Memory};
 
@@ -31,6 +32,7 @@ pub(super) struct Definition<M> {
     pub(super) index: usize,
     pub(super) prefix: String,
     pub(super) dtype: DType,
+    pub(super) device: Device,
     pub(super) form: Form<M>,
     /// Set once the whole model is built.
     pub(super) graph: Arc<OnceLock<Graph>>,
@@ -63,7 +65,7 @@ impl<M: Send + Sync + 'static> Unit<M> {
         let next = (unit.index + 1..graph.units.len()).find(|&next| graph.is_sharded(next));
         let run = unit.run(input, &forward, next, false)?;
 
-        let anchor = Var::zeros((), DType::F32, &Device::Cpu)?;
+        let anchor = Var::zeros((), DType::F32, input.device())?;
         graph.calls.lock().insert(anchor.id(), unit.index);
         let output = Mutex::new(Some(run.output.detach()));
         let kept = matches!(unit.form, Form::Whole(_)).then_some(run);
@@ -147,7 +149,7 @@ impl<M> Definition<M> {
             (spec.name.clone(), if spec.role == Role::Frozen { weight.detach() } else { weight.clone() })
         };
         let tensors: HashMap<_, _> = weights.iter().map(named).collect();
-        at_prefix(VarBuilder::from_tensors(tensors, self.dtype, &Device::Cpu), &self.prefix)
+        at_prefix(VarBuilder::from_tensors(tensors, self.dtype, &self.device), &self.prefix)
     }
 
     /// A gradient for a variable that is neither the input nor a weight would be lost in silence.
@@ -181,14 +183,23 @@ struct Call<M, F> {
     kept: Option<Run>,
 }
 
+impl<M, F> Call<M, F> {
+    fn take_output(&self) -> Result<Tensor> {
+        self.output.lock().take().ok_or_else(|| self.unit.refuse("was applied twice"))
+    }
+}
+
 impl<M, F: Fn(&M, &Tensor) -> Result<Tensor>> CustomOp2 for Call<M, F> {
     fn name(&self) -> &'static str {
         "dist-unit"
     }
 
     fn cpu_fwd(&self, _: &CpuStorage, _: &Layout, _: &CpuStorage, _: &Layout) -> Result<(CpuStorage, Shape)> {
-        let output = self.output.lock().take().ok_or_else(|| self.unit.refuse("was applied twice"))?;
-        Ok(to_storage(&output)?)
+        Ok(to_storage(&self.take_output()?)?)
+    }
+
+    fn cuda_fwd(&self, _: &CudaStorage, _: &Layout, _: &CudaStorage, _: &Layout) -> Result<(CudaStorage, Shape)> {
+        Ok(to_cuda_storage(&self.take_output()?)?)
     }
 
     fn bwd(
@@ -204,7 +215,11 @@ impl<M, F: Fn(&M, &Tensor) -> Result<Tensor>> CustomOp2 for Call<M, F> {
             Some(run) => run.clone(),
             None => {
                 let run = self.unit.run(input, &self.forward, next, true)?;
-                if !run.output.contiguous()?.read(|second| output.read(|first| first == second))?? {
+                let differs = match output.device() {
+                    Device::Cpu => run.output.contiguous()?.read(|second| output.read(|first| first != second))??,
+                    _ => differ(&run.output.detach(), &output.detach())?,
+                };
+                if differs {
                     return Err(self.unit.refuse(
                         "gave another result when the backward pass ran it again: draw its random numbers from a seed",
                     ));

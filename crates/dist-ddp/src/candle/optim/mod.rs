@@ -2,6 +2,7 @@
 
 mod adam_w;
 mod sgd;
+mod tensors;
 
 use std::collections::HashMap;
 
@@ -12,11 +13,12 @@ use candle_core::{Tensor, TensorId, Var};
 use dist_collectives::{Element, ElementType};
 pub use sgd::{ParamsSgd, Sgd};
 
-use super::memory::{TensorBuffer, buffer_of};
+use super::device::TensorBuffer;
+use super::memory::{buffer_of, dtype};
 use crate::buffer::with_float;
 use crate::host::arithmetic::Float;
 use crate::replica::gradient_type;
-use crate::{Buffer, DdpError, HostBuffer, Memory, Result};
+use crate::{Buffer, DdpError, HostBuffer, Result};
 
 /// An optimizer whose state [`Ddp::save`](super::Ddp::save) and [`Ddp::load`](super::Ddp::load) can reach.
 pub trait Resumable {
@@ -44,7 +46,7 @@ impl Resumable for candle_nn::SGD {
 }
 
 /// An optimizer's arithmetic.
-trait Rule {
+trait Rule: tensors::TensorRule {
     /// `step` counts this parameter's updates from 1.
     fn update<F: Float>(&self, step: u64, decays: bool, weights: &mut [F], gradient: &[F], moments: Vec<&mut [F]>);
 }
@@ -67,7 +69,8 @@ impl Slots {
     fn new(vars: Vec<Var>, moment_names: &[&'static str]) -> Result<Self> {
         let slot = |var: Var| {
             let own_type = buffer_of(&var)?.element_type();
-            let zeros = || buffer_of(&<Tensor as Memory>::zeros(gradient_type(own_type), var.dims())?);
+            let zeros =
+                || buffer_of(Var::zeros(var.shape(), dtype(gradient_type(own_type))?, var.device())?.as_tensor());
             let moments = moment_names.iter().map(|&name| Ok((name, zeros()?))).collect::<Result<_>>()?;
             let master = (own_type != gradient_type(own_type)).then(zeros).transpose()?;
             Ok((var.id(), Slot { var, steps: 0, decays: true, moments, master }))
@@ -108,6 +111,9 @@ impl Slot {
             let reason = format!("a gradient of shape {:?} for a variable of {:?}", gradient.dims(), self.var.dims());
             return Err(DdpError::invalid(reason));
         }
+        if !self.var.device().is_cpu() {
+            return Ok(self.step_with_tensors(rule, gradient)?);
+        }
         let weights = buffer_of(&self.var)?;
         if let Some(master) = &self.master {
             follow(master, &weights)?;
@@ -128,7 +134,8 @@ impl Slot {
         weights: &TensorBuffer,
         gradient: &TensorBuffer,
     ) -> Result<()> {
-        let buffers: Vec<_> = [weights].into_iter().chain(self.moments.iter().map(|(_, m)| m)).cloned().collect();
+        let buffers: Vec<_> =
+            [weights].into_iter().chain(self.moments.iter().map(|(_, m)| m)).map(|b| b.0.clone()).collect();
         HostBuffer::lend::<F>(&buffers, |mut lent| {
             let weights = lent.remove(0);
             gradient.read(|bytes| rule.update(self.steps + 1, self.decays, weights, cast_slice(bytes), lent))

@@ -1,0 +1,125 @@
+//! candle's CUDA tensors as NCCL's buffers, without a copy.
+
+#![allow(unsafe_code)]
+
+use std::cell::Cell;
+use std::ops::Range;
+use std::sync::Arc;
+
+use candle_core::cuda_backend::CudaStorageSlice;
+use candle_core::{CpuStorage, CudaDevice, CudaStorage, Device, InplaceOp1, Layout, Storage};
+use dist_collectives::{Communicator, Element};
+use dist_nccl::cudarc::driver::{CudaView, CudaViewMut};
+use dist_nccl::{AsNcclBackend, NcclBackend, NcclCommunicator, NcclError, gpu_ordinal};
+
+use super::TensorBuffer;
+use super::link::{Exclusive, Shared, misplaced};
+use crate::agree::if_all_succeed;
+use crate::{DdpError, Result};
+
+/// Gives this rank its GPU as a candle device, and the communicator to train on it with. Collective.
+///
+/// The communicator has the ranks of `comm`, and carries host memory as that does. A [`Ddp`](crate::candle::Ddp) made
+/// from it sends the tensors of that device through NCCL.
+pub fn cuda(comm: &Communicator) -> Result<(Device, Communicator)> {
+    let own = || {
+        // Unlike `Device::new_cuda`, this has a stream that is the same on every thread.
+        let device = Device::new_cuda_with_stream(gpu_ordinal(&**comm.backend())?)?;
+        // A stream of its own lets NCCL work while candle computes. In candle's context, cudarc orders the two.
+        let stream = device.as_cuda_device()?.cuda_stream().context().new_stream().map_err(NcclError::from)?;
+        Ok((device, stream))
+    };
+    let (device, stream) = if_all_succeed(comm, own())?;
+    let backend = NcclBackend::with_options(comm.backend().clone(), dist_nccl::NcclOptions::default().stream(stream))?;
+    Ok((device, Communicator::new(Arc::new(backend))))
+}
+
+pub(super) fn communicator(comm: &Communicator, device: &CudaDevice) -> Result<NcclCommunicator> {
+    let context = device.cuda_stream().context().clone();
+    let nccl = comm.backend().as_nccl_backend().map(NcclBackend::communicator);
+    // The per-thread stream would be another one on the thread that sends the gradients.
+    let fits = |nccl: &&NcclCommunicator| {
+        Arc::ptr_eq(nccl.stream().context(), &context) && device.cuda_stream() != context.per_thread_stream()
+    };
+    let unfit =
+        || DdpError::invalid("a model on a GPU needs the device and the communicator that `candle::cuda` gives");
+    nccl.filter(fits).cloned().ok_or_else(unfit)
+}
+
+/// Evaluates `$body` with `$slice` as the `CudaSlice` in a `CudaStorageSlice`.
+macro_rules! with_slice {
+    ($storage:expr, $slice:ident => $body:expr) => {
+        with_slice!($storage, $slice => $body, U8 U32 I32 I64 F16 BF16 F32 F64)
+    };
+    ($storage:expr, $slice:ident => $body:expr, $($variant:ident)*) => {
+        match $storage {
+            $(CudaStorageSlice::$variant($slice) => $body,)*
+            _ => None,
+        }
+        .ok_or_else(|| DdpError::invalid("a buffer does not lie within a tensor of a supported type"))
+    };
+}
+
+/// Where `buffer` lies in its tensor's storage, in elements of `T`, which is its own type or `u8`.
+fn place<T>(buffer: &TensorBuffer, layout: &Layout) -> Range<usize> {
+    let (tensor, range) = buffer.parts();
+    let in_t = |index: usize| (layout.start_offset() + index) * tensor.dtype().size_in_bytes() / size_of::<T>();
+    in_t(range.start)..in_t(range.end)
+}
+
+type Borrower<'a, T> = dyn FnMut(Vec<Exclusive<'_, T>>) -> Result<()> + 'a;
+
+/// Memory is lent only inside a closure, so holding several buffers at once takes a nested call for each.
+pub(super) fn lend<T: Element>(
+    rest: &[TensorBuffer],
+    lent: Vec<Exclusive<'_, T>>,
+    call: &mut Borrower<T>,
+) -> Result<()> {
+    let Some((next, rest)) = rest.split_first() else { return call(lent) };
+    with_view_mut(next, |view| {
+        let mut lent = lent;
+        lent.push(Exclusive::Gpu(view));
+        lend(rest, lent, call)
+    })
+}
+
+pub(super) fn lend_pair<T: Element>(
+    input: &TensorBuffer,
+    output: &TensorBuffer,
+    call: impl for<'a> FnOnce(Shared<'a, T>, Exclusive<'a, T>) -> Result<()>,
+) -> Result<()> {
+    let (storage, layout) = input.parts().0.storage_and_layout();
+    let Storage::Cuda(storage) = &*storage else { return Err(misplaced()) };
+    let Range { start, end } = place::<T>(input, layout);
+    // SAFETY: any bytes are an `Element`, an allocation is aligned for all of them, and `transmute` checks the length.
+    let whole: CudaView<T> = with_slice!(&storage.slice, slice => unsafe { slice.transmute(end) })?;
+    with_view_mut(output, |output| call(Shared::Gpu(whole.slice(start..)), Exclusive::Gpu(output)))
+}
+
+fn with_view_mut<T: Element>(buffer: &TensorBuffer, work: impl FnOnce(CudaViewMut<'_, T>) -> Result<()>) -> Result<()> {
+    let lend = |storage: &mut CudaStorage, layout: &Layout| {
+        let Range { start, end } = place::<T>(buffer, layout);
+        // SAFETY: as in `lend_pair`; and any bytes are also an element of the tensor's own type.
+        let mut whole: CudaViewMut<T> = with_slice!(&mut storage.slice, slice => unsafe { slice.transmute_mut(end) })?;
+        work(whole.slice_mut(start..))
+    };
+    Ok(buffer.parts().0.inplace_op1(&Borrow(Cell::new(Some(lend))))?)
+}
+
+/// An operation in place is candle's only way to a tensor's mutable storage.
+struct Borrow<F>(Cell<Option<F>>);
+
+impl<F: FnOnce(&mut CudaStorage, &Layout) -> Result<()>> InplaceOp1 for Borrow<F> {
+    fn name(&self) -> &'static str {
+        "dist-borrow"
+    }
+
+    fn cpu_fwd(&self, _: &mut CpuStorage, _: &Layout) -> candle_core::Result<()> {
+        Err(misplaced().into())
+    }
+
+    fn cuda_fwd(&self, storage: &mut CudaStorage, layout: &Layout) -> candle_core::Result<()> {
+        let lend = self.0.take().ok_or_else(|| DdpError::invalid("candle ran an operation in place twice"))?;
+        Ok(lend(storage, layout)?)
+    }
+}

@@ -1,0 +1,143 @@
+//! The collectives for the device that a model is on.
+
+use candle_core::Device;
+use dist_collectives::{Collectives, Communicator, Element, ReduceOp};
+#[cfg(feature = "cuda")]
+use dist_nccl::{
+    NcclCommunicator,
+    cudarc::driver::{CudaView, CudaViewMut},
+};
+
+use crate::{DdpError, Result};
+
+pub(in crate::candle) struct Link {
+    pub(super) device: Device,
+    way: Way,
+}
+
+enum Way {
+    Host(Communicator),
+    #[cfg(feature = "cuda")]
+    Gpu(NcclCommunicator),
+}
+
+pub(in crate::candle) enum Shared<'a, T> {
+    Host(&'a [T]),
+    #[cfg(feature = "cuda")]
+    Gpu(CudaView<'a, T>),
+}
+
+pub(in crate::candle) enum Exclusive<'a, T> {
+    Host(&'a mut [T]),
+    #[cfg(feature = "cuda")]
+    Gpu(CudaViewMut<'a, T>),
+}
+
+impl Link {
+    /// Does not communicate.
+    pub(in crate::candle) fn new(comm: &Communicator, device: &Device) -> Result<Self> {
+        let way = match device {
+            Device::Cpu => Way::Host(comm.clone()),
+            #[cfg(feature = "cuda")]
+            Device::Cuda(device) => Way::Gpu(super::cuda::communicator(comm, device)?),
+            _ => {
+                let place = device.location();
+                return Err(DdpError::invalid(format!(
+                    "tensors must be on the CPU or, with the feature `cuda`, on a CUDA device, not on {place:?}"
+                )));
+            }
+        };
+        Ok(Self { device: device.clone(), way })
+    }
+}
+
+/// Calls a collective of whichever communicator the buffers are for.
+macro_rules! dispatch {
+    ($link:expr, $method:ident($($kind:ident $buffer:ident),* $(; $argument:expr)?)) => {
+        match (&$link.way, $($buffer),*) {
+            (Way::Host(comm), $($kind::Host($buffer)),*) => Ok(Collectives::$method(comm, $($buffer),* $(, $argument)?)?),
+            #[cfg(feature = "cuda")]
+            (Way::Gpu(comm), $($kind::Gpu($buffer)),*) => Ok(Collectives::$method(comm, $($buffer),* $(, $argument)?)?),
+            #[cfg(feature = "cuda")]
+            _ => Err(misplaced()),
+        }
+    };
+}
+
+#[cfg(feature = "cuda")]
+pub(super) fn misplaced() -> DdpError {
+    DdpError::invalid("a tensor is not on the model's device")
+}
+
+impl Collectives for Link {
+    type Buffer<'a, T: Element> = Shared<'a, T>;
+    type BufferMut<'a, T: Element> = Exclusive<'a, T>;
+    type Error = DdpError;
+
+    fn host(&self) -> &Communicator {
+        match &self.way {
+            Way::Host(comm) => comm,
+            #[cfg(feature = "cuda")]
+            Way::Gpu(comm) => comm.host(),
+        }
+    }
+
+    fn duplicate(&self) -> Result<Self> {
+        let way = match &self.way {
+            Way::Host(comm) => Way::Host(comm.duplicate()),
+            #[cfg(feature = "cuda")]
+            Way::Gpu(comm) => Way::Gpu(comm.duplicate()?),
+        };
+        Ok(Self { device: self.device.clone(), way })
+    }
+
+    fn split(&self, color: usize, key: usize) -> Result<Self> {
+        let way = match &self.way {
+            Way::Host(comm) => Way::Host(comm.split(color, key)?),
+            #[cfg(feature = "cuda")]
+            Way::Gpu(comm) => Way::Gpu(comm.split(color, key)?),
+        };
+        Ok(Self { device: self.device.clone(), way })
+    }
+
+    fn allreduce<T: Element>(&self, data: Exclusive<'_, T>, op: ReduceOp) -> Result<()> {
+        dispatch!(self, allreduce(Exclusive data; op))
+    }
+
+    fn allreduce_many<T: Element>(&self, buffers: &mut [Exclusive<'_, T>], op: ReduceOp) -> Result<()> {
+        match &self.way {
+            Way::Host(comm) => {
+                let slices = buffers.iter_mut().map(|buffer| match buffer {
+                    Exclusive::Host(slice) => Ok(&mut **slice),
+                    #[cfg(feature = "cuda")]
+                    Exclusive::Gpu(_) => Err(misplaced()),
+                });
+                Ok(comm.allreduce_many(&mut slices.collect::<Result<Vec<_>>>()?, op)?)
+            }
+            #[cfg(feature = "cuda")]
+            Way::Gpu(comm) => {
+                let batch = buffers.iter_mut().try_fold(comm.batch(), |batch, buffer| match buffer {
+                    Exclusive::Gpu(view) => Ok(batch.allreduce(view, op)),
+                    Exclusive::Host(_) => Err(misplaced()),
+                });
+                Ok(batch?.run()?)
+            }
+        }
+    }
+
+    fn broadcast<T: Element>(&self, data: Exclusive<'_, T>, root: usize) -> Result<()> {
+        dispatch!(self, broadcast(Exclusive data; root))
+    }
+
+    fn all_gather<T: Element>(&self, part: Shared<'_, T>, whole: Exclusive<'_, T>) -> Result<()> {
+        dispatch!(self, all_gather(Shared part, Exclusive whole))
+    }
+
+    fn reduce_scatter<T: Element>(&self, whole: Shared<'_, T>, part: Exclusive<'_, T>, op: ReduceOp) -> Result<()> {
+        dispatch!(self, reduce_scatter(Shared whole, Exclusive part; op))
+    }
+
+    fn all_to_all<T: Element>(&self, send: Shared<'_, T>, recv: Exclusive<'_, T>) -> Result<()> {
+        dispatch!(self, all_to_all(Shared send, Exclusive recv))
+    }
+}
