@@ -1,5 +1,7 @@
 //! The crate's one error.
 
+use std::time::Duration;
+
 use dist_transport::TransportError;
 
 use crate::{Algorithm, ElementType, Operation, ReduceOp};
@@ -23,6 +25,10 @@ pub enum CollectiveError {
     /// not made.
     #[error("another thread is in a call on this communicator; give each thread its own with `duplicate`")]
     ConcurrentUse,
+
+    /// The asynchronous calls before this one did not end in time. It was not made, and counts as refused.
+    #[error("the asynchronous calls before this one have not ended after {waited:.1?}")]
+    QueueTimeout { waited: Duration },
 
     /// The arguments of a call do not fit together.
     #[error("rank {rank} cannot call {operation}: {reason}")]
@@ -66,7 +72,10 @@ impl CollectiveError {
     pub fn rank(&self) -> Option<usize> {
         match self {
             Self::Transport(error) => error.rank(),
-            Self::ConcurrentUse | Self::UnknownAlgorithm { .. } | Self::UnknownAxis { .. } => None,
+            Self::ConcurrentUse
+            | Self::QueueTimeout { .. }
+            | Self::UnknownAlgorithm { .. }
+            | Self::UnknownAxis { .. } => None,
             Self::InvalidArgument { rank, .. }
             | Self::UnsupportedReduction { rank, .. }
             | Self::UnsupportedAlgorithm { rank, .. }

@@ -21,6 +21,8 @@ type Job = Box<dyn FnOnce() + Send>;
 pub(super) struct Queue {
     /// Jobs that have not ended. Changed under the lock, and read without it by every blocking call.
     jobs: AtomicUsize,
+    /// Calls that were dropped while another held the turn. The next call counts them as refused.
+    dropped: AtomicUsize,
     inner: Mutex<Inner>,
     emptied: Condvar,
 }
@@ -47,6 +49,20 @@ impl Queue {
         self.jobs.load(Ordering::Acquire) == 0
     }
 
+    pub(super) fn is_in_job(&self) -> bool {
+        self.inner.lock().is_in_job()
+    }
+
+    /// The other ranks may make calls that this one never did, and must not pair them with its next.
+    fn note_dropped(&self) {
+        self.dropped.fetch_add(1, Ordering::Relaxed);
+    }
+
+    #[inline]
+    pub(super) fn take_dropped(&self) -> usize {
+        if self.dropped.load(Ordering::Relaxed) == 0 { 0 } else { self.dropped.swap(0, Ordering::Relaxed) }
+    }
+
     fn end_job(&self) {
         let mut inner = self.inner.lock();
         if self.jobs.fetch_sub(1, Ordering::Release) == 1 {
@@ -57,15 +73,21 @@ impl Queue {
 }
 
 impl Communicator {
-    /// Runs `job` on this communicator's background thread, after the jobs before it. Blocking calls made later wait for
-    /// it. The job may make any calls, so this is the asynchronous form of every operation.
+    /// Runs `job` on this communicator's background thread, after the jobs before it. Collective calls made later wait for
+    /// it; sends and receives do not. The job may make any calls, so this is the asynchronous form of every operation.
+    ///
+    /// A job that fails counts as a refused call: unless it fails on every rank, the next call is a mismatch. Threads
+    /// that submit to one communicator must agree on an order themselves.
     ///
     /// Once 65,536 jobs are waiting, it blocks until they have run.
     pub fn submit<R: Send + 'static>(&self, job: impl FnOnce(&Self) -> Result<R> + Send + 'static) -> Pending<R> {
         let group = self.backend().group();
         let (pending, promise) = Pending::new(group);
         match self.admit() {
-            Err(error) => promise.keep(Err(error)),
+            Err(error) => {
+                self.shared.queue.note_dropped();
+                promise.keep(Err(error));
+            }
             // A job's own jobs are part of it, and it may wait for them.
             Ok(None) => promise.keep(job(self)),
             Ok(Some(worker)) => {
@@ -73,6 +95,9 @@ impl Communicator {
                 let job = Box::new(move || {
                     let result = panic::catch_unwind(AssertUnwindSafe(|| job(&communicator)));
                     let result = result.unwrap_or_else(|panic| Err(communicator.job_panicked(&*panic)));
+                    if result.is_err() {
+                        communicator.shared.queue.note_dropped();
+                    }
                     communicator.shared.queue.end_job();
                     // Before the caller wakes, so that the caller's own drop is the last and says goodbye.
                     drop(communicator);
@@ -95,7 +120,7 @@ impl Communicator {
             return Err(CollectiveError::ConcurrentUse);
         }
         if queue.jobs.load(Ordering::Relaxed) >= MOST_JOBS {
-            self.wait_for_queue(&mut inner);
+            self.wait_for_queue(&mut inner)?;
         }
         let worker = match inner.worker.take() {
             Some(worker) => worker,
@@ -120,11 +145,7 @@ impl Communicator {
         self.job_failed(format!("it panicked: {}", message.unwrap_or("(no message)")))
     }
 
-    /// The other ranks may make calls that this job never did.
     fn job_failed(&self, reason: String) -> CollectiveError {
-        if let Ok(mut state) = self.try_turn() {
-            state.sequence.refuse();
-        }
         CollectiveError::JobFailed { rank: self.job_rank(), reason }
     }
 
@@ -135,20 +156,23 @@ impl Communicator {
             if inner.has_waiter {
                 return Err(CollectiveError::ConcurrentUse);
             }
-            self.wait_for_queue(&mut inner);
+            self.wait_for_queue(&mut inner).inspect_err(|_| self.shared.queue.note_dropped())?;
         }
         self.try_turn()
     }
 
-    /// Each call in the queue has a deadline, so this wait has one too.
-    fn wait_for_queue(&self, inner: &mut MutexGuard<'_, Inner>) {
-        let queue = &self.shared.queue;
+    fn wait_for_queue(&self, inner: &mut MutexGuard<'_, Inner>) -> Result<()> {
+        let (queue, group) = (&self.shared.queue, self.backend().group());
+        // Twice the default, so that a job's own timeout, which names the late rank, comes first.
+        let waited = self.settings.timeout.unwrap_or(2 * group.config().timeout);
         inner.has_waiter = true;
-        while !queue.is_empty() {
-            inner.awaiting = Some(self.backend().group().awaiting());
-            queue.emptied.wait(inner);
+        if !queue.is_empty() {
+            // A wait with a timeout of its own is no deadlock.
+            inner.awaiting = self.settings.timeout.is_none().then(|| group.awaiting());
+            queue.emptied.wait_while_for(inner, |_| !queue.is_empty(), waited);
         }
-        inner.has_waiter = false;
+        (inner.has_waiter, inner.awaiting) = (false, None);
+        if queue.is_empty() { Ok(()) } else { Err(CollectiveError::QueueTimeout { waited }) }
     }
 
     /// [`allreduce`](Self::allreduce) in the background. The result is the buffer.

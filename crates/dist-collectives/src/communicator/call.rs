@@ -54,6 +54,7 @@ impl Communicator {
     ) -> Result<R> {
         let mut state = self.take_turn()?;
         let State { sequence, scratch, lists } = &mut *state;
+        (0..self.shared.queue.take_dropped()).for_each(|_| sequence.refuse());
         // Errors are made apart: a large error beside these values in a `Result` slows every call.
         let (Ok(kernel), Some(choice), true) =
             (self.kernel(request), self.choose(request), request.root < self.world_size())
@@ -76,7 +77,7 @@ impl Communicator {
     #[cold]
     pub(super) fn refuse(&self, error: CollectiveError) -> CollectiveError {
         match self.take_turn() {
-            Ok(mut state) => state.sequence.refuse(),
+            Ok(mut state) => (0..=self.shared.queue.take_dropped()).for_each(|_| state.sequence.refuse()),
             Err(busy) => return busy,
         }
         error

@@ -46,7 +46,8 @@ impl Communicator {
     }
 
     fn among(&self, members: Vec<usize>) -> Result<Self> {
-        Ok(self.on(Arc::new(SubBackend::in_order(Arc::clone(self.backend()), members)?)))
+        let backend = SubBackend::in_order(Arc::clone(self.backend()), members, Some(self.next_origin()))?;
+        Ok(Self { settings: self.settings, ..Self::new(Arc::new(backend)) })
     }
 }
 

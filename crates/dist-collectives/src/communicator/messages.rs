@@ -28,7 +28,7 @@ impl Communicator {
         }
         let (expected, actual) = (size_of_val(recv), size_of_val(send));
         if expected != actual {
-            return Err(TransportError::SizeMismatch { rank: from, expected, actual }.into());
+            return Err(TransportError::SizeMismatch { rank: self.job_rank(), expected, actual }.into());
         }
         recv.copy_from_slice(send);
         Ok(())

@@ -12,10 +12,11 @@ mod values;
 
 use std::fmt;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::Duration;
 
 use dist_transport::Backend;
-use dist_transport::engine::{Messages, Sequence};
+use dist_transport::engine::{Messages, Origin, Sequence};
 pub use groups::Mesh;
 pub use messages::Batch;
 use parking_lot::Mutex;
@@ -59,6 +60,9 @@ struct Shared {
     state: Mutex<State>,
     queue: background::Queue,
     messages: Messages,
+    /// The sequence's id, and how many communicators have been made from this one, outside jobs and in them.
+    id: u64,
+    children: [AtomicU64; 2],
     backend: Arc<dyn Backend>,
 }
 
@@ -84,7 +88,12 @@ impl Communicator {
     /// Opens a channel of its own on `backend`, without communicating. The communicators of a backend pair up across
     /// ranks in the order in which they are made.
     pub fn new(backend: Arc<dyn Backend>) -> Self {
-        let group = backend.group();
+        let channels = (backend.group().sequence(describe), backend.group().messages());
+        Self::on(backend, channels)
+    }
+
+    fn on(backend: Arc<dyn Backend>, (sequence, messages): (Sequence, Messages)) -> Self {
+        let (group, id) = (backend.group(), sequence.id());
         let layout = Layout::new(group.hosts());
         let selector = Selector::new(Facts {
             ranks: group.size(),
@@ -93,11 +102,7 @@ impl Communicator {
             crowded: group.crowded(),
             max_piece: group.max_piece(),
         });
-        let state = State {
-            sequence: group.sequence(describe),
-            scratch: Scratch::new(group.max_piece()),
-            lists: Lists::default(),
-        };
+        let state = State { sequence, scratch: Scratch::new(group.max_piece()), lists: Lists::default() };
         let settings = Settings { timeout: None, algorithm: None, reproducible: group.config().reproducible };
         let shared = Shared {
             rank: group.rank(),
@@ -107,21 +112,27 @@ impl Communicator {
             kernels: Table::best(),
             state: Mutex::new(state),
             queue: background::Queue::default(),
-            messages: group.messages(),
+            messages,
+            id,
+            children: Default::default(),
             backend,
         };
         Self { shared: Arc::new(shared), settings }
     }
 
-    /// A communicator with the same ranks and settings, whose calls are independent of this one's. Like
-    /// [`new`](Self::new), it pairs up across ranks by the order in which it is made.
+    /// A communicator with the same ranks and settings, whose calls are independent of this one's. It does not
+    /// communicate: the duplicates of one communicator pair up across ranks in the order in which they are made.
     #[must_use]
     pub fn duplicate(&self) -> Self {
-        self.on(Arc::clone(&self.shared.backend))
+        let channels = self.backend().group().channels_from(self.next_origin(), describe);
+        Self { settings: self.settings, ..Self::on(Arc::clone(self.backend()), channels) }
     }
 
-    fn on(&self, backend: Arc<dyn Backend>) -> Self {
-        Self { settings: self.settings, ..Self::new(backend) }
+    /// Jobs run beside their caller, so the two count apart.
+    fn next_origin(&self) -> Origin {
+        let in_job = self.shared.queue.is_in_job();
+        let count = self.shared.children[usize::from(in_job)].fetch_add(1, Ordering::Relaxed);
+        Origin { channel: self.shared.id, number: 2 * count + u64::from(in_job) }
     }
 
     /// This rank's number, from 0.

@@ -14,7 +14,8 @@ use crate::{CollectiveError, ElementType, Operation, Result};
 impl Communicator {
     /// Replaces `value` on every rank with that of `root`.
     ///
-    /// Values travel as CBOR which, like JSON, has one null: `Some(None)` and `Some(())` arrive as `None`.
+    /// Values travel as CBOR which, like JSON, has one null: `Some(None)` and `Some(())` arrive as `None`. Ranks do not
+    /// compare `V`: a rank accepts whatever decodes as its own type.
     pub fn broadcast_value<V: Serialize + DeserializeOwned>(&self, value: &mut V, root: usize) -> Result<()> {
         if self.rank() == root {
             return self.broadcast_bytes(&mut self.encode(value)?, root);

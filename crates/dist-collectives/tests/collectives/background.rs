@@ -94,3 +94,28 @@ fn the_simulator_sees_a_deadlock_through_a_handle() {
         [&comm, &other][comm.rank()].barrier_async().wait().unwrap();
     });
 }
+
+#[test]
+fn a_job_that_fails_on_one_rank_is_not_paired_with_its_next_call() {
+    simulate(2, |comm| {
+        let first = comm.submit(|comm| {
+            comm.sendrecv(&[0u8; 1], comm.rank(), &mut vec![0; 1 + comm.rank()], comm.rank())?;
+            comm.allreduce(&mut [1], ReduceOp::Sum)
+        });
+        let second = comm.allreduce_async([100], ReduceOp::Sum);
+        assert!(first.wait().is_err() && second.wait().is_err());
+    });
+}
+
+#[test]
+fn a_wait_for_the_queue_has_the_timeout_of_its_call() {
+    simulate(2, |comm| {
+        let (open, gate) = mpsc::channel::<()>();
+        let stuck = comm.submit(move |_| Ok(gate.recv().is_err()));
+        let result = comm.with_timeout(std::time::Duration::from_millis(20)).barrier();
+        assert!(matches!(result, Err(CollectiveError::QueueTimeout { .. })), "{result:?}");
+        drop(open);
+        assert!(stuck.wait().unwrap());
+        comm.barrier().unwrap();
+    });
+}

@@ -68,3 +68,18 @@ fn code_can_be_generic_over_the_memory() {
         assert_eq!(data[0], [0.5, 2.5][world.rank() / 2]);
     });
 }
+
+#[test]
+fn children_pair_by_their_parent_whatever_the_order() {
+    simulate(2, |world| {
+        let parents = [world.duplicate(), world.duplicate()];
+        // As two threads might, the ranks get to the parents in opposite orders.
+        let order = [world.rank(), 1 - world.rank()];
+        let duplicates = order.map(|parent| parents[parent].duplicate());
+        let splits = order.map(|parent| parents[parent].submit(|comm| comm.split(0, 0)));
+        for children in [duplicates, splits.map(|split| split.wait().unwrap())] {
+            let sums = [0, 1].map(|child| children[child].allreduce_async([10 + order[child] as u32], ReduceOp::Sum));
+            assert_eq!(sums.map(|sum| sum.wait().unwrap()[0]), order.map(|parent| 20 + 2 * parent as u32));
+        }
+    });
+}

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use crate::backend::Backend;
-use crate::engine::Group;
+use crate::engine::{Group, Origin};
 use crate::error::Result;
 
 /// Some ranks of a parent backend, numbered again from 0, on channels of their own.
@@ -34,13 +34,13 @@ impl SubBackend {
     pub fn new(parent: Arc<dyn Backend>, mut members: Vec<usize>) -> Result<Self> {
         members.sort_unstable();
         members.dedup();
-        Self::in_order(parent, members)
+        Self::in_order(parent, members, None)
     }
 
     /// Like `new`, but numbers the members in the given order. No rank may be there twice.
     #[doc(hidden)]
-    pub fn in_order(parent: Arc<dyn Backend>, members: Vec<usize>) -> Result<Self> {
-        Ok(Self { group: parent.group().sub_group(&members)?, parent, members })
+    pub fn in_order(parent: Arc<dyn Backend>, members: Vec<usize>, origin: Option<Origin>) -> Result<Self> {
+        Ok(Self { group: parent.group().sub_group(&members, origin)?, parent, members })
     }
 
     /// Each member's rank in the parent.

@@ -29,6 +29,16 @@ enum Kind {
     FramedMessages,
 }
 
+/// Names something by the channel that it comes from, so that threads with channels of their own need not agree on an
+/// order in which they make things. No two things of a kind may have the same.
+#[derive(Clone, Copy, Debug)]
+pub struct Origin {
+    /// That channel's [`Sequence::id`].
+    pub channel: u64,
+    /// Tells apart the things that come from it.
+    pub number: u64,
+}
+
 /// Who is in a group. Its channels share this.
 pub(super) struct Members {
     pub endpoint: Arc<Endpoint>,
@@ -69,6 +79,13 @@ impl Members {
             job_ranks,
             rank,
         })
+    }
+
+    fn id_for(&self, kind: u64, origin: Option<Origin>) -> u64 {
+        match origin {
+            Some(Origin { channel, number }) => [kind, channel, number].into_iter().fold(self.id, mix).max(1),
+            None => self.next_id(kind),
+        }
     }
 
     /// The id of the next thing of this kind, which every member derives alike. Never 0.
@@ -121,7 +138,7 @@ impl Group {
     }
 
     /// `ranks` must have none twice.
-    pub(crate) fn sub_group(&self, ranks: &[usize]) -> Result<Self> {
+    pub(crate) fn sub_group(&self, ranks: &[usize], origin: Option<Origin>) -> Result<Self> {
         let parent = self.members();
         match ranks.iter().max() {
             None => return Err(TransportError::InvalidWorldSize { world_size: 0, max: MAX_RANKS }),
@@ -132,7 +149,7 @@ impl Group {
         }
         let rank = ranks.iter().position(|&rank| rank == parent.rank);
         let rank = rank.ok_or(TransportError::NotAMember { rank: parent.rank })?;
-        let id = parent.next_id(ranks.iter().fold(Kind::SubGroup as u64, |hash, &rank| mix(hash, rank as u64)));
+        let id = parent.id_for(ranks.iter().fold(Kind::SubGroup as u64, |hash, &rank| mix(hash, rank as u64)), origin);
         let job_ranks = ranks.iter().map(|&rank| parent.job_ranks[rank]).collect();
         Ok(Self::new(Members::new(Arc::clone(&parent.membership), id, job_ranks, rank)))
     }
@@ -208,6 +225,15 @@ impl Group {
     pub fn framed_messages(&self) -> Messages {
         let members = self.members();
         Messages::new(Channel::open(members, members.next_id(Kind::FramedMessages as u64), Lane::Bulk, None))
+    }
+
+    /// Opens a channel of each of those kinds, which pair up by `origin` in place of their order.
+    pub fn channels_from(&self, origin: Origin, describe: fn(Signature) -> String) -> (Sequence, Messages) {
+        let members = self.members();
+        let open = |kind: Kind, describe| {
+            Channel::open(members, members.id_for(kind as u64, Some(origin)), Lane::Bulk, describe)
+        };
+        (Sequence::new(open(Kind::Sequence, Some(describe))), Messages::new(open(Kind::Messages, None)))
     }
 
     /// Opens the next channel on the RPC lane.

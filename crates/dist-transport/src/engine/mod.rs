@@ -32,7 +32,7 @@ pub use endpoint::Counters;
 pub(crate) use endpoint::{Endpoint, Fabric, Lane};
 pub(crate) use exit::report;
 pub(crate) use failure::Failure;
-pub use group::Group;
+pub use group::{Group, Origin};
 pub use mailbox::Mailbox;
 pub use messages::{Messages, Transfer};
 pub(crate) use monitor::{Dialer, Monitor};

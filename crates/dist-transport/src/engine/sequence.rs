@@ -41,6 +41,11 @@ impl Sequence {
         Self { deadline: Deadline::new(&channel, None), channel, number: 0, stamp: 0, began: None }
     }
 
+    /// The same on all members, and different for each sequence.
+    pub fn id(&self) -> u64 {
+        self.channel.id
+    }
+
     /// Starts the next call. Without a timeout, the job's applies.
     #[inline(always)]
     pub fn begin(&mut self, signature: Signature, timeout: Option<Duration>) -> Result<Call<'_>> {
