@@ -90,6 +90,7 @@ const RULES: &[Rule] = &[
     rule(&[Allreduce], Group::CrowdedTcp, 4,    ANY,       ScatterGather,     256 * KIB, 0),
 
     // Model: up to here, the logarithmic plan's extra bytes cost less than the other's extra messages.
+    // On 4 hosts of 2 ranks, two-level reaches 95% of a 1 Gbit/s link at depth 3, and 80% at depth 2.
     rule(&[Allreduce], Group::Hosts,      16,   32 * KIB,  TwoLevelTree,      256 * KIB, 0),
     rule(&[Allreduce], Group::Hosts,      16,   ANY,       TwoLevel,          256 * KIB, 3),
     rule(&[Allreduce], Group::Hosts,      ANY,  256 * KIB, TwoLevelTree,      256 * KIB, 0),
