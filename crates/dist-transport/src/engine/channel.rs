@@ -11,7 +11,7 @@ use super::endpoint::{Endpoint, Lane};
 use super::failure::{Cause, Failure, Scope};
 use super::group::Members;
 use super::inquiry::Answers;
-use super::link::{Received, Sent, Sink, Turn};
+use super::matching::{Received, Sent, Sink, Turn};
 use super::notice::Notice;
 use super::record::{Closed, Record, Signature};
 use crate::carrier::MAX_PARTS;

@@ -7,7 +7,7 @@ use std::time::Instant;
 use super::backoff::{Backoff, Effort};
 use super::channel::Channel;
 use super::failure::Scope;
-use super::link::{Received, Sent, Sink, Turn};
+use super::matching::{Received, Sent, Sink, Turn};
 use crate::error::{Result, TransportError};
 
 thread_local! {

@@ -5,7 +5,7 @@ use std::time::{Duration, SystemTime};
 use super::backoff::Effort;
 use super::channel::Channel;
 use super::failure::{Cause, Failure, Scope};
-use super::link::{Received, Sent, Sink, Turn};
+use super::matching::{Received, Sent, Sink, Turn};
 use super::timeline::Event;
 use super::wait::{Blocked, Deadline, Wait};
 use crate::error::{Result, TransportError};

@@ -15,6 +15,7 @@ mod group;
 mod inquiry;
 mod link;
 mod mailbox;
+mod matching;
 mod messages;
 mod monitor;
 mod notice;
@@ -26,6 +27,7 @@ mod tests;
 mod timeline;
 mod wait;
 mod waits;
+mod watch;
 
 pub(crate) use backoff::Patience;
 pub use endpoint::Counters;

@@ -1,9 +1,7 @@
-//! The background thread of a real rank: it carries notices over each peer's control pipe, sends and expects
-//! heartbeats, and tends links that no caller is using.
+//! The fabric of a real rank: a control pipe to each peer, and a background thread (`watch`) with its list of chores.
 //!
 //! On a control pipe, a notice is its length as a little-endian `u32` and then its bytes.
 
-use std::collections::BTreeSet;
 use std::io::IoSlice;
 use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
@@ -16,11 +14,10 @@ use parking_lot::Mutex;
 
 use super::backoff::Patience;
 use super::endpoint::{Endpoint, Fabric, Lane};
-use super::failure::{Cause, Failure, Scope};
 use super::group::Group;
 use super::notice::Notice;
 use super::signal::Signal;
-use crate::carrier::Broken;
+use super::watch::Watch;
 use crate::carrier::pipe::{Pipe, Readiness, ready};
 use crate::config::Config;
 use crate::error::{Result, TransportError};
@@ -28,11 +25,7 @@ use crate::net::Roster;
 use crate::wire::Wire;
 
 /// The longest notice, and the most that is queued for a peer that does not read.
-const MAX_NOTICE: usize = 16 << 20;
-/// Heartbeats in one heartbeat timeout.
-const BEATS: u32 = 8;
-/// How long a broken link waits for the control lane to say why, before it is the reason itself.
-const VERDICT_TIME: Duration = Duration::from_millis(700);
+pub(super) const MAX_NOTICE: usize = 16 << 20;
 /// The longest that a rank which leaves waits for its peers to read what it sent.
 const LINGER: Duration = Duration::from_secs(2);
 
@@ -42,24 +35,24 @@ pub(crate) trait Dialer: Send {
 }
 
 pub(crate) struct Monitor {
-    wires: Box<[Option<ControlPipe>]>,
-    chores: Arc<Chores>,
+    pub(super) wires: Box<[Option<ControlPipe>]>,
+    pub(super) chores: Arc<Chores>,
     dialer: Mutex<Option<Box<dyn Dialer>>>,
     thread: Mutex<Option<JoinHandle<()>>>,
     /// The thread ends at this time, or sooner if no peer is left to wait for.
-    stop_by: Mutex<Option<Instant>>,
+    pub(super) stop_by: Mutex<Option<Instant>>,
 }
 
-struct ControlPipe {
-    pipe: Box<dyn Pipe>,
-    unsent: Mutex<Vec<u8>>,
-    waker: Waker,
+pub(super) struct ControlPipe {
+    pub pipe: Box<dyn Pipe>,
+    pub unsent: Mutex<Vec<u8>>,
+    pub waker: Waker,
 }
 
 /// The peers whose control pipe or links need a look.
-struct Chores {
-    due: Box<[AtomicBool]>,
-    signal: Signal,
+pub(super) struct Chores {
+    pub due: Box<[AtomicBool]>,
+    pub signal: Signal,
 }
 
 struct Chore(Arc<Chores>, usize);
@@ -76,7 +69,7 @@ impl Wake for Chore {
 }
 
 /// A peer has a chore for its control pipe and one for each lane.
-const CHORES_A_PEER: usize = 3;
+pub(super) const CHORES_A_PEER: usize = 3;
 
 impl Monitor {
     /// Starts a rank on its control pipes, one for each rank but itself. `dialer` may attach links from the start.
@@ -144,7 +137,7 @@ impl Fabric for Arc<Monitor> {
 }
 
 impl ControlPipe {
-    fn flush(&self, unsent: &mut Vec<u8>) {
+    pub(super) fn flush(&self, unsent: &mut Vec<u8>) {
         while !unsent.is_empty() {
             match ready(self.pipe.try_write(&[IoSlice::new(unsent)])) {
                 Ok(Some(count @ 1..)) => drop(unsent.drain(..count.min(unsent.len()))),
@@ -153,190 +146,5 @@ impl ControlPipe {
                 Err(_) => unsent.clear(),
             }
         }
-    }
-}
-
-/// The thread's own state.
-struct Watch {
-    monitor: Arc<Monitor>,
-    endpoint: Arc<Endpoint>,
-    peers: Vec<Watched>,
-    /// Broken links that have no explanation yet: when to stop waiting for one, the peer and the lane.
-    suspects: BTreeSet<(Instant, usize, usize)>,
-}
-
-struct Watched {
-    unread: Vec<u8>,
-    heard_at: Instant,
-    /// Its control pipe is still read.
-    open: bool,
-}
-
-impl Watch {
-    fn new(monitor: Arc<Monitor>, endpoint: Arc<Endpoint>) -> Self {
-        let watched = |wire: &Option<_>| Watched { unread: Vec::new(), heard_at: Instant::now(), open: wire.is_some() };
-        Self { peers: monitor.wires.iter().map(watched).collect(), monitor, endpoint, suspects: BTreeSet::new() }
-    }
-
-    fn run(mut self) {
-        let chores = Arc::clone(&self.monitor.chores);
-        let mut listener = chores.signal.listen();
-        let interval = self.endpoint.config.heartbeat_timeout / BEATS;
-        let (mut next_beat, mut meant_to_wake) = (Instant::now() + interval, Instant::now());
-        loop {
-            for (chore, _) in
-                chores.due.iter().enumerate().filter(|(_, due)| due.load(SeqCst) && due.swap(false, SeqCst))
-            {
-                match (chore / CHORES_A_PEER, chore % CHORES_A_PEER) {
-                    (peer, 0) => self.serve(peer),
-                    (peer, lane) => self.tend(peer, Lane::ALL[lane - 1]),
-                }
-            }
-            let now = Instant::now();
-            // Time in which this thread could not run, as in a job stopped with Ctrl-Z, is not the peers' silence.
-            let overslept = now.saturating_duration_since(meant_to_wake);
-            if overslept > interval {
-                self.peers.iter_mut().for_each(|peer| peer.heard_at = now.min(peer.heard_at + overslept));
-            }
-            if now >= next_beat {
-                next_beat = now + interval;
-                self.expected().for_each(|peer| self.endpoint.tell(peer, &Notice::Heartbeat {}));
-            }
-            let next_verdict = self.judge(now, interval);
-            let stop_by = *self.monitor.stop_by.lock();
-            if stop_by.is_some_and(|stop_by| now >= stop_by || self.expected().next().is_none()) {
-                return;
-            }
-            meant_to_wake = [next_verdict, stop_by].into_iter().flatten().fold(next_beat, Instant::min);
-            listener.sleep(Some(meant_to_wake));
-        }
-    }
-
-    /// The peers that are still part of the job.
-    fn expected(&self) -> impl Iterator<Item = usize> {
-        (0..self.peers.len()).filter(|&peer| self.peers[peer].open && self.endpoint.is_present(peer))
-    }
-
-    /// Writes to and reads from a peer's control pipe.
-    fn serve(&mut self, peer: usize) {
-        let monitor = Arc::clone(&self.monitor);
-        let Some(wire) = monitor.wires[peer].as_ref().filter(|_| self.peers[peer].open) else { return };
-        wire.flush(&mut wire.unsent.lock());
-        let mut buffer = [0; 8192];
-        let end = match ready(wire.pipe.try_read(&mut buffer)) {
-            Ok(None) => None,
-            Ok(Some(0)) | Err(_) => Some("its connection closed without a goodbye, so it was killed or it crashed"),
-            Ok(Some(count)) => self.take_bytes(peer, &buffer[..count.min(buffer.len())]).err(),
-        };
-        if let Some(reason) = end {
-            self.peers[peer].open = false;
-            self.lose(Failure::lost(peer, reason));
-        } else {
-            wire.pipe.wake_when(Readiness::Readable, &wire.waker);
-        }
-    }
-
-    fn take_bytes(&mut self, peer: usize, bytes: &[u8]) -> Result<(), &'static str> {
-        const GARBLED: &str = "it sent a notice that makes no sense";
-        self.peers[peer].heard_at = Instant::now();
-        let mut unread = std::mem::take(&mut self.peers[peer].unread);
-        unread.extend_from_slice(bytes);
-        let mut rest = &unread[..];
-        while let Some((len, body)) = rest.split_first_chunk() {
-            let len = u32::from_le_bytes(*len) as usize;
-            if len > MAX_NOTICE {
-                return Err(GARBLED);
-            }
-            let Some((notice, after)) = body.split_at_checked(len) else { break };
-            self.hear(peer, Notice::decode(notice).ok_or(GARBLED)?);
-            rest = after;
-        }
-        unread.drain(..unread.len() - rest.len());
-        self.peers[peer].unread = unread;
-        Ok(())
-    }
-
-    fn hear(&mut self, peer: usize, notice: Notice) {
-        let is_first = || self.endpoint.troubles.lock().failures.is_empty();
-        match notice {
-            // A rank that has been counted out must not take others with it when it wakes.
-            _ if self.endpoint.peers[peer].lost.load(SeqCst) => {}
-            // Passed on, so that if this rank now dies of it, no peer learns of that death before its cause.
-            Notice::Failed { failure } if is_first() => self.endpoint.declare(failure),
-            Notice::Goodbye { .. } => {
-                self.endpoint.hear(peer, notice);
-                self.release(peer);
-            }
-            _ => self.endpoint.hear(peer, notice),
-        }
-    }
-
-    fn tend(&mut self, peer: usize, lane: Lane) {
-        let Some(link) = self.endpoint.existing_link(peer, lane) else { return };
-        let broken = link.tend();
-        if !self.endpoint.is_present(peer) {
-            return self.release(peer);
-        }
-        let wait = match broken {
-            Some(Broken::Garbled(_) | Broken::Unusable(_)) => Duration::ZERO,
-            Some(_) => VERDICT_TIME,
-            None => return,
-        };
-        if !self.suspects.iter().any(|suspect| (suspect.1, suspect.2) == (peer, lane as usize)) {
-            self.suspects.insert((Instant::now() + wait, peer, lane as usize));
-        }
-    }
-
-    /// Once all that a leaving peer sent has been read, closes the control pipe, which lets it go.
-    fn release(&self, peer: usize) {
-        let Some(farewell) = self.endpoint.peers[peer].farewell.get() else { return };
-        let has_ended = |lane: Lane| !farewell.lanes[lane as usize] || self.endpoint.link(peer, lane).has_ended();
-        // Rank 0 writes the timeline, so it is kept for the others' last events.
-        let keeps_timeline = peer == 0 && self.endpoint.timeline.is_some();
-        if Lane::ALL.into_iter().all(has_ended) && !keeps_timeline {
-            self.monitor.wires[peer].iter().for_each(|wire| wire.pipe.close());
-        }
-    }
-
-    /// Gives up on peers that are silent or whose links broke. Gives when to look again.
-    fn judge(&mut self, now: Instant, interval: Duration) -> Option<Instant> {
-        while let Some(&(_, peer, lane)) = self.suspects.first().filter(|suspect| suspect.0 <= now) {
-            self.suspects.pop_first();
-            let failure = match self.endpoint.link(peer, Lane::ALL[lane]).tend() {
-                Some(Broken::Unopened(reason)) => {
-                    Failure { scope: Scope::Rank { rank: peer }, cause: Cause::Unreachable { rank: peer, reason } }
-                }
-                Some(Broken::Unusable(reason)) => Failure::lost(
-                    self.endpoint.rank(),
-                    format!("it could not set up its link to rank {peer}: {reason}"),
-                ),
-                broken => Failure::lost(peer, broken.unwrap_or(Broken::Closed).to_string()),
-            };
-            self.lose(failure);
-        }
-        // The last heartbeat came up to an interval before the silence began.
-        let timeout = self.endpoint.config.heartbeat_timeout;
-        let allowed = timeout + interval.min(Duration::from_millis(500));
-        let silence = |peer: &usize| now.saturating_duration_since(self.peers[*peer].heard_at);
-        while let Some(peer) = self.expected().filter(|peer| silence(peer) >= allowed).max_by_key(silence) {
-            let is_alone = self.expected().count() > 1 && self.expected().all(|peer| silence(&peer) > 2 * interval);
-            let hint = if is_alone { "; so is every other rank, so the fault may be at this end" } else { "" };
-            let reason =
-                format!("it has been silent for {timeout:?} (DIST_HEARTBEAT_TIMEOUT): frozen, or cut off{hint}");
-            if !self.lose(Failure::lost(peer, reason)) {
-                return None;
-            }
-        }
-        let next_silence = self.expected().map(|peer| self.peers[peer].heard_at + allowed).min();
-        next_silence.into_iter().chain(self.suspects.first().map(|suspect| suspect.0)).min()
-    }
-
-    /// Gives whether the peer now counts as lost. It does not if it or this rank has left.
-    fn lose(&self, failure: Failure) -> bool {
-        let Scope::Rank { rank: peer } = failure.scope else { return false };
-        if self.endpoint.is_present(peer) && !self.endpoint.has_left() {
-            self.endpoint.declare(failure);
-        }
-        self.endpoint.peers[peer].lost.load(SeqCst)
     }
 }

@@ -10,7 +10,7 @@ use std::time::{Duration, Instant, SystemTime};
 use super::backoff::Effort;
 use super::channel::Channel;
 use super::failure::{Cause, Scope};
-use super::link::{Received, Sent, Sink, Turn};
+use super::matching::{Received, Sent, Sink, Turn};
 use super::mix;
 use super::notice::Notice;
 use super::record::{MAX_UNCONFIRMED, Signature};
