@@ -22,7 +22,7 @@ const IDLE_LIFETIME: Duration = Duration::from_secs(10);
 /// How long a handler waits to get a place back. Those in the places may be waiting for a lock that it holds.
 const RESUME_PATIENCE: Duration = Duration::from_secs(10);
 
-/// Twice a main thread's, so that a deeply nested value which one can encode can also be decoded here.
+/// More than a main thread's, so that code which runs there also runs as a handler.
 const STACK_BYTES: usize = 16 << 20;
 
 thread_local! {

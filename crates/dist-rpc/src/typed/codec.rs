@@ -1,10 +1,13 @@
 //! A typed value on the wire: the digest of its shape, then its postcard encoding, with large buffers beside them.
 
+use std::cell::Cell;
+
 use postcard::ser_flavors::Flavor;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
 use super::buffer::with_attached;
+use super::shallow::Shallow;
 use super::shape::Shaped;
 use crate::link::{Body, Outgoing, Payload};
 
@@ -37,8 +40,13 @@ pub(crate) fn decode<T: Serialize + DeserializeOwned>(payload: Payload) -> Resul
     let Payload { body, mut buffers } = payload;
     let (shape, encoded) = body.split_first_chunk::<SHAPE_BYTES>().ok_or("it is too short for a typed value")?;
     buffers.reverse();
-    let (decoded, unused) = with_attached(buffers, || postcard::take_from_bytes::<T>(encoded));
-    let (value, rest) = decoded.map_err(explain)?;
+    let too_deep = Cell::new(false);
+    let mut reader = postcard::Deserializer::from_flavor(Shallow::new(encoded, &too_deep));
+    let (decoded, unused) = with_attached(buffers, || T::deserialize(&mut reader));
+    if too_deep.get() {
+        return Err("it is nested too deeply".to_owned());
+    }
+    let (value, rest) = (decoded.map_err(explain)?, reader.finalize().map_err(explain)?);
     let shaped = Shaped::new(&value);
     let measured: postcard::Result<usize> = postcard::serialize_with_flavor(&shaped, Counter(0));
     if measured.is_ok() && shaped.shape().to_le_bytes() == *shape && rest.is_empty() && unused.is_empty() {

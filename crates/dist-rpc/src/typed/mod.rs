@@ -3,6 +3,7 @@
 mod buffer;
 pub(crate) mod codec;
 pub(crate) mod function;
+mod shallow;
 mod shape;
 #[cfg(test)]
 mod tests;
