@@ -9,7 +9,6 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 use std::{env, io, process, thread};
 
-const DEADLINE: Duration = Duration::from_secs(600);
 const DOUBLE_GPUS: &str = "abc";
 
 pub(crate) struct Machine {
@@ -56,8 +55,9 @@ impl Machine {
                 command.spawn().map(Rank)
             };
             let (began, started) = (Instant::now(), (0..ranks).map(start).collect::<io::Result<Vec<_>>>()?);
+            let deadline = Duration::from_secs(if self.is_double() { 60 } else { 600 });
             let end = |(rank, mut running): (usize, Rank)| {
-                while running.0.try_wait()?.is_none() && began.elapsed() < DEADLINE {
+                while running.0.try_wait()?.is_none() && began.elapsed() < deadline {
                     thread::sleep(Duration::from_millis(5));
                 }
                 let printed = fs::read(folder.join(format!("rank-{rank}.log")))?;

@@ -2,6 +2,7 @@
 
 use std::cell::{Cell, LazyCell};
 use std::collections::BTreeMap;
+use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::mpsc::{Sender, channel};
@@ -60,7 +61,9 @@ impl Stream {
     pub(crate) fn new() -> Self {
         let (sender, queue) = channel();
         let stream = Self(sender);
-        thread::spawn(move || queue.into_iter().for_each(|work| work()));
+        // A stream that died would leave its process waiting.
+        let run = AssertUnwindSafe(move || queue.into_iter().for_each(|work| work()));
+        thread::spawn(move || catch_unwind(run).unwrap_or_else(|_| broken("work on a stream panicked")));
         STREAMS.lock().push(stream.clone());
         stream
     }

@@ -16,6 +16,7 @@ pub(super) const CASES: &[Case] = &[
     case("failures/a-rank-is-late", Double, a_rank_is_late).with(&[SHORT_TIMEOUT]),
     case("failures/lengths-differ", TwoGpus, |host| differ(host, 8, ReduceOp::Sum, &["(8 f32, sum)", "(16 f32, sum)"])),
     case("failures/reductions-differ", TwoGpus, |host| differ(host, 16, ReduceOp::Max, &["f32, max)", "f32, sum)"])),
+    case("failures/batches-differ", TwoGpus, batches_differ),
     case("failures/one-rank-refuses", TwoGpus, one_rank_refuses),
     case("failures/ends-differ", TwoGpus, ends_differ),
     case("failures/shares-differ", TwoGpus, shares_differ),
@@ -85,6 +86,18 @@ fn differ(host: Host, len: usize, op: ReduceOp, words: &[&str]) {
     after_the_others(&host);
     let outcome = if gpu.rank() == 1 { allreduce(&gpu, len, op) } else { allreduce(&gpu, 16, ReduceOp::Sum) };
     assert_failed(&gpu, outcome, 1, words);
+}
+
+/// Rank 1 groups two calls that the others make one by one.
+fn batches_differ(host: Host) {
+    let gpu = warm(host.clone());
+    after_the_others(&host);
+    let [mut first, mut second] = [(); 2].map(|()| upload(gpu.stream(), [1f32]));
+    let outcome = match gpu.rank() {
+        1 => gpu.batch().broadcast(&mut first, 0).broadcast(&mut second, 0).run(),
+        _ => gpu.broadcast(&mut first, 0).and_then(|()| gpu.broadcast(&mut second, 0)),
+    };
+    assert_failed(&gpu, outcome.and_then(|()| gpu.synchronize()), 1, &["as collective 2 of a batch"]);
 }
 
 fn one_rank_refuses(host: Host) {
