@@ -40,6 +40,8 @@ fn train(comm: &Communicator, args: &Args) -> Result<()> {
     let vectors = ddp.parameters_where(|_name, shape| shape.len() == 1);
     let mut optimizer = AdamW::new(ddp.parameters(), ParamsAdamW::default())?.without_decay(&vectors)?;
 
+    let is_one_checkpoint = args.checkpoint.as_ref().is_some_and(|folder| folder.join("manifest.json").exists());
+    ensure!(!is_one_checkpoint, "--checkpoint takes the folder that holds the checkpoints, not one of them");
     let mut checkpoints = args.checkpoint.as_ref().map(|folder| Checkpoints::new(comm, folder).keep_last(2));
     if let Some(checkpoints) = &mut checkpoints {
         sampler = ddp.load(checkpoints, &mut optimizer)?.unwrap_or(sampler);

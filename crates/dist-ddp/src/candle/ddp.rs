@@ -93,7 +93,8 @@ impl Ddp {
 
     /// Ends a loop in which ranks have different numbers of batches. Collective.
     ///
-    /// A rank that has run out takes the others' steps, at their learning rate, until all have come here.
+    /// A rank that has run out takes the others' steps, at their learning rate, until all have come here. It takes
+    /// part in nothing else, so the loop must make no other collective call.
     pub fn join(&mut self, optimizer: &mut impl Optimizer) -> Result<()> {
         self.replica().join(|learning_rate, updates| {
             optimizer.set_learning_rate(learning_rate);
@@ -139,7 +140,7 @@ impl Ddp {
     /// Saves the weights, the optimizer, the step count and rank 0's `state`, such as its sampler. Collective.
     pub fn save<S>(&mut self, checkpoints: &mut Checkpoints, optimizer: &impl Resumable, state: &S) -> Result<()>
     where
-        S: Serialize + DeserializeOwned,
+        S: Serialize + DeserializeOwned + PartialEq,
     {
         self.replica().save(checkpoints, &self.state_of(optimizer)?, state)
     }

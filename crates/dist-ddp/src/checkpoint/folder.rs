@@ -6,7 +6,7 @@
 use std::path::{Path, PathBuf};
 use std::{fs, io};
 
-use super::manifest::{MANIFEST, Manifest};
+use super::manifest::Manifest;
 use super::write::sync_folder;
 use crate::{DdpError, Result};
 
@@ -49,8 +49,10 @@ pub(super) fn newest(folder: &Path) -> Result<Option<String>> {
     if is_checkpoint(folder) { Ok(Some(String::new())) } else { Ok(complete(folder)?.pop()) }
 }
 
+/// Also one that lacks files, or is missing: that must be refused, not taken for a run that has yet to save.
 fn is_checkpoint(folder: &Path) -> bool {
-    folder.join(MANIFEST).exists() && shard_path(folder, 0).exists()
+    let has_its_name = folder.file_name().and_then(|name| serial_number(name.to_str()?)).is_some();
+    has_its_name || (0..2).any(|rank| shard_path(folder, rank).exists())
 }
 
 /// Clears away what killed jobs left, makes the next checkpoint's partial folder, and gives its finished name.

@@ -12,7 +12,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::{DdpError, Result};
 
-pub(super) const MANIFEST: &str = "manifest.json";
+const MANIFEST: &str = "manifest.json";
 const VERSION: u64 = 1;
 
 /// What the names of the model's own tensors start with.

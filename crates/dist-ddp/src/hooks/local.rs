@@ -48,13 +48,16 @@ impl<B: Buffer> LocalSteps<B> {
     }
 
     /// Takes the outer step, in which each rank counts by the examples it has seen. Collective.
-    pub(crate) fn meet(&mut self, comm: &B::Comm) -> Result<()> {
-        let mut total = [self.own_weight];
-        comm.host().allreduce(&mut total, ReduceOp::Sum)?;
-        for outer in if total[0] > 0 { &self.parameters[..] } else { &[] } {
+    ///
+    /// Gives the lowest rank that has seen any.
+    pub(crate) fn meet(&mut self, comm: &B::Comm) -> Result<Option<usize>> {
+        let mut weights = vec![0; comm.host().world_size()];
+        comm.host().all_gather(&[self.own_weight], &mut weights)?;
+        let total: u64 = weights.iter().sum();
+        for outer in if total > 0 { &self.parameters[..] } else { &[] } {
             let change = converted(comm, &outer.weights, outer.at_last_meeting.element_type())?;
             change.add_scaled(-1.0, &outer.at_last_meeting)?;
-            change.scale(self.own_weight as f64 / total[0] as f64)?;
+            change.scale(self.own_weight as f64 / total as f64)?;
             allreduce(comm, std::slice::from_ref(&change), ReduceOp::Sum)?;
             if let Some(velocity) = &outer.velocity {
                 velocity.scale(self.momentum)?;
@@ -65,7 +68,7 @@ impl<B: Buffer> LocalSteps<B> {
             outer.weights.copy_from(&outer.at_last_meeting)?;
         }
         (self.steps, self.own_weight) = (0, 0);
-        Ok(())
+        Ok(weights.iter().position(|weight| *weight > 0))
     }
 
     /// Starts again from weights that are equal on all ranks.

@@ -1,8 +1,10 @@
 //! Adding up this rank's gradients, and sending each bucket off as soon as it is complete.
 
+use dist_collectives::{Collectives, ReduceOp};
+
 use super::{Replica, Role, gradient_type};
 use crate::buffer::converted;
-use crate::{Buffer, DdpError, Result, Strategy};
+use crate::{Buffer, DdpError, Hook, Result, Strategy};
 
 /// What this rank has contributed to the step in progress.
 pub(super) struct Accumulator<B> {
@@ -11,6 +13,10 @@ pub(super) struct Accumulator<B> {
     pub(super) loss: f64,
     /// 1 for each parameter that has had a gradient.
     pub(super) used: Vec<u8>,
+    /// Whether it has dropped the gradients of a pass that weighed nothing and was not finite.
+    pub(super) discarded: bool,
+    /// Whether the hook is left out, because no rank has anything to send.
+    exact: bool,
     /// The gradients that have not been sent yet.
     sums: Vec<Option<B>>,
     /// The buckets that an unsharded model has sent.
@@ -29,7 +35,16 @@ struct Pass {
 
 impl<B: Clone> Accumulator<B> {
     pub(super) fn new(parameters: usize) -> Self {
-        Self { weight: 0, loss: 0.0, used: vec![0; parameters], sums: vec![None; parameters], sent: 0, pass: None }
+        Self {
+            weight: 0,
+            loss: 0.0,
+            used: vec![0; parameters],
+            sums: vec![None; parameters],
+            sent: 0,
+            pass: None,
+            discarded: false,
+            exact: false,
+        }
     }
 }
 
@@ -69,7 +84,9 @@ impl<B: Buffer> Replica<B> {
             self.current.loss += loss * weight as f64;
         }
         // The mean over no examples is NaN, and so are its gradients even when they are scaled by zero.
-        self.current.pass = Some(Pass { awaited, last, discard: weight == 0 && !loss.is_finite() });
+        let discard = weight == 0 && !loss.is_finite();
+        self.current.discarded |= discard;
+        self.current.pass = Some(Pass { awaited, last: last && !self.feeds_errors_back(), discard });
         Ok(())
     }
 
@@ -108,8 +125,27 @@ impl<B: Buffer> Replica<B> {
     pub(super) fn send_the_rest(&mut self) -> Result<Accumulator<B>> {
         self.check_no_pass()?;
         self.drop_prefetch()?;
+        if self.feeds_errors_back() {
+            self.scale_to_true_weight()?;
+        }
         self.send_buckets(true, false, |_| true)?;
         Ok(std::mem::replace(&mut self.current, Accumulator::new(self.specs.len())))
+    }
+
+    /// What such a hook carries from step to step must have the same scale in each, so it waits for the step's weight.
+    fn feeds_errors_back(&self) -> bool {
+        matches!(self.options.hook, Hook::PowerSgd { .. })
+    }
+
+    fn scale_to_true_weight(&mut self) -> Result<()> {
+        let mut total = [self.current.weight];
+        self.exchange.timed(|| self.world.host().allreduce(&mut total, ReduceOp::Sum))?;
+        self.current.exact = total == [0];
+        if total != [0] && total != [self.expected_weight] {
+            let factor = std::mem::replace(&mut self.expected_weight, total[0]) as f64 / total[0] as f64;
+            self.current.sums.iter().flatten().try_for_each(|sum| sum.scale(factor))?;
+        }
+        Ok(())
     }
 
     /// Fails if this rank has gradients that no step has applied.
@@ -147,7 +183,7 @@ impl<B: Buffer> Replica<B> {
                 (false, _) => continue,
             }
             let gradients = members.iter().map(|&index| self.current.sums[index].take()).collect();
-            let step = self.steps;
+            let step = if self.current.exact { 0 } else { self.steps };
             if behind {
                 self.exchange.queue(move |exchange| exchange.send(bucket, gradients, step));
             } else {

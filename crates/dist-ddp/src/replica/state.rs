@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
-use super::{Replica, Spec};
+use super::{Replica, Role, Spec};
 use crate::agree::{check_equal, if_all_succeed};
 use crate::checkpoint::{Contents, Piece, TensorEntry, WEIGHTS};
 use crate::{Buffer, Checkpoints, DdpError, Result, share};
@@ -35,7 +35,7 @@ impl<B: Buffer> Replica<B> {
     /// Saves the weights, the optimizer, the step count and rank 0's `state`. Collective.
     pub fn save<S>(&mut self, checkpoints: &mut Checkpoints, optimizer: &[OptimizerState<B>], state: &S) -> Result<()>
     where
-        S: Serialize + DeserializeOwned,
+        S: Serialize + DeserializeOwned + PartialEq,
     {
         self.barrier()?;
         let ready = self.check_between_steps().and_then(|()| self.check_fits(optimizer));
@@ -87,6 +87,13 @@ impl<B: Buffer> Replica<B> {
             if let Some(extra) = weights.find(|name| self.specs.binary_search_by_key(name, |spec| &spec.name).is_err())
             {
                 return refuse(format!("it has a parameter `{extra}`, which this model lacks"));
+            }
+            let is_trained = |name| self.specs.iter().any(|spec| spec.name == name && spec.role == Role::Trained);
+            for name in contents.tensors.keys().filter(|name| !held.iter().any(|held| held.name == **name)) {
+                let parameter = name.strip_prefix("optimizer/").and_then(|rest| Some(rest.split_once('/')?.1));
+                if parameter.is_some_and(is_trained) {
+                    return refuse(format!("it has `{name}`, which this optimizer would drop"));
+                }
             }
             match S::deserialize(&contents.state) {
                 Ok(state) => Ok((held.iter().map(|held| self.piece(held)).collect::<Vec<_>>(), state)),
@@ -154,7 +161,7 @@ fn summary(tensors: &BTreeMap<String, TensorEntry>) -> String {
 }
 
 /// Refuses now what could not be loaded later: JSON has no NaN and no infinity.
-fn to_json<S: Serialize + DeserializeOwned>(state: &S) -> Result<serde_json::Value> {
-    let json = serde_json::to_value(state).and_then(|json| S::deserialize(&json).map(drop).map(|()| json));
-    json.map_err(|error| DdpError::invalid(format!("JSON cannot hold the state (has it a NaN or infinity?): {error}")))
+fn to_json<S: Serialize + DeserializeOwned + PartialEq>(state: &S) -> Result<serde_json::Value> {
+    let json = serde_json::to_value(state).ok().filter(|json| S::deserialize(json).is_ok_and(|back| back == *state));
+    json.ok_or_else(|| DdpError::invalid("the state would not come back the same from JSON: has it a NaN or infinity?"))
 }

@@ -1,12 +1,12 @@
 //! The end of a step: agreeing on what it weighs and whether to take it, and taking it.
 
-use dist_collectives::{Collectives, ReduceOp};
+use dist_collectives::{Collectives, ElementType, ReduceOp, f16};
 
 use super::backward::Accumulator;
 use super::{Replica, Role};
 use crate::agree::check_equal;
 use crate::buffer::broadcast;
-use crate::{Buffer, DdpError, Result};
+use crate::{Buffer, DdpError, Result, share};
 
 /// What a step did. It is the same on all ranks, but for the last two fields where ranks train alone between averages.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -38,9 +38,13 @@ pub struct Update<B> {
 struct Tally {
     weight: u64,
     loss: f64,
-    /// The lowest rank that has not run out of data, and its learning rate.
-    leader: Option<(usize, f64)>,
+    /// That of the ranks that have not run out of data, if there are any.
+    learning_rate: Option<f64>,
     used: Vec<u8>,
+    /// The lowest rank that had examples, whose buffers are the freshest.
+    first_with_data: Option<usize>,
+    /// Synchronised batch norm may have passed a discarded rank's NaN on to the others.
+    any_discarded: bool,
 }
 
 impl<B: Buffer> Replica<B> {
@@ -74,7 +78,7 @@ impl<B: Buffer> Replica<B> {
         let own = self.send_the_rest()?;
         let means = self.exchange.run(|exchange| exchange.finish(self.steps))?;
         let tally = self.tally(&own, learning_rate)?;
-        let Some((leader, learning_rate)) = tally.leader else { return Ok(None) };
+        let Some(learning_rate) = tally.learning_rate else { return Ok(None) };
         self.check_all_used(&tally)?;
 
         let update = |(index, mean): (usize, Option<B>)| {
@@ -87,22 +91,26 @@ impl<B: Buffer> Replica<B> {
         let alone = self.local_steps.is_some();
         let weight = if alone { own.weight * self.host().world_size() as u64 } else { tally.weight };
         let mut factor = self.expected_weight as f64 / weight as f64;
-        let needs_norm = weight > 0 && self.options.needs_grad_norm();
+        let needs_norm = weight > 0 && (self.options.needs_grad_norm() || tally.any_discarded);
         let grad_norm = if needs_norm { Some(factor * self.norm(&updates)?) } else { None };
         if let (Some(norm), Some(max)) = (grad_norm, self.options.max_grad_norm) {
             factor *= (max / (norm + 1e-6)).min(1.0);
         }
 
-        let skipped = weight == 0 || grad_norm.is_some_and(|norm| !norm.is_finite());
+        // An optimizer gets each gradient in its parameter's type, in which it must be finite too.
+        let has_f16 = self.specs.iter().any(|spec| spec.role == Role::Trained && spec.element_type == ElementType::F16);
+        let overflows = |norm: f64| has_f16 && norm.min(self.options.max_grad_norm.unwrap_or(norm)) > f16::MAX.to_f64();
+        let skipped = weight == 0 || grad_norm.is_some_and(|norm| !norm.is_finite() || overflows(norm));
         if !skipped {
             if factor != 1.0 {
                 updates.iter().try_for_each(|update| update.gradient.scale(factor))?;
             }
+            self.follow_wholes()?;
             optimize(learning_rate, updates)?;
             self.exchange.run(|exchange| exchange.shards.as_ref().map_or(Ok(()), |all| all.refresh(&self.wholes)))?;
         }
         match self.local_steps.as_mut().map(|local| local.count(own.weight)) {
-            None => self.share_buffers(leader)?,
+            None => self.share_buffers(tally.first_with_data.unwrap_or(0))?,
             Some(true) => self.meet()?,
             Some(false) => {}
         }
@@ -118,6 +126,7 @@ impl<B: Buffer> Replica<B> {
         let report =
             [own.weight, own.loss.to_bits(), learning_rate.is_some().into(), learning_rate.map_or(0, f64::to_bits)];
         let (mut reports, mut used) = (vec![[0; 4]; comm.world_size()], own.used.clone());
+        used.push(own.discarded.into());
         self.exchange.timed(|| {
             comm.all_gather(&report, reports.as_flattened_mut())?;
             comm.allreduce(&mut used, ReduceOp::Max)
@@ -127,7 +136,9 @@ impl<B: Buffer> Replica<B> {
         check_equal("the learning rate", rates.clone())?;
         let weight = reports.iter().map(|[weight, ..]| weight).sum();
         let loss = reports.iter().map(|[_, loss, ..]| f64::from_bits(*loss)).sum();
-        Ok(Tally { weight, loss, leader: rates.next(), used })
+        let first_with_data = reports.iter().position(|[weight, ..]| *weight > 0);
+        let (learning_rate, any_discarded) = (rates.next().map(|(_, rate)| rate), used.pop() == Some(1));
+        Ok(Tally { weight, loss, learning_rate, used, first_with_data, any_discarded })
     }
 
     fn check_all_used(&self, tally: &Tally) -> Result<()> {
@@ -156,8 +167,17 @@ impl<B: Buffer> Replica<B> {
     /// Makes the replicas equal where ranks train alone between averages.
     pub(super) fn meet(&mut self) -> Result<()> {
         let Some(local) = &mut self.local_steps else { return Ok(()) };
-        self.exchange.timed(|| local.meet(&self.world))?;
-        self.share_buffers(0)
+        let first_with_data = self.exchange.timed(|| local.meet(&self.world))?;
+        self.share_buffers(first_with_data.unwrap_or(0))
+    }
+
+    /// Where a sharded parameter is also kept whole, the model may have been given new values there.
+    fn follow_wholes(&self) -> Result<()> {
+        let rank = self.host().rank() % self.group_size;
+        self.wholes.iter().zip(&self.shares).try_for_each(|pair| match pair {
+            (Some(whole), Some(own)) => own.copy_from(&whole.slice(share(whole.len(), rank, self.group_size))),
+            _ => Ok(()),
+        })
     }
 
     fn share_buffers(&mut self, root: usize) -> Result<()> {

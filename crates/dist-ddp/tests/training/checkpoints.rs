@@ -82,6 +82,7 @@ fn a_resumed_run_is_the_unbroken_run_to_the_bit() -> Result {
                 let mut optimizer = Sgd::new(ddp.parameters(), ParamsSgd { lr: 0.01, momentum, ..Default::default() })?;
                 let mut checkpoints = Checkpoints::new(comm, folder.path());
                 let saved = if resumes { ddp.load(&mut checkpoints, &mut optimizer)? } else { None };
+                assert_eq!(ddp.steps(), if resumes { 3 } else { 0 });
                 let mut sampler = saved.unwrap_or(Sampler::new(20, 7, 0)?);
                 while ddp.steps() < last_step {
                     let rows: Vec<_> = sampler.next_batch(comm).into_iter().map(|row| row as u32).collect();
@@ -131,7 +132,7 @@ fn the_users_state_comes_back_exactly_or_is_refused_when_it_is_saved() -> Result
     on_ranks(2, |comm| {
         let Run { mut ddp, mut optimizer, net, .. } = Run::new(comm, Options::default())?;
         let mut checkpoints = Checkpoints::new(comm, folder.path());
-        assert_says(ddp.save(&mut checkpoints, &optimizer, &f64::INFINITY), "NaN or infinity");
+        assert_says(ddp.save(&mut checkpoints, &optimizer, &Some(f64::INFINITY)), "NaN or infinity");
         let state = (0.1 + 0.2, 1.0715660391465826e-75, u64::MAX, "é\r\n".to_owned());
         ddp.save(&mut checkpoints, &optimizer, &state)?;
         assert_eq!(ddp.load(&mut checkpoints, &mut optimizer)?, Some(state));
@@ -168,6 +169,10 @@ fn a_checkpoint_of_another_model_or_optimizer_is_refused_by_name() -> Result {
         }
         let mut adam = AdamW::new(ddp.parameters(), ADAM)?;
         assert_says(ddp.load::<()>(&mut checkpoints, &mut adam), "it has no `optimizer/exp_avg/a`");
+        ddp.save(&mut checkpoints, &adam, &())?;
+        assert_says(ddp.load::<()>(&mut checkpoints, &mut stateless), "`optimizer/exp_avg/a`, which this optimizer");
+        let mut mistyped = Checkpoints::new(comm, folder.path().join("000009-step-9"));
+        assert_says(ddp.load::<()>(&mut mistyped, &mut adam), "000009-step-9/manifest.json");
         Ok(())
     });
     Ok(())

@@ -104,3 +104,20 @@ fn an_overflow_or_a_nan_on_the_way_spoils_no_later_step() {
     let power = Options::default().hook(Hook::PowerSgd { rank: 1, warm_up: 0 }).skip_non_finite(true);
     assert_eq!(descend(power, &[fine, fine, nan, fine]), [-1.0, -2.0, -2.0, -3.0]);
 }
+
+#[test]
+fn power_sgd_takes_the_same_steps_however_much_each_weighs() {
+    let train = |weights: [usize; 5]| {
+        on_ranks(2, |comm| {
+            let varmap = varmap_of(&[("w".into(), Tensor::zeros((8, 8), DType::F32, &Device::Cpu)?)].into())?;
+            let options = Options::default().hook(Hook::PowerSgd { rank: 1, warm_up: 0 });
+            let mut ddp = Ddp::with_options(comm, &varmap, options)?;
+            let (mut optimizer, w) = (SGD::new(ddp.parameters(), 1.0)?, varmap.all_vars().remove(0));
+            for (step, weight) in (0..).zip(weights) {
+                ddp.step(&mut optimizer, &w.mul(&random(step, "gradient", &[8, 8])?)?.sum_all()?, weight)?;
+            }
+            Ok(weights_of(&varmap))
+        })
+    };
+    assert_close(&train([1000, 1000, 10, 1000, 1000])[0], &train([1000; 5])[0], 1e-3, ());
+}

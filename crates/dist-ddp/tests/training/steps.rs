@@ -311,3 +311,23 @@ fn a_rank_may_step_with_an_empty_batch() -> Result {
     }
     Ok(())
 }
+
+#[test]
+fn weights_set_after_set_up_count_and_buffers_come_from_a_rank_that_trained() {
+    let local = dist_ddp::Options::default().hook(dist_ddp::Hook::LocalSgd { period: 1 });
+    for options in strategies(2).map(under).into_iter().chain([local]) {
+        on_ranks(2, |comm| {
+            let (varmap, vars) = scalars(&[("w", 1.0), ("running_mean", 0.0)])?;
+            let mut ddp = Ddp::with_options(comm, &varmap, options.clone())?;
+            let mut optimizer = SGD::new(ddp.parameters(), 1.0)?;
+            vars[0].set(&Tensor::new(&[5f32], &Device::Cpu)?)?;
+            if comm.rank() == 1 {
+                vars[1].set(&Tensor::new(&[7f32], &Device::Cpu)?)?;
+                ddp.accumulate(&vars[0].sum_all()?, 1)?;
+            }
+            ddp.finish_step(&mut optimizer)?;
+            assert_eq!([numbers(&vars[0]), numbers(&vars[1])], [[4.0], [7.0]], "{options:?}");
+            Ok(())
+        });
+    }
+}
