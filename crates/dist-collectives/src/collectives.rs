@@ -18,6 +18,9 @@ pub trait Collectives: Sized + Send + Sync + 'static {
     /// The same ranks on host memory, for barriers, names, counts and flags.
     fn host(&self) -> &Communicator;
 
+    /// Waits until all calls so far have ended well. On a device, results are not to be trusted before that.
+    fn synchronize(&self) -> Result<(), Self::Error>;
+
     fn duplicate(&self) -> Result<Self, Self::Error>;
 
     fn split(&self, color: usize, key: usize) -> Result<Self, Self::Error>;
@@ -59,6 +62,11 @@ impl Collectives for Communicator {
 
     fn host(&self) -> &Communicator {
         self
+    }
+
+    /// These calls block, so they have ended already.
+    fn synchronize(&self) -> crate::Result<()> {
+        Ok(())
     }
 
     fn duplicate(&self) -> crate::Result<Self> {

@@ -19,25 +19,31 @@ pub(crate) struct Lease<'a> {
 
 impl<'a> Lease<'a> {
     pub(crate) fn read<T>(buffer: &'a impl DevicePtr<T>, stream: &'a CudaStream) -> Result<Self, DriverError> {
-        let home = (**buffer.stream() != *stream).then(|| buffer.stream().clone());
-        Self::new(buffer.device_ptr(stream), stream, home)
+        let home = follow(buffer.stream(), stream)?;
+        let (address, _events) = buffer.device_ptr(stream);
+        Ok(Self { address, stream, home, _events })
     }
 
     pub(crate) fn write<T>(buffer: &'a mut impl DevicePtrMut<T>, stream: &'a CudaStream) -> Result<Self, DriverError> {
-        let tracks = |stream: &CudaStream| stream.context().is_managing_stream_synchronization();
-        let home = buffer.stream();
-        let home = (**home != *stream && !(tracks(home) && tracks(stream))).then(|| home.clone());
-        Self::new(buffer.device_ptr_mut(stream), stream, home)
-    }
-
-    fn new(
-        (address, _events): (u64, SyncOnDrop<'a>),
-        stream: &'a CudaStream,
-        home: Option<Arc<CudaStream>>,
-    ) -> Result<Self, DriverError> {
-        home.as_ref().map(|home| stream.join(home)).transpose()?;
+        let home = follow(buffer.stream(), stream)?.filter(|home| !events_suffice(home, stream));
+        let (address, _events) = buffer.device_ptr_mut(stream);
         Ok(Self { address, stream, home, _events })
     }
+}
+
+/// Orders `stream` after the buffer's own, and gives that if it is another.
+fn follow(home: &Arc<CudaStream>, stream: &CudaStream) -> Result<Option<Arc<CudaStream>>, DriverError> {
+    (**home != *stream).then(|| stream.join(home).map(|()| home.clone())).transpose()
+}
+
+/// Whether cudarc will make later uses of a buffer wait for a write. It stops doing so when its context's last made
+/// stream is dropped, so one must be sure to outlive the work: the buffer keeps its own, and the session keeps `stream`.
+fn events_suffice(home: &CudaStream, stream: &CudaStream) -> bool {
+    let tracks = |stream: &CudaStream| stream.context().is_managing_stream_synchronization();
+    // The handles up to 2 are the legacy and per-thread default streams.
+    let was_made = |stream: &CudaStream| stream.cu_stream().addr() > 2;
+    let lasts = was_made(home) || was_made(stream) && Arc::ptr_eq(home.context(), stream.context());
+    tracks(home) && tracks(stream) && lasts
 }
 
 impl Drop for Lease<'_> {

@@ -133,6 +133,7 @@ impl Ddp {
                 tensors[index] = Some(buffer.parts().0.detach());
             }
         }
+        self.replica().synchronize()?;
         let named = graph.specs.iter().zip(&tensors).filter_map(|(spec, tensor)| Some((spec, tensor.as_ref()?)));
         Ok(named.flat_map(|(spec, tensor)| spec.names().map(|name| (name.to_owned(), tensor.clone()))).collect())
     }

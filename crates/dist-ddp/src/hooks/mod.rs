@@ -23,7 +23,7 @@ pub(crate) struct Gradient<B> {
 
 /// Averages gradients across the replicas of a model, or of a shard.
 pub(crate) struct Averager<B: Buffer> {
-    comm: B::Comm,
+    pub(crate) comm: B::Comm,
     hook: Hook,
     low_rank: HashMap<usize, LowRank>,
 }

@@ -2,6 +2,8 @@
 
 use std::sync::Arc;
 
+use dist_collectives::Collectives;
+
 use super::model::{Bucket, Spec};
 use super::shards::Shards;
 use crate::hooks::{Averager, Gradient};
@@ -23,6 +25,15 @@ pub(super) struct Exchange<B: Buffer> {
 impl<B: Buffer> Exchange<B> {
     pub(super) fn shards(&mut self) -> Result<&mut Shards<B>> {
         self.shards.as_mut().ok_or_else(|| DdpError::invalid("the model is not sharded"))
+    }
+
+    pub(super) fn synchronize(&self) -> Result<()> {
+        let shards = self.shards.as_ref().map(|shards| &shards.comm);
+        let averager = self.averager.as_ref().map(|averager| &averager.comm);
+        [shards, averager, Some(&*self.world)]
+            .into_iter()
+            .flatten()
+            .try_for_each(|comm| comm.synchronize().map_err(Into::into))
     }
 
     /// Sends off this rank's gradients of a bucket. An unsharded model sends each bucket once a step, in order.

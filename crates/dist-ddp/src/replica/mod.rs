@@ -90,7 +90,13 @@ impl<B: Buffer> Replica<B> {
     pub fn barrier(&mut self) -> Result<()> {
         self.drop_prefetch()?;
         self.exchange.run(|exchange| exchange.shards.as_mut().map_or(Ok(()), |shards| shards.serve()))?;
-        Ok(self.exchange.timed(|| self.world.host().barrier())?)
+        self.exchange.timed(|| self.world.host().barrier())?;
+        self.synchronize()
+    }
+
+    /// On a device, a call that fails spoils its buffers and only a later call says so. This is that call.
+    pub(crate) fn synchronize(&mut self) -> Result<()> {
+        self.exchange.run(|exchange| exchange.synchronize())
     }
 
     /// Compares a checksum of each parameter among the ranks that keep a copy of it. Collective.

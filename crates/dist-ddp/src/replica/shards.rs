@@ -51,7 +51,7 @@ impl Request {
 }
 
 pub(super) struct Shards<B: Buffer> {
-    comm: B::Comm,
+    pub(super) comm: B::Comm,
     specs: Arc<[Spec]>,
     /// This rank's share of each sharded parameter.
     values: Vec<Option<B>>,

@@ -66,7 +66,8 @@ impl<B: Buffer> Replica<B> {
     pub fn join(&mut self, mut optimize: impl FnMut(f64, Vec<Update<B>>) -> Result<()>) -> Result<()> {
         self.check_between_steps()?;
         while self.step_with(None, &mut optimize)?.is_some() {}
-        self.meet()
+        self.meet()?;
+        self.synchronize()
     }
 
     /// `learning_rate` is `None` on a rank that has joined, and the step is `None` once all have.

@@ -14,6 +14,10 @@ impl Collectives for NcclCommunicator {
         self.host()
     }
 
+    fn synchronize(&self) -> Result<()> {
+        self.synchronize()
+    }
+
     fn duplicate(&self) -> Result<Self> {
         self.duplicate()
     }

@@ -18,7 +18,8 @@ use crate::session::Session;
 /// NCCL's collectives among the ranks of an [`NcclBackend`](crate::NcclBackend), on cudarc's slices and views.
 ///
 /// A call puts its work on the communicator's [`stream`](Self::stream) and returns. The buffers may then be used or
-/// dropped at once: whatever cudarc does with them is ordered after that work, on any stream.
+/// dropped at once: whatever cudarc does with them is ordered after that work. That holds on any stream for an output,
+/// but for an input only on its own stream and the communicator's, because cudarc remembers just the latest read.
 ///
 /// Every rank must make the same calls in the same order, and that across all communicators of a GPU. Calls are compared
 /// in the background, so a mismatch, a lost rank or an error of NCCL's is returned by a *later* call. It ends the work
@@ -145,6 +146,7 @@ impl NcclCommunicator {
     }
 
     /// Waits until all calls so far have ended and are known to match the other ranks', and then for the stream.
+    /// A send is compared by its receiver, so its sender learns of a mismatch only from a [`barrier`](Self::barrier).
     pub fn synchronize(&self) -> Result<()> {
         self.session.settle()?;
         Ok(self.stream.synchronize()?)

@@ -39,9 +39,13 @@ pub(super) fn run(shared: &Shared, mut sequence: Sequence, messages: &Messages) 
             return;
         }
         let Some(check) = books.unchecked.pop_front() else {
-            naps += 1;
+            // The watcher may be blocked in the driver, so while there is work this thread looks for failures too.
+            naps = if books.flights.is_empty() { naps + 1 } else { 0 };
             books.checker_asleep = naps > NAPS_BEFORE_SLEEP;
             drop(books);
+            if shared.check().is_err() {
+                return shared.abort();
+            }
             if naps > NAPS_BEFORE_SLEEP {
                 thread::park()
             } else {
@@ -62,7 +66,7 @@ pub(super) fn run(shared: &Shared, mut sequence: Sequence, messages: &Messages) 
         };
         if let Err(error) = outcome {
             shared.fail(error.into());
-            return;
+            return shared.abort();
         }
         shared.books.lock().passed = number;
     }

@@ -28,8 +28,10 @@ use crate::library::Library;
 use crate::{NcclError, Result};
 use checker::Check;
 
-/// The most calls that may be unchecked or unfinished. The next one waits.
-const MAX_AHEAD: usize = 4096;
+/// The most calls that may be unchecked. The next one waits.
+const MAX_UNCHECKED: usize = 4096;
+/// The most that may be unfinished: too few to fill the driver's queue, which would block a thread inside NCCL.
+const MAX_FLIGHTS: usize = 128;
 /// How much later than the host's timeout our own comes, because the host's knows better whom to blame.
 const GRACE: Duration = Duration::from_secs(10);
 
@@ -52,6 +54,9 @@ struct Shared {
     /// Set before the communicator is aborted, so work that ended by the abort is never taken for done.
     failure: OnceLock<NcclError>,
     books: Mutex<Books>,
+    /// Held by the one thread that asks the driver which work has ended, and by the one that aborts.
+    reaping: Mutex<()>,
+    aborting: Mutex<()>,
 }
 
 #[derive(Default)]
@@ -63,7 +68,7 @@ struct Books {
     /// The checker must be woken. While calls keep coming it only naps, which saves each of them a system call.
     checker_asleep: bool,
     flights: VecDeque<Flight>,
-    spare_events: Vec<CudaEvent>,
+    spare_events: Vec<Arc<CudaEvent>>,
     /// A caller has been given the failure.
     reported: bool,
     closing: bool,
@@ -71,7 +76,9 @@ struct Books {
 
 /// Work on a stream that is not known to have ended.
 struct Flight {
-    end: CudaEvent,
+    end: Arc<CudaEvent>,
+    /// Keeps cudarc ordering the buffers' later uses: see `lease`.
+    _stream: Arc<CudaStream>,
     call: Call,
     /// `Books::asked` after its own checks.
     checks: u64,
@@ -85,7 +92,7 @@ impl Session {
     /// # Safety
     ///
     /// Their addresses must hold their counts, on this GPU, until the stream has passed them.
-    pub(crate) unsafe fn launch(&self, calls: &[Call], stream: &CudaStream) -> Result<()> {
+    pub(crate) unsafe fn launch(&self, calls: &[Call], stream: &Arc<CudaStream>) -> Result<()> {
         let _turn = self.turn.try_lock().ok_or(CollectiveError::ConcurrentUse)?;
         let shared = &*self.shared;
         // The checks go first: NCCL connects on first use, and would wait there for a rank that disagrees.
@@ -96,11 +103,11 @@ impl Session {
             // SAFETY: the caller vouches for the addresses.
             shared.drive(|| describe(call.signature(0)), |handle| unsafe { handle.enqueue(calls, stream) })?;
             let spare = shared.books.lock().spare_events.pop();
-            let end = spare.map_or_else(|| shared.context.new_event(None), Ok)?;
+            let end = spare.map_or_else(|| shared.context.new_event(None).map(Arc::new), Ok)?;
             end.record(stream)?;
             let mut books = shared.books.lock();
             let checks = books.asked;
-            books.flights.push_back(Flight { end, call: *call, checks, due_since: None });
+            books.flights.push_back(Flight { end, _stream: stream.clone(), call: *call, checks, due_since: None });
             Ok(())
         };
         // NCCL may be about to launch from a thread of its own, and must not once the caller has the buffers back.
@@ -120,7 +127,7 @@ impl Session {
     }
 
     fn ask(&self, add: impl FnOnce(&mut VecDeque<Check>)) -> Result<()> {
-        self.wait(|books| books.unchecked.len() < MAX_AHEAD && books.flights.len() < MAX_AHEAD)?;
+        self.wait(|books| books.unchecked.len() < MAX_UNCHECKED && books.flights.len() < MAX_FLIGHTS)?;
         let mut books = self.shared.books.lock();
         let before = books.unchecked.len();
         add(&mut books.unchecked);
@@ -255,15 +262,20 @@ impl Shared {
 
     /// Forgets the work that has ended.
     fn reap(&self) -> Result<()> {
+        let Some(_reaping) = self.reaping.try_lock() else { return Ok(()) };
         self.context.bind_to_thread()?;
         loop {
-            // The lock is given up for each event, so that a call never waits for many.
-            let books = &mut *self.books.lock();
-            match books.flights.front() {
-                Some(oldest) if oldest.end.try_is_complete()? => {}
+            // The driver may block, so it is asked without the books, which the checker needs in order to abort.
+            let oldest = self.books.lock().flights.front().map(|flight| flight.end.clone());
+            match oldest {
+                Some(end) if end.try_is_complete()? => {
+                    let mut books = self.books.lock();
+                    let flight = books.flights.pop_front();
+                    books.spare_events.push(end);
+                    drop((books, flight));
+                }
                 _ => return Ok(()),
             }
-            books.spare_events.extend(books.flights.pop_front().map(|flight| flight.end));
         }
     }
 
@@ -277,7 +289,14 @@ impl Shared {
     fn abort(&self) {
         // A context that cannot be made current has no kernels left to end.
         let _ = self.context.bind_to_thread();
-        drop(self.handle.lock().take());
+        let _aborting = self.aborting.lock();
+        let Some(mut handle) = self.handle.try_lock_for(3 * GRACE) else {
+            // A thread is stuck inside NCCL, only an abort could free it, and NCCL allows none while it is there.
+            let cause = self.failure.get().map(ToString::to_string).unwrap_or_default();
+            warn(&format!("rank {} is stuck inside NCCL, and ends itself. The cause: {cause}", self.job_rank()));
+            std::process::abort();
+        };
+        drop(handle.take());
     }
 }
 

@@ -91,6 +91,8 @@ impl Session {
             handle,
             failure,
             books,
+            reaping: Default::default(),
+            aborting: Default::default(),
         });
         let name = || "starting NCCL".to_owned();
 

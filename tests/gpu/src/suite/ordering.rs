@@ -14,6 +14,7 @@ pub(super) const CASES: &[Case] = &[
     case("ordering/no-wait", TwoGpus, no_wait),
     case("ordering/other-streams", AnyGpus, other_streams),
     case("ordering/other-thread", AnyGpus, other_thread),
+    case("ordering/dropped-stream", AnyGpus, dropped_stream),
     case("ordering/far-ahead", AnyGpus, far_ahead),
 ];
 
@@ -73,11 +74,26 @@ fn other_thread(host: Host) {
     }
 }
 
-/// More calls than may be unchecked at once, and a drop with the last one under way.
+/// The call's stream is the only one that its context has made, and the handle on it is gone before the work is.
+fn dropped_stream(host: Host) {
+    let gpu = nccl(host.clone());
+    let context = CudaContext::new(gpu.stream().context().ordinal()).unwrap();
+    let mut data = upload(&context.default_stream(), [1u32; 64]);
+    // NCCL connects on first use, which would wait for the late rank.
+    gpu.barrier().unwrap();
+    if host.rank() == 1 {
+        thread::sleep(std::time::Duration::from_millis(200));
+    }
+    gpu.with_stream(context.new_stream().unwrap()).unwrap().allreduce(&mut data, ReduceOp::Sum).unwrap();
+    assert_eq!(download(&data), [host.world_size() as u32; 64]);
+}
+
+/// More calls than may be unchecked or unfinished at once, and a drop with the last one under way.
 fn far_ahead(host: Host) {
     let gpu = nccl(host.clone());
     let mut data = upload(gpu.stream(), [1u32]);
     (0..5000).for_each(|_| gpu.allreduce(&mut data.slice_mut(..0), ReduceOp::Max).unwrap());
+    (0..300).for_each(|_| gpu.allreduce(&mut data, ReduceOp::Max).unwrap());
     gpu.allreduce(&mut data, ReduceOp::Sum).unwrap();
     drop(gpu);
     assert_eq!(download(&data), [host.world_size() as u32]);

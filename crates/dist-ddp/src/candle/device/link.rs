@@ -82,6 +82,14 @@ impl Collectives for Link {
         }
     }
 
+    fn synchronize(&self) -> Result<()> {
+        match &self.way {
+            Way::Host(_) => Ok(()),
+            #[cfg(feature = "cuda")]
+            Way::Gpu(comm) => Ok(comm.synchronize()?),
+        }
+    }
+
     fn duplicate(&self) -> Result<Self> {
         let way = match &self.way {
             Way::Host(comm) => Way::Host(comm.duplicate()),
