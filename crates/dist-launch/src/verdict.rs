@@ -3,6 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::fmt::{self, Write};
 
+use dist_transport::launcher::Report;
 use serde::{Deserialize, Serialize};
 
 use crate::event::signal_name;
@@ -31,11 +32,12 @@ pub(crate) struct Accusation {
 }
 
 impl Accusation {
-    /// Reads the first line that a rank wrote to `DIST_REPORT_FD`: a rank, a tab and a message.
+    /// Finds the first one in what a rank wrote to `DIST_REPORT_FD`.
     pub(crate) fn parse(report: &[u8]) -> Option<Self> {
-        let report = String::from_utf8_lossy(report);
-        let (culprit, message) = report.lines().next()?.split_once('\t')?;
-        Some(Self { culprit: culprit.parse().ok()?, message: message.to_owned() })
+        String::from_utf8_lossy(report).lines().find_map(|line| match line.parse() {
+            Ok(Report::Blames { culprit, message }) => Some(Self { culprit: culprit.try_into().ok()?, message }),
+            _ => None,
+        })
     }
 }
 
@@ -215,14 +217,6 @@ mod tests {
     #[test]
     fn blame_on_a_rank_outside_the_job_is_ignored() {
         check(&[(4, Some(99))], 0, 4);
-    }
-
-    #[test]
-    fn a_report_is_a_rank_a_tab_and_a_message() {
-        assert_eq!(Accusation::parse(b"12\ta\tb\n3\tc\n"), Some(Accusation { culprit: 12, message: "a\tb".into() }));
-        for garbled in [&b""[..], b"\n", b"12", b"-1\tx", b"\xff\tx", b"99999999999\tx"] {
-            assert_eq!(Accusation::parse(garbled), None);
-        }
     }
 
     #[test]

@@ -22,6 +22,8 @@ mod config;
 #[doc(hidden)]
 pub mod engine;
 mod error;
+#[doc(hidden)]
+pub mod launcher;
 mod log;
 mod net;
 pub mod testing;

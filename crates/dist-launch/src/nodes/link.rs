@@ -123,7 +123,7 @@ mod tests {
     use crate::verdict::{Accusation, Exit, judge};
 
     fn sample() -> Vec<u8> {
-        let accusation = Accusation::parse(b"1\tlost");
+        let accusation = Accusation::parse(b"blames 1 lost");
         let last_lines = vec!["a line".to_owned()];
         let ending = Ending { rank: 3, exit: Some(Exit::Signal(11)), accusation, last_lines, ..Ending::default() };
         let mut bytes = b"\n\n".to_vec();

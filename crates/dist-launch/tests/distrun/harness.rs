@@ -27,7 +27,7 @@ pub(crate) fn bare(flags: &str) -> Command {
 /// `distrun FLAGS sh -c SCRIPT`. In the script, `blame N` reports rank N as the library would.
 pub(crate) fn distrun(flags: &str, script: &str) -> Command {
     let mut command = bare(flags);
-    let blame = r#"blame() { printf '%s\trank %s let us down\n' $1 $1 >/dev/fd/$DIST_REPORT_FD; }"#;
+    let blame = r#"blame() { printf 'blames %s rank %s let us down\n' $1 $1 >/dev/fd/$DIST_REPORT_FD; }"#;
     command.args(["sh", "-c", &format!("{blame}\n{script}")]);
     command
 }

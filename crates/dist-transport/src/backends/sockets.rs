@@ -8,8 +8,9 @@ use crate::carrier::pipe::Pipe;
 use crate::carrier::reactor::{Reactor, ReactorThread};
 use crate::carrier::{Broken, Carrier, Layout, SharedMemory, Stream};
 use crate::config::{Config, Transport};
-use crate::engine::{Dialer, Endpoint, Group, Lane, Monitor, report};
+use crate::engine::{Dialer, Endpoint, Group, Lane, Monitor};
 use crate::error::{Result, TransportError};
+use crate::launcher;
 use crate::net::{self, Connection, Meeting, Roster, Switchboard};
 
 /// Joins the job that `config` describes, once all of its ranks have come. They may start in any order.
@@ -63,7 +64,8 @@ fn join(config: Config) -> Result<Group> {
     if config.world_size == 1 {
         return Monitor::start(config, Roster::apart(1), vec![None], |_| None);
     }
-    let Meeting { roster, control, switchboard } = net::meet(&config).inspect_err(|error| report(&config, error))?;
+    let Meeting { roster, control, switchboard } =
+        net::meet(&config).inspect_err(|error| launcher::blame(&config, error))?;
     let cannot_watch = |error| TransportError::io("watch the job's sockets", error);
     let reactor = ReactorThread::start().map_err(cannot_watch)?;
     let as_pipe = |socket| Ok(Box::new(reactor.reactor().watch(socket)?) as Box<dyn Pipe>);

@@ -290,7 +290,7 @@ impl Endpoint {
         let error = TransportError::from(cause.clone());
         if self.last_cause.lock().replace(cause.clone()) != Some(cause) {
             tracing::error!(target: "dist", rank = self.rank(), culprit = error.rank(), "{error}");
-            super::exit::report(&self.config, &error);
+            crate::launcher::blame(&self.config, &error);
             self.flush_timeline();
         }
         self.has_last_cause.store(true, Relaxed);

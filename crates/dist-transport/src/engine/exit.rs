@@ -1,16 +1,11 @@
-//! What happens as a rank ends: the goodbye, also through `process::exit`, and the launcher's report.
+//! What happens as a rank ends: the goodbye, also through `process::exit`.
 #![allow(unsafe_code)]
 
-use std::fs::OpenOptions;
-use std::io::Write;
-use std::os::unix::fs::{FileTypeExt, OpenOptionsExt};
 use std::sync::{Arc, Once, Weak};
 
 use parking_lot::Mutex;
 
 use super::endpoint::Endpoint;
-use crate::config::Config;
-use crate::error::TransportError;
 
 /// Each endpoint that other processes depend on, with the process that made it: a forked child must not speak for it.
 static ENDPOINTS: Mutex<Vec<(u32, Weak<Endpoint>)>> = Mutex::new(Vec::new());
@@ -67,15 +62,4 @@ fn install_hook() {
     }
     // SAFETY: the hook takes no arguments, and lives as long as the program.
     unsafe { libc::atexit(hook) };
-}
-
-/// Writes `CULPRIT<tab>MESSAGE` to the launcher's pipe, so that it can tell the first cause from its victims.
-pub(crate) fn report(config: &Config, error: &TransportError) {
-    let (Some(descriptor), Some(culprit)) = (config.report_fd, error.rank()) else { return };
-    // A program in between may have closed the descriptor, so it is opened by name and checked to be a pipe.
-    let pipe = OpenOptions::new().append(true).custom_flags(libc::O_NONBLOCK).open(format!("/dev/fd/{descriptor}"));
-    if let Some(mut pipe) = pipe.ok().filter(|pipe| pipe.metadata().is_ok_and(|about| about.file_type().is_fifo())) {
-        let message: String = error.to_string().replace('\n', " ").chars().take(1000).collect();
-        let _ = pipe.write_all(format!("{culprit}\t{message}\n").as_bytes());
-    }
 }

@@ -32,7 +32,6 @@ mod watch;
 pub(crate) use backoff::Patience;
 pub use endpoint::Counters;
 pub(crate) use endpoint::{Endpoint, Fabric, Lane};
-pub(crate) use exit::report;
 pub(crate) use failure::Failure;
 pub use group::{Group, Origin};
 pub use mailbox::Mailbox;
