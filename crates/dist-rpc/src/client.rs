@@ -57,7 +57,7 @@ pub struct Callee {
 
 impl Callee {
     /// Gives each call this much time, in place of the agent's default.
-    pub fn timeout(self, timeout: Duration) -> Self {
+    pub fn with_timeout(self, timeout: Duration) -> Self {
         Self { timeout, ..self }
     }
 
@@ -109,7 +109,7 @@ pub struct Callees {
 
 impl Callees {
     /// Gives each call this much time, in place of the agent's default.
-    pub fn timeout(self, timeout: Duration) -> Self {
+    pub fn with_timeout(self, timeout: Duration) -> Self {
         Self { timeout, ..self }
     }
 
@@ -144,7 +144,7 @@ impl Callees {
         let mut order: Vec<_> = self.ranks.iter().copied().enumerate().collect();
         self.client.core.update(|state| order.sort_by_cached_key(|&(_, rank)| !state.calls.has_room(rank, bytes)));
         let call = |(index, rank)| {
-            let callee = self.client.to(rank).timeout(self.timeout.saturating_sub(started.elapsed()));
+            let callee = self.client.to(rank).with_timeout(self.timeout.saturating_sub(started.elapsed()));
             (index, send(&callee, &callee.describe(function, action), args.clone()))
         };
         let mut sent: Vec<_> = order.into_iter().map(call).collect();

@@ -37,7 +37,7 @@ impl TcpRpcBackend {
 
     /// Sets the limit. A message that `recv` refused stays queued, and can be received under a higher one.
     #[must_use]
-    pub fn max_message_bytes(self, bytes: usize) -> Self {
+    pub fn with_max_message_bytes(self, bytes: usize) -> Self {
         Self { max_message_bytes: bytes, ..self }
     }
 

@@ -61,8 +61,8 @@ impl<T> RemoteRef<T> {
 
     /// A reference to the same value that gives each call this much time. At first it has that of its [`Callee`].
     #[must_use]
-    pub fn timeout(&self, timeout: Duration) -> Self {
-        Self { owner: self.owner.clone().timeout(timeout), ..self.clone() }
+    pub fn with_timeout(&self, timeout: Duration) -> Self {
+        Self { owner: self.owner.clone().with_timeout(timeout), ..self.clone() }
     }
 
     /// Calls a method on the value and waits for its result.

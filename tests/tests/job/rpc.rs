@@ -14,7 +14,7 @@ fn a_huge_call_holds_up_nothing(transport: Transport) {
         comm.barrier().unwrap();
         let mut args = vec![0; if agent.rank() == 0 { 256 << 20 } else { 1 }];
         *args.iter_mut().step_by(4096).next_back().unwrap() = 7;
-        let huge = agent.to(1).timeout(Duration::from_secs(120)).start("sum", &args);
+        let huge = agent.to(1).with_timeout(Duration::from_secs(120)).start("sum", &args);
         let mut rounds = 0;
         loop {
             assert_eq!(agent.rpc_sync(1 - agent.rank(), "sum", &[5]).unwrap(), [5]);

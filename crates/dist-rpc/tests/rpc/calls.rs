@@ -84,7 +84,7 @@ fn calls_are_futures_under_tokio() {
             for (index, task) in (0_u32..).zip((0..200).map(echo).collect::<Vec<_>>()) {
                 assert_eq!(task.await.unwrap().unwrap(), index.to_le_bytes());
             }
-            assert_fails!(caller.to(1).timeout(SHORT).start("slow", b"").await, RpcError::Timeout { .. });
+            assert_fails!(caller.to(1).with_timeout(SHORT).start("slow", b"").await, RpcError::Timeout { .. });
             assert_fails!(caller.rpc_async(2, "echo", b"").await, RpcError::Transport(_));
         });
     }
@@ -126,7 +126,7 @@ fn a_handler_knows_its_caller_and_its_deadline() {
         let context = CallContext::current().unwrap();
         Ok(vec![context.caller() as u8, (context.remaining().as_secs() / 100) as u8])
     });
-    assert_eq!(caller.to(0).timeout(Duration::from_secs(799)).call("who", b"").unwrap(), [2, 7]);
+    assert_eq!(caller.to(0).with_timeout(Duration::from_secs(799)).call("who", b"").unwrap(), [2, 7]);
     assert!(CallContext::current().is_none());
 }
 

@@ -40,12 +40,12 @@ fn other_bytes_are_invalid() {
 #[test]
 fn a_message_over_the_limit_is_neither_sent_nor_lost() {
     let [near, far] = backends().map(TcpRpcBackend::new);
-    let far = far.max_message_bytes(3);
+    let far = far.with_max_message_bytes(3);
     assert_fails!(far.send(b"four", 0), RpcError::MessageTooLarge { rank: 1, size: 4, limit: 3 });
     assert_fails!(far.recv(2), RpcError::Transport(TransportError::InvalidRank { .. }));
     [&b"four"[..], b""].into_iter().for_each(|message| near.send(message, 1).unwrap());
     assert_fails!(far.recv(0), RpcError::MessageTooLarge { size: 4, .. });
-    let far = far.max_message_bytes(4);
+    let far = far.with_max_message_bytes(4);
     assert_eq!([far.recv(0).unwrap(), far.recv(0).unwrap()], [&b"four"[..], b""]);
 }
 

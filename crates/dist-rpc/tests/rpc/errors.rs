@@ -21,7 +21,10 @@ fn an_unknown_function_lists_the_near_names() {
 #[test]
 fn a_short_timeout_does_not_hide_an_unknown_function() {
     let [caller, _callee] = agents(options().registration_grace(LONG));
-    assert_fails!(caller.to(1).timeout(Duration::from_secs(4)).call("nothing", b""), RpcError::FunctionNotFound { .. });
+    assert_fails!(
+        caller.to(1).with_timeout(Duration::from_secs(4)).call("nothing", b""),
+        RpcError::FunctionNotFound { .. }
+    );
 }
 
 #[test]
@@ -46,7 +49,7 @@ fn a_late_reply_is_not_taken_for_the_next_calls_and_nothing_is_retried() {
     let [caller, callee] = agents(options().pool_size(1));
     let gate = Gate::on(&callee, "slow");
     while gate.arrivals() == 0 {
-        let error = assert_fails!(caller.to(1).timeout(SHORT).call("slow", b"old"), RpcError::Timeout { waited, .. } if *waited >= SHORT);
+        let error = assert_fails!(caller.to(1).with_timeout(SHORT).call("slow", b"old"), RpcError::Timeout { waited, .. } if *waited >= SHORT);
         assert_eq!(error.rank(), Some(1));
     }
     let next = caller.rpc_async(1, "echo", b"new");
@@ -59,7 +62,7 @@ fn a_late_reply_is_not_taken_for_the_next_calls_and_nothing_is_retried() {
 fn a_large_call_that_times_out_leaves_the_link_usable() {
     let [first, second] = backends();
     let caller = echoing(first, options());
-    assert_fails!(caller.to(1).timeout(SHORT).call("echo", &pattern(32 << 20)), RpcError::Timeout { .. });
+    assert_fails!(caller.to(1).with_timeout(SHORT).call("echo", &pattern(32 << 20)), RpcError::Timeout { .. });
     let _callee = echoing(second, options());
     assert!(caller.rpc_sync(1, "echo", &pattern(3 << 20)).unwrap() == pattern(3 << 20));
 }
@@ -107,8 +110,8 @@ fn bad_arguments_are_refused() {
     let [agent] = agents(options());
     assert_fails!(agent.rpc_sync(1, "echo", b""), RpcError::Transport(TransportError::InvalidRank { rank: 1, .. }));
     assert_fails!(agent.rpc_async(0, &"n".repeat(257), b"").wait(), RpcError::InvalidArgument { .. });
-    assert_fails!(agent.to(0).timeout(Duration::ZERO).call("echo", b""), RpcError::Timeout { .. });
-    assert_eq!(agent.to(0).timeout(Duration::MAX).call("echo", b"x").unwrap(), b"x");
+    assert_fails!(agent.to(0).with_timeout(Duration::ZERO).call("echo", b""), RpcError::Timeout { .. });
+    assert_eq!(agent.to(0).with_timeout(Duration::MAX).call("echo", b"x").unwrap(), b"x");
 }
 
 #[test]

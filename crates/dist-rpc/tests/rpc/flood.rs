@@ -27,7 +27,7 @@ fn a_full_window_holds_up_its_caller_and_no_other() {
             }
         });
         gate.await_arrivals(8);
-        assert_fails!(flooder.to(1).timeout(SHORT).call("echo", b""), RpcError::Timeout { late, .. } if *late == [1]);
+        assert_fails!(flooder.to(1).with_timeout(SHORT).call("echo", b""), RpcError::Timeout { late, .. } if *late == [1]);
         assert!(flooder.rpc_sync(2, "echo", b"").is_ok() && other.rpc_sync(1, "echo", b"").is_ok());
         assert!(server.rpc_sync(0, "echo", b"a reply passes a full window").is_ok());
         assert!(sent.load(Ordering::SeqCst) <= 8 && gate.arrivals() == 8);
@@ -41,7 +41,7 @@ fn bytes_fill_a_window_too_but_small_calls_pass() {
     let gate = Gate::on(&callee, "slow");
     let calls = [4 << 20, 1 << 19, 1 << 19].map(|len| caller.rpc_async(1, "slow", &pattern(len)));
     gate.await_arrivals(3);
-    assert_fails!(caller.to(1).timeout(SHORT).call("echo", &pattern(1 << 19)), RpcError::Timeout { .. });
+    assert_fails!(caller.to(1).with_timeout(SHORT).call("echo", &pattern(1 << 19)), RpcError::Timeout { .. });
     assert_eq!(caller.rpc_sync(1, "echo", b"small").unwrap(), b"small");
     gate.open();
     assert!(calls.into_iter().all(|call| call.wait().is_ok()));

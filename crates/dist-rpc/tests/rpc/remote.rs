@@ -83,7 +83,7 @@ fn a_value_that_comes_after_its_timeout_is_freed() {
     let gate = Gate::default();
     let alive = serve_counters(&owner, gate.clone());
     while gate.arrivals() == 0 {
-        assert_fails!(holder.to(1).timeout(SHORT).create(NEW, &0), RpcError::Timeout { .. });
+        assert_fails!(holder.to(1).with_timeout(SHORT).create(NEW, &0), RpcError::Timeout { .. });
     }
     gate.open();
     holder.rpc_sync(1, "echo", b"after the constructor").unwrap();

@@ -72,8 +72,8 @@ fn calls_that_will_never_be_answered_do_not_hold_up_a_shutdown() {
     let [caller, callee] = agents(options());
     let kept = Mutex::new(Vec::new());
     callee.register_deferred("never", move |_, responder: Responder| kept.lock().unwrap().push(responder));
-    caller.to(1).timeout(SHORT).notify("never", b"").unwrap();
-    let unwaited = caller.to(1).timeout(SHORT).start("never", b"");
+    caller.to(1).with_timeout(SHORT).notify("never", b"").unwrap();
+    let unwaited = caller.to(1).with_timeout(SHORT).start("never", b"");
     drop(caller.encode_request(1, "echo", b"never carried").unwrap());
     assert!(shut_down(&[&caller, &callee], LONG).iter().all(Result::is_ok));
     assert_fails!(unwaited.wait(), RpcError::Timeout { .. });
