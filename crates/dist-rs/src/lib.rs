@@ -15,19 +15,30 @@
 
 mod error;
 
-// The crates' own `Result` types give way to this crate's.
 #[cfg(feature = "collectives")]
-pub use dist_collectives::*;
+pub use dist_collectives::{
+    Algorithm, Batch, CollectiveError, Collectives, Communicator, CustomOp, Element, ElementType, Mesh, Operation,
+    Pending, ReduceOp, Reduction, bf16, f16, share,
+};
 #[cfg(feature = "ddp")]
 #[doc(inline)]
 pub use dist_ddp as ddp;
 #[cfg(feature = "ddp")]
 pub use dist_ddp::DdpError;
 #[cfg(feature = "nccl")]
-pub use dist_nccl::*;
+pub use dist_nccl::{
+    AsNcclBackend, NcclBackend, NcclBatch, NcclCommunicator, NcclError, NcclOptions, cudarc, gpu_allreduce,
+    gpu_backend, gpu_broadcast, gpu_context, gpu_count, gpu_ordinal,
+};
 #[cfg(feature = "rpc")]
-pub use dist_rpc::*;
-pub use dist_transport::*;
+pub use dist_rpc::{
+    CallContext, Callee, Callees, Function, Method, PendingCall, Procedure, RemoteRef, Responder, RpcAgent, RpcBuffer,
+    RpcClient, RpcError, RpcOptions, TcpRpcBackend,
+};
+pub use dist_transport::{
+    Backend, BlockingTransport, Config, Counters, Pipe, PipeBackend, Readiness, SimulatedBackend, StartError,
+    SubBackend, TcpBackend, Transport, TransportError, connect, testing,
+};
 pub use error::{Error, Result};
 
 /// Joins the job that the launcher's variables describe. With none of them set, this process is a world of one.
