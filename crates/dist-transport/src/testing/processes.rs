@@ -75,11 +75,29 @@ impl Processes {
         Self { deadline, ..self }
     }
 
+    /// Runs `rank` in each process.
+    ///
+    /// # Panics
+    ///
+    /// Unless it returns in all of them, and wherever [`run`](Self::run) does.
+    #[track_caller]
+    pub fn check(&self, rank: impl FnOnce(Arc<dyn Backend>)) {
+        let results = self.run(|backend| {
+            rank(backend);
+            String::new()
+        });
+        let describe =
+            |(rank, result): (usize, &Result<_, _>)| Some(format!("rank {rank}: {}", result.as_ref().err()?));
+        let failures: Vec<_> = results.iter().enumerate().filter_map(describe).collect();
+        assert!(failures.is_empty(), "{}", failures.join("\n"));
+    }
+
     /// Runs `rank` in each process, and gives what each returned, in order. The ranks' output becomes the test's.
     ///
     /// # Panics
     ///
     /// If it is not the first such call on a test's own thread, or a process cannot be started.
+    #[must_use = "a rank that fails does not fail the test, as it does with `check`"]
     pub fn run(&self, rank: impl FnOnce(Arc<dyn Backend>) -> String) -> Vec<Result<String, RankFailure>> {
         if let Ok(mark) = std::env::var(MARK) {
             be_rank(&mark, rank);

@@ -141,3 +141,9 @@ fn a_panic_that_does_not_drop_the_backend_is_no_goodbye() {
     });
     assert_eq!(results[1..], vec![Ok("rank 0 was lost: it panicked".to_owned()); 2]);
 }
+
+#[test]
+#[should_panic(expected = "rank 1: it panicked: on purpose")]
+fn a_check_fails_if_any_process_does() {
+    Processes::new(2).check(|backend| assert!(backend.rank() == 0, "on purpose"));
+}
