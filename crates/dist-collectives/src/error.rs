@@ -9,7 +9,8 @@ use crate::{Algorithm, ElementType, Operation, ReduceOp};
 /// The result of a collective call.
 pub type Result<T, E = CollectiveError> = std::result::Result<T, E>;
 
-/// Why a collective call failed. Ranks are numbered as in the whole job.
+/// Why a collective call failed. Ranks are numbered as in the whole job, but an error about a peer or root that the
+/// caller passed repeats that number.
 ///
 /// A call that is refused for its arguments touches no buffer. If every rank refuses it, the communicator carries on;
 /// if only some do, the others get a mismatch.
@@ -21,8 +22,8 @@ pub enum CollectiveError {
     #[error(transparent)]
     Transport(#[from] TransportError),
 
-    /// Two threads made calls on one communicator at once, which could pair up differently on each rank. This call was
-    /// not made.
+    /// Two threads made calls on one communicator at once, which could pair up differently on each rank. The later call
+    /// was not made. If the earlier is asynchronous, it gets this error too, in place of a result that may be wrong.
     #[error("another thread is in a call on this communicator; give each thread its own with `duplicate`")]
     ConcurrentUse,
 
@@ -58,7 +59,7 @@ pub enum CollectiveError {
     #[error("rank {rank} has no memory for the {elements} elements that it is to receive")]
     OutOfMemory { rank: usize, elements: u128 },
 
-    /// A rank's serde value could not be encoded, or not decoded as the receiver's type.
+    /// A rank's serde value could not be encoded, or not decoded by its receiver.
     #[error("the value of rank {rank} cannot be carried: {reason}")]
     InvalidValue { rank: usize, reason: String },
 

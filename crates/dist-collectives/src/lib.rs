@@ -24,6 +24,7 @@ mod kernel;
 mod layout;
 mod memory;
 mod operation;
+mod partition;
 mod plan;
 mod reduction;
 mod select;
@@ -37,4 +38,5 @@ pub use half::{bf16, f16};
 #[doc(hidden)]
 pub use kernel::InstructionSet;
 pub use operation::{Algorithm, Operation};
+pub use partition::share;
 pub use reduction::{CustomOp, ReduceOp, Reduction};

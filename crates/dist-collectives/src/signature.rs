@@ -7,7 +7,7 @@
 //! | 0 | 16..20, 20 | forced algorithm: 0 none, else its index + 1; reproducible |
 //! | 0 | 32..64 | root |
 //! | 1 | | elements in the whole buffer, where all ranks know that |
-//! | 2 | 0..32, 32..64 | digest of the counts, buffer lengths or axes; digest of a custom reduction's name |
+//! | 2 | 0..32, 32..64 | digest of the counts, buffer lengths, axes or type's name; digest of a custom reduction's name |
 
 use dist_transport::engine::Signature;
 
@@ -98,7 +98,7 @@ pub(crate) fn describe(Signature([fields, len, digests]): Signature) -> String {
         Form::InPlace => format!("{operation}_in_place of {len} {element} (counts #{shape:08x})"),
         Form::Uneven if shape == 0 => format!("{operation}_uneven of {element}"),
         Form::Uneven => format!("{operation}_uneven of {len} {element} (counts #{shape:08x})"),
-        Form::Value => format!("{operation} of a serde value"),
+        Form::Value => format!("{operation} of a serde value (type #{shape:08x})"),
         Form::Split => "split".to_owned(),
         Form::Mesh => format!("mesh (axes #{shape:08x})"),
     };

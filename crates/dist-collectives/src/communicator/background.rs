@@ -1,4 +1,4 @@
-//! Asynchronous calls: a queue of jobs, and the thread that runs them in order.
+//! A queue of jobs, and the thread that runs them in order.
 
 use std::any::Any;
 use std::panic::{self, AssertUnwindSafe};
@@ -9,8 +9,9 @@ use std::thread::{self, ThreadId};
 use dist_transport::engine::Awaiting;
 use parking_lot::{Condvar, Mutex, MutexGuard};
 
+use super::claim::Claim;
 use super::{Communicator, Pending, State};
-use crate::{CollectiveError, Element, Reduction, Result};
+use crate::{CollectiveError, Result};
 
 /// A further job waits until the queue is empty.
 const MOST_JOBS: usize = 1 << 16;
@@ -76,13 +77,15 @@ impl Communicator {
     /// Runs `job` on this communicator's background thread, after the jobs before it. Collective calls made later wait for
     /// it; sends and receives do not. The job may make any calls, so this is the asynchronous form of every operation.
     ///
-    /// A job that fails counts as a refused call: unless it fails on every rank, the next call is a mismatch. Threads
-    /// that submit to one communicator must agree on an order themselves.
+    /// A job that fails counts as a refused call: unless it fails on every rank, the next call is a mismatch.
+    ///
+    /// Until its result is taken, a collective call from another thread fails with
+    /// [`ConcurrentUse`](CollectiveError::ConcurrentUse), and so does the job.
     ///
     /// Once 65,536 jobs are waiting, it blocks until they have run.
     pub fn submit<R: Send + 'static>(&self, job: impl FnOnce(&Self) -> Result<R> + Send + 'static) -> Pending<R> {
         let group = self.backend().group();
-        let (pending, promise) = Pending::new(group);
+        let (mut pending, promise) = Pending::new(group);
         match self.admit() {
             Err(error) => {
                 self.shared.queue.note_dropped();
@@ -90,7 +93,8 @@ impl Communicator {
             }
             // A job's own jobs are part of it, and it may wait for them.
             Ok(None) => promise.keep(job(self)),
-            Ok(Some(worker)) => {
+            Ok(Some((worker, claim))) => {
+                pending.claim.clone_from(&claim);
                 let communicator = self.clone();
                 let job = Box::new(move || {
                     let result = panic::catch_unwind(AssertUnwindSafe(|| job(&communicator)));
@@ -98,6 +102,7 @@ impl Communicator {
                     if result.is_err() {
                         communicator.shared.queue.note_dropped();
                     }
+                    drop(claim);
                     communicator.shared.queue.end_job();
                     // Before the caller wakes, so that the caller's own drop is the last and says goodbye.
                     drop(communicator);
@@ -110,12 +115,13 @@ impl Communicator {
     }
 
     /// Counts a new job and says where to send it, or gives `None` within a job.
-    fn admit(&self) -> Result<Option<mpsc::Sender<Job>>> {
+    fn admit(&self) -> Result<Option<(mpsc::Sender<Job>, Option<Claim>)>> {
         let queue = &self.shared.queue;
         let mut inner = queue.inner.lock();
         if inner.is_in_job() && !queue.is_empty() {
             return Ok(None);
         }
+        let claim = self.claim()?;
         if inner.has_waiter || (queue.is_empty() && self.shared.state.is_locked()) {
             return Err(CollectiveError::ConcurrentUse);
         }
@@ -127,7 +133,11 @@ impl Communicator {
             None => self.start_worker()?,
         };
         queue.jobs.fetch_add(1, Ordering::Relaxed);
-        Ok(Some(inner.worker.insert(worker).0.clone()))
+        Ok(Some((inner.worker.insert(worker).0.clone(), claim)))
+    }
+
+    fn claim(&self) -> Result<Option<Claim>> {
+        (!self.settings.any_thread).then(|| self.shared.claims.add()).transpose()
     }
 
     fn start_worker(&self) -> Result<(mpsc::Sender<Job>, ThreadId)> {
@@ -153,6 +163,7 @@ impl Communicator {
     pub(super) fn take_turn_after_queue(&self) -> Result<MutexGuard<'_, State>> {
         let mut inner = self.shared.queue.inner.lock();
         if !inner.is_in_job() {
+            self.claim()?;
             if inner.has_waiter {
                 return Err(CollectiveError::ConcurrentUse);
             }
@@ -173,68 +184,5 @@ impl Communicator {
         }
         (inner.has_waiter, inner.awaiting) = (false, None);
         if queue.is_empty() { Ok(()) } else { Err(CollectiveError::QueueTimeout { waited }) }
-    }
-
-    /// [`allreduce`](Self::allreduce) in the background. The result is the buffer.
-    pub fn allreduce_async<T, B>(&self, mut data: B, op: impl Reduction<T> + Send + 'static) -> Pending<B>
-    where
-        T: Element,
-        B: AsMut<[T]> + Send + 'static,
-    {
-        self.submit(move |this| this.allreduce(data.as_mut(), op).map(|()| data))
-    }
-
-    /// [`reduce`](Self::reduce) in the background. The result is the buffer.
-    pub fn reduce_async<T, B>(&self, mut data: B, op: impl Reduction<T> + Send + 'static, root: usize) -> Pending<B>
-    where
-        T: Element,
-        B: AsMut<[T]> + Send + 'static,
-    {
-        self.submit(move |this| this.reduce(data.as_mut(), op, root).map(|()| data))
-    }
-
-    /// [`broadcast`](Self::broadcast) in the background. The result is the buffer.
-    pub fn broadcast_async<T: Element, B: AsMut<[T]> + Send + 'static>(&self, mut data: B, root: usize) -> Pending<B> {
-        self.submit(move |this| this.broadcast(data.as_mut(), root).map(|()| data))
-    }
-
-    /// [`all_gather`](Self::all_gather) in the background. The result is both buffers.
-    pub fn all_gather_async<T, A, B>(&self, part: A, mut whole: B) -> Pending<(A, B)>
-    where
-        T: Element,
-        A: AsRef<[T]> + Send + 'static,
-        B: AsMut<[T]> + Send + 'static,
-    {
-        self.submit(move |this| this.all_gather(part.as_ref(), whole.as_mut()).map(|()| (part, whole)))
-    }
-
-    /// [`reduce_scatter`](Self::reduce_scatter) in the background. The result is both buffers.
-    pub fn reduce_scatter_async<T, A, B>(
-        &self,
-        whole: A,
-        mut part: B,
-        op: impl Reduction<T> + Send + 'static,
-    ) -> Pending<(A, B)>
-    where
-        T: Element,
-        A: AsRef<[T]> + Send + 'static,
-        B: AsMut<[T]> + Send + 'static,
-    {
-        self.submit(move |this| this.reduce_scatter(whole.as_ref(), part.as_mut(), op).map(|()| (whole, part)))
-    }
-
-    /// [`all_to_all`](Self::all_to_all) in the background. The result is both buffers.
-    pub fn all_to_all_async<T, A, B>(&self, send: A, mut recv: B) -> Pending<(A, B)>
-    where
-        T: Element,
-        A: AsRef<[T]> + Send + 'static,
-        B: AsMut<[T]> + Send + 'static,
-    {
-        self.submit(move |this| this.all_to_all(send.as_ref(), recv.as_mut()).map(|()| (send, recv)))
-    }
-
-    /// [`barrier`](Self::barrier) in the background.
-    pub fn barrier_async(&self) -> Pending<()> {
-        self.submit(Self::barrier)
     }
 }

@@ -90,7 +90,7 @@ impl Communicator {
 
     #[inline]
     fn take_turn(&self) -> Result<MutexGuard<'_, State>> {
-        if !self.shared.queue.is_empty() {
+        if !(self.shared.queue.is_empty() && self.shared.claims.is_empty()) {
             return self.take_turn_after_queue();
         }
         self.try_turn()

@@ -14,6 +14,12 @@ impl Communicator {
         self.perform(&request, &Task::Allreduce { len }, Buffers::in_place(data))
     }
 
+    /// The [`allreduce`](Self::allreduce) of one number.
+    pub fn allreduce_scalar<T: Element>(&self, mut value: T, op: impl Reduction<T>) -> Result<T> {
+        self.allreduce(std::slice::from_mut(&mut value), op)?;
+        Ok(value)
+    }
+
     /// One [`allreduce`](Self::allreduce) over separate buffers, as if they lay end to end. They are sent from and
     /// reduced into where they are. Every rank must pass buffers of the same lengths.
     pub fn allreduce_many<T: Element>(&self, buffers: &mut [&mut [T]], op: impl Reduction<T>) -> Result<()> {

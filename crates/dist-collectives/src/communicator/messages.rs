@@ -20,6 +20,21 @@ impl Communicator {
         self.exchange(&mut [incoming(data, from)])
     }
 
+    /// Like [`recv`](Self::recv), but resizes `data` to the message's length.
+    pub fn recv_uneven<T: Element>(&self, data: &mut Vec<T>, from: usize) -> Result<()> {
+        // A message that does not fit stays queued, but another thread may take it before the next attempt.
+        loop {
+            match self.recv(data, from) {
+                Err(CollectiveError::Transport(TransportError::SizeMismatch { actual, .. }))
+                    if actual % size_of::<T>() == 0 =>
+                {
+                    self.resize(data, (actual / size_of::<T>()) as u128)?;
+                }
+                result => return result,
+            }
+        }
+    }
+
     /// Sends and receives at once, so that ranks in a ring cannot block each other. If both peers are this rank, as in
     /// a ring of one, it copies.
     pub fn sendrecv<T: Element>(&self, send: &[T], to: usize, recv: &mut [T], from: usize) -> Result<()> {
@@ -28,7 +43,7 @@ impl Communicator {
         }
         let (expected, actual) = (size_of_val(recv), size_of_val(send));
         if expected != actual {
-            return Err(TransportError::SizeMismatch { rank: self.job_rank(), expected, actual }.into());
+            return Err(TransportError::SizeMismatch { rank: from, expected, actual }.into());
         }
         recv.copy_from_slice(send);
         Ok(())
@@ -62,6 +77,8 @@ fn incoming<T: Element>(data: &mut [T], from: usize) -> Transfer<'_> {
 
 /// Sends and receives that progress together, so that their order cannot block two ranks. Those with the same peer and
 /// direction keep their order.
+///
+/// A peer may be `None`, as at the edge of a grid. That transfer is left out, and its buffer is untouched.
 #[must_use = "nothing is sent or received before `run`"]
 pub struct Batch<'a> {
     communicator: &'a Communicator,
@@ -70,14 +87,14 @@ pub struct Batch<'a> {
 
 impl<'a> Batch<'a> {
     /// Adds a [`send`](Communicator::send).
-    pub fn send<T: Element>(mut self, data: &'a [T], to: usize) -> Self {
-        self.transfers.push(outgoing(data, to));
+    pub fn send<T: Element>(mut self, data: &'a [T], to: impl Into<Option<usize>>) -> Self {
+        self.transfers.extend(to.into().map(|to| outgoing(data, to)));
         self
     }
 
     /// Adds a [`recv`](Communicator::recv).
-    pub fn recv<T: Element>(mut self, data: &'a mut [T], from: usize) -> Self {
-        self.transfers.push(incoming(data, from));
+    pub fn recv<T: Element>(mut self, data: &'a mut [T], from: impl Into<Option<usize>>) -> Self {
+        self.transfers.extend(from.into().map(|from| incoming(data, from)));
         self
     }
 

@@ -1,7 +1,9 @@
 //! The communicator: its handles and settings. Its operations are in the modules beside this one.
 
+mod asynchronous;
 mod background;
 mod call;
+mod claim;
 mod even;
 mod groups;
 mod messages;
@@ -11,6 +13,7 @@ mod uneven;
 mod values;
 
 use std::fmt;
+use std::ops::Range;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::Duration;
@@ -48,6 +51,7 @@ struct Settings {
     timeout: Option<Duration>,
     algorithm: Option<Algorithm>,
     reproducible: bool,
+    any_thread: bool,
 }
 
 struct Shared {
@@ -59,6 +63,7 @@ struct Shared {
     /// Held for the length of a call, and never waited for.
     state: Mutex<State>,
     queue: background::Queue,
+    claims: claim::Claims,
     messages: Messages,
     /// The sequence's id, and how many communicators have been made from this one, outside jobs and in them.
     id: u64,
@@ -103,7 +108,8 @@ impl Communicator {
             max_piece: group.max_piece(),
         });
         let state = State { sequence, scratch: Scratch::new(group.max_piece()), lists: Lists::default() };
-        let settings = Settings { timeout: None, algorithm: None, reproducible: group.config().reproducible };
+        let settings =
+            Settings { timeout: None, algorithm: None, reproducible: group.config().reproducible, any_thread: false };
         let shared = Shared {
             rank: group.rank(),
             ranks: group.size(),
@@ -112,6 +118,7 @@ impl Communicator {
             kernels: Table::best(),
             state: Mutex::new(state),
             queue: background::Queue::default(),
+            claims: claim::Claims::default(),
             messages,
             id,
             children: Default::default(),
@@ -155,6 +162,11 @@ impl Communicator {
         self.shared.backend.local_world_size()
     }
 
+    /// This rank's part of `0..len`, as [`share`](crate::share) cuts it.
+    pub fn share(&self, len: usize) -> Range<usize> {
+        crate::share(len, self.rank(), self.world_size())
+    }
+
     /// The backend beneath.
     pub fn backend(&self) -> &Arc<dyn Backend> {
         &self.shared.backend
@@ -178,6 +190,13 @@ impl Communicator {
     #[must_use]
     pub fn with_reproducible(&self, reproducible: bool) -> Self {
         self.with(Settings { reproducible, ..self.settings })
+    }
+
+    /// A handle on which a thread may make calls while another's asynchronous calls are outstanding. The caller then
+    /// answers for their order, as one task does that its runtime moves between threads.
+    #[must_use]
+    pub fn with_any_thread(&self, any_thread: bool) -> Self {
+        self.with(Settings { any_thread, ..self.settings })
     }
 
     fn with(&self, settings: Settings) -> Self {

@@ -8,6 +8,7 @@ use std::task::{Context, Poll, Waker};
 use dist_transport::engine::{Awaiting, Group};
 use parking_lot::{Condvar, Mutex};
 
+use super::claim::Claim;
 use crate::Result;
 
 /// The result of an asynchronous call, to [`wait`](Self::wait) for or to `.await` on any runtime.
@@ -16,6 +17,7 @@ use crate::Result;
 #[must_use = "the call's error and buffers are in its result"]
 pub struct Pending<R> {
     slot: Arc<Slot<R>>,
+    pub(super) claim: Option<Claim>,
 }
 
 struct Slot<R> {
@@ -30,6 +32,13 @@ struct State<R> {
     waker: Option<Waker>,
     /// Tells the simulator that the caller is stuck for as long as the call is.
     awaiting: Option<Awaiting>,
+}
+
+impl<R> State<R> {
+    fn take_result(&mut self, claim: Option<Claim>) -> Result<R> {
+        let result = self.result.take().expect("the result has already been awaited");
+        claim.map_or(Ok(()), Claim::release).and(result)
+    }
 }
 
 /// The background thread's end of a [`Pending`].
@@ -54,7 +63,7 @@ impl<R> Pending<R> {
     pub(super) fn new(group: &Group) -> (Self, Promise<R>) {
         let state = State { result: None, group: Some(group.clone()), waker: None, awaiting: None };
         let slot = Arc::new(Slot { state: Mutex::new(state), filled: Condvar::new() });
-        (Self { slot: Arc::clone(&slot) }, Promise { slot })
+        (Self { slot: Arc::clone(&slot), claim: None }, Promise { slot })
     }
 
     /// Blocks until the call ends, which its timeout bounds.
@@ -67,11 +76,11 @@ impl<R> Pending<R> {
             state.awaiting = Some(group.awaiting());
             self.slot.filled.wait(&mut state);
         }
-        state.result.take().expect("the result has already been awaited")
+        state.take_result(self.claim)
     }
 
     /// Whether [`wait`](Self::wait) would return at once.
-    pub fn is_done(&self) -> bool {
+    pub fn is_finished(&self) -> bool {
         self.slot.state.lock().group.is_none()
     }
 }
@@ -80,17 +89,18 @@ impl<R> Future for Pending<R> {
     type Output = Result<R>;
 
     fn poll(self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Result<R>> {
-        let mut state = self.slot.state.lock();
+        let Self { slot, claim } = self.get_mut();
+        let mut state = slot.state.lock();
         if state.group.is_some() {
             state.waker = Some(context.waker().clone());
             return Poll::Pending;
         }
-        Poll::Ready(state.result.take().expect("the result has already been awaited"))
+        Poll::Ready(state.take_result(claim.take()))
     }
 }
 
 impl<R> fmt::Debug for Pending<R> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Pending").field("is_done", &self.is_done()).finish()
+        f.debug_struct("Pending").field("is_finished", &self.is_finished()).finish()
     }
 }

@@ -27,11 +27,15 @@ impl Communicator {
 
     /// Resizes `whole` on every rank to hold all ranks' `part`, in rank order. Returns each rank's length.
     pub fn all_gather_uneven<T: Element>(&self, part: &[T], whole: &mut Vec<T>) -> Result<Vec<usize>> {
-        self.all_gather_any(Form::Uneven, part, whole)
+        self.all_gather_any(uneven::<T>(Operation::AllGather, 0), part, whole)
     }
 
-    pub(super) fn all_gather_any<T: Element>(&self, form: Form, part: &[T], whole: &mut Vec<T>) -> Result<Vec<usize>> {
-        let request = Request { form, ..Request::new(Operation::AllGather, T::TYPE, 0) };
+    pub(super) fn all_gather_any<T: Element>(
+        &self,
+        request: Request<'_>,
+        part: &[T],
+        whole: &mut Vec<T>,
+    ) -> Result<Vec<usize>> {
         self.call(&request, |running, kernel, lists| {
             let task = Task::AllGather { shares: ONE_EACH, in_place: false };
             swap_counts(running, &task, &[part.len() as u64], &mut lists.recv_counts, self.world_size())?;
@@ -106,26 +110,21 @@ impl Communicator {
         })
     }
 
-    /// Sends each rank the next `send_counts[rank]` elements of `send`, and resizes `recv` to hold what each rank sent
+    /// Sends each rank the next `counts[rank]` elements of `send`, and resizes `recv` to hold what each rank sent
     /// to this one, in rank order. Returns how many elements came from each.
-    pub fn all_to_all_uneven<T: Element>(
-        &self,
-        send: &[T],
-        send_counts: &[usize],
-        recv: &mut Vec<T>,
-    ) -> Result<Vec<usize>> {
-        self.check_counts("all_to_all_uneven", send_counts, send.len())?;
+    pub fn all_to_all_uneven<T: Element>(&self, send: &[T], counts: &[usize], recv: &mut Vec<T>) -> Result<Vec<usize>> {
+        self.check_counts("all_to_all_uneven", counts, send.len())?;
         self.call(&uneven::<T>(Operation::AllToAll, 0), |running, kernel, lists| {
             let (task, sent) =
-                (Task::AllToAll { send: ONE_EACH, recv: ONE_EACH }, to_wire(send_counts, &mut lists.send_counts));
+                (Task::AllToAll { send: ONE_EACH, recv: ONE_EACH }, to_wire(counts, &mut lists.send_counts));
             swap_counts(running, &task, sent, &mut lists.recv_counts, self.world_size())?;
-            let counts = self.make_room(&lists.recv_counts, recv)?;
+            let arrived = self.make_room(&lists.recv_counts, recv)?;
             let task = Task::AllToAll {
-                send: shares_of(send_counts, &mut lists.send_starts),
-                recv: shares_of(&counts, &mut lists.recv_starts),
+                send: shares_of(counts, &mut lists.send_starts),
+                recv: shares_of(&arrived, &mut lists.recv_starts),
             };
             running.run(&task, Buffers::new(send, recv), kernel)?;
-            Ok(counts)
+            Ok(arrived)
         })
     }
 

@@ -8,20 +8,21 @@ use super::Communicator;
 use crate::kernel::Kernel;
 use crate::memory::Buffers;
 use crate::plan::Task;
-use crate::signature::{Form, Request};
+use crate::signature::{Form, Request, digest};
 use crate::{CollectiveError, ElementType, Operation, Result};
 
 impl Communicator {
     /// Replaces `value` on every rank with that of `root`.
     ///
-    /// Values travel as CBOR which, like JSON, has one null: `Some(None)` and `Some(())` arrive as `None`. Ranks do not
-    /// compare `V`: a rank accepts whatever decodes as its own type.
+    /// Values travel as CBOR which, like JSON, has one null: `Some(None)` and `Some(())` arrive as `None`. Ranks compare the
+    /// name of `V`, without module paths, as they do an element type.
     pub fn broadcast_value<V: Serialize + DeserializeOwned>(&self, value: &mut V, root: usize) -> Result<()> {
+        let request = Request { root, ..request::<V>(Operation::Broadcast) };
         if self.rank() == root {
-            return self.broadcast_bytes(&mut self.encode(value)?, root);
+            return self.broadcast_bytes(request, &mut self.encode(value)?);
         }
         let mut bytes = Vec::new();
-        self.broadcast_bytes(&mut bytes, root)?;
+        self.broadcast_bytes(request, &mut bytes)?;
         *value = self.decode(&bytes, root)?;
         Ok(())
     }
@@ -29,7 +30,7 @@ impl Communicator {
     /// Every rank's `value`, in rank order. They travel as in [`broadcast_value`](Self::broadcast_value).
     pub fn all_gather_values<V: Serialize + DeserializeOwned>(&self, value: &V) -> Result<Vec<V>> {
         let mut bytes = Vec::new();
-        let counts = self.all_gather_any(Form::Value, &self.encode(value)?, &mut bytes)?;
+        let counts = self.all_gather_any(request::<V>(Operation::AllGather), &self.encode(value)?, &mut bytes)?;
         let mut end = 0;
         let decode = |(rank, count)| {
             end += count;
@@ -38,8 +39,8 @@ impl Communicator {
         counts.into_iter().enumerate().map(decode).collect()
     }
 
-    fn broadcast_bytes(&self, bytes: &mut Vec<u8>, root: usize) -> Result<()> {
-        let request = Request { form: Form::Value, root, ..Request::new(Operation::Broadcast, ElementType::U8, 0) };
+    fn broadcast_bytes(&self, request: Request<'_>, bytes: &mut Vec<u8>) -> Result<()> {
+        let root = request.root;
         self.call(&request, |running, kernel, _| {
             let (mut len, counting) = ([bytes.len() as u64], Kernel::moving(ElementType::U64));
             running.run(&Task::Broadcast { len: 1, root }, Buffers::in_place(&mut len), &counting)?;
@@ -64,4 +65,11 @@ impl Communicator {
     fn invalid_value(&self, rank: usize, error: &dyn std::fmt::Display) -> CollectiveError {
         CollectiveError::InvalidValue { rank: self.backend().group().job_rank(rank), reason: error.to_string() }
     }
+}
+
+fn request<V>(operation: Operation) -> Request<'static> {
+    // Module paths differ between programs and between compilers.
+    let words = std::any::type_name::<V>().split_inclusive(['<', '(', '[', ' ', '&']);
+    let name = words.flat_map(|word| word.rsplit("::").next().unwrap_or(word).bytes());
+    Request { form: Form::Value, shape: digest(name.map(usize::from)), ..Request::new(operation, ElementType::U8, 0) }
 }

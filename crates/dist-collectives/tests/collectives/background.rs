@@ -58,7 +58,7 @@ fn a_handle_is_a_future() {
         drop(comm.submit(move |_| Ok(gate.recv())));
         let mut pending = pin!(comm.allreduce_async([2.0f64], ReduceOp::Prod));
         let waker = Waker::from(Arc::new(Bell(bell)));
-        assert!(pending.as_mut().poll(&mut Context::from_waker(&waker)).is_pending() && !pending.is_done());
+        assert!(pending.as_mut().poll(&mut Context::from_waker(&waker)).is_pending() && !pending.is_finished());
         drop(open);
         rung.recv().unwrap();
         assert!(matches!(pending.poll(&mut Context::from_waker(&waker)), Poll::Ready(Ok([4.0]))));
@@ -117,5 +117,43 @@ fn a_wait_for_the_queue_has_the_timeout_of_its_call() {
         drop(open);
         assert!(stuck.wait().unwrap());
         comm.barrier().unwrap();
+    });
+}
+
+/// Rank 0's own thread comes first, and rank 1's second thread. The signatures are the same.
+#[test]
+fn calls_of_two_threads_never_pair_crosswise() {
+    simulate(2, |comm| {
+        let start = |value: u32, elsewhere: bool| {
+            let call = || comm.allreduce_async([value], ReduceOp::Sum);
+            if elsewhere { std::thread::scope(|scope| scope.spawn(call).join().unwrap()) } else { call() }
+        };
+        let first = start([1, 100][comm.rank()], comm.rank() == 1);
+        // The claim outlasts the call itself.
+        while !first.is_finished() {
+            std::thread::yield_now();
+        }
+        let second = start([100, 1][comm.rank()], comm.rank() == 0);
+        for result in [first.wait(), second.wait()] {
+            assert!(matches!(result, Err(CollectiveError::ConcurrentUse)), "{result:?}");
+        }
+        // Threads may take turns.
+        for elsewhere in [true, false] {
+            assert_eq!(start(1, elsewhere).wait().unwrap(), [2]);
+        }
+    });
+}
+
+#[test]
+fn a_blocking_call_beside_another_threads_asynchronous_one_needs_any_thread() {
+    simulate(2, |comm| {
+        for any_thread in [false, true] {
+            let comm = comm.with_any_thread(any_thread);
+            let pending = comm.barrier_async();
+            let blocking = std::thread::scope(|scope| scope.spawn(|| comm.barrier()).join().unwrap());
+            for result in [blocking, pending.wait()] {
+                assert!(matches!((any_thread, &result), (true, Ok(())) | (false, Err(CollectiveError::ConcurrentUse))));
+            }
+        }
     });
 }

@@ -28,9 +28,6 @@ fn simulate_hosts<T: Send>(hosts: &[usize], rank: impl Fn(Communicator) -> T + S
 
 /// Runs the current test on real processes, all of which must succeed.
 fn spawn(ranks: usize, transport: Transport, rank: impl Fn(Communicator)) {
-    let results = Processes::new(ranks).transport(transport).env("DIST_TIMEOUT", "60").run(|backend| {
-        rank(Communicator::new(backend));
-        String::new()
-    });
-    assert!(results.iter().all(Result::is_ok), "{results:#?}");
+    let processes = Processes::new(ranks).transport(transport).env("DIST_TIMEOUT", "60");
+    processes.check(|backend| rank(Communicator::new(backend)));
 }

@@ -50,3 +50,33 @@ fn a_batch_progresses_together_and_keeps_its_order() {
         assert!(got_large.iter().all(|&value| value == other as f64) && got_small == [other as u8; 3]);
     });
 }
+
+#[test]
+fn a_receiver_need_not_know_the_length() {
+    simulate(2, |comm| {
+        let mut got = Vec::<u64>::new();
+        for len in [3, 3, 1 << 20, 0, 1] {
+            let message: Vec<u64> = (0..len).collect();
+            if comm.rank() == 0 {
+                comm.send(&message, 1).unwrap();
+            } else {
+                let error = comm.recv_uneven(&mut Vec::<f64>::new(), 0).unwrap_err();
+                assert!(matches!(error, CollectiveError::TypeMismatch { .. }), "{error}");
+                comm.recv_uneven(&mut got, 0).unwrap();
+                assert!(got == message);
+            }
+        }
+    });
+}
+
+#[test]
+fn a_transfer_without_a_peer_is_left_out() {
+    for ranks in [1, 3] {
+        simulate(ranks, |comm| {
+            let (before, after) = (comm.rank().checked_sub(1), Some(comm.rank() + 1).filter(|&rank| rank < ranks));
+            let mut got = [9];
+            comm.batch().send(&[comm.rank() as u64], after).recv(&mut got, before).run().unwrap();
+            assert_eq!(got, [before.map_or(9, |rank| rank as u64)]);
+        });
+    }
+}

@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 
 use dist_collectives::CollectiveError;
+use dist_transport::TransportError;
 
 use crate::simulate;
 
@@ -19,15 +20,43 @@ fn values_of_any_shape_and_size_arrive() {
     }
 }
 
+/// Each of these values would decode as the other type.
 #[test]
-fn a_value_of_another_type_names_its_sender() {
+fn values_of_different_types_are_a_mismatch() {
+    simulate(2, |comm| {
+        let (gathering, mut bytes) = (comm.duplicate(), vec![0u8]);
+        let results = match comm.rank() {
+            0 => [comm.broadcast_value(&mut bytes, 1), gathering.all_gather_values(&0.1f32).map(drop)],
+            _ => [
+                comm.broadcast_value(&mut vec![7i64], 1).and_then(|()| comm.barrier()),
+                gathering.all_gather_values(&0.1f64).map(drop),
+            ],
+        };
+        for error in results.map(Result::unwrap_err) {
+            assert!(matches!(error, CollectiveError::Transport(TransportError::CallMismatch { .. })), "{error}");
+            assert!(error.to_string().contains("of a serde value (type #"), "{error}");
+        }
+        assert_eq!(bytes, [0]);
+    });
+}
+
+#[test]
+fn types_of_one_name_in_different_modules_must_still_decode() {
+    mod number {
+        #[derive(serde::Serialize, serde::Deserialize)]
+        pub(super) struct Value(pub(super) u32);
+    }
+    mod text {
+        #[derive(serde::Serialize, serde::Deserialize)]
+        pub(super) struct Value(pub(super) String);
+    }
     simulate(2, |comm| {
         if comm.rank() == 1 {
-            comm.broadcast_value(&mut "text".to_owned(), 1).unwrap();
+            comm.broadcast_value(&mut (0, text::Value("text".to_owned())), 1).unwrap();
         } else {
-            let mut number = 7u32;
-            let error = comm.broadcast_value(&mut number, 1).unwrap_err();
-            assert!(matches!(error, CollectiveError::InvalidValue { rank: 1, .. }) && number == 7, "{error}");
+            let mut mine = (0, number::Value(7));
+            let error = comm.broadcast_value(&mut mine, 1).unwrap_err();
+            assert!(matches!(error, CollectiveError::InvalidValue { rank: 1, .. }) && mine.1.0 == 7, "{error}");
         }
         comm.barrier().unwrap();
     });

@@ -25,7 +25,12 @@ pub(super) struct Background<S> {
 impl<S: Send + 'static> Background<S> {
     pub(super) fn new(comm: &Communicator, state: S) -> Self {
         let state = Arc::new(Mutex::new(state));
-        Self { executor: comm.duplicate(), state, unfinished: VecDeque::new(), blocked: Duration::ZERO }
+        Self {
+            executor: comm.duplicate().with_any_thread(true),
+            state,
+            unfinished: VecDeque::new(),
+            blocked: Duration::ZERO,
+        }
     }
 
     /// Starts work, which the caller must [`wait`](Self::wait) for before the next [`run`](Self::run).

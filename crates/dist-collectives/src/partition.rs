@@ -1,4 +1,4 @@
-//! The one rule by which batches, parameters and checkpoints are cut among ranks.
+//! The one rule by which rows, batches, parameters and checkpoints are cut among ranks.
 
 use std::ops::Range;
 
@@ -7,7 +7,7 @@ use std::ops::Range;
 /// The shares follow each other in rank order, and the first `len % ranks` are one longer than the rest.
 ///
 /// ```
-/// assert_eq!([0, 1, 2, 3].map(|rank| dist_ddp::share(10, rank, 4)), [0..3, 3..6, 6..8, 8..10]);
+/// assert_eq!([0, 1, 2, 3].map(|rank| dist_collectives::share(10, rank, 4)), [0..3, 3..6, 6..8, 8..10]);
 /// ```
 ///
 /// # Panics
