@@ -12,9 +12,23 @@ use crate::options::Options;
 /// OpenBLAS on the second.
 const THREAD_POOLS: [&str; 2] = ["RAYON_NUM_THREADS", "OMP_NUM_THREADS"];
 
+/// What tells one attempt from the next.
+pub(crate) struct Run {
+    id: String,
+    pub(crate) restarts: u32,
+}
+
+impl Run {
+    pub(crate) fn new(job_id: &str, restarts: u32) -> Self {
+        Self { id: if restarts == 0 { job_id.to_owned() } else { format!("{job_id}-{restarts}") }, restarts }
+    }
+}
+
 /// What stays the same from one attempt to the next.
 pub(crate) struct Environment {
     variables: Vec<(&'static str, String)>,
+    /// The master's address and port, as `DIST_JOIN` spells them.
+    master: String,
     first_rank: u32,
     ranks: usize,
     /// Empty unless ranks are bound.
@@ -32,6 +46,8 @@ impl Environment {
             ("MASTER_ADDR", place.master_addr.clone()),
             ("MASTER_PORT", place.master_port.to_string()),
         ];
+        variables.extend(options.min_ranks.map(|min_ranks| ("DIST_MIN_RANKS", min_ranks.to_string())));
+        variables.extend(options.elastic.then(|| ("DIST_ELASTIC", "1".to_owned())));
         // Several nodes could share a fresh secret only by sending it in the clear.
         if options.nnodes == 1 && settings.secret.is_none() {
             variables.push(("DIST_SECRET", random_hex::<32>()?));
@@ -39,16 +55,25 @@ impl Environment {
         let threads = (std::thread::available_parallelism().map_or(1, usize::from) / ranks).max(1);
         variables.extend(THREAD_POOLS.into_iter().filter(|name| !is_set(name)).map(|name| (name, threads.to_string())));
         let cpus = if options.bind_cores { cpus_by_core()? } else { Vec::new() };
-        Ok(Self { variables, first_rank: place.first_rank, ranks, cpus })
+        let (host, port) = (&place.master_addr, place.master_port);
+        let master = if host.contains(':') { format!("[{host}]:{port}") } else { format!("{host}:{port}") };
+        Ok(Self { variables, master, first_rank: place.first_rank, ranks, cpus })
     }
 
     pub(crate) fn rank(&self, local_rank: u32) -> u32 {
         self.first_rank + local_rank
     }
 
-    pub(crate) fn apply(&self, command: &mut Command, local_rank: u32) {
+    /// A replacement gets the members' addresses to `join` at, which may be none.
+    pub(crate) fn apply(&self, command: &mut Command, run: &Run, local_rank: u32, join: Option<&str>) {
         command.envs(self.variables.iter().cloned());
         command.env("RANK", self.rank(local_rank).to_string()).env("LOCAL_RANK", local_rank.to_string());
+        command.env("DIST_RUN_ID", &run.id).env("DIST_RESTART_COUNT", run.restarts.to_string());
+        match join {
+            Some("") => command.env("DIST_JOIN", &self.master),
+            Some(members) => command.env("DIST_JOIN", format!("{members},{}", self.master)),
+            None => command.env_remove("DIST_JOIN"),
+        };
         // Left by an outer torchrun, it would send ranks to a store that is not on our port.
         command.env_remove("TORCHELASTIC_USE_AGENT_STORE");
     }
@@ -80,7 +105,12 @@ fn is_set(name: &str) -> bool {
     std::env::var_os(name).is_some_and(|value| !value.is_empty())
 }
 
-pub(crate) fn random_hex<const BYTES: usize>() -> Result<String> {
+/// The user's `DIST_RUN_ID`, which a process needs to join from outside, or else a fresh one.
+pub(crate) fn job_id() -> Result<String> {
+    std::env::var("DIST_RUN_ID").ok().filter(|id| !id.is_empty()).map_or_else(random_hex::<16>, Ok)
+}
+
+fn random_hex<const BYTES: usize>() -> Result<String> {
     let mut bytes = [0; BYTES];
     getrandom::fill(&mut bytes).map_err(|error| std::io::Error::other(error.to_string())).doing("get random bytes")?;
     Ok(bytes.iter().map(|byte| format!("{byte:02x}")).collect())

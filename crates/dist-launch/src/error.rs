@@ -2,7 +2,9 @@
 
 use std::io;
 
-use crate::event::signal_name;
+use rustix::process::Signal;
+
+use crate::ending::{Exit, signal_name};
 
 pub(crate) type Result<T> = std::result::Result<T, Error>;
 
@@ -21,8 +23,8 @@ pub(crate) enum Error {
     #[error("{0}")]
     Nodes(String),
 
-    #[error("stopped by {}", signal_name(*.0))]
-    Interrupted(i32),
+    #[error("stopped by {}", signal_name(.0.as_raw()))]
+    Interrupted(Signal),
 }
 
 impl Error {
@@ -33,7 +35,7 @@ impl Error {
             Self::Start { .. } => 126,
             Self::Setting(_) => 2,
             Self::Io { .. } | Self::Nodes(_) => 1,
-            Self::Interrupted(signal) => crate::verdict::Exit::Signal(*signal).status(),
+            Self::Interrupted(signal) => Exit::Signal(signal.as_raw()).status(),
         }
     }
 }

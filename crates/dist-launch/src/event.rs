@@ -1,9 +1,11 @@
 //! Everything that wakes the launcher's main thread, in one queue.
 
+use std::cell::Cell;
 use std::sync::mpsc::{self, Receiver, SyncSender};
 use std::time::Duration;
 
 use libc::{SIGCHLD, SIGHUP, SIGINT, SIGQUIT, SIGTERM, SIGTSTP, SIGUSR1, SIGUSR2};
+use rustix::process::Signal;
 use signal_hook::iterator::Signals;
 
 use crate::error::{Context, Result};
@@ -14,9 +16,9 @@ pub(crate) enum Event {
     /// A child ended, froze or thawed.
     Child,
     /// A signal that ends the job.
-    Stop(i32),
+    Stop(Signal),
     /// A signal that is only passed on.
-    Forward(i32),
+    Forward(Signal),
     /// Ctrl-Z.
     Suspend,
     /// A launcher that has proved the secret wants to join, or has been reached.
@@ -34,6 +36,7 @@ pub(crate) enum Event {
 pub(crate) struct Events {
     sender: SyncSender<Event>,
     receiver: Receiver<Event>,
+    stopped: Cell<bool>,
 }
 
 impl Events {
@@ -46,15 +49,15 @@ impl Events {
         let mut signals = Signals::new(wanted).doing("handle signals")?;
         let queue = sender.clone();
         spawn(move || {
-            let mut events = signals.forever().map(|signal| match signal {
-                SIGCHLD => Event::Child,
-                SIGUSR1 | SIGUSR2 => Event::Forward(signal),
-                SIGTSTP => Event::Suspend,
+            let mut events = signals.forever().filter_map(Signal::from_named_raw).map(|signal| match signal {
+                Signal::CHILD => Event::Child,
+                Signal::USR1 | Signal::USR2 => Event::Forward(signal),
+                Signal::TSTP => Event::Suspend,
                 _ => Event::Stop(signal),
             });
             let _ = events.try_for_each(|event| queue.send(event));
         })?;
-        Ok(Self { sender, receiver })
+        Ok(Self { sender, receiver, stopped: Cell::new(false) })
     }
 
     pub(crate) fn sender(&self) -> SyncSender<Event> {
@@ -62,14 +65,17 @@ impl Events {
     }
 
     pub(crate) fn next(&self, patience: Duration) -> Option<Event> {
-        self.receiver.recv_timeout(patience).ok()
+        let event = self.receiver.recv_timeout(patience).ok();
+        self.stopped.set(self.stopped.get() || matches!(event, Some(Event::Stop(_))));
+        event
+    }
+
+    /// Whether any event so far was a [`Event::Stop`].
+    pub(crate) fn has_stopped(&self) -> bool {
+        self.stopped.get()
     }
 }
 
 pub(crate) fn spawn(work: impl FnOnce() + Send + 'static) -> Result<std::thread::JoinHandle<()>> {
     std::thread::Builder::new().spawn(work).doing("start a thread")
-}
-
-pub(crate) fn signal_name(signal: i32) -> String {
-    signal_hook::low_level::signal_name(signal).map_or_else(|| format!("signal {signal}"), str::to_owned)
 }

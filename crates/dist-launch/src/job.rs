@@ -1,21 +1,27 @@
 //! A job from start to end: the nodes meet, and then attempts run until one is the last.
 
+use std::time::Duration;
+
 use dist_transport::Config;
 
 use crate::attempt::Attempt;
-use crate::environment::Environment;
+use crate::console::Voice;
+use crate::environment::{Environment, Run};
 use crate::error::{Context, Error, Result};
 use crate::event::Events;
 use crate::nodes::{Message, Nodes};
 use crate::options::Options;
-use crate::output::say;
-use crate::unix::Watchdog;
+use crate::watchdog::Watchdog;
 
 /// What all attempts share.
 pub(crate) struct Job<'a> {
     pub(crate) options: &'a Options,
+    pub(crate) world_size: u32,
+    /// `DIST_TIMEOUT`.
+    pub(crate) timeout: Duration,
     pub(crate) environment: Environment,
     pub(crate) events: &'a Events,
+    pub(crate) voice: &'a Voice,
     pub(crate) nodes: &'a Nodes,
     pub(crate) watchdog: Watchdog,
 }
@@ -28,22 +34,34 @@ pub(crate) fn run(options: &Options) -> Result<u8> {
     let watchdog = Watchdog::start(options.nproc_per_node as usize).doing("start the watchdog")?;
     #[cfg(target_os = "linux")]
     crate::linux::adopt_orphans();
-    let events = &Events::start()?;
-    let (nodes, place) = &Nodes::meet(options, settings, events)?;
-    let outcome = Environment::new(options, settings, place)
-        .and_then(|environment| attempts(&Job { options, environment, events, nodes, watchdog }, &place.run_id));
-    outcome.inspect_err(|error| nodes.tell(&Message::quit(options.node_rank, error)))
+    let (events, voice) = (&Events::start()?, Voice::start()?);
+    let outcome = Nodes::meet(options, settings, events).and_then(|(nodes, place)| {
+        let (nodes, voice, world_size, timeout) = (&nodes, &voice, place.world_size, settings.timeout);
+        let outcome = Environment::new(options, settings, &place).and_then(|environment| {
+            attempts(&Job { options, world_size, timeout, environment, events, voice, nodes, watchdog }, &place.job_id)
+        });
+        outcome.inspect_err(|error| nodes.tell(&Message::quit(options.node_rank, error)))
+    });
+    let status = outcome.inspect_err(|error| voice.say(error)).unwrap_or_else(|error| error.status());
+    voice.finish(events);
+    Ok(status)
 }
 
-fn attempts(job: &Job, first_run_id: &str) -> Result<u8> {
-    let (mut run_id, mut restarts) = (first_run_id.to_owned(), 0);
+fn attempts(job: &Job, job_id: &str) -> Result<u8> {
+    if let Some(min_ranks) = job.options.min_ranks.filter(|&min_ranks| min_ranks > job.world_size) {
+        return Err(Error::Setting(format!("--min-ranks is {min_ranks}, but the job has only {}", job.world_size)));
+    }
+    let mut run = Run::new(job_id, 0);
     loop {
-        let (verdict, next_run_id) = Attempt::start(job, &run_id, restarts)?.supervise()?;
+        let (verdict, again) = Attempt::start(job, &run)?.supervise()?;
         if !(verdict.summary.is_empty() || job.options.quiet && verdict.self_explained) {
-            say(&verdict.summary);
+            job.voice.say(&verdict.summary);
         }
-        let Some(next_run_id) = next_run_id else { return Ok(verdict.status) };
-        (run_id, restarts) = (next_run_id, restarts + 1);
-        say(format_args!("starting all ranks again (restart {restarts} of {})", job.options.max_restarts));
+        if !again {
+            return Ok(verdict.status);
+        }
+        run = Run::new(job_id, run.restarts + 1);
+        let (restarts, most) = (run.restarts, job.options.max_restarts);
+        job.voice.say(format_args!("starting all ranks again (restart {restarts} of {most})"));
     }
 }

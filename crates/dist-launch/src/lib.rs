@@ -7,7 +7,11 @@
 //! `distrun --help` lists the flags. A program that starts its own ranks calls [`run`].
 
 mod attempt;
+mod census;
 mod check;
+mod console;
+mod crew;
+mod ending;
 mod environment;
 mod error;
 mod event;
@@ -18,8 +22,11 @@ mod nodes;
 mod options;
 mod output;
 mod rank;
+mod reports;
+mod slot;
 mod unix;
 mod verdict;
+mod watchdog;
 
 use std::ffi::OsString;
 use std::process::ExitCode;
@@ -45,10 +52,10 @@ pub fn run(args: impl IntoIterator<Item = impl Into<OsString>>) -> ExitCode {
         }
     };
     if options.check_rank {
-        return check::run().inspect_err(|error| output::say(error)).map_or(ExitCode::FAILURE, |()| ExitCode::SUCCESS);
+        return check::run().inspect_err(|error| console::say(error)).map_or(ExitCode::FAILURE, |()| ExitCode::SUCCESS);
     }
     ExitCode::from(job::run(&options).unwrap_or_else(|error| {
-        output::say(&error);
+        console::say(&error);
         error.status()
     }))
 }

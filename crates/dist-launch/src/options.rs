@@ -23,6 +23,18 @@ pub(crate) struct Options {
     #[arg(long, alias = "max_restarts", value_name = "N", default_value_t = 0)]
     pub(crate) max_restarts: u32,
 
+    /// Keep the job running after losses, while this many ranks are left
+    #[arg(long, value_name = "M", value_parser = value_parser!(u32).range(1..), help_heading = "Losing ranks")]
+    pub(crate) min_ranks: Option<u32>,
+
+    /// Also start a replacement for each lost rank; --min-ranks is then 1 unless given
+    #[arg(long, help_heading = "Losing ranks")]
+    pub(crate) elastic: bool,
+
+    /// Replacements in a row for one rank, none of which stayed in the job for a minute
+    #[arg(long, value_name = "N", default_value_t = 10, requires = "elastic", help_heading = "Losing ranks")]
+    pub(crate) max_replacements: u32,
+
     /// Time between asking ranks to stop and killing them
     #[arg(long, value_name = "SECONDS", default_value = "30", value_parser = seconds)]
     pub(crate) grace_period: Duration,
@@ -32,7 +44,7 @@ pub(crate) struct Options {
     pub(crate) bind_cores: bool,
 
     /// In place of running a program, test who reaches whom, over what and how fast
-    #[arg(long, conflicts_with = "command")]
+    #[arg(long, conflicts_with_all = ["command", "min_ranks", "elastic"])]
     pub(crate) check: bool,
 
     /// Be one of the ranks that `--check` starts.
@@ -86,15 +98,21 @@ impl Options {
             let reason = format!("--node-rank {} must be below --nnodes {}", options.node_rank, options.nnodes);
             return Err(Self::command().error(ErrorKind::ValueValidation, reason));
         }
+        options.min_ranks = options.min_ranks.or(options.elastic.then_some(1));
         if options.check {
             options.command = vec![std::env::current_exe()?.into(), "--check-rank".into()];
-            options.raw = options.log_dir.is_none();
+            options.raw = options.log_dir.is_none() && options.show_ranks.is_none();
             // One rank alone has no link to test.
             if options.nnodes == 1 {
                 options.nproc_per_node = options.nproc_per_node.max(2);
             }
         }
         Ok(options)
+    }
+
+    /// Whether the job is to go on when it loses a rank.
+    pub(crate) fn survives(&self) -> bool {
+        self.min_ranks.is_some()
     }
 }
 
@@ -140,6 +158,8 @@ mod tests {
             ("--master-port 0 x", "--master-port"),
             ("--raw --log-dir d x", "--log-dir"),
             ("--check x", "--check"),
+            ("--min-ranks 0 x", "--min-ranks"),
+            ("--max-replacements 3 x", "--elastic"),
             ("--typo x", "--typo"),
             ("-n 2", "PROGRAM"),
         ] {

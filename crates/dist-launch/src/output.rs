@@ -11,6 +11,7 @@ use std::thread::JoinHandle;
 use parking_lot::Mutex;
 use rustix::event::{PollFd, PollFlags, poll};
 
+use crate::console::{TURN, say};
 use crate::error::{Context, Result};
 use crate::event;
 use crate::options::Options;
@@ -19,14 +20,6 @@ use crate::options::Options;
 const MAX_LINE: usize = 1 << 20;
 const TAIL_LINES: usize = 20;
 const TAIL_LINE_BYTES: usize = 400;
-
-/// Keeps lines whole when standard output and standard error are the same pipe.
-static CONSOLE: Mutex<()> = Mutex::new(());
-
-/// Prints a message of the launcher's own.
-pub(crate) fn say(text: impl Display) {
-    let _ = io::stderr().write_all(format!("distrun: {text}\n").as_bytes());
-}
 
 /// One rank's standard output and standard error, each read by a thread.
 pub(crate) struct Capture {
@@ -43,7 +36,13 @@ struct Record {
 }
 
 impl Capture {
-    pub(crate) fn attach(command: &mut Command, rank: u32, options: &Options) -> Result<Self> {
+    /// `rank` is the one that the process, or the one that it replaces, had at the start. Its `tag` may change.
+    pub(crate) fn attach(
+        command: &mut Command,
+        rank: u32,
+        tag: impl Fn() -> String + Clone + Send + 'static,
+        options: &Options,
+    ) -> Result<Self> {
         let log = options.log_dir.as_ref().map(|folder| {
             let path = folder.join(format!("rank-{rank}.log"));
             let opened =
@@ -60,9 +59,9 @@ impl Capture {
         let mut threads = Vec::new();
         let mut pump_to = |console: Box<dyn Write + Send>| -> Result<PipeWriter> {
             let (reader, writer) = io::pipe().doing("make a pipe")?;
-            let (finished, record) = (finished.clone(), record.clone());
+            let (finished, record, tag) = (finished.clone(), record.clone(), tag.clone());
             let console = if shown { console } else { Box::new(io::sink()) };
-            threads.push(event::spawn(move || pump(reader, &finished, console, &record))?);
+            threads.push(event::spawn(move || pump(reader, &finished, console, tag, &record))?);
             Ok(writer)
         };
         command.stdout(pump_to(Box::new(io::stdout()))?).stderr(pump_to(Box::new(io::stderr()))?);
@@ -104,13 +103,19 @@ impl Record {
 }
 
 /// Copies a pipe to the console until it ends. If the console closes, so does the pipe, as if the rank wrote there.
-fn pump(mut pipe: PipeReader, finished: &PipeReader, mut console: impl Write, record: &Mutex<Record>) {
-    let tag = format!("[rank {}] ", record.lock().rank);
+fn pump(
+    mut pipe: PipeReader,
+    finished: &PipeReader,
+    mut console: impl Write,
+    tag: impl Fn() -> String,
+    record: &Mutex<Record>,
+) {
     let (mut chunk, mut pending, mut tagged) = (vec![0; 1 << 16], Vec::new(), Vec::new());
     loop {
         let count = read_unless_finished(&mut pipe, finished, &mut chunk);
         pending.extend_from_slice(&chunk[..count]);
         let whole = if count == 0 { pending.len() } else { whole_lines(&pending) };
+        let tag = tag();
         tagged.clear();
         {
             let mut record = record.lock();
@@ -123,7 +128,7 @@ fn pump(mut pipe: PipeReader, finished: &PipeReader, mut console: impl Write, re
             }
         }
         pending.drain(..whole);
-        let _turn = CONSOLE.lock();
+        let _turn = TURN.lock();
         if console.write_all(&tagged).and_then(|()| console.flush()).is_err() || count == 0 {
             return;
         }

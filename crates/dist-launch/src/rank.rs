@@ -1,29 +1,39 @@
 //! One rank's process, and the process group that holds its children.
 
-use std::io::{self, PipeReader, Read};
+use std::io::{self, PipeWriter, Write};
 use std::os::fd::AsRawFd;
 use std::process::{Command, Stdio};
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use rustix::process::WaitStatus;
+use dist_transport::launcher::Exited;
+use parking_lot::Mutex;
+use rustix::process::{Pid, Signal, WaitStatus, kill_process, kill_process_group, test_kill_process_group};
 
+use crate::ending::{Ending, Exit, Intervention};
+use crate::environment::Run;
 use crate::error::{Context, Error, Result};
 use crate::job::Job;
 use crate::output::Capture;
-use crate::unix::{self, Watchdog};
-use crate::verdict::{Accusation, Ending, Exit};
+use crate::reports::{News, Reports};
+use crate::unix;
+use crate::watchdog::Watchdog;
 
 /// A process that SIGKILL has not ended by then is stuck in the kernel, and is given up on.
 const KILL_WAIT: Duration = Duration::from_secs(5);
 
 pub(crate) struct Rank<'job> {
     pub(crate) output: Capture,
-    /// Filled in as the rank ends.
-    ending: Ending,
+    /// Filled in as the rank ends, but for its output.
+    pub(crate) ending: Ending,
+    /// Shared with the threads that tag its output.
+    pub(crate) reports: Arc<Mutex<Reports>>,
+    exits: PipeWriter,
+    pid: Pid,
     watchdog: &'job Watchdog,
-    /// Where the rank says whom it blames. Read once, when the rank ends or is told to stop.
-    report: Option<PipeReader>,
     frozen: bool,
+    /// Its own exit has been passed on.
+    vouched_for: bool,
     /// The rank and all of its children have ended.
     gone: bool,
     asked_to_stop: Option<Instant>,
@@ -31,94 +41,125 @@ pub(crate) struct Rank<'job> {
 }
 
 impl<'job> Rank<'job> {
-    pub(crate) fn start(job: &'job Job, local_rank: u32, run_id: &str, restarts: u32) -> Result<Self> {
+    /// Starts one of the job's first ranks, or with addresses to `join` at, a replacement.
+    pub(crate) fn start(job: &'job Job, run: &Run, local_rank: u32, join: Option<&str>) -> Result<Self> {
         let rank = job.environment.rank(local_rank);
-        let (report, report_writer) = io::pipe().doing("make a pipe")?;
-        rustix::io::ioctl_fionbio(&report, true).doing("set up a pipe")?;
+        let (reports, their_reports) = Reports::open().doing("make a pipe")?;
+        let reports = Arc::new(Mutex::new(reports));
+        let (their_exits, exits) = io::pipe().doing("make a pipe")?;
+        rustix::io::ioctl_fionbio(&exits, true).doing("set up a pipe")?;
+        let pipes = [their_reports.as_raw_fd(), their_exits.as_raw_fd()];
 
         let program = &job.options.command[0];
         let mut command = Command::new(program);
         command.args(&job.options.command[1..]);
-        job.environment.apply(&mut command, local_rank);
-        command.env("DIST_RUN_ID", run_id).env("DIST_RESTART_COUNT", restarts.to_string());
-        command.env("DIST_REPORT_FD", report_writer.as_raw_fd().to_string());
-        command.stdin(if rank == 0 { Stdio::inherit() } else { Stdio::null() });
-        unix::prepare_rank(&mut command, report_writer.as_raw_fd(), job.environment.cpus(local_rank));
-        let output = Capture::attach(&mut command, rank, job.options)?;
-        if restarts > 0 {
-            output.note(format_args!("restart {restarts}"));
+        job.environment.apply(&mut command, run, local_rank, join);
+        command.env("DIST_REPORT_FD", pipes[0].to_string()).env("DIST_EXITS_FD", pipes[1].to_string());
+        command.stdin(if rank == 0 && join.is_none() { Stdio::inherit() } else { Stdio::null() });
+        unix::prepare_rank(&mut command, pipes, job.environment.cpus(local_rank));
+
+        let (first_rank, heard) = (join.is_none().then_some(rank), reports.clone());
+        let tag = move || match heard.lock().catch_up().rank.or(first_rank) {
+            Some(rank) => format!("[rank {rank}] "),
+            None => "[joining] ".to_owned(),
+        };
+        let output = Capture::attach(&mut command, rank, tag, job.options)?;
+        if join.is_some() {
+            output.note("replacement");
+        } else if run.restarts > 0 {
+            output.note(format_args!("restart {}", run.restarts));
         }
 
         let started = command.spawn().map_err(|source| Error::Start { program: program.display().to_string(), source });
-        let pid = started?.id() as i32;
+        let pid = Pid::from_child(&started?);
         job.watchdog.watch(pid);
         Ok(Self {
             output,
-            ending: Ending { rank, node: job.options.node_rank, pid, ..Ending::default() },
+            ending: Ending { rank, node: job.options.node_rank, pid: pid.as_raw_pid(), ..Ending::default() },
+            reports,
+            exits,
+            pid,
             watchdog: &job.watchdog,
-            report: Some(report),
             frozen: false,
+            vouched_for: false,
             gone: false,
             asked_to_stop: None,
             killed: None,
         })
     }
 
-    /// What is known so far of how the rank ended, without its output.
-    pub(crate) fn ending(&self) -> &Ending {
-        &self.ending
-    }
-
     pub(crate) fn is_running(&self) -> bool {
-        self.ending.exit.is_none()
+        self.ending.exit.is_none() && !self.gone
     }
 
     pub(crate) fn is_frozen(&self) -> bool {
         self.frozen
     }
 
-    /// Takes in what `wait` said of this rank's process.
-    pub(crate) fn observe(&mut self, status: WaitStatus) {
-        self.frozen = status.stopped();
-        self.ending.exit = status.exit_status().map(Exit::Code).or(status.terminating_signal().map(Exit::Signal));
-        if !self.is_running() {
-            self.read_report();
+    /// Takes in what `wait` said, if that was of this rank's process.
+    pub(crate) fn observe(&mut self, pid: Pid, status: WaitStatus) {
+        if self.is_running() && pid == self.pid {
+            self.frozen = status.stopped();
+            self.ending.exit = status.exit_status().map(Exit::Code).or(status.terminating_signal().map(Exit::Signal));
+            if !self.is_running() && self.ending.intervention.is_none() {
+                self.note_accusation();
+            }
         }
+    }
+
+    /// What the rank has reported since the last call, and at last its own exit.
+    pub(crate) fn news(&mut self) -> Vec<News> {
+        let mut reports = self.reports.lock();
+        let mut news = std::mem::take(&mut reports.catch_up().news);
+        let exit = reports.proof_of_exit().filter(|_| self.ending.exit.is_some() && !self.vouched_for);
+        self.vouched_for |= exit.is_some();
+        news.extend(exit);
+        news
+    }
+
+    /// Tells the rank of another's exit. One that does not read its pipe misses that.
+    pub(crate) fn tell(&self, exited: Exited) {
+        let _ = (&self.exits).write(format!("{exited}\n").as_bytes());
     }
 
     /// Whether the rank and all of its children have ended.
     pub(crate) fn is_gone(&mut self) -> bool {
         let stuck = self.killed.is_some_and(|killed| killed.elapsed() > KILL_WAIT);
-        if !self.gone && (stuck || (!self.is_running() && !unix::kill(-self.ending.pid, 0))) {
+        if !self.gone && (stuck || (!self.is_running() && test_kill_process_group(self.pid).is_err())) {
             self.gone = true;
-            self.watchdog.forget(self.ending.pid);
+            self.watchdog.forget(self.pid);
         }
         self.gone
     }
 
     /// Signals the rank alone: its children may not expect the signal.
-    pub(crate) fn signal(&self, signal: i32) {
+    pub(crate) fn signal(&self, signal: Signal) {
         if self.is_running() {
-            unix::kill(self.ending.pid, signal);
+            let _ = kill_process(self.pid, signal);
         }
     }
 
-    pub(crate) fn signal_group(&self, signal: i32) {
+    pub(crate) fn signal_group(&self, signal: Signal) {
         // A rank can leave its own group, which is then empty.
-        if !self.gone && !unix::kill(-self.ending.pid, signal) {
+        if !self.gone && kill_process_group(self.pid, signal).is_err() {
             self.signal(signal);
         }
     }
 
     /// Starts the grace period with `signal`, unless it has started.
-    pub(crate) fn ask_to_stop(&mut self, signal: i32) {
+    pub(crate) fn ask_to_stop(&mut self, signal: Signal) {
         if self.asked_to_stop.is_none() {
-            // What the rank says from here on is about the stopping, not about its cause.
-            self.read_report();
-            self.ending.stopped = self.is_running();
-            self.asked_to_stop = Some(Instant::now());
+            self.intervene(Intervention::AskedToStop);
             self.signal_group(signal);
-            self.signal_group(libc::SIGCONT);
+            self.signal_group(Signal::CONT);
+        }
+    }
+
+    /// Kills a frozen rank without waking it.
+    pub(crate) fn kill_frozen(&mut self) {
+        if self.asked_to_stop.is_none() {
+            self.intervene(Intervention::KilledFrozen);
+            self.kill_after(Duration::ZERO);
         }
     }
 
@@ -126,20 +167,26 @@ impl<'job> Rank<'job> {
     pub(crate) fn kill_after(&mut self, grace: Duration) {
         if self.killed.is_none() && self.asked_to_stop.is_some_and(|asked| asked.elapsed() >= grace) {
             self.killed = Some(Instant::now());
-            self.signal_group(libc::SIGKILL);
+            self.signal_group(Signal::KILL);
         }
     }
 
-    fn read_report(&mut self) {
-        let mut bytes = [0; 4096];
-        if let Some(Ok(count)) = self.report.take().map(|mut report| report.read(&mut bytes)) {
-            self.ending.accusation = Accusation::parse(&bytes[..count]);
+    fn intervene(&mut self, intervention: Intervention) {
+        self.asked_to_stop = Some(Instant::now());
+        if self.is_running() {
+            // What the rank says from here on is about the stopping, not about its cause.
+            self.note_accusation();
+            self.ending.intervention = Some(intervention);
         }
+    }
+
+    fn note_accusation(&mut self) {
+        self.ending.accusation = self.reports.lock().catch_up().accusation.clone();
     }
 }
 
 impl Drop for Rank<'_> {
     fn drop(&mut self) {
-        self.signal_group(libc::SIGKILL);
+        self.signal_group(Signal::KILL);
     }
 }

@@ -1,86 +1,21 @@
 //! From how each rank ended to the job's exit status and summary. No I/O.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::fmt::{self, Write};
+use std::fmt::Write;
 
-use dist_transport::launcher::Report;
 use serde::{Deserialize, Serialize};
 
-use crate::event::signal_name;
-
-#[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize)]
-pub(crate) enum Exit {
-    Code(i32),
-    Signal(i32),
-}
-
-impl Exit {
-    /// The status as a shell gives it.
-    pub(crate) fn status(self) -> u8 {
-        match self {
-            Self::Code(code) => code as u8,
-            Self::Signal(signal) => 128 | signal as u8,
-        }
-    }
-}
-
-/// A rank's word that another rank's failure reached it.
-#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
-pub(crate) struct Accusation {
-    pub(crate) culprit: u32,
-    message: String,
-}
-
-impl Accusation {
-    /// Finds the first one in what a rank wrote to `DIST_REPORT_FD`.
-    pub(crate) fn parse(report: &[u8]) -> Option<Self> {
-        String::from_utf8_lossy(report).lines().find_map(|line| match line.parse() {
-            Ok(Report::Blames { culprit, message }) => Some(Self { culprit: culprit.try_into().ok()?, message }),
-            _ => None,
-        })
-    }
-}
-
-#[derive(Debug, Clone, Default, Serialize, Deserialize)]
-pub(crate) struct Ending {
-    pub(crate) rank: u32,
-    pub(crate) node: u32,
-    pub(crate) pid: i32,
-    /// `None` while it runs, and for a process that even SIGKILL did not end.
-    pub(crate) exit: Option<Exit>,
-    /// It was still running when the launcher asked it to stop.
-    pub(crate) stopped: bool,
-    pub(crate) accusation: Option<Accusation>,
-    pub(crate) last_lines: Vec<String>,
-}
-
-impl Ending {
-    /// How it exited, if that was a failure and not the launcher's doing.
-    pub(crate) fn failure(&self) -> Option<Exit> {
-        self.exit.filter(|&exit| exit != Exit::Code(0) && !self.stopped)
-    }
-}
-
-impl fmt::Display for Ending {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match (self.exit, self.stopped) {
-            (None, _) => write!(f, "could not be killed"),
-            (Some(Exit::Signal(libc::SIGKILL)), true) => write!(f, "did not stop in time, so distrun killed it"),
-            (Some(Exit::Signal(_)), true) => write!(f, "was stopped by distrun"),
-            (Some(Exit::Code(code)), true) => write!(f, "exited with status {code} when asked to stop"),
-            (Some(Exit::Signal(signal)), false) => write!(f, "was killed by {}", signal_name(signal)),
-            (Some(Exit::Code(code)), false) => write!(f, "exited with status {code}"),
-        }
-    }
-}
+use crate::ending::{Ending, Exit, signal_name};
 
 /// The first thing that told the launchers to end an attempt.
-#[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize)]
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub(crate) enum Alarm {
     /// A rank failed. It may be only a victim, of `culprit` or of whoever that one blames.
     Failed {
-        rank: u32,
+        rank: Option<u32>,
         culprit: Option<u32>,
+        /// Why a job that may lose ranks cannot go on.
+        reason: Option<String>,
     },
     Interrupted {
         node: u32,
@@ -91,27 +26,47 @@ pub(crate) enum Alarm {
 #[derive(Debug, Clone, Default, Serialize, Deserialize)]
 pub(crate) struct Verdict {
     pub(crate) status: u8,
-    /// Empty for a job that succeeded.
+    /// Empty for a job that succeeded with all of its ranks.
     pub(crate) summary: String,
-    /// The cause is a rank that exited with an error code, and so has had its say.
+    /// The user has heard it already, as from a rank that exited with an error code.
     pub(crate) self_explained: bool,
 }
 
-/// Judges an attempt, given the ending of every rank of the job.
-pub(crate) fn judge(alarm: Option<Alarm>, endings: &BTreeMap<u32, Ending>) -> Verdict {
+/// Judges an attempt, given the endings of its ranks.
+pub(crate) fn judge(alarm: Option<&Alarm>, endings: &BTreeMap<u32, Ending>) -> Verdict {
     let several_nodes = endings.values().any(|ending| ending.node > 0);
     let on = |node: u32| if several_nodes { format!(" on node {node}") } else { String::new() };
-    let first = match alarm {
-        Some(Alarm::Failed { rank, .. }) => endings.get(&rank),
-        Some(Alarm::Interrupted { node, signal }) if endings.values().any(|end| end.exit != Some(Exit::Code(0))) => {
+    let failed = || endings.values().filter(|ending| !ending.succeeded());
+    let saved_itself = endings.values().any(Ending::succeeded) && failed().all(|ending| ending.dispensable);
+    match alarm {
+        Some(Alarm::Failed { rank, reason, .. }) => {
+            let reason = reason.as_ref().map(|reason| format!("\n  {reason}")).unwrap_or_default();
+            match rank.and_then(|rank| endings.get(&rank)) {
+                Some(first) => explain(first, &reason, endings, on),
+                // It went with its node.
+                None => {
+                    let mut summary = format!("the job failed{reason}");
+                    list(&mut summary, endings.values());
+                    Verdict { status: 1, summary, self_explained: false }
+                }
+            }
+        }
+        Some(&Alarm::Interrupted { node, signal }) if !saved_itself => {
             let mut summary = format!("stopped by {}{}", signal_name(signal), on(node));
             list(&mut summary, endings.values().filter(|end| end.exit != Some(Exit::Signal(signal))));
-            return Verdict { status: Exit::Signal(signal).status(), summary, self_explained: false };
+            Verdict { status: Exit::Signal(signal).status(), summary, self_explained: false }
         }
-        _ => None,
-    };
-    let Some(first) = first else { return Verdict::default() };
+        _ if failed().next().is_some() => {
+            let mut summary = "the job finished without some of its ranks".to_owned();
+            list(&mut summary, failed());
+            Verdict { status: 0, summary, self_explained: true }
+        }
+        _ => Verdict::default(),
+    }
+}
 
+/// The verdict on a job in which `first` was seen to fail. `on` says where a node is.
+fn explain(first: &Ending, reason: &str, endings: &BTreeMap<u32, Ending>, on: impl Fn(u32) -> String) -> Verdict {
     let (cause, witness) = first_cause(first, endings);
     let mut summary =
         format!("the job failed because of rank {} (process {}{})", cause.rank, cause.pid, on(cause.node));
@@ -119,7 +74,9 @@ pub(crate) fn judge(alarm: Option<Alarm>, endings: &BTreeMap<u32, Ending>) -> Ve
     if cause.failure() == Some(Exit::Signal(libc::SIGKILL)) {
         summary.push_str("; the kernel does that when memory runs out");
     }
-    if let Some(accusation) = witness.and_then(|witness| witness.accusation.as_ref()) {
+    summary.push_str(reason);
+    // A cause that blames another does so only if that one went with its node.
+    if let Some(accusation) = &witness.unwrap_or(cause).accusation {
         let _ = write!(summary, "\n  what the job saw: {}", accusation.message);
     }
     if !cause.last_lines.is_empty() {
@@ -140,7 +97,7 @@ pub(crate) fn judge(alarm: Option<Alarm>, endings: &BTreeMap<u32, Ending>) -> Ve
 fn first_cause<'a>(first: &'a Ending, endings: &'a BTreeMap<u32, Ending>) -> (&'a Ending, Option<&'a Ending>) {
     let mut accusers = BTreeMap::new();
     let mut suspect = first;
-    while let Some(accused) = suspect.accusation.as_ref().and_then(|accusation| endings.get(&accusation.culprit)) {
+    while let Some(accused) = suspect.culprit().and_then(|culprit| endings.get(&culprit)) {
         let witness = std::mem::replace(&mut suspect, accused);
         if accusers.contains_key(&accused.rank) {
             break;
@@ -175,6 +132,7 @@ pub(crate) fn runs(numbers: impl IntoIterator<Item = u32>) -> String {
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::ending::Accusation;
 
     /// Ranks as (exit code, whom it blames); rank 0 is the first seen to fail. Gives the cause and the job's status.
     fn check(ranks: &[(i32, Option<u32>)], cause: u32, status: u8) {
@@ -182,7 +140,7 @@ mod tests {
             let accusation = culprit.map(|culprit| Accusation { culprit, message: String::new() });
             (rank, Ending { rank, exit: Some(Exit::Code(code)), accusation, ..Ending::default() })
         });
-        let verdict = judge(Some(Alarm::Failed { rank: 0, culprit: None }), &endings.collect());
+        let verdict = judge(Some(&Alarm::Failed { rank: Some(0), culprit: None, reason: None }), &endings.collect());
         assert!(verdict.summary.starts_with(&format!("the job failed because of rank {cause} ")), "{verdict:?}");
         assert_eq!(verdict.status, status);
     }
@@ -217,6 +175,13 @@ mod tests {
     #[test]
     fn blame_on_a_rank_outside_the_job_is_ignored() {
         check(&[(4, Some(99))], 0, 4);
+    }
+
+    #[test]
+    fn a_failure_stays_one_though_its_rank_went_with_its_node() {
+        let alarm = Alarm::Failed { rank: Some(7), culprit: None, reason: Some("why".to_owned()) };
+        let verdict = judge(Some(&alarm), &BTreeMap::new());
+        assert_eq!((verdict.status, &*verdict.summary), (1, "the job failed\n  why"));
     }
 
     #[test]

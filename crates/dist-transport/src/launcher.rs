@@ -21,6 +21,8 @@ pub const MAX_LINE: usize = 4096;
 pub enum Report {
     /// A failure has reached this rank, so that the launcher can tell the first cause from its victims.
     Blames { culprit: usize, message: String },
+    /// This process begins to meet the job's first ranks, which takes all of them.
+    Starting,
     /// This process has become a member, under this rank.
     Member { rank: usize },
     /// What to put in a replacement's `DIST_JOIN`. Addresses that do not fit in a line are left off the end.
@@ -55,6 +57,7 @@ impl fmt::Display for Report {
         let fitting = |text: &str| text[..text.floor_char_boundary(MAX_LINE - 32)].replace('\n', " ");
         match self {
             Self::Blames { culprit, message } => write!(f, "blames {culprit} {}", fitting(message)),
+            Self::Starting => write!(f, "starting"),
             Self::Member { rank } => write!(f, "member {rank}"),
             Self::Contacts { addresses } => {
                 let kept = fitting(addresses);
@@ -71,6 +74,9 @@ impl FromStr for Report {
     type Err = Garbled;
 
     fn from_str(line: &str) -> Result<Self, Garbled> {
+        if line == "starting" {
+            return Ok(Self::Starting);
+        }
         Ok(match split(line)? {
             ("blames", rest) => {
                 let (culprit, message) = split(rest)?;
@@ -130,6 +136,7 @@ mod tests {
     fn each_line_reads_back_as_it_was_written() {
         for (report, line) in [
             (Report::Blames { culprit: 12, message: "it is late".into() }, "blames 12 it is late"),
+            (Report::Starting, "starting"),
             (Report::Member { rank: 4 }, "member 4"),
             (Report::Contacts { addresses: "a:1,[::1]:2".into() }, "contacts a:1,[::1]:2"),
             (Report::Votes { generation: 7 }, "votes 7"),

@@ -11,9 +11,12 @@ use parking_lot::Mutex;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
+use crate::census::Seat;
+use crate::ending::Ending;
 use crate::error::{Context, Result};
 use crate::event::{self, Event};
-use crate::verdict::{Alarm, Ending, Verdict};
+use crate::reports::News;
+use crate::verdict::{Alarm, Verdict};
 
 /// Far above the longest message, which holds one rank's last lines and its report.
 const MAX_MESSAGE: u64 = 1 << 20;
@@ -25,15 +28,22 @@ pub(crate) enum Message {
     Start {
         first_rank: u32,
         world_size: u32,
-        run_id: String,
+        job_id: String,
     },
     Alarm(Alarm),
+    News(News),
+    /// To node 0, in a job that survives losses.
+    Seat(Seat),
+    /// From node 0, once all members of such a job have finished.
+    Finished,
     /// To node 0, for each rank, once all of a node's ranks have ended.
     Ended(Ending),
+    /// To node 0, after those.
+    AllEnded,
     /// From node 0, once all ranks have ended.
     Verdict {
         verdict: Verdict,
-        next_run_id: Option<String>,
+        again: bool,
     },
     /// The job cannot go on.
     Quit {
@@ -47,7 +57,10 @@ impl Message {
     }
 }
 
-pub(super) struct Link(Arc<Mutex<TcpStream>>);
+pub(super) struct Link {
+    pub(super) node: u32,
+    stream: Arc<Mutex<TcpStream>>,
+}
 
 impl Link {
     /// Turns what `node` sends, and its loss after `patience` of silence, into events.
@@ -61,6 +74,8 @@ impl Link {
                     Err(error) => break error,
                 }
             };
+            // A launcher that was only frozen must find that it is on its own.
+            let _ = reader.get_ref().shutdown(Shutdown::Both);
             let _ = events.send(Event::NodeLost { node, reason: explain(&error, patience) });
         })?;
         let writer = Arc::new(Mutex::new(stream));
@@ -70,11 +85,11 @@ impl Link {
                 std::thread::sleep(HEARTBEAT.min(patience / 4));
             }
         })?;
-        Ok(Self(writer))
+        Ok(Self { node, stream: writer })
     }
 
     pub(super) fn send(&self, message: &Message) {
-        let stream = self.0.lock();
+        let stream = self.stream.lock();
         if write(&*stream, message).is_err() {
             // The reading thread then reports the loss.
             let _ = stream.shutdown(Shutdown::Both);
@@ -120,10 +135,11 @@ mod tests {
     use proptest::test_runner::RngSeed;
 
     use super::*;
-    use crate::verdict::{Accusation, Exit, judge};
+    use crate::ending::{Accusation, Exit};
+    use crate::verdict::judge;
 
     fn sample() -> Vec<u8> {
-        let accusation = Accusation::parse(b"blames 1 lost");
+        let accusation = Some(Accusation { culprit: 1, message: "lost".to_owned() });
         let last_lines = vec!["a line".to_owned()];
         let ending = Ending { rank: 3, exit: Some(Exit::Signal(11)), accusation, last_lines, ..Ending::default() };
         let mut bytes = b"\n\n".to_vec();
@@ -153,8 +169,8 @@ mod tests {
             let mut bytes = sample();
             bytes[at] = byte;
             if let Ok(Message::Ended(ending)) = read(&mut &bytes[..]) {
-                let alarm = Alarm::Failed { rank: ending.rank, culprit: None };
-                prop_assert_ne!(judge(Some(alarm), &[(ending.rank, ending)].into()).status, 0);
+                let alarm = Alarm::Failed { rank: Some(ending.rank), culprit: None, reason: None };
+                prop_assert_ne!(judge(Some(&alarm), &[(ending.rank, ending)].into()).status, 0);
             }
         }
     }

@@ -12,11 +12,11 @@ use serde::{Deserialize, Serialize};
 
 use super::Place;
 use super::link::{self, Link, Message};
-use crate::environment::random_hex;
+use crate::console::say;
+use crate::environment::job_id;
 use crate::error::{Context, Error, Result};
 use crate::event::{self, Event, Events};
 use crate::options::{MAX_RANKS, Options};
-use crate::output::say;
 use crate::verdict::runs;
 
 const DEFAULT_PORT: u16 = 29500;
@@ -37,6 +37,9 @@ struct Hello {
     nodes: u32,
     ranks: u32,
     max_restarts: u32,
+    /// 0 if not given.
+    min_ranks: u32,
+    elastic: bool,
 }
 
 /// A connection whose other end has proved the secret, with the joining launcher's hello.
@@ -59,6 +62,8 @@ pub(super) fn meet(options: &Options, settings: &Config, events: &Events) -> Res
         nodes: options.nnodes,
         ranks: options.nproc_per_node,
         max_restarts: options.max_restarts,
+        min_ranks: options.min_ranks.unwrap_or(0),
+        elastic: options.elastic,
     };
     let meeting = Meeting {
         events,
@@ -80,12 +85,12 @@ impl Meeting<'_> {
             return Err(error);
         }
         let world_size = self.hello.ranks + joined.values().map(|(_, ranks)| ranks).sum::<u32>();
-        let (mut first_rank, run_id) = (self.hello.ranks, random_hex::<16>()?);
+        let (mut first_rank, job_id) = (self.hello.ranks, job_id()?);
         for (link, ranks) in joined.values() {
-            link.send(&Message::Start { first_rank, world_size, run_id: run_id.clone() });
+            link.send(&Message::Start { first_rank, world_size, job_id: job_id.clone() });
             first_rank += ranks;
         }
-        Ok((joined.into_values().map(|(link, _)| link).collect(), self.place(0, world_size, run_id)))
+        Ok((joined.into_values().map(|(link, _)| link).collect(), self.place(0, world_size, job_id)))
     }
 
     /// Listens until `joined` has the link and rank count of every other node.
@@ -159,8 +164,8 @@ impl Meeting<'_> {
                 || if reached { "the other nodes".to_owned() } else { format!("{master} ({})", obstacle.lock()) };
             match self.next_event(awaited)? {
                 Some(Event::Arrived(arrival)) => link = Some(self.open(arrival?.0, 0)?),
-                Some(Event::Message { message: Message::Start { first_rank, world_size, run_id }, .. }) => {
-                    return Ok((link.into_iter().collect(), self.place(first_rank, world_size, run_id)));
+                Some(Event::Message { message: Message::Start { first_rank, world_size, job_id }, .. }) => {
+                    return Ok((link.into_iter().collect(), self.place(first_rank, world_size, job_id)));
                 }
                 Some(Event::Message { message: Message::Quit { reason }, .. }) => return Err(Error::Nodes(reason)),
                 Some(Event::NodeLost { reason, .. }) => {
@@ -221,8 +226,8 @@ impl Meeting<'_> {
         Link::open(stream, node, self.settings.heartbeat_timeout, self.events.sender())
     }
 
-    fn place(self, first_rank: u32, world_size: u32, run_id: String) -> Place {
-        Place { first_rank, world_size, master_addr: self.host, master_port: self.port, run_id }
+    fn place(self, first_rank: u32, world_size: u32, job_id: String) -> Place {
+        Place { first_rank, world_size, master_addr: self.host, master_port: self.port, job_id }
     }
 }
 
@@ -244,6 +249,8 @@ fn objection(ours: &Hello, theirs: &Hello, taken: bool) -> Option<String> {
     differ("distrun", &ours.version, &theirs.version)
         .or_else(|| differ("--nnodes", &ours.nodes, &theirs.nodes))
         .or_else(|| differ("--max-restarts", &ours.max_restarts, &theirs.max_restarts))
+        .or_else(|| differ("--elastic", &ours.elastic, &theirs.elastic))
+        .or_else(|| differ("--min-ranks", &ours.min_ranks, &theirs.min_ranks))
         .or_else(|| taken.then(|| format!("two launchers have --node-rank {node}")))
         .or_else(|| {
             let sane = (1..ours.nodes).contains(&node) && (1..=MAX_RANKS).contains(&theirs.ranks);

@@ -1,4 +1,4 @@
-//! The launchers of a job, one a node. Each has a link to node 0, which relays alarms and gives the verdict.
+//! The launchers of a job, one a node. Each has a link to node 0, which relays alarms and news, and gives the verdict.
 //!
 //! The launchers meet on the master port. Node 0 then stops listening, so that rank 0 can have the same port.
 
@@ -10,7 +10,7 @@ use std::net::{Ipv4Addr, SocketAddr};
 use dist_transport::Config;
 use socket2::{Domain, Socket, Type};
 
-use crate::environment::random_hex;
+use crate::environment::job_id;
 use crate::error::{Context, Result};
 use crate::event::Events;
 use crate::options::Options;
@@ -24,13 +24,12 @@ pub(crate) struct Place {
     pub(crate) world_size: u32,
     pub(crate) master_addr: String,
     pub(crate) master_port: u16,
-    /// The first attempt's.
-    pub(crate) run_id: String,
+    /// The first attempt's run id.
+    pub(crate) job_id: String,
 }
 
 pub(crate) struct Nodes {
     leader: bool,
-    world_size: usize,
     /// On node 0, to every other node; elsewhere, to node 0.
     links: Vec<link::Link>,
     _reserved_port: Option<Socket>,
@@ -45,24 +44,31 @@ impl Nodes {
         } else {
             let port = options.master_port.unwrap_or(0);
             let (socket, master_port) = reserve(port).doing(format!("take port {port} of {}", Ipv4Addr::LOCALHOST))?;
-            let (master_addr, run_id) = (Ipv4Addr::LOCALHOST.to_string(), random_hex::<16>()?);
-            let place = Place { first_rank: 0, world_size: options.nproc_per_node, master_addr, master_port, run_id };
+            let (master_addr, job_id) = (Ipv4Addr::LOCALHOST.to_string(), job_id()?);
+            let place = Place { first_rank: 0, world_size: options.nproc_per_node, master_addr, master_port, job_id };
             (Vec::new(), place, Some(socket))
         };
-        let world_size = place.world_size as usize;
-        Ok((Self { leader: options.node_rank == 0, world_size, links, _reserved_port: reserved }, place))
+        Ok((Self { leader: options.node_rank == 0, links, _reserved_port: reserved }, place))
     }
 
     pub(crate) fn is_leader(&self) -> bool {
         self.leader
     }
 
-    pub(crate) fn world_size(&self) -> usize {
-        self.world_size
+    /// On node 0, tells all others; elsewhere, tells node 0.
+    pub(crate) fn tell(&self, message: &Message) {
+        self.tell_all_but(None, message);
     }
 
-    pub(crate) fn tell(&self, message: &Message) {
-        self.links.iter().for_each(|link| link.send(message));
+    pub(crate) fn tell_all_but(&self, node: Option<u32>, message: &Message) {
+        self.links.iter().filter(|link| Some(link.node) != node).for_each(|link| link.send(message));
+    }
+
+    /// Does nothing on node 0.
+    pub(crate) fn tell_leader(&self, message: &Message) {
+        if !self.leader {
+            self.tell(message);
+        }
     }
 }
 

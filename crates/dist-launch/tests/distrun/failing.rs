@@ -1,6 +1,6 @@
 //! Ending a job that has failed, naming the cause, and starting again.
 
-use crate::harness::{all_ended, distrun, run, start};
+use crate::harness::{all_ended, distrun, folder, run, start};
 
 #[test]
 fn a_failure_ends_the_job_with_that_ranks_status_and_last_output() {
@@ -32,6 +32,14 @@ fn a_frozen_rank_is_named_and_what_it_says_on_waking_is_ignored() {
     let script = "if [ $RANK = 2 ]; then trap 'blame 1; exit 5' TERM; kill -STOP $$; fi
                   [ $RANK = 1 ] && sleep 60; sleep 0.3; blame 2; exit 1";
     run("-n 3", script).expect(1, &["because of rank 2"]);
+}
+
+#[test]
+fn a_frozen_rank_does_not_hold_the_job_once_its_victims_have_exited_with_0() {
+    let script = r#"if [ $RANK = 1 ]; then echo $$ >new; mv new pid; kill -STOP $$; fi
+                    await pid; until grep -q stopped /proc/$(cat pid)/status; do sleep 0.01; done; blame 1"#;
+    let job = start(distrun("-n 2", script).current_dir(folder("held"))).finish();
+    job.expect(1, &["because of rank 1", "was frozen"]);
 }
 
 #[test]

@@ -24,11 +24,14 @@ pub(crate) fn bare(flags: &str) -> Command {
     command
 }
 
-/// `distrun FLAGS sh -c SCRIPT`. In the script, `blame N` reports rank N as the library would.
+/// `distrun FLAGS sh -c SCRIPT`. In the script, `report WORDS` and `blame N` speak as the library would, and
+/// `await FILE` waits for a file.
 pub(crate) fn distrun(flags: &str, script: &str) -> Command {
     let mut command = bare(flags);
-    let blame = r#"blame() { printf 'blames %s rank %s let us down\n' $1 $1 >/dev/fd/$DIST_REPORT_FD; }"#;
-    command.args(["sh", "-c", &format!("{blame}\n{script}")]);
+    let helpers = r#"report() { echo "$*" >/dev/fd/$DIST_REPORT_FD; }
+                     blame() { report blames $1 rank $1 let us down; }
+                     await() { until [ -e $1 ]; do sleep 0.02; done; }"#;
+    command.args(["sh", "-c", &format!("{helpers}\n{script}")]);
     command
 }
 

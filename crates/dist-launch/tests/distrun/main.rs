@@ -8,4 +8,5 @@ mod nodes;
 mod output;
 mod signals;
 mod starting;
+mod surviving;
 mod terminal;

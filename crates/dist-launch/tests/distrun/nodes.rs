@@ -7,7 +7,7 @@ use std::process::Command;
 use rustix::process::Signal;
 use socket2::Socket;
 
-use crate::harness::{Running, all_ended, bare, distrun, eventually, free_port, start};
+use crate::harness::{Running, all_ended, bare, distrun, eventually, folder, free_port, start};
 
 const SLEEP: &str = "echo pids $$; sleep 60";
 
@@ -101,6 +101,51 @@ fn a_killed_or_frozen_launcher_ends_the_other_nodes() {
         for node in nodes {
             node.finish().expect(1, &[&format!("the launcher of node {lost} was lost"), reason]);
         }
+    }
+}
+
+#[test]
+fn with_a_minimum_the_other_nodes_outlive_any_launcher() {
+    let cases = [(0, Signal::KILL), (2, Signal::KILL), (0, Signal::STOP), (0, Signal::TERM), (1, Signal::TERM)];
+    let jobs = cases.map(|(lost, signal)| {
+        let (cluster, folder) = (Cluster::of(3), folder(&format!("outlive-{lost}-{}", signal.as_raw())));
+        let node = |node| {
+            let mut command = cluster.command(node, "--min-ranks 2", "echo pids $$; await end");
+            start(command.current_dir(&folder).env("DIST_HEARTBEAT_TIMEOUT", "3"))
+        };
+        let mut nodes: Vec<_> = (0..3).map(node).collect();
+        nodes.iter().for_each(|node| drop(node.pids(1)));
+        let victim = nodes.remove(lost);
+        victim.signal(signal);
+        (lost, victim, nodes, folder)
+    });
+    for (lost, _victim, nodes, folder) in jobs {
+        nodes[0].wait_for(1, &format!("the launcher of node {lost} was lost"));
+        std::fs::write(folder.join("end"), "").unwrap();
+        nodes.into_iter().for_each(|node| drop(node.finish().expect(0, &[])));
+    }
+}
+
+#[test]
+fn exits_and_addresses_reach_every_node_and_a_node_without_ranks_gets_a_replacement() {
+    let script = r#"[ "$DIST_JOIN" ] && RANK=3; report member $RANK
+                    case $RANK in
+                    1) await told; sleep 0.5; exit 1;;
+                    2) report votes 1; report contacts a:1; touch told;;
+                    3) echo ${DIST_JOIN%%,*}; touch end; exit;;
+                    esac
+                    read line </dev/fd/$DIST_EXITS_FD; echo $line; await end"#;
+    let (cluster, folder) = (Cluster::of(3), folder("relay"));
+    let nodes = [0, 1, 2].map(|node| start(cluster.command(node, "--elastic", script).current_dir(&folder)));
+    for (node, line) in nodes.into_iter().zip(["[rank 0] exited 1 0", "[rank 3] a:1", "[rank 2] exited 1 0"]) {
+        assert_eq!(node.finish().expect(0, &["rank 1 exited with status 1"]).lines(), [line]);
+    }
+}
+
+#[test]
+fn the_minimum_counts_the_ranks_of_all_nodes() {
+    for node in Cluster::of(2).all("-n 2 --min-ranks 3", "[ $LOCAL_RANK = 1 ] && exit 6; sleep 60") {
+        node.finish().expect(6, &["too few ranks were left: 2"]);
     }
 }
 

@@ -70,8 +70,10 @@ fn a_reader_that_leaves_ends_the_job_as_in_any_pipeline() {
 
 #[test]
 fn a_reader_that_is_stuck_does_not_keep_a_signal_from_ending_the_job() {
-    let mut child = distrun("--grace-period 0", "yes").stdout(Stdio::piped()).stderr(Stdio::null()).spawn().unwrap();
-    child.stdout.as_mut().unwrap().read_exact(&mut [0; 100]).unwrap();
+    let (mut reader, writer) = std::io::pipe().unwrap();
+    let mut command = distrun("--grace-period 0", "yes");
+    let mut child = command.stdout(writer.try_clone().unwrap()).stderr(writer).spawn().unwrap();
+    reader.read_exact(&mut [0; 100]).unwrap();
     std::thread::sleep(std::time::Duration::from_millis(200));
     kill_process(Pid::from_child(&child), Signal::TERM).unwrap();
     assert!(eventually(|| child.try_wait().unwrap().is_some()));

@@ -27,6 +27,8 @@ fn each_job_has_one_fresh_secret_and_run_id() {
         assert_ne!(first.distinct(), second.distinct());
     }
     assert_eq!(start(distrun("", "echo $DIST_SECRET").env("DIST_SECRET", "mine")).finish().lines(), ["[rank 0] mine"]);
+    let mut command = distrun("--max-restarts 1", "echo $DIST_RUN_ID; [ $DIST_RESTART_COUNT = 1 ]");
+    assert_eq!(start(command.env("DIST_RUN_ID", "mine")).finish().lines(), ["[rank 0] mine", "[rank 0] mine-1"]);
 }
 
 #[test]
