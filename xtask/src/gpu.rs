@@ -6,8 +6,8 @@ use std::process::Command;
 use crate::shell::{self, cargo};
 use crate::{Flags, Result};
 
-/// The oldest NCCL that is accepted, and the newest that has been checked.
-const NCCL_VERSIONS: [&str; 2] = ["2.17.1", "2.32.7"];
+/// The oldest NCCL that is accepted, the first with 8-bit floats, and the newest that has been checked.
+const NCCL_VERSIONS: [&str; 3] = ["2.17.1", "2.24.3", "2.32.7"];
 const MOST_BYTES: u64 = 60 << 20;
 
 /// Takes out `--device`, and tells whether it is `cuda`.
@@ -19,8 +19,9 @@ pub(crate) fn is_chosen(flags: &mut Flags) -> Result<bool> {
     }
 }
 
-/// Holds our declarations against the header and the library in NVIDIA's wheels.
+/// Holds our declarations against the header and the library in NVIDIA's wheels. Also runs the doubles' slow case.
 pub(crate) fn nccl() -> Result {
+    shell::run(&mut cargo("test --package dist-gpu-check --test gpu -- --ignored --skip real_nccl::"))?;
     NCCL_VERSIONS.into_iter().try_for_each(|version| {
         let folder = shell::target_dir().join(format!("nccl-{version}"));
         let wheel = folder.join("nvidia/nccl");
@@ -32,14 +33,31 @@ pub(crate) fn nccl() -> Result {
     })
 }
 
-/// Lints the code behind the `cuda` features. candle would compile all its kernels first, which no Rust type depends on.
+/// Lints the code behind the `cuda` features, and trains with it on the doubles.
 pub(crate) fn candle() -> Result {
-    let mut clippy = cargo(
-        "clippy --no-deps --package dist-train --package dist-ddp --package dist-nccl --features dist-train/cuda --target-dir",
-    );
-    clippy.arg(shell::target_dir().join("no-kernels")).args(["--", "-D", "warnings"]);
-    let stand_in = shell::root().join("xtask/no-kernels/nvcc");
-    shell::run(clippy.env("NVCC", stand_in).env("CUDA_COMPUTE_CAP", "80").env("CUDARC_CUDA_VERSION", "12090"))
+    let target = shell::target_dir().join("no-kernels");
+    let (programs, libraries) = (target.join("unoptimized"), target.join("lib"));
+    // candle would compile all its kernels first, which takes a toolkit and many minutes. The doubles have their own.
+    let without_kernels = |words: &str| {
+        let mut cargo = cargo(&format!("{words} --profile unoptimized --target-dir"));
+        cargo.arg(&target).env("NVCC", shell::root().join("xtask/no-kernels/nvcc")).env("CUDA_HOME", &target);
+        cargo.env("CUDA_COMPUTE_CAP", "80").env("CUDARC_CUDA_VERSION", "12090");
+        cargo
+    };
+    // These stand in for the toolkit's libraries. cudarc looks for their folder once, when it is first built.
+    let double = programs.join("libdist_gpu_double.so");
+    shell::run(shell::command("mkdir", "-p").arg(&libraries))?;
+    for name in ["cuda", "cudart", "cublas", "cublasLt", "curand", "nvrtc"] {
+        shell::run(shell::command("ln", "-sf").arg(&double).arg(libraries.join(format!("lib{name}.so"))))?;
+    }
+
+    let check = "--package dist-gpu-check --features dist-gpu-check/cuda";
+    let others = "--package dist-train --package dist-ddp --package dist-nccl --features dist-train/cuda";
+    shell::run(without_kernels(&format!("clippy --no-deps {check} {others}")).args(["--", "-D", "warnings"]))?;
+    shell::run(&mut without_kernels("build --package dist-gpu-double"))?;
+    shell::run(&mut without_kernels(&format!("build {check}")))?;
+    let mut suite = shell::command(programs.join("dist-gpu-check"), "suite training/ --double");
+    shell::run(suite.arg(double).env("LD_LIBRARY_PATH", libraries))
 }
 
 /// Builds the program that runs the suite and the benchmark on real hardware.

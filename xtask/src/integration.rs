@@ -19,7 +19,7 @@ With no flag, runs the multi-process tests.
   --finetune     fine-tunes DistilGPT-2 (downloads it from the Hugging Face hub)
   --burn         clippy and the tests of the Burn adapter (compiles Burn)
   --nccl         our declarations against NCCL's header and library (installs NVIDIA's wheels; needs c++)
-  --cuda         clippy on candle's CUDA path (needs no toolkit)";
+  --cuda         clippy on candle's CUDA path, and training through it on test doubles (needs no toolkit)";
 
 type Suite = (&'static str, fn() -> Result);
 

@@ -36,7 +36,7 @@ pub fn gpu_allreduce<T: Element>(
     op: ReduceOp,
 ) -> Result<()> {
     if let Some(nccl) = backend.as_nccl_backend() {
-        return nccl.communicator().allreduce(data, op);
+        return nccl.communicator().allreduce_element(data, op);
     }
     let host = host(backend);
     round_trip(&host, data, Legs { down: true, up: true }, |piece| host.allreduce(piece, op))
@@ -49,7 +49,7 @@ pub fn gpu_broadcast<T: Element>(
     root: usize,
 ) -> Result<()> {
     if let Some(nccl) = backend.as_nccl_backend() {
-        return nccl.communicator().broadcast(data, root);
+        return nccl.communicator().broadcast_element(data, root);
     }
     let (host, is_root) = (host(backend), backend.rank() == root);
     round_trip(&host, data, Legs { down: is_root, up: !is_root }, |piece| host.broadcast(piece, root))

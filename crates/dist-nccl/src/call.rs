@@ -2,9 +2,10 @@
 
 use std::ffi::c_int;
 
-use dist_collectives::{ElementType, ReduceOp};
+use dist_collectives::ReduceOp;
 use dist_transport::engine::Signature;
 
+use crate::element::{is_float8, type_name};
 use crate::sys;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -35,19 +36,6 @@ const NAMES: [&str; 10] = [
     "recv",
 ];
 
-const TYPES: [(ElementType, c_int); 10] = [
-    (ElementType::U8, sys::ncclUint8),
-    (ElementType::I8, sys::ncclInt8),
-    (ElementType::I32, sys::ncclInt32),
-    (ElementType::U32, sys::ncclUint32),
-    (ElementType::I64, sys::ncclInt64),
-    (ElementType::U64, sys::ncclUint64),
-    (ElementType::F16, sys::ncclFloat16),
-    (ElementType::BF16, sys::ncclBfloat16),
-    (ElementType::F32, sys::ncclFloat32),
-    (ElementType::F64, sys::ncclFloat64),
-];
-
 const REDUCTIONS: [(ReduceOp, c_int); 5] = [
     (ReduceOp::Sum, sys::ncclSum),
     (ReduceOp::Mean, sys::ncclAvg),
@@ -55,10 +43,6 @@ const REDUCTIONS: [(ReduceOp, c_int); 5] = [
     (ReduceOp::Min, sys::ncclMin),
     (ReduceOp::Max, sys::ncclMax),
 ];
-
-pub(crate) fn type_code(element: ElementType) -> Option<c_int> {
-    TYPES.iter().find(|pair| pair.0 == element).map(|pair| pair.1)
-}
 
 pub(crate) fn reduction_code(op: ReduceOp) -> Option<c_int> {
     REDUCTIONS.iter().find(|pair| pair.0 == op).map(|pair| pair.1)
@@ -96,6 +80,12 @@ impl Call {
         matches!(self.kind, Kind::Send | Kind::Recv)
     }
 
+    /// The type that NCCL is told. 8-bit floats that are only moved go as bytes, which every version and GPU takes.
+    pub(crate) fn carried_as(&self) -> c_int {
+        let reduces = matches!(self.kind, Kind::Allreduce | Kind::Reduce | Kind::ReduceScatter);
+        if is_float8(self.element) && !reduces { sys::ncclUint8 } else { self.element }
+    }
+
     /// Whether NCCL has anything to do for it.
     pub(crate) fn moves_data(&self) -> bool {
         self.count > 0 && !matches!(self.kind, Kind::AllToAll | Kind::AllToAllUneven | Kind::Barrier)
@@ -112,7 +102,7 @@ impl Call {
 pub(crate) fn describe(Signature([codes, count, rank]): Signature) -> String {
     let [kind, element, op, ..] = codes.to_le_bytes();
     let name = NAMES.get(usize::from(kind)).copied().unwrap_or("an unknown call");
-    let element = TYPES.iter().find(|pair| pair.1 == element.into()).map_or("?".into(), |pair| pair.0.to_string());
+    let element = type_name(element.into());
     let op = REDUCTIONS.iter().find(|pair| pair.1 == op.into()).map_or("?".into(), |pair| pair.0.to_string());
     let arguments = match name {
         "allreduce" => format!("{count} {element}, {op}"),
@@ -120,7 +110,7 @@ pub(crate) fn describe(Signature([codes, count, rank]): Signature) -> String {
         "broadcast" => format!("{count} {element}, root {rank}"),
         "all_gather" | "all_to_all" => format!("{count} {element} a rank"),
         "reduce_scatter" => format!("{count} {element} a rank, {op}"),
-        "all_to_all_uneven" => element,
+        "all_to_all_uneven" => element.to_owned(),
         "send" | "recv" => format!("{count} {element}"),
         _ => String::new(),
     };

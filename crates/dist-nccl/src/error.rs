@@ -18,6 +18,7 @@ pub enum NcclError {
 
     /// The CUDA driver cannot be loaded or started.
     #[error("no usable CUDA driver ({reason}): install NVIDIA's driver, or start the container with `--gpus all`")]
+    #[non_exhaustive]
     NoDriver { reason: String },
 
     /// The driver shows no GPU.
@@ -26,18 +27,22 @@ pub enum NcclError {
 
     /// NCCL cannot be loaded.
     #[error("cannot load NCCL ({reason}): `pip install nvidia-nccl-cu12`, or set DIST_NCCL_LIB to a libnccl.so.2")]
+    #[non_exhaustive]
     NoLibrary { reason: String },
 
     /// The driver or NCCL lacks a function.
     #[error("{library} has no `{symbol}`: it is too old, or another library; install a current one")]
+    #[non_exhaustive]
     MissingSymbol { library: String, symbol: &'static str },
 
     /// NCCL is too old.
     #[error("{library} is NCCL {found}, but {needed} or later is needed: `pip install --upgrade nvidia-nccl-cu12`")]
+    #[non_exhaustive]
     VersionTooOld { library: String, found: String, needed: String },
 
     /// Ranks have loaded different versions of NCCL. Every rank gets this error.
     #[error("rank {rank} has NCCL {found}, but rank {other_rank} has {expected}: install the same on all hosts")]
+    #[non_exhaustive]
     VersionMismatch { rank: usize, found: String, other_rank: usize, expected: String },
 
     /// Two ranks have the same GPU, which NCCL does not allow. Every rank gets this error.
@@ -45,18 +50,22 @@ pub enum NcclError {
         "rank {rank} and rank {other_rank} share GPU {uuid}, and NCCL needs one each: start fewer ranks on that \
          host, or go through the host with `gpu_backend`"
     )]
+    #[non_exhaustive]
     SharedDevice { rank: usize, other_rank: usize, uuid: String },
 
     /// Another rank could not get ready. That rank has the error itself.
     #[error("rank {rank} cannot use its GPU: {reason}")]
+    #[non_exhaustive]
     OtherRank { rank: usize, reason: String },
 
-    /// NCCL has no bitwise reductions.
-    #[error("rank {rank} cannot reduce by {op}, which NCCL does not have")]
-    UnsupportedReduction { rank: usize, op: ReduceOp },
+    /// NCCL has no bitwise reductions, and reduces 8-bit floats only in recent versions and on recent GPUs.
+    #[error("rank {rank} cannot reduce {element} by {op}: {reason}")]
+    #[non_exhaustive]
+    UnsupportedReduction { rank: usize, element: &'static str, op: ReduceOp, reason: String },
 
     /// NCCL reported an error on this rank, with this `ncclResult_t`. The other ranks count this one as lost.
     #[error("NCCL failed on rank {rank} in {call}: {reason}; NCCL_DEBUG=WARN prints more")]
+    #[non_exhaustive]
     Nccl { rank: usize, call: String, code: i32, reason: String },
 
     /// A call of the CUDA driver failed.

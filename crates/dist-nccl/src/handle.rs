@@ -68,7 +68,8 @@ impl Handle {
     pub(crate) unsafe fn enqueue(&mut self, calls: &[Call], stream: &CudaStream) -> Progress {
         let api = &self.library.api;
         let (comm, stream) = (self.comm, stream.cu_stream().cast());
-        let issue = |&Call { kind, element, op, count, rank, input, output, .. }: &Call| {
+        let issue = |call: &Call| {
+            let (Call { kind, op, count, rank, input, output, .. }, element) = (*call, call.carried_as());
             let (input, output, rank) = (input as *const c_void, output as *mut c_void, rank as c_int);
             // SAFETY: the caller vouches for the addresses.
             progress(unsafe {

@@ -24,6 +24,7 @@ mod backend;
 mod call;
 mod communicator;
 mod driver;
+mod element;
 mod error;
 mod handle;
 mod lease;
@@ -38,6 +39,6 @@ pub use backend::{AsNcclBackend, NcclBackend, NcclOptions};
 pub use communicator::{NcclBatch, NcclCommunicator};
 pub use cudarc;
 pub use driver::{gpu_context, gpu_count, gpu_ordinal};
+pub use element::NcclElement;
 pub use error::{NcclError, Result};
-#[doc(hidden)]
-pub use library::Library as NcclLibrary;
+pub use float8::{F8E4M3, F8E5M2};

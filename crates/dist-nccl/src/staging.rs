@@ -16,7 +16,7 @@ use dist_collectives::{Communicator, Element};
 use dist_transport::TransportError;
 use parking_lot::Mutex;
 
-use crate::lease::Lease;
+use crate::lease::Joint;
 use crate::{NcclError, Result};
 
 const SLOTS: usize = 3;
@@ -42,6 +42,7 @@ struct Stage {
     memory: PinnedHostSlice<u64>,
     /// The end of each slot's latest copy.
     copied: Vec<CudaEvent>,
+    joint: Joint,
 }
 
 /// Passes `data` through `collective`, a piece at a time.
@@ -61,14 +62,14 @@ pub(crate) fn round_trip<T: Element>(
     }
     let mut trip = || {
         let mut stage = Stage::take(stream.context())?;
-        let lease = Lease::write(data, &stream)?;
-        stage.down.join(&stream)?;
-        stage.up.join(&stream)?;
-        // SAFETY: the lease covers `len` elements, and lasts until both streams have been waited for.
-        let outcome = unsafe { stage.run(lease.address, len, piece, legs, &mut collective) };
-        let ended = stage.down.synchronize().and(stage.up.synchronize());
+        let (address, _write) = data.device_ptr_mut(&stream);
+        stage.joint.order(&stream, &stage.down)?;
+        stage.joint.order(&stream, &stage.up)?;
+        // SAFETY: `data` has `len` elements, and stays borrowed until both streams have been waited for.
+        let outcome = unsafe { stage.run(address, len, piece, legs, &mut collective) };
+        let ended = stage.wait();
         IDLE.lock().push(stage);
-        outcome.and(ended.map_err(NcclError::from))
+        outcome.and(ended)
     };
     trip().inspect_err(|error| {
         // The other ranks would wait for this one's next piece.
@@ -104,7 +105,11 @@ impl Stage {
         };
         let event = |_| context.new_event(Some(CUevent_flags::CU_EVENT_DISABLE_TIMING));
         let copied = (0..SLOTS).map(event).collect::<Result<_, _>>()?;
-        Ok(Self { down: context.new_stream()?, up: context.new_stream()?, memory, copied })
+        Ok(Self { down: context.new_stream()?, up: context.new_stream()?, memory, copied, joint: Joint::new(context)? })
+    }
+
+    fn wait(&self) -> Result<()> {
+        Ok(self.down.synchronize().and(self.up.synchronize())?)
     }
 
     /// # Safety
@@ -148,5 +153,12 @@ impl Stage {
             }
         }
         Ok(())
+    }
+}
+
+/// A panic must not free either end of a copy that is under way.
+impl Drop for Stage {
+    fn drop(&mut self) {
+        let _ = self.wait();
     }
 }

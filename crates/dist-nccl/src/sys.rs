@@ -1,8 +1,11 @@
-//! The part of `nccl.h` that this crate uses. Public only so that tests can hold it against the real header.
+//! The part of `nccl.h` that this crate uses. Public only so that tests can hold it against the real header,
+//! and no part of the API.
 
 #![allow(unsafe_code, missing_docs, non_camel_case_types, non_snake_case, non_upper_case_globals)]
 
 use std::ffi::{c_char, c_int, c_uint, c_void};
+
+pub use crate::library::Library;
 
 /// An integer, not an enum, because new versions add results.
 pub type ncclResult_t = c_int;
@@ -32,6 +35,8 @@ pub struct ncclConfig_t {
 
 /// The oldest NCCL that knows that layout.
 pub const OLDEST_VERSION: c_int = 21700;
+/// The oldest that has the 8-bit floats.
+pub const FLOAT8_VERSION: c_int = 22400;
 
 impl ncclConfig_t {
     pub fn new(blocking: bool) -> Self {
@@ -60,7 +65,7 @@ constants! {
     ncclSuccess = 0, ncclRemoteError = 6, ncclInProgress = 7,
     ncclSum = 0, ncclProd = 1, ncclMax = 2, ncclMin = 3, ncclAvg = 4,
     ncclInt8 = 0, ncclUint8 = 1, ncclInt32 = 2, ncclUint32 = 3, ncclInt64 = 4, ncclUint64 = 5,
-    ncclFloat16 = 6, ncclFloat32 = 7, ncclFloat64 = 8, ncclBfloat16 = 9,
+    ncclFloat16 = 6, ncclFloat32 = 7, ncclFloat64 = 8, ncclBfloat16 = 9, ncclFloat8e4m3 = 10, ncclFloat8e5m2 = 11,
 }
 
 macro_rules! functions {

@@ -27,8 +27,8 @@ pub use dist_ddp as ddp;
 pub use dist_ddp::DdpError;
 #[cfg(feature = "nccl")]
 pub use dist_nccl::{
-    AsNcclBackend, NcclBackend, NcclBatch, NcclCommunicator, NcclError, NcclOptions, cudarc, gpu_allreduce,
-    gpu_backend, gpu_broadcast, gpu_context, gpu_count, gpu_ordinal,
+    AsNcclBackend, F8E4M3, F8E5M2, NcclBackend, NcclBatch, NcclCommunicator, NcclElement, NcclError, NcclOptions,
+    cudarc, gpu_allreduce, gpu_backend, gpu_broadcast, gpu_context, gpu_count, gpu_ordinal,
 };
 #[cfg(feature = "rpc")]
 pub use dist_rpc::{

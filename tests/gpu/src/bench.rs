@@ -8,7 +8,8 @@ use std::time::Instant;
 use clap::{Parser, ValueEnum};
 use dist_collectives::{Communicator, ReduceOp};
 use dist_nccl::cudarc::driver::{DevicePtr, result};
-use dist_nccl::{NcclBackend, NcclLibrary, Result, gpu_allreduce, gpu_context};
+use dist_nccl::sys::Library;
+use dist_nccl::{NcclBackend, Result, gpu_allreduce, gpu_context};
 use dist_transport::Backend;
 
 use crate::direct::Direct;
@@ -71,7 +72,7 @@ struct Time {
 impl Bench {
     fn beside_nccl(&self) -> Result<()> {
         let backend = NcclBackend::new(self.comm.backend().clone())?;
-        let (gpu, library) = (backend.communicator(), NcclLibrary::load(None)?);
+        let (gpu, library) = (backend.communicator(), Library::load(None)?);
         let stream = gpu.stream();
         stream.context().bind_to_thread()?;
         // What a C program would use, and what it would have to use to be able to abort.
@@ -144,9 +145,9 @@ impl Bench {
         wait: impl Fn() -> Result<()>,
         mut call: impl FnMut(usize) -> Result<()>,
     ) -> Result<[Time; SIDES]> {
-        // Enough calls to outweigh the wait at their end, and few enough for CUDA's queue.
+        // Enough calls to outweigh the wait at their end, and few enough that none waits for room in a queue.
         let most = self.sizes.last().map_or(0, |most| most * 4);
-        let calls = (most / bytes).clamp(4, 200);
+        let calls = (most / bytes).clamp(4, 100);
         let mut times = [const { Vec::new() }; SIDES];
         for _ in 0..=self.rounds {
             for (side, times) in times.iter_mut().enumerate() {

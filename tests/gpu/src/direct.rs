@@ -5,18 +5,18 @@
 use std::ffi::c_void;
 
 use dist_collectives::Communicator;
+use dist_nccl::Result;
 use dist_nccl::cudarc::driver::CudaStream;
-use dist_nccl::sys::{self, ncclComm_t, ncclConfig_t, ncclResult_t, ncclUniqueId};
-use dist_nccl::{NcclLibrary, Result};
+use dist_nccl::sys::{self, Library, ncclComm_t, ncclConfig_t, ncclResult_t, ncclUniqueId};
 
 pub(crate) struct Direct {
-    library: &'static NcclLibrary,
+    library: &'static Library,
     comm: ncclComm_t,
 }
 
 impl Direct {
     /// On the current GPU. Collective.
-    pub(crate) fn start(host: &Communicator, library: &'static NcclLibrary, blocking: bool) -> Result<Self> {
+    pub(crate) fn start(host: &Communicator, library: &'static Library, blocking: bool) -> Result<Self> {
         let (mut direct, mut id) = (Self { library, comm: std::ptr::null_mut() }, ncclUniqueId { internal: [0; _] });
         if host.rank() == 0 {
             // SAFETY: it writes one id.

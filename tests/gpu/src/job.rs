@@ -74,7 +74,8 @@ impl Machine {
     fn install_double(&self, folder: &Path) -> io::Result<()> {
         let Some(double) = &self.double else { return Ok(()) };
         let wheel = "python/lib/python3.12/site-packages/nvidia/nccl/lib/libnccl.so.2";
-        ["libcuda.so", "libnccl.so.2", "driver/libcuda.so.1", wheel].into_iter().try_for_each(|name| {
+        // With candle, the program is linked to the runtime too.
+        ["libcuda.so", "libcudart.so", "libnccl.so.2", "driver/libcuda.so.1", wheel].into_iter().try_for_each(|name| {
             let link = folder.join(name);
             fs::create_dir_all(link.parent().unwrap_or(folder)).and_then(|()| symlink(double, link))
         })
@@ -101,11 +102,11 @@ impl Drop for Rank {
     }
 }
 
-/// Fails with what all ranks printed, unless all but the one that `dies` succeeded.
-pub(crate) fn judge(endings: &[Ending], dies: Option<usize>) -> Result<(), String> {
-    let as_planned = |(rank, (status, _)): (usize, &Ending)| match dies == Some(rank) {
-        true => status.is_some_and(|status| status.code().is_none()),
-        false => status.is_some_and(|status| status.success()),
+/// Fails with what all ranks printed, unless all but the one that `dies`, with those last words, succeeded.
+pub(crate) fn judge(endings: &[Ending], dies: Option<(usize, &str)>) -> Result<(), String> {
+    let as_planned = |(rank, (status, printed)): (usize, &Ending)| match dies.filter(|dies| dies.0 == rank) {
+        Some((_, words)) => status.is_some_and(|status| status.code().is_none()) && printed.contains(words),
+        None => status.is_some_and(|status| status.success()),
     };
     if endings.iter().enumerate().all(as_planned) {
         return Ok(());

@@ -1,12 +1,22 @@
-//! The trait that training code is written against.
+//! Calls on any of the host's `Element` types, and the trait that training code is written against.
 
-use cudarc::driver::{CudaView, CudaViewMut};
+use cudarc::driver::{CudaViewMut, DevicePtrMut};
 use dist_collectives::{Collectives, Communicator, Element, ReduceOp};
 
 use crate::{NcclCommunicator, NcclError, Result};
 
+impl NcclCommunicator {
+    pub(crate) fn allreduce_element<T: Element>(&self, data: &mut impl DevicePtrMut<T>, op: ReduceOp) -> Result<()> {
+        self.collective(self.request_allreduce(data, op))
+    }
+
+    pub(crate) fn broadcast_element<T: Element>(&self, data: &mut impl DevicePtrMut<T>, root: usize) -> Result<()> {
+        self.collective(self.request_broadcast(data, root))
+    }
+}
+
 impl Collectives for NcclCommunicator {
-    type Buffer<'a, T: Element> = CudaView<'a, T>;
+    type Buffer<'a, T: Element> = CudaViewMut<'a, T>;
     type BufferMut<'a, T: Element> = CudaViewMut<'a, T>;
     type Error = NcclError;
 
@@ -27,31 +37,33 @@ impl Collectives for NcclCommunicator {
     }
 
     fn allreduce<T: Element>(&self, mut data: CudaViewMut<'_, T>, op: ReduceOp) -> Result<()> {
-        self.allreduce(&mut data, op)
+        self.allreduce_element(&mut data, op)
     }
 
     fn allreduce_many<T: Element>(&self, buffers: &mut [CudaViewMut<'_, T>], op: ReduceOp) -> Result<()> {
-        buffers.iter_mut().fold(self.batch(), |batch, data| batch.allreduce(data, op)).run()
+        let batch = self.batch().collective();
+        buffers.iter_mut().fold(batch, |batch, data| batch.add(|comm| comm.request_allreduce(data, op))).run()
     }
 
     fn broadcast<T: Element>(&self, mut data: CudaViewMut<'_, T>, root: usize) -> Result<()> {
-        self.broadcast(&mut data, root)
+        self.broadcast_element(&mut data, root)
     }
 
-    fn all_gather<T: Element>(&self, part: CudaView<'_, T>, mut whole: CudaViewMut<'_, T>) -> Result<()> {
-        self.all_gather(&part, &mut whole)
+    fn all_gather<T: Element>(&self, mut part: CudaViewMut<'_, T>, mut whole: CudaViewMut<'_, T>) -> Result<()> {
+        self.collective(self.request_all_gather(&mut part, &mut whole))
     }
 
     fn reduce_scatter<T: Element>(
         &self,
-        whole: CudaView<'_, T>,
+        mut whole: CudaViewMut<'_, T>,
         mut part: CudaViewMut<'_, T>,
         op: ReduceOp,
     ) -> Result<()> {
-        self.reduce_scatter(&whole, &mut part, op)
+        self.collective(self.request_reduce_scatter(&mut whole, &mut part, op))
     }
 
-    fn all_to_all<T: Element>(&self, send: CudaView<'_, T>, mut recv: CudaViewMut<'_, T>) -> Result<()> {
-        self.all_to_all(&send, &mut recv)
+    fn all_to_all<T: Element>(&self, mut send: CudaViewMut<'_, T>, mut recv: CudaViewMut<'_, T>) -> Result<()> {
+        let (batch, send, recv) = (self.batch().collective(), &mut send, &mut recv);
+        batch.extend(|comm, requests| comm.request_all_to_all(send, recv, None, requests)).run()
     }
 }

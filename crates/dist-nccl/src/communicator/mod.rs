@@ -8,18 +8,19 @@ use std::fmt;
 use std::sync::Arc;
 
 pub use batch::NcclBatch;
-use cudarc::driver::{CudaStream, DevicePtr, DevicePtrMut};
-use dist_collectives::{Communicator, Element, ReduceOp};
+use cudarc::driver::{CudaStream, DevicePtrMut};
+use dist_collectives::{Communicator, ReduceOp};
 
-use crate::Result;
+use crate::lease::Joint;
 use crate::library::Library;
 use crate::session::Session;
+use crate::{NcclElement, Result};
 
 /// NCCL's collectives among the ranks of an [`NcclBackend`](crate::NcclBackend), on cudarc's slices and views.
 ///
 /// A call puts its work on the communicator's [`stream`](Self::stream) and returns. The buffers may then be used or
-/// dropped at once: whatever cudarc does with them is ordered after that work. That holds on any stream for an output,
-/// but for an input only on its own stream and the communicator's, because cudarc remembers just the latest read.
+/// dropped at once: whatever cudarc does with them is ordered after that work. cudarc promises that only of work which
+/// writes a buffer, so inputs are borrowed mutably too. They are never changed.
 ///
 /// Every rank must make the same calls in the same order, and that across all communicators of a GPU. Calls are compared
 /// in the background, so a mismatch, a lost rank or an error of NCCL's is returned by a *later* call. It ends the work
@@ -33,6 +34,7 @@ pub struct NcclCommunicator {
     host: Communicator,
     library: &'static Library,
     stream: Arc<CudaStream>,
+    joint: Arc<Joint>,
     /// Takes the place of the per-thread stream, which is another one on the thread that NCCL launches from. Making it
     /// also turns on cudarc's events, which protect a buffer that moves to another thread.
     stand_in: Option<Arc<CudaStream>>,
@@ -46,7 +48,8 @@ impl NcclCommunicator {
         parent: Option<&Session>,
     ) -> Result<Self> {
         let session = Arc::new(Session::start(&host, library, stream.context().clone(), parent)?);
-        Ok(Self { session, host, library, stand_in: stand_in_for(&stream)?, stream })
+        let joint = Arc::new(Joint::new(stream.context())?);
+        Ok(Self { session, host, library, joint, stand_in: stand_in_for(&stream)?, stream })
     }
 
     /// This rank's number, from 0.
@@ -76,34 +79,43 @@ impl NcclCommunicator {
     }
 
     /// Replaces `data` with the element-wise reduction of all ranks'.
-    pub fn allreduce<T: Element>(&self, data: &mut impl DevicePtrMut<T>, op: ReduceOp) -> Result<()> {
+    pub fn allreduce<T: NcclElement>(&self, data: &mut impl DevicePtrMut<T>, op: ReduceOp) -> Result<()> {
         self.collective(self.request_allreduce(data, op))
     }
 
     /// Replaces `root`'s `data` with the element-wise reduction of all ranks'. The others' stays as it is.
-    pub fn reduce<T: Element>(&self, data: &mut impl DevicePtrMut<T>, op: ReduceOp, root: usize) -> Result<()> {
+    pub fn reduce<T: NcclElement>(&self, data: &mut impl DevicePtrMut<T>, op: ReduceOp, root: usize) -> Result<()> {
         self.collective(self.request_reduce(data, op, root))
     }
 
     /// Replaces `data` with `root`'s.
-    pub fn broadcast<T: Element>(&self, data: &mut impl DevicePtrMut<T>, root: usize) -> Result<()> {
+    pub fn broadcast<T: NcclElement>(&self, data: &mut impl DevicePtrMut<T>, root: usize) -> Result<()> {
         self.collective(self.request_broadcast(data, root))
     }
 
     /// Fills `whole` with every rank's `part`, in rank order.
-    pub fn all_gather<T: Element>(&self, part: &impl DevicePtr<T>, whole: &mut impl DevicePtrMut<T>) -> Result<()> {
+    pub fn all_gather<T: NcclElement>(
+        &self,
+        part: &mut impl DevicePtrMut<T>,
+        whole: &mut impl DevicePtrMut<T>,
+    ) -> Result<()> {
         self.collective(self.request_all_gather(part, whole))
     }
 
-    /// As [`all_gather`](Self::all_gather), where this rank's share already lies in its place in `whole`.
-    pub fn all_gather_in_place<T: Element>(&self, whole: &mut impl DevicePtrMut<T>) -> Result<()> {
-        self.collective(self.request_all_gather_in_place(whole))
+    /// An [`all_gather`](Self::all_gather) in which each rank's share already lies in its `whole`. `counts` holds every
+    /// rank's length, and is the same on all. Unequal shares take a broadcast each, in one group.
+    pub fn all_gather_in_place<T: NcclElement>(
+        &self,
+        whole: &mut impl DevicePtrMut<T>,
+        counts: &[usize],
+    ) -> Result<()> {
+        self.batch().all_gather_in_place(whole, counts).run()
     }
 
     /// Fills `part` with this rank's share of the element-wise reduction of all ranks' `whole`.
-    pub fn reduce_scatter<T: Element>(
+    pub fn reduce_scatter<T: NcclElement>(
         &self,
-        whole: &impl DevicePtr<T>,
+        whole: &mut impl DevicePtrMut<T>,
         part: &mut impl DevicePtrMut<T>,
         op: ReduceOp,
     ) -> Result<()> {
@@ -111,7 +123,11 @@ impl NcclCommunicator {
     }
 
     /// Sends the r-th share of `send` to rank r, and fills the r-th share of `recv` from it.
-    pub fn all_to_all<T: Element>(&self, send: &impl DevicePtr<T>, recv: &mut impl DevicePtrMut<T>) -> Result<()> {
+    pub fn all_to_all<T: NcclElement>(
+        &self,
+        send: &mut impl DevicePtrMut<T>,
+        recv: &mut impl DevicePtrMut<T>,
+    ) -> Result<()> {
         self.batch().all_to_all(send, recv).run()
     }
 
@@ -119,9 +135,9 @@ impl NcclCommunicator {
     ///
     /// Ranks that do not know what they will receive can learn it from an `all_to_all` of the counts on the
     /// [`host`](Self::host).
-    pub fn all_to_all_uneven<T: Element>(
+    pub fn all_to_all_uneven<T: NcclElement>(
         &self,
-        send: &impl DevicePtr<T>,
+        send: &mut impl DevicePtrMut<T>,
         send_counts: &[usize],
         recv: &mut impl DevicePtrMut<T>,
         recv_counts: &[usize],
@@ -129,15 +145,26 @@ impl NcclCommunicator {
         self.batch().all_to_all_uneven(send, send_counts, recv, recv_counts).run()
     }
 
-    /// Sends `data` to a rank. The stream waits until that rank receives, so two ranks that both send need a
-    /// [`batch`](Self::batch).
-    pub fn send<T: Element>(&self, data: &impl DevicePtr<T>, to: usize) -> Result<()> {
+    /// Sends `data` to a rank. The stream waits until that rank receives, so two ranks that both send need
+    /// [`sendrecv`](Self::sendrecv) or a [`batch`](Self::batch).
+    pub fn send<T: NcclElement>(&self, data: &mut impl DevicePtrMut<T>, to: usize) -> Result<()> {
         self.launch(self.request_send(data, to)?)
     }
 
     /// Fills `data` with what a rank sends next, which must have its type and length.
-    pub fn recv<T: Element>(&self, data: &mut impl DevicePtrMut<T>, from: usize) -> Result<()> {
+    pub fn recv<T: NcclElement>(&self, data: &mut impl DevicePtrMut<T>, from: usize) -> Result<()> {
         self.launch(self.request_recv(data, from)?)
+    }
+
+    /// Sends and receives at once, as a ring needs.
+    pub fn sendrecv<T: NcclElement>(
+        &self,
+        send: &mut impl DevicePtrMut<T>,
+        to: usize,
+        recv: &mut impl DevicePtrMut<T>,
+        from: usize,
+    ) -> Result<()> {
+        self.batch().send(send, to).recv(recv, from).run()
     }
 
     /// Starts a list of calls that NCCL runs as one group.

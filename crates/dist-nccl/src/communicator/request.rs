@@ -2,14 +2,18 @@
 
 #![allow(unsafe_code)]
 
-use cudarc::driver::{CudaStream, DevicePtr, DevicePtrMut};
-use dist_collectives::{CollectiveError, Element, ReduceOp};
+use std::any;
+
+use cudarc::driver::{CudaStream, DevicePtrMut};
+use dist_collectives::{CollectiveError, ReduceOp};
 use dist_transport::TransportError;
 
 use super::NcclCommunicator;
-use crate::call::{Call, Kind, reduction_code, type_code};
+use crate::call::{Call, Kind, reduction_code};
+use crate::element::{is_float8, type_code, type_name};
 use crate::lease::Lease;
-use crate::{NcclError, Result};
+use crate::library::name_version;
+use crate::{NcclError, Result, sys};
 
 /// A call with the buffers that it uses. Only this module makes one, and each call lies within its leases.
 pub(super) struct Request<'a> {
@@ -48,7 +52,8 @@ impl<'a> Requests<'a> {
 
 impl NcclCommunicator {
     pub(super) fn launch(&self, request: Request<'_>) -> Result<()> {
-        // SAFETY: the call lies within its leases, which are on this GPU and this stream, and end after this.
+        // SAFETY: the call lies within its leases, which are on this GPU and this stream, and end after this. Like
+        // cudarc's own copies, this trusts a `DevicePtrMut` to give the address of its `len` elements.
         unsafe { self.launch_calls(&[request.call]) }
     }
 
@@ -65,97 +70,109 @@ impl NcclCommunicator {
             // SAFETY: the caller vouches for it.
             return unsafe { self.session.launch(calls, &self.stream) };
         };
-        stand_in.join(&self.stream)?;
+        self.joint.order(&self.stream, stand_in)?;
         // SAFETY: the stream passes this point only after its stand-in has.
         let launched = unsafe { self.session.launch(calls, stand_in) };
-        launched.and(self.stream.join(stand_in).map_err(NcclError::from))
+        launched.and(self.joint.order(stand_in, &self.stream).map_err(NcclError::from))
     }
 
     pub(super) fn collective(&self, request: Result<Request<'_>>) -> Result<()> {
         self.launch(request.inspect_err(|_| self.session.refuse())?)
     }
 
-    pub(super) fn request_allreduce<'a, T: Element>(
+    pub(super) fn request_allreduce<'a, T: 'static>(
         &'a self,
         data: &'a mut impl DevicePtrMut<T>,
         op: ReduceOp,
     ) -> Result<Request<'a>> {
-        let call = Call { op: self.reduction(op)?, ..self.call::<T>(Kind::Allreduce, data.len())? };
-        Ok(Request::within(call, self.write(call, data)?))
+        let call = self.reducing(self.call::<T>(Kind::Allreduce, data.len())?, op)?;
+        Ok(Request::within(call, self.lease(call, data)?))
     }
 
-    pub(super) fn request_reduce<'a, T: Element>(
+    pub(super) fn request_reduce<'a, T: 'static>(
         &'a self,
         data: &'a mut impl DevicePtrMut<T>,
         op: ReduceOp,
         root: usize,
     ) -> Result<Request<'a>> {
-        let call =
-            Call { op: self.reduction(op)?, rank: self.member(root)?, ..self.call::<T>(Kind::Reduce, data.len())? };
-        Ok(Request::within(call, self.write(call, data)?))
+        let call = self.reducing(Call { rank: self.member(root)?, ..self.call::<T>(Kind::Reduce, data.len())? }, op)?;
+        Ok(Request::within(call, self.lease(call, data)?))
     }
 
-    pub(super) fn request_broadcast<'a, T: Element>(
+    pub(super) fn request_broadcast<'a, T: 'static>(
         &'a self,
         data: &'a mut impl DevicePtrMut<T>,
         root: usize,
     ) -> Result<Request<'a>> {
         let call = Call { rank: self.member(root)?, ..self.call::<T>(Kind::Broadcast, data.len())? };
-        Ok(Request::within(call, self.write(call, data)?))
+        Ok(Request::within(call, self.lease(call, data)?))
     }
 
-    pub(super) fn request_all_gather<'a, T: Element>(
+    pub(super) fn request_all_gather<'a, T: 'static>(
         &'a self,
-        part: &'a impl DevicePtr<T>,
+        part: &'a mut impl DevicePtrMut<T>,
         whole: &'a mut impl DevicePtrMut<T>,
     ) -> Result<Request<'a>> {
         let call = self.call_on_shares::<T>(Kind::AllGather, whole.len(), part.len())?;
-        Ok(Request::between(call, self.read(call, part)?, self.write(call, whole)?))
+        Ok(Request::between(call, self.lease(call, part)?, self.lease(call, whole)?))
     }
 
-    pub(super) fn request_all_gather_in_place<'a, T: Element>(
+    pub(super) fn request_all_gather_in_place<'a, T: 'static>(
         &'a self,
         whole: &'a mut impl DevicePtrMut<T>,
-    ) -> Result<Request<'a>> {
-        let call = self.call_on_shares::<T>(Kind::AllGather, whole.len(), whole.len() / self.world_size())?;
-        let mut request = Request::within(call, self.write(call, whole)?);
-        request.call.input += (self.rank() * call.count * size_of::<T>()) as u64;
-        Ok(request)
+        counts: &[usize],
+        requests: &mut Requests<'a>,
+    ) -> Result<()> {
+        self.check_counts("all_gather_in_place", "whole", whole.len(), counts)?;
+        let call = self.call::<T>(Kind::AllGather, counts[0])?;
+        let lease = self.lease(call, whole)?;
+        let mut address = lease.address;
+        requests.leases.push(lease);
+        if counts.iter().all(|&count| count == call.count) {
+            let input = address + (self.rank() * call.count * size_of::<T>()) as u64;
+            requests.calls.push(Call { input, output: address, ..call });
+            return Ok(());
+        }
+        for (rank, &count) in counts.iter().enumerate() {
+            requests.calls.push(Call { kind: Kind::Broadcast, count, rank, input: address, output: address, ..call });
+            address += (count * size_of::<T>()) as u64;
+        }
+        Ok(())
     }
 
-    pub(super) fn request_reduce_scatter<'a, T: Element>(
+    pub(super) fn request_reduce_scatter<'a, T: 'static>(
         &'a self,
-        whole: &'a impl DevicePtr<T>,
+        whole: &'a mut impl DevicePtrMut<T>,
         part: &'a mut impl DevicePtrMut<T>,
         op: ReduceOp,
     ) -> Result<Request<'a>> {
         let call = self.call_on_shares::<T>(Kind::ReduceScatter, whole.len(), part.len())?;
-        let call = Call { op: self.reduction(op)?, ..call };
-        Ok(Request::between(call, self.read(call, whole)?, self.write(call, part)?))
+        let call = self.reducing(call, op)?;
+        Ok(Request::between(call, self.lease(call, whole)?, self.lease(call, part)?))
     }
 
-    pub(super) fn request_send<'a, T: Element>(
+    pub(super) fn request_send<'a, T: 'static>(
         &'a self,
-        data: &'a impl DevicePtr<T>,
+        data: &'a mut impl DevicePtrMut<T>,
         to: usize,
     ) -> Result<Request<'a>> {
         let call = Call { rank: self.peer(to)?, ..self.call::<T>(Kind::Send, data.len())? };
-        Ok(Request::within(call, self.read(call, data)?))
+        Ok(Request::within(call, self.lease(call, data)?))
     }
 
-    pub(super) fn request_recv<'a, T: Element>(
+    pub(super) fn request_recv<'a, T: 'static>(
         &'a self,
         data: &'a mut impl DevicePtrMut<T>,
         from: usize,
     ) -> Result<Request<'a>> {
         let call = Call { rank: self.peer(from)?, ..self.call::<T>(Kind::Recv, data.len())? };
-        Ok(Request::within(call, self.write(call, data)?))
+        Ok(Request::within(call, self.lease(call, data)?))
     }
 
     /// Adds a send and a receive for each rank, this one included. Without counts, the shares are even.
-    pub(super) fn request_all_to_all<'a, T: Element>(
+    pub(super) fn request_all_to_all<'a, T: 'static>(
         &'a self,
-        send: &'a impl DevicePtr<T>,
+        send: &'a mut impl DevicePtrMut<T>,
         recv: &'a mut impl DevicePtrMut<T>,
         counts: Option<[&[usize]; 2]>,
         requests: &mut Requests<'a>,
@@ -166,13 +183,8 @@ impl NcclCommunicator {
         };
         let even = vec![call.count; self.world_size()];
         let [send_counts, recv_counts] = counts.unwrap_or([&even; 2]);
-        for (name, counts, len) in [("send", send_counts, send.len()), ("recv", recv_counts, recv.len())] {
-            let sum = counts.iter().try_fold(0usize, |sum, &count| sum.checked_add(count));
-            if counts.len() != self.world_size() || sum != Some(len) {
-                let reason = format!("`{name}` has {len} elements, not {} shares of {counts:?}", self.world_size());
-                return Err(self.invalid(call.kind.name(), reason));
-            }
-        }
+        self.check_counts(call.kind.name(), "send", send.len(), send_counts)?;
+        self.check_counts(call.kind.name(), "recv", recv.len(), recv_counts)?;
         if let (sent, received) = (send_counts[self.rank()], recv_counts[self.rank()])
             && sent != received
         {
@@ -180,7 +192,7 @@ impl NcclCommunicator {
                 self.invalid(call.kind.name(), format!("it sends itself {sent} elements, but receives {received}"))
             );
         }
-        let request = Request::between(call, self.read(call, send)?, self.write(call, recv)?);
+        let request = Request::between(call, self.lease(call, send)?, self.lease(call, recv)?);
         let Call { mut input, mut output, .. } = request.call;
         requests.push(request);
         for (rank, (&sent, &received)) in send_counts.iter().zip(recv_counts).enumerate() {
@@ -193,13 +205,13 @@ impl NcclCommunicator {
         Ok(())
     }
 
-    fn call<T: Element>(&self, kind: Kind, count: usize) -> Result<Call> {
-        let element =
-            type_code(T::TYPE).ok_or_else(|| self.invalid(kind.name(), format!("NCCL has no {}", T::TYPE)))?;
+    fn call<T: 'static>(&self, kind: Kind, count: usize) -> Result<Call> {
+        let unknown = || self.invalid(kind.name(), format!("NCCL has no {}", any::type_name::<T>()));
+        let element = type_code::<T>().ok_or_else(unknown)?;
         Ok(Call { element, count, ..Call::new(kind) })
     }
 
-    fn call_on_shares<T: Element>(&self, kind: Kind, whole: usize, share: usize) -> Result<Call> {
+    fn call_on_shares<T: 'static>(&self, kind: Kind, whole: usize, share: usize) -> Result<Call> {
         if share.checked_mul(self.world_size()) != Some(whole) {
             let reason = format!("{whole} elements are not {} shares of {share}", self.world_size());
             return Err(self.invalid(kind.name(), reason));
@@ -207,14 +219,18 @@ impl NcclCommunicator {
         self.call::<T>(kind, share)
     }
 
-    fn read<'a, T>(&'a self, call: Call, buffer: &'a impl DevicePtr<T>) -> Result<Lease<'a>> {
-        self.check_gpu(call.kind.name(), buffer.stream())?;
-        Ok(Lease::read(buffer, &self.stream)?)
+    fn check_counts(&self, operation: &'static str, buffer: &str, len: usize, counts: &[usize]) -> Result<()> {
+        let sum = counts.iter().try_fold(0usize, |sum, &count| sum.checked_add(count));
+        if counts.len() == self.world_size() && sum == Some(len) {
+            return Ok(());
+        }
+        let reason = format!("`{buffer}` has {len} elements, not {} shares of {counts:?}", self.world_size());
+        Err(self.invalid(operation, reason))
     }
 
-    fn write<'a, T>(&'a self, call: Call, buffer: &'a mut impl DevicePtrMut<T>) -> Result<Lease<'a>> {
+    fn lease<'a, T>(&'a self, call: Call, buffer: &'a mut impl DevicePtrMut<T>) -> Result<Lease<'a>> {
         self.check_gpu(call.kind.name(), buffer.stream())?;
-        Ok(Lease::write(buffer, &self.stream)?)
+        Ok(Lease::new(buffer, &self.stream, &self.joint)?)
     }
 
     pub(super) fn check_gpu(&self, operation: &'static str, stream: &CudaStream) -> Result<()> {
@@ -226,8 +242,23 @@ impl NcclCommunicator {
         Err(self.invalid(operation, reason))
     }
 
-    fn reduction(&self, op: ReduceOp) -> Result<i32> {
-        reduction_code(op).ok_or_else(|| NcclError::UnsupportedReduction { rank: self.job_rank(), op })
+    /// All ranks give the same answer, since they have one version of NCCL and know each other's GPUs.
+    fn reducing(&self, call: Call, op: ReduceOp) -> Result<Call> {
+        let (version, (capability, owner)) = (self.library.version, self.session.oldest_gpu);
+        let reason = match reduction_code(op) {
+            None => "NCCL has no such reduction".to_owned(),
+            Some(_) if is_float8(call.element) && version < sys::FLOAT8_VERSION => {
+                let [found, needed] = [version, sys::FLOAT8_VERSION].map(name_version);
+                format!("that needs NCCL {needed} or later, and this is {found}")
+            }
+            Some(_) if is_float8(call.element) && capability < 9 => {
+                format!(
+                    "that needs GPUs of compute capability 9.0 or later, and rank {owner} has one of {capability}.x"
+                )
+            }
+            Some(op) => return Ok(Call { op, ..call }),
+        };
+        Err(NcclError::UnsupportedReduction { rank: self.job_rank(), element: type_name(call.element), op, reason })
     }
 
     fn member(&self, rank: usize) -> Result<usize> {

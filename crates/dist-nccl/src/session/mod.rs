@@ -37,6 +37,8 @@ const GRACE: Duration = Duration::from_secs(10);
 
 pub(crate) struct Session {
     shared: Arc<Shared>,
+    /// The lowest major compute capability among the ranks' GPUs, and who has it, by rank in the job.
+    pub oldest_gpu: (u8, usize),
     checker: Option<JoinHandle<()>>,
     watcher: Option<JoinHandle<()>>,
     /// Held for the length of a call, and never waited for.
@@ -54,8 +56,9 @@ struct Shared {
     /// Set before the communicator is aborted, so work that ended by the abort is never taken for done.
     failure: OnceLock<NcclError>,
     books: Mutex<Books>,
-    /// Held by the one thread that asks the driver which work has ended, and by the one that aborts.
+    /// Held by the one thread that asks the driver which work has ended.
     reaping: Mutex<()>,
+    /// Held by the one that aborts, so that another does not take a slow abort for a thread that is stuck.
     aborting: Mutex<()>,
 }
 
@@ -74,11 +77,20 @@ struct Books {
     closing: bool,
 }
 
+impl Books {
+    /// How many of the oldest flights are on one stream, up to `most`, and the end of the last of them.
+    fn oldest_run(&self, most: usize) -> Option<(usize, Arc<CudaEvent>)> {
+        let stream = &self.flights.front()?.stream;
+        let run = self.flights.iter().take(most).take_while(|flight| flight.stream == *stream);
+        run.enumerate().last().map(|(index, flight)| (index + 1, flight.end.clone()))
+    }
+}
+
 /// Work on a stream that is not known to have ended.
 struct Flight {
     end: Arc<CudaEvent>,
-    /// Keeps cudarc ordering the buffers' later uses: see `lease`.
-    _stream: Arc<CudaStream>,
+    /// Holding it also keeps cudarc ordering the buffers' later uses: see `lease`.
+    stream: Arc<CudaStream>,
     call: Call,
     /// `Books::asked` after its own checks.
     checks: u64,
@@ -107,7 +119,7 @@ impl Session {
             end.record(stream)?;
             let mut books = shared.books.lock();
             let checks = books.asked;
-            books.flights.push_back(Flight { end, _stream: stream.clone(), call: *call, checks, due_since: None });
+            books.flights.push_back(Flight { end, stream: stream.clone(), call: *call, checks, due_since: None });
             Ok(())
         };
         // NCCL may be about to launch from a thread of its own, and must not once the caller has the buffers back.
@@ -140,16 +152,18 @@ impl Session {
 
     /// It needs no deadline of its own, since the checker's and the watcher's end it.
     fn wait(&self, ready: impl Fn(&Books) -> bool) -> Result<()> {
-        let mut pause = Pause::default();
-        loop {
+        let is_ready = || {
             let is_ready = ready(&self.shared.books.lock());
-            self.shared.check().map_err(|error| self.report(error))?;
-            if is_ready {
-                return Ok(());
-            }
-            pause.take();
+            self.shared.check().map(|()| is_ready).map_err(|error| self.report(error))
+        };
+        let mut pause = Pause::default();
+        while !is_ready()? {
             self.shared.reap().map_err(|error| self.report(self.shared.fail(error)))?;
+            if !ready(&self.shared.books.lock()) {
+                pause.take();
+            }
         }
+        Ok(())
     }
 
     fn wake_checker(&self) {
@@ -260,22 +274,20 @@ impl Shared {
         TransportError::Timeout { call: format!("{call} on the GPU"), waited, late }.into()
     }
 
-    /// Forgets the work that has ended.
+    /// Forgets the work that has ended. A stream ends its work in order, so a few questions settle all of it.
     fn reap(&self) -> Result<()> {
         let Some(_reaping) = self.reaping.try_lock() else { return Ok(()) };
         self.context.bind_to_thread()?;
+        let mut most = usize::MAX;
         loop {
             // The driver may block, so it is asked without the books, which the checker needs in order to abort.
-            let oldest = self.books.lock().flights.front().map(|flight| flight.end.clone());
-            match oldest {
-                Some(end) if end.try_is_complete()? => {
-                    let mut books = self.books.lock();
-                    let flight = books.flights.pop_front();
-                    books.spare_events.push(end);
-                    drop((books, flight));
-                }
-                _ => return Ok(()),
+            let Some((count, end)) = self.books.lock().oldest_run(most) else { return Ok(()) };
+            if !end.try_is_complete()? {
+                most = count / 2;
+                continue;
             }
+            let ended: Vec<_> = self.books.lock().flights.drain(..count).collect();
+            self.books.lock().spare_events.extend(ended.iter().map(|flight| flight.end.clone()));
         }
     }
 

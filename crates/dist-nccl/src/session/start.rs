@@ -96,13 +96,20 @@ impl Session {
         });
         let name = || "starting NCCL".to_owned();
 
-        let own_id = || {
+        // Each rank tells its GPU's generation, and rank 0 the unique id after that.
+        let own = || {
             shared.context.bind_to_thread()?;
             let id = (host.rank() == 0).then(|| unique_id(library)).transpose();
-            Ok(id.map_err(|code| shared.nccl_error(name(), code))?.map_or(Vec::new(), |id| id.internal.to_vec()))
+            let id = id.map_err(|code| shared.nccl_error(name(), code))?;
+            let generation = shared.context.compute_capability()?.0 as u8;
+            Ok([generation].into_iter().chain(id.into_iter().flat_map(|id| id.internal)).collect())
         };
-        let id = exchange(host, own_id())?.swap_remove(0);
-        let mut session = Self { shared: shared.clone(), checker: None, watcher: None, turn: Default::default() };
+        let told = exchange(host, own())?;
+        let id = told[0].get(1..).unwrap_or_default();
+        let gpu_of = |(rank, told): (usize, &Vec<u8>)| Some((*told.first()?, shared.group.job_rank(rank)));
+        let oldest_gpu = told.iter().enumerate().filter_map(gpu_of).min().unwrap_or_default();
+        let mut session =
+            Self { shared: shared.clone(), oldest_gpu, checker: None, watcher: None, turn: Default::default() };
 
         let join = |session: &mut Self| {
             let internal = id.try_into().map_err(|_| NcclError::OtherRank {

@@ -13,6 +13,7 @@ const STUB_LIBRARY: c_int = 34;
 const NO_DEVICE: c_int = 100;
 const INVALID_DEVICE: c_int = 101;
 const NOT_READY: c_int = 600;
+const CAPABILITY_MAJOR: c_int = 75;
 const MEMORY_POOLS_SUPPORTED: c_int = 115;
 
 /// Its latest record.
@@ -28,6 +29,10 @@ pub(crate) fn identity(ordinal: usize) -> Option<u8> {
     setting("DOUBLE_GPUS").as_bytes().get(ordinal).copied()
 }
 
+pub(crate) fn capability() -> u8 {
+    setting("DOUBLE_CAPABILITY").parse().unwrap_or(9)
+}
+
 /// A function succeeds unless its body returns.
 macro_rules! exports {
     ($(fn $name:ident($($argument:tt: $type:ty),*) $body:block)*) => {$(
@@ -39,6 +44,7 @@ macro_rules! exports {
         }
     )*};
 }
+pub(crate) use exports;
 
 exports! {
     fn cuInit(_: c_uint) {
@@ -58,7 +64,7 @@ exports! {
     }
     fn cuDeviceGetName(name: *mut c_char, _: c_int, _: c_int) { name.copy_from(c"test double".as_ptr(), 12) }
     fn cuDeviceGetAttribute(value: *mut c_int, which: c_int, _: c_int) {
-        *value = (which == MEMORY_POOLS_SUPPORTED).into()
+        *value = if which == CAPABILITY_MAJOR { capability().into() } else { (which == MEMORY_POOLS_SUPPORTED).into() }
     }
     fn cuDeviceGetUuid(uuid: *mut [u8; 16], device: c_int) { cuDeviceGetUuid_v2(uuid, device) }
     fn cuDeviceGetUuid_v2(uuid: *mut [u8; 16], device: c_int) { *uuid = [identity(device as usize).unwrap_or(0); 16] }
@@ -87,6 +93,9 @@ exports! {
     fn cuEventDestroy_v2(event: *mut Event) { drop(Box::from_raw(event)) }
     fn cuEventRecord(event: *const Event, stream: *const Stream) { *(*event).lock() = Some(Stream::of(stream).mark()) }
     fn cuEventQuery(event: *const Event) {
+        if has_fault("slow-query") {
+            cuEventSynchronize(event);
+        }
         if (*event).lock().as_ref().is_some_and(|mark| !mark.is_completed()) {
             return NOT_READY;
         }
@@ -125,6 +134,7 @@ exports! {
     }
     // Only a copy to pinned memory returns before it is done.
     fn cuMemcpyDtoHAsync_v2(to: usize, from: u64, len: usize, stream: *const Stream) {
+        require(len <= 8 || !has_fault("numbers-only"), "more than a number was copied to the host");
         let (stream, pinned) = (Stream::of(stream), is_pinned(to));
         stream.push(move || {
             crate::kernel::lag(pinned);

@@ -72,10 +72,11 @@ impl World {
     /// Runs the calls of one group, which progress together. Gives `None` if it was aborted.
     pub(crate) fn run(&self, calls: &[Call]) -> Option<()> {
         lag(true);
-        if has_fault("error") {
+        let fails = has_fault("error") || has_fault("error-later") && self.folder.with_file_name("later").exists();
+        if fails {
             self.error.store(2, SeqCst);
         }
-        self.wait(|| (!has_fault("error") && !has_fault("stall")).then_some(()))?;
+        self.wait(|| (!fails && !has_fault("stall")).then_some(()))?;
         let mut sent = Vec::new();
         for call in calls.iter().filter(|call| call.kind != Kind::Recv) {
             let input = device::read(call.input, call.lens(self.ranks).0);

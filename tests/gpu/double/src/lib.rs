@@ -8,22 +8,37 @@
 //! | `DOUBLE_FOLDER` | where ranks leave their messages |
 //! | `DOUBLE_GPUS` | the GPUs that the process sees, a character each, which is the GPU's identity |
 //! | `DOUBLE_VERSION` | NCCL's version code |
-//! | `DOUBLE_FAULT` | `stub`, `init`, `die-in-init`, `error` (in the background, at the first kernel) or `stall` |
+//! | `DOUBLE_CAPABILITY` | the GPUs' major compute capability |
+//! | `DOUBLE_FAULT` | any of the faults below, with commas between |
+//!
+//! | fault | what happens |
+//! |---|---|
+//! | `stub` | the driver is the toolkit's stub |
+//! | `init`, `die-in-init` | NCCL fails to start, or the process dies there |
+//! | `error`, `error-later` | kernels fail in the background; the second only once the folder has a file `later` |
+//! | `stall` | kernels never end |
+//! | `stuck` | a call into NCCL never returns |
+//! | `slow-query` | asking whether an event is complete waits until it is |
+//! | `numbers-only` | it breaks a rule to copy more than 8 bytes to the host |
 
 #![allow(unsafe_code, non_snake_case, clippy::undocumented_unsafe_blocks, reason = "C's contracts are NVIDIA's")]
 
+mod candle;
 mod device;
 mod driver;
 mod kernel;
 mod nccl;
 mod reduce;
 
+use std::sync::LazyLock;
+
 fn setting(name: &str) -> String {
     std::env::var(name).unwrap_or_default()
 }
 
 fn has_fault(name: &str) -> bool {
-    setting("DOUBLE_FAULT") == name
+    static FAULTS: LazyLock<String> = LazyLock::new(|| setting("DOUBLE_FAULT"));
+    FAULTS.split(',').any(|fault| fault == name)
 }
 
 fn broken(rule: &str) -> ! {

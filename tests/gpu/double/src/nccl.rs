@@ -11,10 +11,12 @@ use std::{fs, process, thread};
 use parking_lot::{Mutex, MutexGuard};
 
 use crate::device::{self, Mark, Stream};
-use crate::driver::identity;
+use crate::driver::{capability, identity};
 use crate::kernel::{Call, Kind, World};
 use crate::{broken, has_fault, require, setting};
 
+/// The first of the two.
+const FLOAT8: c_int = 10;
 const SYSTEM_ERROR: c_int = 2;
 const INVALID_USAGE: c_int = 5;
 const IN_PROGRESS: c_int = 7;
@@ -43,6 +45,7 @@ struct Comm {
 struct State {
     phase: Phase,
     launches: usize,
+    least_capability: u8,
     /// The end of the latest kernel. The next waits for it, on whichever stream.
     latest: Option<Mark>,
 }
@@ -79,7 +82,10 @@ impl Comm {
                     _ if has_fault("init") => return SYSTEM_ERROR,
                     None => return IN_PROGRESS,
                     Some(gpus) if gpus.len() < self.world.ranks => return INVALID_USAGE,
-                    Some(_) => state.phase = Phase::Ready,
+                    Some(gpus) => {
+                        state.least_capability = gpus.iter().map(|hello| hello[1]).min().unwrap();
+                        state.phase = Phase::Ready;
+                    }
                 }
             }
             Phase::Launching(0, calls, stream) => {
@@ -119,6 +125,17 @@ unsafe fn issue(comm: &'static Comm, stream: *const Stream, call: Call) -> c_int
         comm.blocking || stream.addr() != 2,
         "NCCL may launch from a thread of its own, so not on the per-thread stream",
     );
+    if call.element >= FLOAT8 {
+        require(version() >= 22400, "this version has no 8-bit floats");
+        // Some versions refuse even to move them.
+        require(comm.enter().least_capability >= 9, "8-bit floats need compute capability 9.0 on all ranks");
+    }
+    if has_fault("stuck") {
+        let _state = comm.enter();
+        loop {
+            thread::park();
+        }
+    }
     let (read, written) = call.lens(ranks);
     let apart = call.input + read as u64 <= call.output || call.output + written as u64 <= call.input;
     let in_place = match call.kind {
@@ -152,9 +169,13 @@ extern "C" fn ncclGroupEnd() -> c_int {
     comm.begun(&mut state)
 }
 
+fn version() -> c_int {
+    setting("DOUBLE_VERSION").parse().unwrap_or(22809)
+}
+
 #[unsafe(no_mangle)]
-extern "C" fn ncclGetVersion(version: &mut c_int) -> c_int {
-    *version = setting("DOUBLE_VERSION").parse().unwrap_or(22809);
+extern "C" fn ncclGetVersion(code: &mut c_int) -> c_int {
+    *code = version();
     0
 }
 
@@ -192,7 +213,7 @@ extern "C" fn ncclCommInitRankConfig(
     if has_fault("die-in-init") {
         process::abort();
     }
-    world.publish(&world.folder.join(format!("hello-{rank}")), identity(gpu).as_slice());
+    world.publish(&world.folder.join(format!("hello-{rank}")), &[identity(gpu).unwrap(), capability()]);
     let comm = &*Box::leak(Box::new(Comm { world, gpu, blocking: config.blocking != 0, state }));
     *out = comm;
     comm.begun(&mut comm.enter())

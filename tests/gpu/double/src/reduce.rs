@@ -2,12 +2,13 @@
 
 use std::ffi::c_int;
 
+use float8::{F8E4M3, F8E5M2};
 use half::{bf16, f16};
 
 use crate::broken;
 
 pub(crate) fn size(element: c_int) -> usize {
-    *[1, 1, 4, 4, 8, 8, 2, 4, 8, 2].get(element as usize).unwrap_or_else(|| broken("there is no such type"))
+    *[1, 1, 4, 4, 8, 8, 2, 4, 8, 2, 1, 1].get(element as usize).unwrap_or_else(|| broken("there is no such type"))
 }
 
 /// Combines the ranks' buffers, element by element.
@@ -33,6 +34,14 @@ pub(crate) fn reduce(inputs: &[Vec<u8>], element: c_int, op: c_int) -> Vec<u8> {
             fold!($type, $wide, <$wide>::from, |wide| wide as $type)
         };
     }
+    macro_rules! fold_float8 {
+        ($type:ty) => {{
+            // NCCL scales by a 1/n of the same type.
+            let ranks = inputs.len() as f64;
+            let error = if op == 4 { <$type>::from_f64(ranks.recip()).to_f64() * ranks } else { 1.0 };
+            fold!(u8, f64, |bits| <$type>::from_bits(bits).to_f64(), |wide| <$type>::from_f64(wide * error).to_bits())
+        }};
+    }
     match element {
         0 => fold!(i8, i128),
         1 => fold!(u8, i128),
@@ -43,6 +52,8 @@ pub(crate) fn reduce(inputs: &[Vec<u8>], element: c_int, op: c_int) -> Vec<u8> {
         6 => fold!(f16, f64, f16::to_f64, f16::from_f64),
         7 => fold!(f32, f64),
         8 => fold!(f64, f64),
-        _ => fold!(bf16, f64, bf16::to_f64, bf16::from_f64),
+        9 => fold!(bf16, f64, bf16::to_f64, bf16::from_f64),
+        10 => fold_float8!(F8E4M3),
+        _ => fold_float8!(F8E5M2),
     }
 }

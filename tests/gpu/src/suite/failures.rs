@@ -1,5 +1,8 @@
 //! What would hang NCCL, or give a wrong result in silence, is an error on every rank that names the one at fault.
 
+use std::thread;
+use std::time::Duration;
+
 use dist_collectives::ReduceOp;
 use dist_nccl::{NcclCommunicator, NcclError, Result};
 
@@ -9,6 +12,7 @@ use crate::job::Setting;
 
 /// Long enough to start a job and NCCL on a busy machine.
 const SHORT_TIMEOUT: Setting = (None, "DIST_TIMEOUT", "8");
+const DRIVER_BLOCKS: &[Setting] = &[(None, "DOUBLE_FAULT", "stall,slow-query")];
 
 pub(super) const CASES: &[Case] = &[
     case("failures/a-rank-dies", TwoGpus, a_rank_dies).killing(1),
@@ -23,6 +27,11 @@ pub(super) const CASES: &[Case] = &[
     case("failures/nccl-reports", Double, nccl_reports).with(&[(Some(1), "DOUBLE_FAULT", "error")]),
     case("failures/in-a-split", Double, in_a_split).with(&[(Some(1), "DOUBLE_FAULT", "error")]),
     case("failures/nccl-stalls", Double, nccl_stalls).with(&[SHORT_TIMEOUT, (None, "DOUBLE_FAULT", "stall")]),
+    case("failures/driver-blocks-in-a-check", Double, |host| driver_blocks(host, false)).with(DRIVER_BLOCKS).killing(1),
+    case("failures/driver-blocks-after-it", Double, |host| driver_blocks(host, true)).with(DRIVER_BLOCKS).killing(1),
+    case("slow/stuck-inside-nccl", Double, stuck)
+        .with(&[(Some(1), "DOUBLE_FAULT", "stuck")])
+        .ending(1, "rank 1 is stuck inside NCCL, and ends itself. The cause: "),
 ];
 
 /// Waits on the bare stream, as a framework would. Only the abort can end that wait.
@@ -76,7 +85,7 @@ fn a_rank_leaves(host: Host) {
 fn a_rank_is_late(host: Host) {
     let gpu = warm(host.clone());
     while gpu.rank() == 1 && gpu.synchronize().is_ok() {
-        std::thread::sleep(std::time::Duration::from_millis(20));
+        thread::sleep(Duration::from_millis(20));
     }
     assert_failed(&gpu, allreduce(&gpu, 16, ReduceOp::Sum), 1, &["NCCL allreduce(16 f32, sum)", "timed out"]);
 }
@@ -115,7 +124,7 @@ fn ends_differ(host: Host) {
     after_the_others(&host);
     let outcome = match gpu.rank() {
         0 => gpu.recv(&mut upload(gpu.stream(), [0f32; 4]), 1),
-        1 => gpu.send(&upload(gpu.stream(), [1i32; 4]), 0),
+        1 => gpu.send(&mut upload(gpu.stream(), [1i32; 4]), 0),
         _ => Ok(()),
     };
     assert_failed(&gpu, outcome.and_then(|()| gpu.barrier()), 1, &["send(4 i32)", "recv(4 f32)"]);
@@ -127,8 +136,8 @@ fn shares_differ(host: Host) {
     after_the_others(&host);
     let (expected, mut sent) = (vec![1; gpu.world_size()], vec![1; gpu.world_size()]);
     sent[0] = usize::from(gpu.rank() != 1);
-    let [send, mut recv] = [&sent, &expected].map(|counts| upload(gpu.stream(), vec![0u8; counts.iter().sum()]));
-    let outcome = gpu.all_to_all_uneven(&send, &sent, &mut recv, &expected);
+    let [mut send, mut recv] = [&sent, &expected].map(|counts| upload(gpu.stream(), vec![0u8; counts.iter().sum()]));
+    let outcome = gpu.all_to_all_uneven(&mut send, &sent, &mut recv, &expected);
     assert_failed(&gpu, outcome.and_then(|()| gpu.barrier()), 1, &["send(0 u8)", "recv(1 u8)"]);
 }
 
@@ -150,4 +159,28 @@ fn in_a_split(host: Host) {
 fn nccl_stalls(host: Host) {
     let error = allreduce(&nccl(host), 16, ReduceOp::Sum).unwrap_err().to_string();
     assert!(error.contains("NCCL allreduce(16 f32, sum) on the GPU timed out"), "{error}");
+}
+
+/// The watching thread is blocked in the driver when rank 1 dies, so only the checking one can abort.
+fn driver_blocks(host: Host, all_call: bool) {
+    let gpu = nccl(host.clone());
+    let mut data = upload(gpu.stream(), [1f32]);
+    if all_call || gpu.rank() != 1 {
+        gpu.allreduce(&mut data, ReduceOp::Sum).unwrap();
+    }
+    after_the_others(&host);
+    if gpu.rank() == 1 {
+        thread::sleep(Duration::from_millis(300));
+        std::process::abort();
+    }
+    download(&data);
+    assert_failed(&gpu, gpu.synchronize(), 1, &["was lost"]);
+}
+
+/// Rank 1 disagrees, and its call never returns.
+fn stuck(host: Host) {
+    let gpu = nccl(host.clone());
+    after_the_others(&host);
+    let outcome = allreduce(&gpu, if gpu.rank() == 1 { 8 } else { 16 }, ReduceOp::Sum);
+    assert_failed(&gpu, outcome, 1, &["(8 f32, sum)"]);
 }

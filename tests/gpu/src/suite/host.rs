@@ -1,6 +1,6 @@
 //! `gpu_allreduce` and `gpu_broadcast`, by both ways.
 
-use dist_collectives::{ReduceOp, f16};
+use dist_collectives::{Element, ReduceOp, f16};
 use dist_nccl::{AsNcclBackend, gpu_allreduce, gpu_backend, gpu_broadcast, gpu_context};
 
 use super::Needs::{AnyGpus, Double, OneGpu};
@@ -34,7 +34,7 @@ fn both_calls(backend: Host) {
     on_length::<u8>(&backend, 300_001);
 }
 
-fn on_length<T: Number>(backend: &Host, len: usize) {
+fn on_length<T: Number + Element>(backend: &Host, len: usize) {
     let (rank, ranks) = (backend.rank(), backend.world_size());
     let stream = gpu_context(&**backend).unwrap().default_stream();
     // A prime period, so that no two pieces are alike. One element on each side must stay as it is.

@@ -5,13 +5,15 @@ mod host;
 mod operations;
 mod ordering;
 mod start;
+#[cfg(feature = "cuda")]
+mod training;
 
 use std::fmt::Debug;
 use std::sync::Arc;
 
-use dist_collectives::{Element, bf16, f16};
-use dist_nccl::cudarc::driver::{CudaSlice, CudaStream, DevicePtr, DeviceRepr};
-use dist_nccl::{NcclBackend, NcclCommunicator, NcclError};
+use dist_collectives::{bf16, f16};
+use dist_nccl::cudarc::driver::{CudaSlice, CudaStream, DevicePtr};
+use dist_nccl::{F8E4M3, F8E5M2, NcclBackend, NcclCommunicator, NcclElement, NcclError};
 use dist_transport::Backend;
 
 use crate::job::{Machine, Setting, judge};
@@ -38,8 +40,8 @@ struct Case {
     needs: Needs,
     rank: fn(Host),
     settings: &'static [Setting],
-    /// The rank that ends by a signal.
-    dies: Option<usize>,
+    /// The rank that ends by a signal, and something that it must have printed.
+    dies: Option<(usize, &'static str)>,
 }
 
 const fn case(name: &'static str, needs: Needs, rank: fn(Host)) -> Case {
@@ -52,12 +54,25 @@ impl Case {
     }
 
     const fn killing(self, rank: usize) -> Self {
-        Self { dies: Some(rank), ..self }
+        self.ending(rank, "")
+    }
+
+    const fn ending(self, rank: usize, words: &'static str) -> Self {
+        Self { dies: Some((rank, words)), ..self }
     }
 }
 
 fn cases() -> impl Iterator<Item = &'static Case> {
-    [start::CASES, operations::CASES, ordering::CASES, host::CASES, failures::CASES].into_iter().flatten()
+    let all = [
+        start::CASES,
+        operations::CASES,
+        ordering::CASES,
+        host::CASES,
+        failures::CASES,
+        #[cfg(feature = "cuda")]
+        training::CASES,
+    ];
+    all.into_iter().flatten()
 }
 
 pub(crate) fn run(machine: &Machine, filter: &str) -> Result<(), String> {
@@ -100,32 +115,21 @@ fn nccl(host: Host) -> NcclCommunicator {
 }
 
 /// An element that tests can make from a small number.
-trait Number: Element + DeviceRepr {
+trait Number: NcclElement + PartialOrd + Debug {
     fn of(value: f64) -> Self;
 }
 
 macro_rules! numbers {
-    ($($type:ty),*) => {$(
+    ($($type:ty),* => $of:expr) => {$(
         impl Number for $type {
             fn of(value: f64) -> Self {
-                value as Self
+                $of(value)
             }
         }
     )*};
 }
-numbers!(u8, i8, i32, u32, i64, u64, f32, f64);
-
-impl Number for f16 {
-    fn of(value: f64) -> Self {
-        Self::from_f64(value)
-    }
-}
-
-impl Number for bf16 {
-    fn of(value: f64) -> Self {
-        Self::from_f64(value)
-    }
-}
+numbers!(u8, i8, i32, u32, i64, u64, f32, f64 => |value| value as Self);
+numbers!(f16, bf16, F8E4M3, F8E5M2 => Self::from_f64);
 
 fn upload<T: Number>(stream: &Arc<CudaStream>, values: impl IntoIterator<Item = T>) -> CudaSlice<T> {
     stream.clone_htod(&values.into_iter().collect::<Vec<_>>()).unwrap()

@@ -1,13 +1,23 @@
 //! Every operation against its definition.
 
-use dist_collectives::{Collectives, ReduceOp, bf16, f16};
-use dist_nccl::NcclCommunicator;
+use std::any::type_name;
 
-use super::Needs::{Alone, AnyGpus, TwoGpus};
+use dist_collectives::{Collectives, ReduceOp, bf16, f16};
+use dist_nccl::{F8E4M3, F8E5M2, NcclCommunicator, sys};
+
+use super::Needs::{Alone, AnyGpus, Double, TwoGpus};
 use super::{Case, Host, Number, assert_fails, case, download, nccl, upload};
 
 pub(super) const CASES: &[Case] = &[
     case("operations/every-type", AnyGpus, every_type),
+    case("operations/float8", AnyGpus, float8),
+    case("operations/float8-old-nccl", Double, |host| only_moved(&nccl(host), "2.24.0 or later, and this is 2.23.4"))
+        .with(&[(None, "DOUBLE_VERSION", "22304")]),
+    case("operations/float8-old-gpu", Double, |host| only_moved(&nccl(host), "rank 2 has one of 8.x")).with(&[(
+        Some(2),
+        "DOUBLE_CAPABILITY",
+        "8",
+    )]),
     case("operations/uneven", AnyGpus, uneven),
     case("operations/batches", TwoGpus, batches),
     case("operations/split", AnyGpus, split),
@@ -25,6 +35,31 @@ fn every_type(host: Host) {
         ($($type:ty),*) => {$(reductions::<$type>(&gpu); movements::<$type>(&gpu);)*};
     }
     each!(u8, i8, i32, u32, i64, u64, f16, bf16, f32, f64);
+    gpu.barrier().unwrap();
+}
+
+fn float8(host: Host) {
+    let gpu = nccl(host);
+    let mut capability = [gpu.stream().context().compute_capability().unwrap().0];
+    gpu.host().allreduce(&mut capability, ReduceOp::Min).unwrap();
+    if capability < [9] || sys::Library::load(None).unwrap().version < 22400 {
+        return only_moved(&gpu, "or later");
+    }
+    [reductions::<F8E4M3>, reductions::<F8E5M2>, movements::<F8E4M3>, movements::<F8E5M2>]
+        .iter()
+        .for_each(|run| run(&gpu));
+    gpu.barrier().unwrap();
+}
+
+/// Every rank refuses to reduce 8-bit floats, and can still move them.
+fn only_moved(gpu: &NcclCommunicator, reason: &str) {
+    let (own, stream) = (Some(gpu.rank()), gpu.stream());
+    let (mut part, mut whole) = (upload(stream, [F8E5M2::ONE]), upload(stream, vec![F8E5M2::ONE; gpu.world_size()]));
+    assert_fails(gpu.allreduce(&mut upload(stream, [F8E4M3::ONE]), ReduceOp::Sum), own, &["F8E4M3 by sum", reason]);
+    assert_fails(gpu.reduce(&mut part, ReduceOp::Max, 0), own, &["F8E5M2 by max", reason]);
+    assert_fails(gpu.reduce_scatter(&mut whole, &mut part, ReduceOp::Min), own, &["F8E5M2 by min", reason]);
+    movements::<F8E4M3>(gpu);
+    movements::<F8E5M2>(gpu);
     gpu.barrier().unwrap();
 }
 
@@ -51,17 +86,22 @@ fn reductions<T: Number>(gpu: &NcclCommunicator) {
                 _ => values.sum::<f64>() / ranks as f64,
             }
         };
-        let slack = if op == ReduceOp::Mean && T::TYPE.is_float() { 0.1 } else { 0.0 };
+        let is_float = T::of(0.5) != T::of(0.0);
+        let slack = match size_of::<T>() {
+            _ if op != ReduceOp::Mean || !is_float => 0.0,
+            1 => 1.0,
+            _ => 0.1,
+        };
         let check = |got: Vec<T>, start: usize| {
             let fits = |(got, index)| (T::of(reduced(index) - slack)..=T::of(reduced(index) + slack)).contains(got);
-            assert!(got.len() == LEN && got.iter().zip(start..).all(fits), "{op} of {}: {got:?}", T::TYPE);
+            assert!(got.len() == LEN && got.iter().zip(start..).all(fits), "{op} of {}: {got:?}", type_name::<T>());
         };
         let own = |len| upload(stream, (0..len).map(|index| T::of(value(rank, index))));
 
         let (mut all, mut rooted, mut part) = (own(LEN), own(LEN), own(LEN));
         gpu.allreduce(&mut all, op).unwrap();
         gpu.reduce(&mut rooted, op, ranks - 1).unwrap();
-        gpu.reduce_scatter(&own(LEN * ranks), &mut part, op).unwrap();
+        gpu.reduce_scatter(&mut own(LEN * ranks), &mut part, op).unwrap();
         check(download(&all), 0);
         check(download(&part), rank * LEN);
         match rank == ranks - 1 {
@@ -79,22 +119,22 @@ fn movements<T: Number>(gpu: &NcclCommunicator) {
 
     let mut data = upload(stream, of(rank, 0..LEN));
     let mut whole = upload(stream, of(rank, 0..LEN * ranks));
-    gpu.all_gather(&data, &mut whole).unwrap();
+    gpu.all_gather(&mut data, &mut whole).unwrap();
     assert_eq!(download(&whole), gathered(0));
-    gpu.all_to_all(&upload(stream, of(rank, 0..LEN * ranks)), &mut whole).unwrap();
+    gpu.all_to_all(&mut upload(stream, of(rank, 0..LEN * ranks)), &mut whole).unwrap();
     assert_eq!(download(&whole), gathered(rank));
 
-    let mut whole = upload(stream, of(rank, 0..LEN * ranks));
-    gpu.all_gather_in_place(&mut whole).unwrap();
-    assert_eq!(
-        download(&whole),
-        (0..ranks).flat_map(|from| of(from, from * LEN..(from + 1) * LEN)).collect::<Vec<_>>()
-    );
+    for counts in [vec![LEN; ranks], [3, 0, 2][..ranks].to_vec()] {
+        let share = |from: usize| of(from, counts[..from].iter().sum()..counts[..=from].iter().sum());
+        let mut whole = upload(stream, of(rank, 0..counts.iter().sum()));
+        gpu.all_gather_in_place(&mut whole, &counts).unwrap();
+        assert_eq!(download(&whole), (0..ranks).flat_map(share).collect::<Vec<_>>());
+    }
 
     // A view leaves the rest of its buffer alone.
     gpu.broadcast(&mut data.slice_mut(1..), ranks - 1).unwrap();
     assert_eq!(download(&data), of(rank, 0..1).chain(of(ranks - 1, 1..LEN)).collect::<Vec<_>>());
-    gpu.allreduce(&mut data.slice_mut(..0), ReduceOp::Sum).unwrap();
+    gpu.broadcast(&mut data.slice_mut(..0), 0).unwrap();
 }
 
 fn uneven(host: Host) {
@@ -107,7 +147,7 @@ fn uneven(host: Host) {
     });
     let [send_counts, recv_counts] = [&sent, &received].map(|shares| shares.iter().map(Vec::len).collect::<Vec<_>>());
     let mut recv = upload(gpu.stream(), received.concat().into_iter().map(|_| -1));
-    gpu.all_to_all_uneven(&upload(gpu.stream(), sent.concat()), &send_counts, &mut recv, &recv_counts).unwrap();
+    gpu.all_to_all_uneven(&mut upload(gpu.stream(), sent.concat()), &send_counts, &mut recv, &recv_counts).unwrap();
     gpu.synchronize().unwrap();
     assert_eq!(download(&recv), received.concat());
 }
@@ -118,12 +158,15 @@ fn batches(host: Host) {
     let (next, previous) = ((rank + 1) % ranks, (rank + ranks - 1) % ranks);
 
     // A ring in which all receive first, which only a group can finish.
-    let (own, mut got, mut sum) = (upload(stream, [rank as u32]), upload(stream, [9u32]), upload(stream, [1.5f32]));
-    gpu.batch().recv(&mut got, previous).allreduce(&mut sum, ReduceOp::Sum).send(&own, next).run().unwrap();
+    let (mut own, mut got, mut sum) = (upload(stream, [rank as u32]), upload(stream, [9u32]), upload(stream, [1.5f32]));
+    gpu.batch().recv(&mut got, previous).allreduce(&mut sum, ReduceOp::Sum).send(&mut own, next).run().unwrap();
     assert_eq!((download(&got), download(&sum)), (vec![previous as u32], vec![1.5 * ranks as f32]));
 
+    gpu.sendrecv(&mut own, previous, &mut got, next).unwrap();
+    assert_eq!(download(&got), [next as u32]);
+
     match rank {
-        0 => gpu.send(&upload(stream, [77u32]), 1).unwrap(),
+        0 => gpu.send(&mut upload(stream, [77u32]), 1).unwrap(),
         1 => gpu.recv(&mut got, 0).map(|()| assert_eq!(download(&got), [77])).unwrap(),
         _ => {}
     }
@@ -142,7 +185,7 @@ fn split(host: Host) {
     let everyone = (0..ranks as u32).collect();
     for (group, members) in [(gpu.split(rank % 2, ranks - rank), evens_and_odds), (gpu.duplicate(), everyone)] {
         let (group, mut all) = (group.unwrap(), upload(gpu.stream(), vec![9; members.len()]));
-        group.all_gather(&upload(gpu.stream(), [rank as u32]), &mut all).unwrap();
+        group.all_gather(&mut upload(gpu.stream(), [rank as u32]), &mut all).unwrap();
         group.barrier().unwrap();
         assert_eq!(download(&all), members);
     }
@@ -152,14 +195,15 @@ fn split(host: Host) {
 fn refusals(host: Host) {
     let gpu = nccl(host);
     let (rank, ranks) = (gpu.rank(), gpu.world_size());
-    let (own, mut data, other) = (Some(rank), upload(gpu.stream(), [1i32; 7]), upload(gpu.stream(), [1i32; 2]));
-    assert_fails(gpu.allreduce(&mut data, ReduceOp::BitOr), own, &["which NCCL does not have"]);
+    let (own, mut data, mut other) = (Some(rank), upload(gpu.stream(), [1i32; 7]), upload(gpu.stream(), [1i32; 2]));
+    assert_fails(gpu.allreduce(&mut data, ReduceOp::BitOr), own, &["cannot reduce i32 by", "no such reduction"]);
     assert_fails(gpu.broadcast(&mut data, ranks), Some(ranks), &["there is no rank"]);
-    assert_fails(gpu.all_gather(&other, &mut data), own, &["7 elements are not", "shares of 2"]);
-    assert_fails(gpu.reduce_scatter(&other, &mut data, ReduceOp::Sum), own, &["2 elements are not"]);
-    assert_fails(gpu.all_to_all(&other, &mut data), own, &["all_to_all"]);
-    assert_fails(gpu.all_to_all_uneven(&other, &[usize::MAX, 3], &mut data, &[7]), own, &["`send` has 2 elements"]);
-    assert_fails(gpu.batch().allreduce(&mut data, ReduceOp::Sum).send(&other, rank).run(), own, &["itself"]);
+    assert_fails(gpu.all_gather(&mut other, &mut data), own, &["7 elements are not", "shares of 2"]);
+    assert_fails(gpu.reduce_scatter(&mut other, &mut data, ReduceOp::Sum), own, &["2 elements are not"]);
+    assert_fails(gpu.all_gather_in_place(&mut data, &[]), own, &["`whole` has 7 elements"]);
+    assert_fails(gpu.all_to_all(&mut other, &mut data), own, &["all_to_all"]);
+    assert_fails(gpu.all_to_all_uneven(&mut other, &[usize::MAX, 3], &mut data, &[7]), own, &["`send` has 2 elements"]);
+    assert_fails(gpu.batch().allreduce(&mut data, ReduceOp::Sum).send(&mut other, rank).run(), own, &["itself"]);
     if ranks > 1 {
         let elsewhere = dist_nccl::cudarc::driver::CudaContext::new((rank + 1) % ranks).unwrap().default_stream();
         assert_fails(gpu.allreduce(&mut upload(&elsewhere, [1u8]), ReduceOp::Sum), own, &["is not NCCL's on GPU"]);

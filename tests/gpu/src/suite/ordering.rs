@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 use std::thread;
+use std::time::Duration;
 
 use dist_collectives::ReduceOp;
 use dist_nccl::cudarc::driver::{CudaContext, CudaStream};
@@ -13,6 +14,7 @@ use super::{Case, Host, case, download, nccl, upload};
 pub(super) const CASES: &[Case] = &[
     case("ordering/no-wait", TwoGpus, no_wait),
     case("ordering/other-streams", AnyGpus, other_streams),
+    case("ordering/third-stream", TwoGpus, third_stream),
     case("ordering/other-thread", AnyGpus, other_thread),
     case("ordering/dropped-stream", AnyGpus, dropped_stream),
     case("ordering/far-ahead", AnyGpus, far_ahead),
@@ -39,8 +41,7 @@ fn churn(gpu: &NcclCommunicator, stream: &Arc<CudaStream>) {
     let ranks = gpu.world_size() as u32;
     for round in 1..5 {
         let (mut part, mut whole) = (upload(stream, [round; 64]), upload(stream, vec![0; 64 * ranks as usize]));
-        gpu.all_gather(&part, &mut whole).unwrap();
-        // This read takes the place of ours in cudarc's books.
+        gpu.all_gather(&mut part, &mut whole).unwrap();
         download(&part);
         stream.memset_zeros(&mut part).unwrap();
         drop(part);
@@ -59,6 +60,31 @@ fn other_streams(host: Host) {
     for stream in [gpu.stream().clone(), context.new_stream().unwrap(), untracked] {
         churn(&gpu, &stream);
         churn(&gpu.with_stream(stream).unwrap(), gpu.stream());
+    }
+}
+
+/// While rank 1 holds up the call, a stream that is neither the call's nor the buffers' copies the output, and reads and
+/// then overwrites the input.
+fn third_stream(host: Host) {
+    let first = nccl(host.clone());
+    let context = first.stream().context();
+    let (home, third) = (context.new_stream().unwrap(), context.new_stream().unwrap());
+    let untracked = CudaContext::new(context.ordinal()).unwrap().default_stream();
+    for gpu in [first.clone(), first.with_stream(home.clone()).unwrap(), first.with_stream(untracked).unwrap()] {
+        let [mut ahead, mut part, mut part_copy] = [(); 3].map(|()| upload(&home, [7u32]));
+        let [mut whole, mut whole_copy] = [(); 2].map(|()| upload(&home, vec![0u32; gpu.world_size()]));
+        // NCCL connects on first use, which would wait for the late rank.
+        gpu.all_gather(&mut upload(&home, [1u32]), &mut whole)
+            .and_then(|()| gpu.allreduce(&mut ahead, ReduceOp::Max))
+            .unwrap();
+        gpu.barrier().unwrap();
+        if host.rank() == 1 {
+            thread::sleep(Duration::from_millis(100));
+        }
+        gpu.allreduce(&mut ahead, ReduceOp::Max).and_then(|()| gpu.all_gather(&mut part, &mut whole)).unwrap();
+        third.memcpy_dtod(&part, &mut part_copy).and_then(|()| third.memset_zeros(&mut part)).unwrap();
+        third.memcpy_dtod(&whole, &mut whole_copy).unwrap();
+        assert_eq!(download(&whole_copy), vec![7; gpu.world_size()]);
     }
 }
 
@@ -82,7 +108,7 @@ fn dropped_stream(host: Host) {
     // NCCL connects on first use, which would wait for the late rank.
     gpu.barrier().unwrap();
     if host.rank() == 1 {
-        thread::sleep(std::time::Duration::from_millis(200));
+        thread::sleep(Duration::from_millis(200));
     }
     gpu.with_stream(context.new_stream().unwrap()).unwrap().allreduce(&mut data, ReduceOp::Sum).unwrap();
     assert_eq!(download(&data), [host.world_size() as u32; 64]);

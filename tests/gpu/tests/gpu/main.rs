@@ -28,6 +28,12 @@ macro_rules! suites {
 suites!(start, operations, ordering, host, failures);
 
 #[test]
+#[ignore = "takes 30 s"]
+fn a_rank_that_is_stuck_inside_nccl_ends_itself() {
+    assert!(on_doubles("suite slow/").contains("1 passed, 0 failed"));
+}
+
+#[test]
 fn the_benchmark_has_a_row_for_each_size_and_part() {
     let printed = on_doubles("bench --ranks 2 --most-bytes 65536 --rounds 1");
     let sizes: Vec<u64> = printed.lines().filter_map(|line| line.split_whitespace().next()?.parse().ok()).collect();

@@ -6,11 +6,15 @@ use std::path::PathBuf;
 use std::process::Command;
 use std::{env, fs};
 
-use dist_nccl::NcclLibrary;
-use dist_nccl::sys::{self, ncclConfig_t};
+use dist_nccl::sys::{self, Library, ncclConfig_t};
 
 fn wheel() -> PathBuf {
     env::var_os("NCCL_WHEEL").expect("run `cargo xtask integration --nccl`").into()
+}
+
+fn header_version() -> i32 {
+    let header = fs::read_to_string(wheel().join("include/nccl.h")).unwrap();
+    header.lines().find_map(|line| line.strip_prefix("#define NCCL_VERSION_CODE ")?.parse().ok()).unwrap()
 }
 
 /// A type as `sys` writes it, in C.
@@ -24,7 +28,11 @@ fn in_c(rust: &str) -> String {
 
 /// C expressions that hold if our declarations are the header's.
 fn claims() -> Vec<String> {
-    let mut claims: Vec<_> = sys::CONSTANTS.iter().map(|(name, value)| format!("{name} == {value}LL")).collect();
+    let has_float8 = header_version() >= sys::FLOAT8_VERSION;
+    let constants = sys::CONSTANTS.iter().filter(|(name, _)| has_float8 || !name.starts_with("ncclFloat8"));
+    let mut claims: Vec<_> = constants.map(|(name, value)| format!("{name} == {value}LL")).collect();
+    // So a header from before the 8-bit floats really lacks them, and one from after has no type that we lack.
+    claims.push(format!("ncclNumTypes == {}", if has_float8 { 12 } else { 10 }));
     for (name, arguments, result) in sys::FUNCTIONS {
         let arguments: Vec<_> = arguments.iter().map(|argument| in_c(argument)).collect();
         claims.push(format!("std::is_same<decltype({name}), {}({})>::value", in_c(result), arguments.join(", ")));
@@ -84,8 +92,7 @@ fn declarations_are_those_of_the_header() {
 #[test]
 #[ignore = "needs NVIDIA's wheel"]
 fn the_library_has_every_function_and_the_version_of_its_header() {
-    let library = NcclLibrary::load(Some(&wheel().join("lib"))).unwrap();
-    let header = fs::read_to_string(wheel().join("include/nccl.h")).unwrap();
-    assert!(header.contains(&format!("#define NCCL_VERSION_CODE {}\n", library.version)), "{}", library.version);
+    let library = Library::load(Some(&wheel().join("lib"))).unwrap();
+    assert_eq!(library.version, header_version());
     assert!(library.explain(sys::ncclRemoteError).starts_with("remote process exited"));
 }

@@ -7,9 +7,9 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use candle_core::cuda_backend::CudaStorageSlice;
-use candle_core::{CpuStorage, CudaDevice, CudaStorage, Device, InplaceOp1, Layout, Storage};
+use candle_core::{CpuStorage, CudaDevice, CudaStorage, Device, InplaceOp1, Layout};
 use dist_collectives::{Communicator, Element};
-use dist_nccl::cudarc::driver::{CudaView, CudaViewMut};
+use dist_nccl::cudarc::driver::CudaViewMut;
 use dist_nccl::{AsNcclBackend, NcclBackend, NcclCommunicator, NcclError, gpu_ordinal};
 
 use super::TensorBuffer;
@@ -88,18 +88,14 @@ pub(super) fn lend_pair<T: Element>(
     output: &TensorBuffer,
     call: impl for<'a> FnOnce(Shared<'a, T>, Exclusive<'a, T>) -> Result<()>,
 ) -> Result<()> {
-    let (storage, layout) = input.parts().0.storage_and_layout();
-    let Storage::Cuda(storage) = &*storage else { return Err(misplaced()) };
-    let Range { start, end } = place::<T>(input, layout);
-    // SAFETY: any bytes are an `Element`, an allocation is aligned for all of them, and `transmute` checks the length.
-    let whole: CudaView<T> = with_slice!(&storage.slice, slice => unsafe { slice.transmute(end) })?;
-    with_view_mut(output, |output| call(Shared::Gpu(whole.slice(start..)), Exclusive::Gpu(output)))
+    with_view_mut(input, |input| with_view_mut(output, |output| call(Shared::Gpu(input), Exclusive::Gpu(output))))
 }
 
 fn with_view_mut<T: Element>(buffer: &TensorBuffer, work: impl FnOnce(CudaViewMut<'_, T>) -> Result<()>) -> Result<()> {
     let lend = |storage: &mut CudaStorage, layout: &Layout| {
         let Range { start, end } = place::<T>(buffer, layout);
-        // SAFETY: as in `lend_pair`; and any bytes are also an element of the tensor's own type.
+        // SAFETY: any bytes are an `Element` and an element of the tensor's own type, an allocation is aligned for all of
+        // those, and `transmute_mut` checks the length.
         let mut whole: CudaViewMut<T> = with_slice!(&mut storage.slice, slice => unsafe { slice.transmute_mut(end) })?;
         work(whole.slice_mut(start..))
     };

@@ -3,10 +3,7 @@
 use candle_core::Device;
 use dist_collectives::{Collectives, Communicator, Element, ReduceOp};
 #[cfg(feature = "cuda")]
-use dist_nccl::{
-    NcclCommunicator,
-    cudarc::driver::{CudaView, CudaViewMut},
-};
+use dist_nccl::{NcclCommunicator, cudarc::driver::CudaViewMut};
 
 use crate::{DdpError, Result};
 
@@ -24,7 +21,7 @@ enum Way {
 pub(in crate::candle) enum Shared<'a, T> {
     Host(&'a [T]),
     #[cfg(feature = "cuda")]
-    Gpu(CudaView<'a, T>),
+    Gpu(CudaViewMut<'a, T>),
 }
 
 pub(in crate::candle) enum Exclusive<'a, T> {
@@ -124,11 +121,11 @@ impl Collectives for Link {
             }
             #[cfg(feature = "cuda")]
             Way::Gpu(comm) => {
-                let batch = buffers.iter_mut().try_fold(comm.batch(), |batch, buffer| match buffer {
-                    Exclusive::Gpu(view) => Ok(batch.allreduce(view, op)),
+                let views = buffers.iter_mut().map(|buffer| match buffer {
+                    Exclusive::Gpu(view) => Ok(view.slice_mut(..)),
                     Exclusive::Host(_) => Err(misplaced()),
                 });
-                Ok(batch?.run()?)
+                Ok(comm.allreduce_many(&mut views.collect::<Result<Vec<_>>>()?, op)?)
             }
         }
     }
