@@ -69,6 +69,11 @@ pub enum CollectiveError {
 }
 
 impl CollectiveError {
+    /// Whether a rank was lost, left or was late, so that [`regroup`](crate::Communicator::regroup) can help.
+    pub fn is_survivable(&self) -> bool {
+        matches!(self, Self::Transport(error) if error.is_survivable())
+    }
+
     /// The rank at fault, if the error has one.
     pub fn rank(&self) -> Option<usize> {
         match self {

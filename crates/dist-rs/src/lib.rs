@@ -36,8 +36,8 @@ pub use dist_rpc::{
     RpcClient, RpcError, RpcOptions, TcpRpcBackend,
 };
 pub use dist_transport::{
-    Backend, BlockingTransport, Config, Counters, Pipe, PipeBackend, Readiness, SimulatedBackend, StartError,
-    SubBackend, TcpBackend, Transport, TransportError, connect, testing,
+    Backend, BlockingTransport, Change, Changes, Config, Counters, Membership, Pipe, PipeBackend, Readiness,
+    SimulatedBackend, StartError, SubBackend, TcpBackend, Transport, TransportError, connect, testing,
 };
 pub use error::{Error, Result};
 

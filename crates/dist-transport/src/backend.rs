@@ -1,10 +1,12 @@
 //! The trait that every transport presents to programs.
 
 use std::any::Any;
+use std::sync::Arc;
 use std::time::Duration;
 
 use crate::engine::{Counters, Group, Transfer};
 use crate::error::Result;
+use crate::membership::{Changes, Membership};
 
 /// One rank's connection to the others of its group.
 ///
@@ -18,7 +20,8 @@ use crate::error::Result;
 /// - **Threads.** Any number may call at once, also for the same peer.
 /// - **Failure.** A rank that is lost, an abort, or a call that passes [`Config::timeout`](crate::Config::timeout)
 ///   fails every call on the group, on every rank, with the first cause. A rank that ends cleanly fails only the
-///   calls that it never made. After an error, a receive's buffer holds unspecified bytes.
+///   calls that it never made. After an error, a receive's buffer holds unspecified bytes. The survivors can go on
+///   with [`regroup`](Self::regroup).
 pub trait Backend: Any + Send + Sync {
     #[doc(hidden)]
     fn group(&self) -> &Group;
@@ -75,6 +78,72 @@ pub trait Backend: Any + Send + Sync {
     /// What this rank has done so far, in all of its groups.
     fn counters(&self) -> Counters {
         self.group().counters()
+    }
+
+    /// This process's number in the whole job, by which errors name it. See [`Membership`].
+    fn job_rank(&self) -> usize {
+        self.group().job_rank(self.rank())
+    }
+
+    /// The group's generation and members.
+    fn membership(&self) -> &Membership {
+        self.group().membership()
+    }
+
+    /// Agrees with the other survivors on the job's next generation: without the ranks that are lost or have left, and
+    /// with the processes that wait to join. Ranks keep their order, and are numbered again from 0.
+    ///
+    /// Every survivor calls it once, on the whole job's latest group. Another rank may be lost at any moment, so the
+    /// first call on the new group can fail too. Older groups go on working unless they contain a lost rank.
+    ///
+    /// A rank that does not come within [`Config::timeout`](crate::Config::timeout) is put out. After a call has timed
+    /// out, it gets only the heartbeat timeout.
+    ///
+    /// # Errors
+    ///
+    /// [`Excluded`](crate::TransportError::Excluded) if the others have put this rank out, and
+    /// [`NoQuorum`](crate::TransportError::NoQuorum) if another group could be going on: both allow a
+    /// [`rejoin`](Self::rejoin). [`TooFewRanks`](crate::TransportError::TooFewRanks) below the job's minimum.
+    fn regroup(&self) -> Result<Arc<dyn Backend>> {
+        self.group().regroup().map(JobBackend::shared)
+    }
+
+    /// Whether this rank knows of a reason to [`regroup`](Self::regroup), or learns of one within `wait`: a rank is
+    /// lost or has left, a process waits to join, or another rank is regrouping.
+    ///
+    /// Ranks learn at different moments. To regroup between two steps, combine the answers in a collective call.
+    fn regroup_due(&self, wait: Duration) -> bool {
+        self.group().regroup_due(wait)
+    }
+
+    /// Says goodbye to the job now, as dropping the last handle would. Later calls of this process fail.
+    fn leave(&self) {
+        self.group().leave();
+    }
+
+    /// Leaves, and joins again under a new job rank when the others next regroup. This is for a rank that is out.
+    fn rejoin(&self) -> Result<Arc<dyn Backend>> {
+        self.group().rejoin().map(JobBackend::shared)
+    }
+
+    /// Watches ranks leave and join.
+    fn changes(&self) -> Changes {
+        self.group().changes()
+    }
+}
+
+/// One generation of a whole job.
+pub(crate) struct JobBackend(Group);
+
+impl JobBackend {
+    pub(crate) fn shared(group: Group) -> Arc<dyn Backend> {
+        Arc::new(Self(group))
+    }
+}
+
+impl Backend for JobBackend {
+    fn group(&self) -> &Group {
+        &self.0
     }
 }
 

@@ -78,6 +78,28 @@ pub enum TransportError {
     /// Two ranks made different collective calls. `rank` is the one that fewer ranks agree with.
     #[error("ranks disagree on call {number}: rank {rank} made {call}, but rank {other_rank} made {other_call}")]
     CallMismatch { number: u64, rank: usize, call: String, other_rank: usize, other_call: String },
+
+    /// This rank, which is `rank`, can be in no later generation. It may rejoin.
+    #[error("rank {rank} is out of the job: {reason}")]
+    Excluded { rank: usize, reason: String },
+
+    /// The survivors are too few to be sure that the `lost` ranks are not going on by themselves.
+    #[error(
+        "no quorum: of {ranks} ranks, {} cannot be reached, and may be going on without the rest",
+        name_ranks(lost)
+    )]
+    NoQuorum { ranks: usize, lost: Vec<usize> },
+
+    /// The survivors are fewer than [`Config::min_ranks`](crate::Config::min_ranks).
+    #[error(
+        "without {}, the job has {ranks} of the {min_ranks} ranks that it needs (DIST_MIN_RANKS)",
+        name_ranks(lost)
+    )]
+    TooFewRanks { ranks: usize, min_ranks: usize, lost: Vec<usize> },
+
+    /// `regroup` or `rejoin` was called on a group that cannot do it. Nothing has changed.
+    #[error("rank {rank} cannot regroup: {reason}")]
+    CannotRegroup { rank: usize, reason: String },
 }
 
 impl TransportError {
@@ -87,7 +109,10 @@ impl TransportError {
             Self::InvalidWorldSize { .. } | Self::InvalidSetting { .. } | Self::Io { .. } => None,
             Self::Start(error) => error.rank(),
             Self::Timeout { late, .. } => late.first().copied(),
+            Self::NoQuorum { lost, .. } | Self::TooFewRanks { lost, .. } => lost.first().copied(),
             Self::InvalidRank { rank, .. }
+            | Self::Excluded { rank, .. }
+            | Self::CannotRegroup { rank, .. }
             | Self::NotAMember { rank }
             | Self::SelfSend { rank }
             | Self::SizeMismatch { rank, .. }
@@ -98,6 +123,14 @@ impl TransportError {
             | Self::Aborted { rank, .. }
             | Self::CallMismatch { rank, .. } => Some(*rank),
         }
+    }
+
+    /// Whether a rank was lost, left or was late, so that [`regroup`](crate::Backend::regroup) can help.
+    pub fn is_survivable(&self) -> bool {
+        matches!(
+            self,
+            Self::RankLost { .. } | Self::NoConnection { .. } | Self::ChannelClosed { .. } | Self::Timeout { .. }
+        )
     }
 
     /// Wraps an I/O error; `action` completes "cannot ...".

@@ -15,6 +15,7 @@
 //! assert_eq!(got, [1, 0]);
 //! ```
 
+mod agreement;
 mod backend;
 mod backends;
 mod carrier;
@@ -25,7 +26,9 @@ mod error;
 #[doc(hidden)]
 pub mod launcher;
 mod log;
+mod membership;
 mod net;
+mod table;
 pub mod testing;
 mod wire;
 
@@ -39,6 +42,7 @@ pub use carrier::pipe::{Pipe, Readiness};
 pub use config::{Config, Transport};
 pub use engine::Counters;
 pub use error::{Result, TransportError};
+pub use membership::{Change, Changes, Membership};
 pub use net::StartError;
 #[doc(hidden)]
 pub use net::handshake;

@@ -8,6 +8,7 @@ mod even;
 mod groups;
 mod messages;
 mod pending;
+mod regroup;
 mod uneven;
 #[cfg(feature = "serde")]
 mod values;
@@ -208,11 +209,6 @@ impl Communicator {
     pub fn algorithm_for<T: Element>(&self, operation: Operation, len: usize) -> Result<Algorithm> {
         let request = Request::new(operation, T::TYPE, len);
         self.choose(&request).map(|choice| choice.algorithm).ok_or_else(|| self.objection(&request))
-    }
-
-    /// This rank as errors name it.
-    fn job_rank(&self) -> usize {
-        self.shared.backend.group().job_rank(self.rank())
     }
 }
 

@@ -1,6 +1,7 @@
 //! The implementations of `Backend`. Each only makes a group: the engine does the rest.
 
 pub(crate) mod blocking;
+pub(crate) mod hub;
 pub(crate) mod pipes;
 pub(crate) mod simulated;
 pub(crate) mod sockets;

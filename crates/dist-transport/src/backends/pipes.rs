@@ -3,6 +3,7 @@
 use std::io;
 
 use super::blocking::{self, BlockingTransport};
+use crate::agreement::View;
 use crate::backend::Backend;
 use crate::carrier::pipe::Pipe;
 use crate::carrier::{Carrier, Stream};
@@ -15,7 +16,8 @@ use crate::net::Roster;
 ///
 /// It has all the behaviour of the built-in ones. Of the [`Config`], it uses the rank, the world size, the timeouts,
 /// `reproducible` and `timeline`. Finding and authenticating the peers is the transport's own business, and each rank
-/// counts as a host of its own. `examples/own_transport.rs` is a complete one.
+/// counts as a host of its own. Survivors can regroup, but no process can join.
+/// `examples/own_transport.rs` is a complete one.
 #[derive(Debug)]
 pub struct PipeBackend(Group);
 
@@ -38,20 +40,20 @@ impl PipeBackend {
                 Err(error) => Err(TransportError::NoConnection { rank: peer, reason: error.to_string() }),
             };
             if peer == config.rank {
-                control.push(None);
                 continue;
             }
-            control.push(Some(open(0)?));
+            control.push((peer, open(0)?));
             for lane in Lane::ALL {
                 data.push((peer, lane, open(1 + lane as usize)?));
             }
         }
-        let roster = Roster::apart(config.world_size);
-        let group = Monitor::start(config, roster, control, |endpoint| {
+        let (roster, view) = (Roster::apart(config.world_size), View::first(config.world_size));
+        let group = Monitor::start(config, roster, view, |endpoint, monitor| {
+            control.into_iter().for_each(|(peer, pipe)| monitor.attach(peer, pipe));
             for (peer, lane, pipe) in data {
                 endpoint.attach(peer, lane, Ok(Carrier::Stream(Stream::new(pipe, endpoint.max_piece()))));
             }
-            None
+            Ok(None)
         });
         group.map(Self)
     }

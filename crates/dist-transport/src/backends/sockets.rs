@@ -1,19 +1,23 @@
 //! Ranks in separate processes: shared memory within a host, and TCP otherwise.
 
 use std::io;
-use std::sync::Arc;
+use std::sync::{Arc, Weak};
 
-use crate::backend::Backend;
-use crate::carrier::pipe::Pipe;
+use crate::agreement::{Applicant, View};
+use crate::backend::{Backend, JobBackend};
 use crate::carrier::reactor::{Reactor, ReactorThread};
 use crate::carrier::{Broken, Carrier, Layout, SharedMemory, Stream};
 use crate::config::{Config, Transport};
-use crate::engine::{Dialer, Endpoint, Group, Lane, Monitor};
+use crate::engine::{Application, Dialer, Endpoint, Failure, Group, Lane, Monitor};
 use crate::error::{Result, TransportError};
-use crate::launcher;
-use crate::net::{self, Connection, Meeting, Roster, Switchboard};
+use crate::launcher::{self, Report};
+use crate::net::{self, CONTROL_LANE, Connection, Exits, Host, Meeting, Roster, Switchboard};
 
-/// Joins the job that `config` describes, once all of its ranks have come. They may start in any order.
+/// How many members' addresses a process is given for joining.
+const CONTACTS: usize = 32;
+
+/// Joins the job that `config` describes, once all of its ranks have come. They may start in any order. With
+/// [`Config::join`], waits until a running job regroups and admits this process.
 ///
 /// Ranks of one host talk over shared memory and the others over TCP, unless [`Config::transport`] says otherwise.
 ///
@@ -24,15 +28,7 @@ use crate::net::{self, Connection, Meeting, Roster, Switchboard};
 /// # Ok::<(), dist_transport::TransportError>(())
 /// ```
 pub fn connect(config: Config) -> Result<Arc<dyn Backend>> {
-    Ok(Arc::new(JobBackend(join(config)?)))
-}
-
-struct JobBackend(Group);
-
-impl Backend for JobBackend {
-    fn group(&self) -> &Group {
-        &self.0
-    }
+    join(config).map(JobBackend::shared)
 }
 
 /// A backend that uses TCP between all ranks. [`connect`] is faster within a host, and takes every setting.
@@ -59,54 +55,148 @@ impl Backend for TcpBackend {
     }
 }
 
-fn join(config: Config) -> Result<Group> {
+fn join(mut config: Config) -> Result<Group> {
     config.validate()?;
-    if config.world_size == 1 {
-        return Monitor::start(config, Roster::apart(1), vec![None], |_| None);
+    let is_late = !config.join.is_empty();
+    if config.world_size == 1 && !is_late {
+        return Monitor::start(config, Roster::apart(1), View::first(1), |_, _| Ok(None));
     }
-    let Meeting { roster, control, switchboard } =
-        net::meet(&config).inspect_err(|error| launcher::blame(&config, error))?;
+    let meeting = if is_late {
+        net::join(&mut config)
+    } else {
+        Report::Starting.send(&config);
+        net::meet(&config)
+    };
+    let Meeting { roster, view, control, switchboard } =
+        meeting.inspect_err(|error| launcher::blame(&config, error))?;
+    Report::Member { rank: config.rank }.send(&config);
     let cannot_watch = |error| TransportError::io("watch the job's sockets", error);
     let reactor = ReactorThread::start().map_err(cannot_watch)?;
-    let as_pipe = |socket| Ok(Box::new(reactor.reactor().watch(socket)?) as Box<dyn Pipe>);
-    let control: io::Result<_> = control.into_iter().map(|socket| socket.map(as_pipe).transpose()).collect();
-    Monitor::start(config, roster, control.map_err(cannot_watch)?, |endpoint| {
-        Some(Box::new(Sockets::new(switchboard, reactor, endpoint)))
-    })
+    let group = Monitor::start(config, roster, view, |endpoint, monitor| {
+        for (peer, socket) in control.into_iter().enumerate().filter_map(|(peer, socket)| Some((peer, socket?))) {
+            monitor.attach(peer, Box::new(reactor.reactor().watch(socket).map_err(cannot_watch)?));
+        }
+        Ok(Some(Box::new(Sockets::new(switchboard, reactor, endpoint, monitor))))
+    })?;
+    if is_late { group.settle_in() } else { Ok(group) }
 }
 
 struct Sockets {
+    config: Config,
     switchboard: Switchboard,
     shared_bytes: usize,
+    exits: Exits,
+    /// Where some of the members listen.
+    contacts: Vec<String>,
     _reactor: ReactorThread,
 }
 
 impl Sockets {
-    fn new(switchboard: Switchboard, thread: ReactorThread, endpoint: &Arc<Endpoint>) -> Self {
-        let (reactor, weak) = (Arc::clone(thread.reactor()), Arc::downgrade(endpoint));
+    fn new(
+        mut switchboard: Switchboard,
+        thread: ReactorThread,
+        endpoint: &Arc<Endpoint>,
+        monitor: &Arc<Monitor>,
+    ) -> Self {
+        let (config, reactor) = (endpoint.config.clone(), Arc::clone(thread.reactor()));
+        let (weak, monitor) = (Arc::downgrade(endpoint), Arc::downgrade(monitor));
+        switchboard.open_lobby(&config, Box::new(Weak::clone(&weak)), endpoint.view());
         switchboard.serve(Box::new(move |peer, number, connection| {
-            let lane = Lane::ALL.into_iter().find(|&lane| lane_number(lane) == number);
-            let (Some(endpoint), Some(lane)) = (weak.upgrade(), lane) else { return };
-            let carrier = match connection {
-                Ok(Connection::Shared { memory, .. }) if !net::cannot_shrink(&memory) => {
-                    Err(Broken::Garbled("its shared memory is not sealed"))
-                }
-                Ok(connection) => {
-                    carrier(&endpoint, peer, connection, &reactor).map_err(|error| Broken::Unusable(error.to_string()))
-                }
-                Err(error @ TransportError::Io { .. }) => Err(Broken::Unusable(error.to_string())),
-                Err(TransportError::NoConnection { reason, .. }) => Err(Broken::Unopened(reason)),
-                Err(error) => Err(Broken::Unopened(error.to_string())),
-            };
-            endpoint.attach(peer, lane, carrier);
+            let (Some(endpoint), Some(monitor)) = (weak.upgrade(), monitor.upgrade()) else { return };
+            if number == CONTROL_LANE {
+                attach_control(&endpoint, &monitor, peer, connection, &reactor);
+            } else if let Some(lane) = Lane::ALL.into_iter().find(|&lane| lane_number(lane) == number) {
+                endpoint.attach(peer, lane, link(&endpoint, peer, connection, &reactor));
+            }
         }));
-        Self { switchboard, shared_bytes: Layout::new(endpoint.max_piece()).bytes(), _reactor: thread }
+        let (shared_bytes, exits) = (Layout::new(endpoint.max_piece()).bytes(), Exits::open(&config));
+        let mut sockets = Self { config, switchboard, shared_bytes, exits, contacts: Vec::new(), _reactor: thread };
+        sockets.choose_contacts(&endpoint.view());
+        sockets
+    }
+
+    fn choose_contacts(&mut self, view: &View) {
+        let spread = view.ranks.iter().step_by(view.ranks.len().div_ceil(CONTACTS));
+        self.contacts = spread.map(|&rank| self.switchboard.address(rank)).collect();
+        Report::Contacts { addresses: self.contacts.join(",") }.send(&self.config);
     }
 }
 
 impl Dialer for Sockets {
     fn open(&self, peer: usize, lane: Lane) {
         self.switchboard.request(peer, lane_number(lane), self.shared_bytes);
+    }
+
+    fn install(&mut self, view: &Arc<View>, roster: &Arc<Roster>) {
+        self.switchboard.install(&self.config, view, roster);
+        self.choose_contacts(view);
+        // Otherwise the launcher's pipe would fill up in a long job.
+        self.exits.read();
+    }
+
+    fn has_exited(&mut self, peer: usize, is_drained: bool, generation: u64) -> bool {
+        is_drained && self.switchboard.has_closed(peer) || self.exits.has_ended_in(peer, generation)
+    }
+
+    fn reapply(&self, config: &Config) -> Application {
+        let master = config.master_port.filter(|_| !config.torchrun_store);
+        let master = master.map(|port| format!("[{}]:{port}", config.master_host()));
+        let config = Config { join: self.contacts.iter().cloned().chain(master).collect(), ..config.clone() };
+        Box::new(|| join(config))
+    }
+
+    fn stand_down(&mut self) {
+        self.switchboard.stand_down();
+    }
+}
+
+impl Host for Weak<Endpoint> {
+    fn members(&self) -> Option<Vec<usize>> {
+        let endpoint = self.upgrade().filter(|endpoint| !endpoint.is_lost(endpoint.rank()))?;
+        Some(endpoint.view().ranks.iter().copied().filter(|&rank| endpoint.is_present(rank)).collect())
+    }
+
+    fn add_applicant(&self, applicant: Applicant) {
+        self.upgrade().into_iter().for_each(|endpoint| endpoint.add_applicant(applicant.clone()));
+    }
+
+    fn remove_applicant(&self, token: [u8; 16]) {
+        self.upgrade().into_iter().for_each(|endpoint| endpoint.remove_applicant(token));
+    }
+}
+
+/// The control link between a member and a rank that has just joined.
+fn attach_control(
+    endpoint: &Endpoint,
+    monitor: &Monitor,
+    peer: usize,
+    link: Result<Connection>,
+    reactor: &Arc<Reactor>,
+) {
+    let own =
+        |error: String| Failure::lost(endpoint.rank(), format!("it could not set up its link to rank {peer}: {error}"));
+    let failure = match link {
+        _ if !endpoint.is_present(peer) => return,
+        Ok(Connection::Tcp(socket)) => match reactor.watch(socket) {
+            Ok(pipe) => return monitor.attach(peer, Box::new(pipe)),
+            Err(error) => own(error.to_string()),
+        },
+        Ok(Connection::Shared { .. }) => Failure::lost(peer, "its control link is not TCP"),
+        Err(TransportError::NoConnection { reason, .. }) => Failure::lost(peer, reason),
+        Err(error) => own(error.to_string()),
+    };
+    endpoint.declare(failure);
+}
+
+fn link(endpoint: &Endpoint, peer: usize, link: Result<Connection>, reactor: &Arc<Reactor>) -> Result<Carrier, Broken> {
+    match link {
+        Ok(Connection::Shared { memory, .. }) if !net::cannot_shrink(&memory) => {
+            Err(Broken::Garbled("its shared memory is not sealed"))
+        }
+        Ok(link) => carrier(endpoint, peer, link, reactor).map_err(|error| Broken::Unusable(error.to_string())),
+        Err(error @ TransportError::Io { .. }) => Err(Broken::Unusable(error.to_string())),
+        Err(TransportError::NoConnection { reason, .. }) => Err(Broken::Unopened(reason)),
+        Err(error) => Err(Broken::Unopened(error.to_string())),
     }
 }
 

@@ -89,6 +89,9 @@ impl Launcher {
 
 /// Fills in who this rank is and where it finds the others.
 pub(super) fn read(variables: &Variables<'_>, config: &mut Config) -> Result<()> {
+    if !config.join.is_empty() {
+        return read_as_joiner(variables, config);
+    }
     let Some(launcher) = Launcher::detect(variables) else {
         return match variables.number("WORLD_SIZE", 1..=MAX_RANKS)? {
             None | Some(1) => Ok(()),
@@ -108,6 +111,14 @@ pub(super) fn read(variables: &Variables<'_>, config: &mut Config) -> Result<()>
         (launchers, users) => launchers.or(users),
     };
     read_master(launcher, variables, config)
+}
+
+/// A process that joins gets its rank from the job. It needs the master's address only to take that over one day.
+fn read_as_joiner(variables: &Variables<'_>, config: &mut Config) -> Result<()> {
+    config.run_id = variables.text("DIST_RUN_ID")?;
+    config.master_port = variables.port("MASTER_PORT")?;
+    config.master_addr = variables.text("MASTER_ADDR")?.unwrap_or(std::mem::take(&mut config.master_addr));
+    Ok(())
 }
 
 fn read_master(launcher: Launcher, variables: &Variables<'_>, config: &mut Config) -> Result<()> {

@@ -8,7 +8,7 @@ mod variables;
 
 use std::fmt;
 use std::path::PathBuf;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use self::variables::Variables;
 use crate::error::{Result, TransportError};
@@ -18,6 +18,11 @@ pub(crate) const MAX_RANKS: usize = 65_536;
 
 /// The longest timeout, about 31 years. Adding it to the clock cannot overflow.
 const MAX_TIMEOUT: Duration = Duration::from_secs(1_000_000_000);
+
+/// The moment that any timeout from now ends.
+pub(crate) fn deadline_after(timeout: Duration) -> Instant {
+    Instant::now() + timeout.min(MAX_TIMEOUT)
+}
 
 /// The most bytes in a host name or a run id.
 const MAX_NAME: usize = 1024;
@@ -56,8 +61,8 @@ impl fmt::Display for Transport {
 /// assert!(config.validate().is_ok());
 /// ```
 ///
-/// All ranks must have the same `world_size`, `run_id`, `secret`, `transport`, `heartbeat_timeout` and
-/// `reproducible`, and either all or none a `timeline`. Start-up checks that.
+/// All ranks must have the same `world_size`, `run_id`, `secret`, `transport`, `heartbeat_timeout`, `reproducible`,
+/// `min_ranks` and `elastic`, and either all or none a `timeline`. Start-up checks that.
 #[derive(Clone, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Config {
@@ -93,8 +98,18 @@ pub struct Config {
     pub timeline: Option<PathBuf>,
     /// Reductions give the same bits whatever the hosts and transports are (`DIST_REPRODUCIBLE`).
     pub reproducible: bool,
+    /// The fewest ranks that [`regroup`](crate::Backend::regroup) gives (`DIST_MIN_RANKS`). A launcher sets it for a
+    /// job that is meant to survive the loss of ranks.
+    pub min_ranks: Option<usize>,
+    /// Lost ranks are replaced, so with too few left, `regroup` waits for new ones (`DIST_ELASTIC`).
+    pub elastic: bool,
+    /// Joins the running job that is at one of these addresses, each `host:port` (`DIST_JOIN`, with commas between).
+    /// `rank` and `world_size` are then ignored.
+    pub join: Vec<String>,
     /// The pipe on which the launcher wants to hear whom this rank blames for a failure (`DIST_REPORT_FD`).
     pub(crate) report_fd: Option<usize>,
+    /// The pipe on which the launcher says which ranks have ended (`DIST_EXITS_FD`).
+    pub(crate) exits_fd: Option<usize>,
 }
 
 impl Default for Config {
@@ -114,7 +129,11 @@ impl Default for Config {
             interface: None,
             timeline: None,
             reproducible: false,
+            min_ranks: None,
+            elastic: false,
+            join: Vec::new(),
             report_fd: None,
+            exits_fd: None,
         }
     }
 }
@@ -138,6 +157,8 @@ impl Config {
 
     fn from_variables(variables: &Variables<'_>) -> Result<Self> {
         let mut config = Self::settings(variables)?;
+        let addresses = variables.text("DIST_JOIN")?;
+        config.join = addresses.iter().flat_map(|list| list.split(',')).map(|one| one.trim().to_owned()).collect();
         launcher::read(variables, &mut config)?;
         config.validate().map(|()| config)
     }
@@ -153,6 +174,9 @@ impl Config {
             timeline: variables.path("DIST_TIMELINE"),
             reproducible: variables.switch("DIST_REPRODUCIBLE")?.unwrap_or(defaults.reproducible),
             report_fd: variables.number("DIST_REPORT_FD", 0..=i32::MAX as usize)?,
+            exits_fd: variables.number("DIST_EXITS_FD", 0..=i32::MAX as usize)?,
+            min_ranks: variables.number("DIST_MIN_RANKS", 1..=MAX_RANKS)?,
+            elastic: variables.switch("DIST_ELASTIC")?.unwrap_or(defaults.elastic),
             ..defaults
         };
         config.validate().map(|()| config)
@@ -166,7 +190,8 @@ impl Config {
     /// with the name of the field's variable.
     pub fn validate(&self) -> Result<()> {
         self.validate_local()?;
-        if self.world_size == 1 { Ok(()) } else { self.validate_master() }
+        self.join.iter().try_for_each(|address| split_address("DIST_JOIN", address).map(drop))?;
+        if self.world_size == 1 || !self.join.is_empty() { Ok(()) } else { self.validate_master() }
     }
 
     /// Checks all but how to find the master.
@@ -183,6 +208,9 @@ impl Config {
                 let most = MAX_TIMEOUT.as_secs();
                 return Err(invalid(name, format!("must be above 0 and at most {most} seconds, not {timeout:?}")));
             }
+        }
+        if let Some(least) = self.min_ranks.filter(|least| !(1..=MAX_RANKS).contains(least)) {
+            return Err(invalid("DIST_MIN_RANKS", format!("must be from 1 to {MAX_RANKS}, not {least}")));
         }
         if self.secret.as_deref() == Some("") {
             return Err(invalid("DIST_SECRET", "is empty; give it a value, or unset it to run without a secret"));
@@ -213,18 +241,26 @@ impl Config {
 
     /// Sets the master's address and port from `host:port`, or `[ipv6]:port`.
     pub(crate) fn set_master(&mut self, address: &str) -> Result<()> {
-        let parts = address.rsplit_once(':').and_then(|(host, port)| Some((host, port.parse().ok()?)));
-        let (host, port) =
-            parts.ok_or_else(|| invalid("master_addr", format!("expected host:port, not {address:?}")))?;
+        let (host, port) = split_address("master_addr", address)?;
         (self.master_addr, self.master_port) = (host.to_owned(), Some(port));
         Ok(())
     }
 
     /// The master's name or address, without the brackets that an IPv6 address may have.
     pub(crate) fn master_host(&self) -> &str {
-        let address = self.master_addr.as_str();
-        address.strip_prefix('[').and_then(|rest| rest.strip_suffix(']')).unwrap_or(address)
+        unbracketed(&self.master_addr)
     }
+}
+
+fn unbracketed(host: &str) -> &str {
+    host.strip_prefix('[').and_then(|rest| rest.strip_suffix(']')).unwrap_or(host)
+}
+
+/// The parts of `host:port` or `[ipv6]:port`, which is the value of the setting `name`.
+pub(crate) fn split_address<'a>(name: &str, address: &'a str) -> Result<(&'a str, u16)> {
+    let parts = address.rsplit_once(':').and_then(|(host, port)| Some((unbracketed(host), port.parse().ok()?)));
+    let parts = parts.filter(|(host, _)| !host.is_empty());
+    parts.ok_or_else(|| invalid(name, format!("expected host:port, not {address:?}")))
 }
 
 impl fmt::Debug for Config {
@@ -244,6 +280,9 @@ impl fmt::Debug for Config {
             .field("interface", &self.interface)
             .field("timeline", &self.timeline)
             .field("reproducible", &self.reproducible)
+            .field("min_ranks", &self.min_ranks)
+            .field("elastic", &self.elastic)
+            .field("join", &self.join)
             .finish()
     }
 }

@@ -184,7 +184,7 @@ impl Channel {
         loop {
             let answers = self.endpoint.inquire(self.id, disputed, settled);
             let is_to_come = |rank| answers.get(rank).is_some_and(|status| status.calls < disputed);
-            let may_tip = blame::is_tie(&answers, sides) && self.members.job_ranks.iter().any(is_to_come);
+            let may_tip = blame::is_tie(&answers, sides) && self.members.job_ranks().iter().any(is_to_come);
             if !may_tip || settled() || start.elapsed() >= WITNESS_TIME {
                 return answers;
             }
@@ -216,7 +216,7 @@ impl Channel {
         if self.closed.swap(true, Relaxed) {
             return;
         }
-        let peers = || self.members.job_ranks.iter().copied().filter(|&peer| peer != self.endpoint.rank());
+        let peers = || self.members.job_ranks().iter().copied().filter(|&peer| peer != self.endpoint.rank());
         let forget = |peer| Some((peer, self.endpoint.existing_link(peer, self.lane)?.forget(self.id)));
         let closed = Closed { tail: self.record.tail(), sent: peers().filter_map(forget).collect() };
         for peer in peers().filter(|_| tell_members) {

@@ -1,26 +1,31 @@
 //! One rank's lasting state: its peers, its links to them, and what it knows to have failed.
 
+use std::ops::Range;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
-use std::sync::atomic::{AtomicBool, AtomicU64};
+use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize};
 use std::sync::{Arc, OnceLock};
-use std::task::Waker;
 use std::time::Duration;
 
 use parking_lot::Mutex;
 
 use super::backoff::Patience;
+use super::fabric::Fabric;
 use super::failure::{Cause, Failure, Scope};
 use super::inquiry::Inquiries;
 use super::link::Link;
 use super::notice::{Farewell, History, Notice};
 use super::record::{Evidence, Records};
 use super::signal::Signal;
+use super::succession::Succession;
 use super::timeline::{Event, Timeline};
 use super::waits::Waits;
+use crate::agreement::View;
 use crate::carrier::{Broken, Carrier};
-use crate::config::Config;
+use crate::config::{Config, MAX_RANKS, deadline_after};
 use crate::error::{Result, TransportError};
+use crate::membership::Change;
 use crate::net::Roster;
+use crate::table::Table;
 
 /// How many failures of groups and channels are remembered. Those of ranks and of the job are never forgotten.
 const FAILURES_KEPT: usize = 4096;
@@ -36,19 +41,6 @@ pub(crate) enum Lane {
 
 impl Lane {
     pub(crate) const ALL: [Self; 2] = [Self::Bulk, Self::Rpc];
-}
-
-/// What connects endpoints: sockets, a user's pipes or the simulator.
-pub(crate) trait Fabric: Send + Sync {
-    /// Starts to make a link, which comes to both ends through `Endpoint::attach`.
-    fn open(&self, peer: usize, lane: Lane);
-    /// Gets a notice to the peer's `Endpoint::hear`, in order. It may get there before this returns, so the caller must
-    /// hold no lock.
-    fn tell(&self, peer: usize, notice: &Notice);
-    /// A waker that has the link tended in the background.
-    fn caretaker(&self, peer: usize, lane: Lane) -> Waker;
-    /// Stops all background work; if `linger`, only once the peers have read what was sent, or a short time is up.
-    fn stop(&self, linger: bool);
 }
 
 /// Totals for one rank since it started, over all of its groups.
@@ -70,6 +62,10 @@ pub(super) struct Peer {
     links: [OnceLock<Box<Link>>; 2],
     pub farewell: OnceLock<Farewell>,
     pub lost: AtomicBool,
+    /// Its control pipe has been read to the end.
+    pub is_drained: AtomicBool,
+    /// It is not in this rank's generation, and is told nothing more.
+    pub is_retired: AtomicBool,
 }
 
 #[derive(Default)]
@@ -78,17 +74,38 @@ pub(super) struct Troubles {
     pub failures: Vec<Failure>,
     /// The peers that have said goodbye.
     pub departed: Vec<usize>,
+    /// How many of the failures are from earlier generations.
+    pub failures_before: usize,
+    /// Each rank is here twice at most.
+    pub changes: Vec<Change>,
+}
+
+impl Troubles {
+    pub(super) fn recent_failures(&self) -> &[Failure] {
+        &self.failures[self.failures_before..]
+    }
+
+    pub(super) fn cause_of_loss(&self, rank: usize) -> Option<Cause> {
+        let failure = self.failures.iter().find(|failure| failure.scope == Scope::Rank { rank });
+        let left = || self.departed.contains(&rank).then_some(Cause::Left { rank });
+        failure.map(|failure| failure.cause.clone()).or_else(left)
+    }
 }
 
 /// Ranks here are numbered as in the job.
 pub(crate) struct Endpoint {
     pub(crate) config: Config,
-    pub(super) roster: Arc<Roster>,
+    pub(super) roster: Mutex<Arc<Roster>>,
     pub(super) max_piece: usize,
     pub(super) patience: Patience,
-    pub(super) peers: Box<[Peer]>,
+    pub(super) peers: Table<Peer>,
+    /// The job ranks below this have been given, as far as this rank knows.
+    pub(super) known_ranks: AtomicUsize,
     signals: [Arc<Signal>; 2],
-    fabric: Box<dyn Fabric>,
+    /// For threads that wait for the control lane.
+    pub(super) news: Signal,
+    pub(super) fabric: Box<dyn Fabric>,
+    pub(super) succession: Succession,
     pub(super) troubles: Mutex<Troubles>,
     /// Grows with each change of `troubles`, so that a healthy call needs only to compare it.
     pub(super) trouble_count: AtomicU64,
@@ -109,15 +126,24 @@ impl Endpoint {
     pub(crate) fn new(
         config: Config,
         roster: Arc<Roster>,
+        view: Arc<View>,
         patience: Patience,
         fabric: Box<dyn Fabric>,
     ) -> Result<Self> {
+        let peers = Table::<Peer>::new(view.next_rank);
+        for peer in (0..view.next_rank).filter(|&rank| !view.contains(rank)).map(|rank| &peers[rank]) {
+            peer.lost.store(true, Relaxed);
+            peer.is_retired.store(true, Relaxed);
+        }
         Ok(Self {
-            max_piece: max_piece(&roster),
-            peers: (0..config.world_size).map(|_| Peer::default()).collect(),
+            max_piece: roster.max_piece,
+            peers,
+            known_ranks: view.next_rank.into(),
+            news: Signal::default(),
+            succession: Succession::new(config.rank, view),
             timeline: config.timeline.as_deref().map(|path| Timeline::new(config.rank, path)).transpose()?,
             config,
-            roster,
+            roster: Mutex::new(roster),
             patience,
             fabric,
             signals: Default::default(),
@@ -143,8 +169,17 @@ impl Endpoint {
         self.max_piece
     }
 
+    pub(crate) fn roster(&self) -> Arc<Roster> {
+        Arc::clone(&self.roster.lock())
+    }
+
+    /// Every job rank that this rank has known.
+    pub(super) fn ranks(&self) -> Range<usize> {
+        0..self.known_ranks.load(SeqCst)
+    }
+
     pub(super) fn others(&self) -> impl Iterator<Item = usize> {
-        (0..self.peers.len()).filter(|&peer| peer != self.rank())
+        self.ranks().filter(|&peer| peer != self.rank())
     }
 
     #[inline]
@@ -166,7 +201,7 @@ impl Endpoint {
     }
 
     pub(super) fn links(&self) -> impl Iterator<Item = &Link> {
-        self.peers.iter().flat_map(|peer| &peer.links).filter_map(|link| link.get().map(|link| &**link))
+        self.ranks().flat_map(|peer| &self.peers[peer].links).filter_map(|link| link.get().map(|link| &**link))
     }
 
     /// Asks for a carrier if nobody has.
@@ -181,14 +216,28 @@ impl Endpoint {
     }
 
     /// Whether the peer has neither left nor been lost.
-    pub(super) fn is_present(&self, peer: usize) -> bool {
-        self.peers[peer].farewell.get().is_none() && !self.peers[peer].lost.load(Acquire)
+    pub(crate) fn is_present(&self, peer: usize) -> bool {
+        self.peers[peer].farewell.get().is_none() && !self.is_lost(peer)
+    }
+
+    #[inline]
+    pub(crate) fn is_lost(&self, rank: usize) -> bool {
+        self.peers[rank].lost.load(Acquire)
+    }
+
+    pub(super) fn is_retired(&self, peer: usize) -> bool {
+        self.peers[peer].is_retired.load(Acquire)
+    }
+
+    /// A rank that has been counted out must not take others with it when it wakes. The agreement has its own rules.
+    pub(crate) fn heeds(&self, peer: usize, notice: &Notice) -> bool {
+        !self.is_lost(peer) || matches!(notice, Notice::Agreement { .. })
     }
 
     pub(super) fn tell(&self, peer: usize, notice: &Notice) {
         if peer == self.rank() {
             self.hear(peer, notice.clone());
-        } else if self.peers[peer].farewell.get().is_none() {
+        } else if self.peers[peer].farewell.get().is_none() && !self.is_retired(peer) {
             self.fabric.tell(peer, notice);
         }
     }
@@ -212,7 +261,14 @@ impl Endpoint {
             Notice::Ask { inquiry, channel, number } => {
                 self.tell(peer, &Notice::Answer { inquiry, status: self.status(channel, number) });
             }
-            Notice::Answer { inquiry, status } => self.inquiries.add_answer(inquiry, peer, status),
+            Notice::Answer { inquiry, status } => {
+                self.inquiries.add_answer(inquiry, peer, status);
+                self.news.notify();
+            }
+            Notice::Agreement { message } => {
+                self.agree(|agreement| agreement.receive(peer, message));
+                self.news.notify();
+            }
             Notice::Table { channel, text } => self.inquiries.print_once(channel, &text),
             Notice::Events { json } => self.timeline.iter().for_each(|timeline| timeline.write(&json)),
         }
@@ -238,11 +294,26 @@ impl Endpoint {
         for lane in Lane::ALL.into_iter().filter(|&lane| farewell.lanes[lane as usize]) {
             self.link(peer, lane).note_peer_left();
         }
+        let mut troubles = self.troubles.lock();
+        self.note_change(&mut troubles, peer, &Cause::Left { rank: peer });
         if self.peers[peer].farewell.set(farewell).is_ok() {
-            self.troubles.lock().departed.push(peer);
+            troubles.departed.push(peer);
             self.trouble_count.fetch_add(1, Release);
             self.wake_all();
         }
+    }
+
+    /// To be called just before a rank is marked as gone.
+    fn note_change(&self, troubles: &mut Troubles, rank: usize, cause: &Cause) {
+        if self.ranks().contains(&rank) && self.is_present(rank) {
+            troubles.changes.push(Change::Left { rank, cause: cause.clone().into() });
+        }
+    }
+
+    pub(crate) fn change(&self, index: usize, timeout: Duration) -> Option<Change> {
+        let change = || self.troubles.lock().changes.get(index).cloned();
+        self.news.wait_until(deadline_after(timeout), || change().is_some());
+        change()
     }
 
     /// Tells all peers of a failure, and only then this rank's own calls, whose program may exit at once.
@@ -260,28 +331,35 @@ impl Endpoint {
     }
 
     pub(crate) fn record(&self, failure: Failure) {
-        let failures = &mut self.troubles.lock().failures;
-        if failures.iter().any(|known| known.scope.covers(failure.scope)) {
+        let troubles = &mut *self.troubles.lock();
+        if troubles.failures.iter().any(|known| known.scope.covers(failure.scope)) {
             return;
         }
         let is_narrow = |failure: &Failure| matches!(failure.scope, Scope::Group { .. } | Scope::Calls { .. });
-        if failures.len() >= FAILURES_KEPT + self.peers.len() {
-            failures.iter().position(is_narrow).map(|oldest| failures.remove(oldest));
+        if troubles.failures.len() >= FAILURES_KEPT + self.ranks().len()
+            && let Some(oldest) = troubles.failures.iter().position(is_narrow)
+        {
+            troubles.failures.remove(oldest);
+            troubles.failures_before -= usize::from(oldest < troubles.failures_before);
         }
         match failure.scope {
-            Scope::Rank { rank } if rank >= self.peers.len() => return,
-            Scope::Rank { rank } => self.peers[rank].lost.store(true, Release),
+            // A rank that is not yet known may be a newcomer that others have admitted already.
+            Scope::Rank { rank } if rank >= MAX_RANKS => return,
+            Scope::Rank { rank } => {
+                self.note_change(troubles, rank, &failure.cause);
+                self.peers[rank].lost.store(true, Release);
+            }
             Scope::Job {} => self.is_aborted.store(true, Release),
             Scope::Group { .. } | Scope::Calls { .. } => {}
         }
-        failures.push(failure);
+        troubles.failures.push(failure);
         self.trouble_count.fetch_add(1, Release);
         self.wake_all();
     }
 
     pub(super) fn wake_all(&self) {
         self.signals.iter().for_each(|signal| signal.notify());
-        self.inquiries.signal.notify();
+        self.news.notify();
     }
 
     /// The error for a call that `cause` fails.
@@ -315,8 +393,8 @@ impl Endpoint {
         match self.timeline.as_ref().and_then(Timeline::take) {
             Some(json) if self.rank() == 0 => self.hear(0, Notice::Events { json }),
             // Rank 0 still listens for a while after its goodbye.
-            Some(json) => self.fabric.tell(0, &Notice::Events { json }),
-            None => {}
+            Some(json) if !self.is_retired(0) => self.fabric.tell(0, &Notice::Events { json }),
+            _ => {}
         }
     }
 
@@ -331,6 +409,7 @@ impl Endpoint {
         if self.has_left.swap(true, SeqCst) {
             return;
         }
+        self.succession.stop();
         self.flush_timeline();
         let cause = self.last_cause.lock().clone().filter(|_| self.has_last_cause.load(Relaxed));
         if panicking {
@@ -347,7 +426,7 @@ impl Endpoint {
                 link.tend();
             }
         }
-        self.fabric.stop(!panicking);
+        self.fabric.stop(!panicking, self.ranks().end);
         self.timeline.iter().for_each(Timeline::finish);
     }
 
@@ -356,18 +435,5 @@ impl Endpoint {
             self.links().map(Link::traffic).fold((0, 0), |total, link| (total.0 + link.0, total.1 + link.1));
         let waited = Duration::from_nanos(self.waited_nanos.load(Relaxed));
         Counters { calls: self.records.lock().calls(), bytes_sent, bytes_received, waited }
-    }
-}
-
-/// The largest piece in the job. A link's shared memory holds 16 of them, so they shrink as more ranks share a host.
-fn max_piece(roster: &Roster) -> usize {
-    let mut sharing = vec![0_usize; roster.shared.len()];
-    roster.shared.iter().flatten().for_each(|&set| sharing[set % roster.shared.len()] += 1);
-    match sharing.into_iter().max().unwrap_or(0) {
-        0..=1 => 256 << 10,
-        2..=4 => 128 << 10,
-        5..=8 => 64 << 10,
-        9..=16 => 32 << 10,
-        _ => 16 << 10,
     }
 }

@@ -11,9 +11,9 @@ use super::endpoint::Endpoint;
 static ENDPOINTS: Mutex<Vec<(u32, Weak<Endpoint>)>> = Mutex::new(Vec::new());
 
 /// A rank's place in the job. Groups share it, and the last one to be dropped says goodbye.
-pub(super) struct Membership(pub Arc<Endpoint>);
+pub(super) struct Presence(pub Arc<Endpoint>);
 
-impl Drop for Membership {
+impl Drop for Presence {
     fn drop(&mut self) {
         self.0.leave(std::thread::panicking());
     }

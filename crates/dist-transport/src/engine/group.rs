@@ -8,7 +8,7 @@ use parking_lot::Mutex;
 
 use super::channel::Channel;
 use super::endpoint::{Counters, Endpoint, Lane};
-use super::exit::Membership;
+use super::exit::Presence;
 use super::failure::{Cause, Scope};
 use super::mailbox::Mailbox;
 use super::messages::{Messages, Transfer};
@@ -18,6 +18,7 @@ use super::sequence::Sequence;
 use super::waits::{Awaiting, Busy};
 use crate::config::{Config, MAX_RANKS};
 use crate::error::{Result, TransportError};
+use crate::membership::{Changes, Membership};
 
 /// What a group makes. Each kind is counted apart, so ranks need only agree on the order within a kind.
 #[derive(Clone, Copy)]
@@ -42,10 +43,11 @@ pub struct Origin {
 /// Who is in a group. Its channels share this.
 pub(super) struct Members {
     pub endpoint: Arc<Endpoint>,
-    membership: Arc<Membership>,
+    presence: Arc<Presence>,
     pub id: u64,
-    /// Each member's rank in the job.
-    pub job_ranks: Vec<usize>,
+    pub membership: Membership,
+    /// How many of the endpoint's changes came before this generation.
+    changes_before: usize,
     pub sorted_job_ranks: Vec<usize>,
     pub rank: usize,
     hosts: Vec<usize>,
@@ -56,9 +58,9 @@ pub(super) struct Members {
 }
 
 impl Members {
-    fn new(membership: Arc<Membership>, id: u64, job_ranks: Vec<usize>, rank: usize) -> Arc<Self> {
-        let endpoint = Arc::clone(&membership.0);
-        let roster = &endpoint.roster;
+    fn new(presence: Arc<Presence>, id: u64, membership: Membership, changes_before: usize) -> Arc<Self> {
+        let endpoint = Arc::clone(&presence.0);
+        let (roster, job_ranks) = (endpoint.roster(), &membership.ranks);
         let mut numbers = HashMap::new();
         let hosts = job_ranks.iter().map(|&rank| {
             let next = numbers.len();
@@ -73,12 +75,19 @@ impl Members {
             all_shared_memory: shared.is_some() && job_ranks.iter().all(|&rank| roster.shared[rank] == shared),
             crowded: job_ranks.iter().any(|&rank| roster.crowded[rank]),
             made: Mutex::default(),
+            rank: job_ranks.iter().position(|&rank| rank == endpoint.rank()).expect("a rank is in its own groups"),
             endpoint,
-            membership,
+            presence,
             id,
-            job_ranks,
-            rank,
+            membership,
+            changes_before,
         })
+    }
+
+    /// Each member's rank in the job.
+    #[inline]
+    pub(super) fn job_ranks(&self) -> &[usize] {
+        &self.membership.ranks
     }
 
     fn id_for(&self, kind: u64, origin: Option<Origin>) -> u64 {
@@ -99,8 +108,8 @@ impl Members {
     /// The job's rank for the other end of a transfer.
     #[inline]
     pub(super) fn peer(&self, rank: usize) -> Result<usize> {
-        match self.job_ranks.get(rank) {
-            None => Err(TransportError::InvalidRank { rank, world_size: self.job_ranks.len() }),
+        match self.job_ranks().get(rank) {
+            None => Err(TransportError::InvalidRank { rank, world_size: self.job_ranks().len() }),
             Some(_) if rank == self.rank => Err(TransportError::SelfSend { rank }),
             Some(&peer) => Ok(peer),
         }
@@ -131,10 +140,27 @@ struct Inner {
 }
 
 impl Group {
-    /// The group of all ranks. It takes over the duty to say goodbye.
+    /// The first group of all ranks that this one is in. It takes over the duty to say goodbye.
     pub(crate) fn world(endpoint: Arc<Endpoint>) -> Self {
-        let (ranks, rank) = ((0..endpoint.config.world_size).collect(), endpoint.rank());
-        Self::new(Members::new(Arc::new(Membership(endpoint)), 0, ranks, rank))
+        let before = endpoint.view().veterans().to_vec();
+        Self::current(Arc::new(Presence(endpoint)), &before)
+    }
+
+    /// The group of the generation that the job is now in, with what has changed since the ranks were `before`.
+    pub(super) fn successor(&self, before: &[usize]) -> Self {
+        Self::current(Arc::clone(&self.members().presence), before)
+    }
+
+    fn current(presence: Arc<Presence>, before: &[usize]) -> Self {
+        let (view, changes_before) = presence.0.succession.installed();
+        let membership = Membership {
+            generation: view.generation,
+            ranks: view.ranks.clone(),
+            left: before.iter().copied().filter(|&rank| !view.contains(rank)).collect(),
+            joined: view.ranks.iter().copied().filter(|rank| before.binary_search(rank).is_err()).collect(),
+        };
+        // Every channel's id comes from this one, so no generation takes another's bytes.
+        Self::new(Members::new(presence, view.generation, membership, changes_before))
     }
 
     /// `ranks` must have none twice.
@@ -147,11 +173,13 @@ impl Group {
             }
             Some(_) => {}
         }
-        let rank = ranks.iter().position(|&rank| rank == parent.rank);
-        let rank = rank.ok_or(TransportError::NotAMember { rank: parent.rank })?;
+        if !ranks.contains(&parent.rank) {
+            return Err(TransportError::NotAMember { rank: parent.rank });
+        }
         let id = parent.id_for(ranks.iter().fold(Kind::SubGroup as u64, |hash, &rank| mix(hash, rank as u64)), origin);
-        let job_ranks = ranks.iter().map(|&rank| parent.job_ranks[rank]).collect();
-        Ok(Self::new(Members::new(Arc::clone(&parent.membership), id, job_ranks, rank)))
+        let ranks = ranks.iter().map(|&rank| parent.job_ranks()[rank]).collect();
+        let membership = Membership { generation: parent.membership.generation, ranks, ..Membership::default() };
+        Ok(Self::new(Members::new(Arc::clone(&parent.presence), id, membership, parent.changes_before)))
     }
 
     fn new(members: Arc<Members>) -> Self {
@@ -177,12 +205,28 @@ impl Group {
     /// How many members there are.
     #[inline]
     pub fn size(&self) -> usize {
-        self.members().job_ranks.len()
+        self.members().job_ranks().len()
     }
 
     /// A member's number in the whole job.
     pub fn job_rank(&self, rank: usize) -> usize {
-        self.members().job_ranks[rank]
+        self.members().job_ranks()[rank]
+    }
+
+    pub(crate) fn membership(&self) -> &Membership {
+        &self.members().membership
+    }
+
+    pub(super) fn is_whole_job(&self) -> bool {
+        self.members().id == self.membership().generation
+    }
+
+    pub(super) fn has_failed(&self) -> bool {
+        self.0.messages.channel().is_doomed(0)
+    }
+
+    pub(crate) fn changes(&self) -> Changes {
+        Changes { endpoint: Arc::clone(self.endpoint()), seen: self.members().changes_before }
     }
 
     /// This rank's settings.
@@ -252,10 +296,9 @@ impl Group {
         Awaiting::new(self.endpoint())
     }
 
-    /// This rank's number among the whole job's ranks on its host, whatever the group.
-    pub fn job_local_rank(&self) -> usize {
-        let (hosts, rank) = (&self.endpoint().roster.hosts, self.endpoint().rank());
-        hosts[..rank].iter().filter(|&&host| host == hosts[rank]).count()
+    /// This process's number among the job's on its host, whatever the group. One that joins takes the lowest free one.
+    pub fn seat(&self) -> usize {
+        self.endpoint().roster().seats[self.endpoint().rank()]
     }
 
     /// Gives the group's failure, if it has one. Does not block.

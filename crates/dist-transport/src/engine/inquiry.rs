@@ -10,7 +10,6 @@ use parking_lot::Mutex;
 use super::endpoint::Endpoint;
 use super::notice::Notice;
 use super::record::{Signature, Tail};
-use super::signal::Signal;
 use super::waits::Sleeper;
 use crate::wire::wire_struct;
 
@@ -46,7 +45,6 @@ pub(super) type Answers = BTreeMap<usize, Status>;
 pub(super) struct Inquiries {
     next: AtomicU64,
     open: Mutex<HashMap<u64, Answers>>,
-    pub signal: Signal,
     last_table: AtomicU64,
 }
 
@@ -55,7 +53,6 @@ impl Inquiries {
         if let Some(answers) = self.open.lock().get_mut(&inquiry) {
             answers.insert(peer, status);
         }
-        self.signal.notify();
     }
 
     /// Several ranks may reach one verdict at once. They all send their table to one, which prints the first.
@@ -71,16 +68,16 @@ impl Endpoint {
     pub(super) fn inquire(&self, channel: u64, number: u64, settled: impl Fn() -> bool) -> Answers {
         let inquiry = self.inquiries.next.fetch_add(1, Relaxed);
         self.inquiries.open.lock().insert(inquiry, Answers::new());
-        let asked = || (0..self.peers.len()).filter(|&rank| self.is_present(rank));
+        let asked = || self.ranks().filter(|&rank| self.is_present(rank));
         asked().for_each(|rank| self.tell(rank, &Notice::Ask { inquiry, channel, number }));
-        self.inquiries.signal.wait_until(Instant::now() + ANSWER_TIME, || {
+        self.news.wait_until(Instant::now() + ANSWER_TIME, || {
             settled()
                 || self.inquiries.open.lock().get(&inquiry).is_none_or(|got| asked().all(|r| got.contains_key(&r)))
         });
         let mut answers = self.inquiries.open.lock().remove(&inquiry).unwrap_or_default();
         // A rank that made the call and then left is not late for it.
-        for (rank, peer) in self.peers.iter().enumerate() {
-            if let Some(tail) = peer.farewell.get().and_then(|farewell| farewell.history.tail(channel)) {
+        for rank in self.ranks() {
+            if let Some(tail) = self.peers[rank].farewell.get().and_then(|farewell| farewell.history.tail(channel)) {
                 answers.insert(rank, Status::after(tail, number, "left"));
             }
         }

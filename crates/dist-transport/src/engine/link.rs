@@ -54,12 +54,13 @@ impl Link {
     /// Gives `true` to the one caller that should ask for a carrier.
     pub(crate) fn claim_request(&self) -> bool {
         let mut state = self.state.lock();
-        state.carrier.is_none() && !std::mem::replace(&mut state.requested, true)
+        state.carrier.is_none() && state.broken.is_none() && !std::mem::replace(&mut state.requested, true)
     }
 
     pub(crate) fn attach(&self, carrier: Result<Carrier, Broken>) {
         let mut state = self.state.lock();
         match carrier {
+            _ if state.broken.is_some() => {}
             Ok(carrier) => drop(state.carrier.get_or_insert(carrier)),
             Err(broken) => state.broken = Some(broken),
         }
@@ -164,6 +165,16 @@ impl Link {
         let mut state = self.state.lock();
         state.closing = true;
         state.carrier.is_some()
+    }
+
+    /// Gives up the carrier, with its descriptors and memory, after parking what has arrived.
+    pub(crate) fn retire(&self) {
+        let mut state = self.state.lock();
+        self.park_until(&mut state, None);
+        state.broken.get_or_insert(Broken::Closed);
+        let carrier = state.carrier.take();
+        drop(state);
+        drop(carrier);
     }
 
     pub(crate) fn note_peer_left(&self) {

@@ -65,12 +65,6 @@ impl Mailbox {
         self.check(peer, false).map(|()| false)
     }
 
-    /// Whether all that was sent to a rank has left this process. The rest is written in the background.
-    pub fn flushed(&self, to: usize) -> bool {
-        let unflushed = |peer| self.check(peer, true).is_ok() && !self.0.try_flush(peer, EFFORT.get());
-        !self.0.members.peer(to).is_ok_and(unflushed)
-    }
-
     /// Calls `poll` until it gives a value or the deadline passes. In between it spins, then yields, then sleeps until
     /// an operation that failed in the last `poll` may succeed, a peer fails, or `wake` is called.
     pub fn wait<T>(&self, deadline: Option<Instant>, mut poll: impl FnMut() -> Option<T>) -> Option<T> {
@@ -110,8 +104,7 @@ impl Mailbox {
     #[inline]
     fn check(&self, peer: usize, sending: bool) -> Result<()> {
         let (channel, endpoint) = (&self.0, &self.0.endpoint);
-        let is_lost = |rank: usize| endpoint.peers[rank].lost.load(Acquire);
-        if is_lost(peer) || is_lost(endpoint.rank()) || endpoint.is_aborted.load(Acquire) {
+        if endpoint.is_lost(peer) || endpoint.is_lost(endpoint.rank()) || endpoint.is_aborted.load(Acquire) {
             Err(self.loss(peer))
         } else if channel.is_closed() {
             Err(TransportError::ChannelClosed { rank: endpoint.rank() })

@@ -9,6 +9,7 @@ mod blame;
 mod channel;
 mod endpoint;
 mod exit;
+mod fabric;
 mod failure;
 mod flow;
 mod group;
@@ -20,8 +21,10 @@ mod messages;
 mod monitor;
 mod notice;
 mod record;
+mod regroup;
 mod sequence;
 mod signal;
+mod succession;
 #[cfg(all(test, not(loom)))]
 mod tests;
 mod timeline;
@@ -31,7 +34,8 @@ mod watch;
 
 pub(crate) use backoff::Patience;
 pub use endpoint::Counters;
-pub(crate) use endpoint::{Endpoint, Fabric, Lane};
+pub(crate) use endpoint::{Endpoint, Lane};
+pub(crate) use fabric::{Application, Fabric};
 pub(crate) use failure::Failure;
 pub use group::{Group, Origin};
 pub use mailbox::Mailbox;

@@ -5,6 +5,7 @@ use std::sync::Arc;
 use super::failure::{Cause, Failure};
 use super::inquiry::Status;
 use super::record::Tail;
+use crate::agreement::Message;
 use crate::wire::{wire_enum, wire_struct};
 
 #[derive(Clone, Debug, PartialEq)]
@@ -51,6 +52,9 @@ pub(crate) enum Notice {
     Events {
         json: String,
     },
+    Agreement {
+        message: Message,
+    },
 }
 wire_enum!(Notice {
     0 => Heartbeat {},
@@ -63,6 +67,7 @@ wire_enum!(Notice {
     7 => Answer { inquiry, status },
     8 => Table { channel, text },
     9 => Events { json },
+    10 => Agreement { message },
 });
 
 /// What a rank leaves with one peer when it ends cleanly.

@@ -187,7 +187,7 @@ impl Call<'_> {
     /// Returns once every member has come this far: in round k, each tells the rank 2^k after it.
     pub fn barrier(&mut self) -> Result<()> {
         let members = &self.sequence.channel.members;
-        let (rank, size) = (members.rank, members.job_ranks.len());
+        let (rank, size) = (members.rank, members.job_ranks().len());
         let wrap = |rank: usize| if rank >= size { rank - size } else { rank };
         let mut distance = 1;
         while distance < size {

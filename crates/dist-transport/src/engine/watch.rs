@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 
 use super::endpoint::{Endpoint, Lane};
 use super::failure::{Cause, Failure, Scope};
-use super::monitor::{CHORES_A_PEER, MAX_NOTICE, Monitor};
+use super::monitor::{Control, MAX_NOTICE, Monitor};
 use super::notice::Notice;
 use crate::carrier::Broken;
 use crate::carrier::pipe::{Readiness, ready};
@@ -25,6 +25,7 @@ pub(super) struct Watch {
     peers: Vec<Watched>,
     /// Broken links that have no explanation yet: when to stop waiting for one, the peer and the lane.
     suspects: BTreeSet<(Instant, usize, usize)>,
+    has_stood_down: bool,
 }
 
 struct Watched {
@@ -32,12 +33,13 @@ struct Watched {
     heard_at: Instant,
     /// Its control pipe is still read.
     open: bool,
+    /// It is retired, and its pipe and links are gone.
+    is_freed: bool,
 }
 
 impl Watch {
     pub(super) fn new(monitor: Arc<Monitor>, endpoint: Arc<Endpoint>) -> Self {
-        let watched = |wire: &Option<_>| Watched { unread: Vec::new(), heard_at: Instant::now(), open: wire.is_some() };
-        Self { peers: monitor.wires.iter().map(watched).collect(), monitor, endpoint, suspects: BTreeSet::new() }
+        Self { peers: Vec::new(), monitor, endpoint, suspects: BTreeSet::new(), has_stood_down: false }
     }
 
     pub(super) fn run(mut self) {
@@ -46,12 +48,14 @@ impl Watch {
         let interval = self.endpoint.config.heartbeat_timeout / BEATS;
         let (mut next_beat, mut meant_to_wake) = (Instant::now() + interval, Instant::now());
         loop {
-            for (chore, _) in
-                chores.due.iter().enumerate().filter(|(_, due)| due.load(SeqCst) && due.swap(false, SeqCst))
-            {
-                match (chore / CHORES_A_PEER, chore % CHORES_A_PEER) {
-                    (peer, 0) => self.serve(peer),
-                    (peer, lane) => self.tend(peer, Lane::ALL[lane - 1]),
+            self.follow_generation();
+            for peer in 0..self.peers.len() {
+                let due = chores.due[peer].iter().enumerate();
+                for (index, _) in due.filter(|(_, due)| due.load(SeqCst) && due.swap(false, SeqCst)) {
+                    match index {
+                        0 => self.serve(peer),
+                        lane => self.tend(peer, Lane::ALL[lane - 1]),
+                    }
                 }
             }
             let now = Instant::now();
@@ -64,6 +68,9 @@ impl Watch {
                 next_beat = now + interval;
                 self.expected().for_each(|peer| self.endpoint.tell(peer, &Notice::Heartbeat {}));
             }
+            if self.endpoint.is_lost(self.endpoint.rank()) && !std::mem::replace(&mut self.has_stood_down, true) {
+                self.monitor.dialer.lock().iter_mut().for_each(|dialer| dialer.stand_down());
+            }
             let next_verdict = self.judge(now, interval);
             let stop_by = *self.monitor.stop_by.lock();
             if stop_by.is_some_and(|stop_by| now >= stop_by || self.expected().next().is_none()) {
@@ -74,27 +81,58 @@ impl Watch {
         }
     }
 
-    /// The peers that are still part of the job.
+    /// Starts to watch newcomers, and frees what retired peers held.
+    fn follow_generation(&mut self) {
+        for peer in self.endpoint.ranks().skip(self.peers.len()) {
+            let open = peer != self.endpoint.rank();
+            self.peers.push(Watched { unread: Vec::new(), heard_at: Instant::now(), open, is_freed: false });
+        }
+        for peer in 0..self.peers.len() {
+            // What a peer sent before its goodbye is still owed to the groups that it was in.
+            if !self.peers[peer].is_freed
+                && self.endpoint.is_retired(peer)
+                && (self.endpoint.is_lost(peer) || !self.peers[peer].open)
+            {
+                self.peers[peer] = Watched { unread: Vec::new(), open: false, is_freed: true, ..self.peers[peer] };
+                let control = std::mem::take(&mut *self.monitor.wires[peer].lock());
+                control.close();
+                Lane::ALL.into_iter().for_each(|lane| self.endpoint.link(peer, lane).retire());
+            }
+        }
+    }
+
+    /// The peers that are still part of the job. For a rank that is out there are none, so its heartbeats end.
     fn expected(&self) -> impl Iterator<Item = usize> {
-        (0..self.peers.len()).filter(|&peer| self.peers[peer].open && self.endpoint.is_present(peer))
+        let peers = if self.has_stood_down { 0 } else { self.peers.len() };
+        (0..peers).filter(|&peer| self.peers[peer].open && self.endpoint.is_present(peer))
     }
 
     /// Writes to and reads from a peer's control pipe.
     fn serve(&mut self, peer: usize) {
-        let monitor = Arc::clone(&self.monitor);
-        let Some(wire) = monitor.wires[peer].as_ref().filter(|_| self.peers[peer].open) else { return };
-        wire.flush(&mut wire.unsent.lock());
         let mut buffer = [0; 8192];
-        let end = match ready(wire.pipe.try_read(&mut buffer)) {
+        let mut control = self.monitor.wires[peer].lock();
+        control.flush();
+        let Control { pipe: Some((pipe, waker)), .. } = &*control else { return };
+        if !self.peers[peer].open {
+            return;
+        }
+        let read = ready(pipe.try_read(&mut buffer));
+        if matches!(read, Ok(None | Some(1..))) {
+            pipe.wake_when(Readiness::Readable, waker);
+        }
+        drop(control);
+        let end = match read {
             Ok(None) => None,
-            Ok(Some(0)) | Err(_) => Some("its connection closed without a goodbye, so it was killed or it crashed"),
+            Ok(Some(0)) | Err(_) => {
+                self.endpoint.peers[peer].is_drained.store(self.peers[peer].unread.is_empty(), SeqCst);
+                Some("its connection closed without a goodbye, so it was killed or it crashed")
+            }
             Ok(Some(count)) => self.take_bytes(peer, &buffer[..count.min(buffer.len())]).err(),
         };
         if let Some(reason) = end {
             self.peers[peer].open = false;
             self.lose(Failure::lost(peer, reason));
-        } else {
-            wire.pipe.wake_when(Readiness::Readable, &wire.waker);
+            self.monitor.chores.signal.notify();
         }
     }
 
@@ -119,10 +157,9 @@ impl Watch {
     }
 
     fn hear(&mut self, peer: usize, notice: Notice) {
-        let is_first = || self.endpoint.troubles.lock().failures.is_empty();
+        let is_first = || self.endpoint.troubles.lock().recent_failures().is_empty();
         match notice {
-            // A rank that has been counted out must not take others with it when it wakes.
-            _ if self.endpoint.peers[peer].lost.load(SeqCst) => {}
+            _ if !self.endpoint.heeds(peer, &notice) => {}
             // Passed on, so that if this rank now dies of it, no peer learns of that death before its cause.
             Notice::Failed { failure } if is_first() => self.endpoint.declare(failure),
             Notice::Goodbye { .. } => {
@@ -156,7 +193,7 @@ impl Watch {
         // Rank 0 writes the timeline, so it is kept for the others' last events.
         let keeps_timeline = peer == 0 && self.endpoint.timeline.is_some();
         if Lane::ALL.into_iter().all(has_ended) && !keeps_timeline {
-            self.monitor.wires[peer].iter().for_each(|wire| wire.pipe.close());
+            self.monitor.wires[peer].lock().close();
         }
     }
 
@@ -180,12 +217,15 @@ impl Watch {
         let timeout = self.endpoint.config.heartbeat_timeout;
         let allowed = timeout + interval.min(Duration::from_millis(500));
         let silence = |peer: &usize| now.saturating_duration_since(self.peers[*peer].heard_at);
+        let is_alone = self.expected().count() > 1 && self.expected().all(|peer| silence(&peer) > 2 * interval);
         while let Some(peer) = self.expected().filter(|peer| silence(peer) >= allowed).max_by_key(silence) {
-            let is_alone = self.expected().count() > 1 && self.expected().all(|peer| silence(&peer) > 2 * interval);
             let hint = if is_alone { "; so is every other rank, so the fault may be at this end" } else { "" };
             let reason =
                 format!("it has been silent for {timeout:?} (DIST_HEARTBEAT_TIMEOUT): frozen, or cut off{hint}");
-            if !self.lose(Failure::lost(peer, reason)) {
+            // If the network comes back, word from a rank that heard nobody must not put all the others out.
+            if is_alone && !self.endpoint.has_left() {
+                self.endpoint.record(Failure::lost(peer, reason));
+            } else if !self.lose(Failure::lost(peer, reason)) {
                 return None;
             }
         }
@@ -199,6 +239,6 @@ impl Watch {
         if self.endpoint.is_present(peer) && !self.endpoint.has_left() {
             self.endpoint.declare(failure);
         }
-        self.endpoint.peers[peer].lost.load(SeqCst)
+        self.endpoint.is_lost(peer)
     }
 }

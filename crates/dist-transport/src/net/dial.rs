@@ -101,7 +101,7 @@ impl Dial {
             }
             Stage::Asking(mut line) => match line.receive()? {
                 None => Stage::Asking(line),
-                Some(Answer::Crossed {}) => return Ok(None),
+                Some(Answer::Again {}) => return Ok(None),
                 Some(Answer::Busy {}) => {
                     return Err(io::Error::new(ErrorKind::ResourceBusy, "it has too many open files"));
                 }

@@ -58,13 +58,21 @@ pub enum StartError {
     /// The job would open more files than the hard limit allows.
     #[error("rank {rank} needs up to {needed} open files, but its limit is {limit}; raise it with `ulimit -n`")]
     TooFewFiles { rank: usize, needed: u64, limit: u64 },
+
+    /// A running job turned this process away. That job goes on.
+    #[error("this process cannot join the job: {reason}")]
+    JoinRefused { reason: String },
+
+    /// Nothing listens where the job to be joined was.
+    #[error("there is no job to join at {addresses}: it has ended, or DIST_JOIN is wrong")]
+    JobGone { addresses: String },
 }
 
 impl StartError {
     /// The rank at fault, if the error has one.
     pub fn rank(&self) -> Option<usize> {
         match self {
-            Self::PortTaken { .. } | Self::NotAMaster { .. } => None,
+            Self::PortTaken { .. } | Self::NotAMaster { .. } | Self::JoinRefused { .. } | Self::JobGone { .. } => None,
             Self::VersionMismatch { rank, .. }
             | Self::WorldSizeMismatch { rank, .. }
             | Self::SettingMismatch { rank, .. }
@@ -77,7 +85,7 @@ impl StartError {
     }
 }
 
-// Tags 0 and 1 cross between releases, so they never change.
+// Tags 0, 1 and 10 cross between releases, so they never change.
 wire_enum!(StartError {
     0 => VersionMismatch { rank, version, expected },
     1 => StaleRank { rank, run_id, expected },
@@ -89,4 +97,6 @@ wire_enum!(StartError {
     7 => NotAMaster { address, reason },
     8 => NoSharedMemory { rank, reason },
     9 => TooFewFiles { rank, needed, limit },
+    10 => JoinRefused { reason },
+    11 => JobGone { addresses },
 });

@@ -3,7 +3,6 @@
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 
 use super::StartError;
-use crate::config::Config;
 
 /// A control link and two data lanes.
 const FILES_PER_PEER: u64 = 3;
@@ -16,9 +15,9 @@ const HEADROOM: u64 = 256;
 const HEADROOM_PER_PEER: u64 = 6;
 
 /// Raises the soft limit if the job could come near it, and fails now if the hard limit is too low.
-pub(super) fn make_room(config: &Config) -> Result<(), StartError> {
+pub(super) fn make_room(rank: usize, ranks: usize) -> Result<(), StartError> {
     let open = std::fs::read_dir("/dev/fd").map_or(0, Iterator::count) as u64;
-    let peers = config.world_size as u64 - 1;
+    let peers = ranks as u64 - 1;
     let needed = open + FILES_BESIDE + FILES_PER_PEER * peers;
     let limits = getrlimit(Resource::Nofile);
     let mut limit = limits.current.unwrap_or(u64::MAX);
@@ -26,5 +25,5 @@ pub(super) fn make_room(config: &Config) -> Result<(), StartError> {
     if limit < wanted && setrlimit(Resource::Nofile, Rlimit { current: Some(wanted), ..limits }).is_ok() {
         limit = wanted;
     }
-    if limit < needed { Err(StartError::TooFewFiles { rank: config.rank, needed, limit }) } else { Ok(()) }
+    if limit < needed { Err(StartError::TooFewFiles { rank, needed, limit }) } else { Ok(()) }
 }

@@ -6,6 +6,8 @@ use std::net::IpAddr;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use socket2::Socket;
+
 use super::door::Door;
 use super::line::Line;
 use super::master::Master;
@@ -16,6 +18,7 @@ use super::proof::Key;
 use super::pulse::{Pulse, patience};
 use super::watch::Watch;
 use super::{Meeting, Roster, Switchboard, Token, address, fresh_token, interface, system};
+use crate::agreement::View;
 use crate::config::{Config, Transport};
 use crate::error::{Result, TransportError};
 use crate::log::{name_ranks, warn};
@@ -28,16 +31,10 @@ pub(super) fn introduce(config: &Config) -> Result<Join> {
     thread_local!(static THREAD: OnceCell<Token> = const { OnceCell::new() });
     let token = fresh_token().map_err(|error| TransportError::io("get random bytes", error))?;
     let host = rustix::system::uname().nodename().to_string_lossy().into_owned();
-    let settings = [
-        ("DIST_TRANSPORT", config.transport.to_string()),
-        ("DIST_HEARTBEAT_TIMEOUT", config.heartbeat_timeout.as_secs_f64().to_string()),
-        ("DIST_REPRODUCIBLE", u8::from(config.reproducible).to_string()),
-        ("DIST_TIMELINE", if config.timeline.is_some() { "set" } else { "not set" }.to_owned()),
-    ];
     let addresses = config.interface.as_deref().map(interface::addresses_of).transpose()?;
     Ok(Join {
         world_size: config.world_size,
-        settings: settings.map(|(name, value)| Setting { name: name.to_owned(), value }).into(),
+        settings: settings(config),
         timeout: config.timeout,
         waited: Duration::ZERO,
         process: format!("process {} on {host}", std::process::id()),
@@ -45,6 +42,35 @@ pub(super) fn introduce(config: &Config) -> Result<Join> {
         addresses: addresses.filter(|_| !config.single_host).unwrap_or_default(),
         cores: system::cores(&host),
     })
+}
+
+/// The settings that must be the same on all ranks.
+pub(super) fn settings(config: &Config) -> Vec<Setting> {
+    let settings = [
+        ("DIST_TRANSPORT", config.transport.to_string()),
+        ("DIST_HEARTBEAT_TIMEOUT", config.heartbeat_timeout.as_secs_f64().to_string()),
+        ("DIST_REPRODUCIBLE", u8::from(config.reproducible).to_string()),
+        ("DIST_TIMELINE", if config.timeline.is_some() { "set" } else { "not set" }.to_owned()),
+        ("DIST_MIN_RANKS", config.min_ranks.map_or("not set".to_owned(), |least| least.to_string())),
+        ("DIST_ELASTIC", u8::from(config.elastic).to_string()),
+    ];
+    settings.map(|(name, value)| Setting { name: name.to_owned(), value }).into()
+}
+
+/// Opens a rank's listeners. Also gives the reason if shared memory cannot be had.
+pub(super) fn listen(config: &Config, ip: IpAddr, scope: u32) -> io::Result<(Vec<Socket>, Entry, Option<String>)> {
+    let tcp = address::listen_on(&address::scoped(ip, 0, scope))?;
+    let port = address::local_end(&tcp).ok_or(io::ErrorKind::AddrNotAvailable)?.port();
+    let name = fresh_token()?;
+    let local = system::local_address(&name).and_then(|address| address::listen_on(&address));
+    let wanted = config.transport != Transport::Tcp;
+    let obstacle = match &local {
+        _ if !wanted => None,
+        Ok(_) => system::shared_memory(TRIAL_BYTES).err().map(|error| format!("making it failed: {error}")),
+        Err(error) => Some(format!("opening a Unix socket failed: {error}")),
+    };
+    let entry = Entry { ip, port, local: local.is_ok().then_some(name), shares: wanted && obstacle.is_none() };
+    Ok(([tcp].into_iter().chain(local).collect(), entry, obstacle))
 }
 
 /// Goes through the rounds that follow the join.
@@ -55,7 +81,7 @@ pub(super) fn attend(config: &Config, started: Instant, line: Line, master: Opti
     let Mesh { operator, control, early, .. } = mesh;
     let switchboard = Switchboard::start(config.rank, &roster, operator, early, master)
         .map_err(|error| TransportError::io("start the thread that opens links", error))?;
-    Ok(Meeting { roster, control, switchboard })
+    Ok(Meeting { roster, view: View::first(config.world_size), control, switchboard })
 }
 
 struct Member<'a> {
@@ -76,13 +102,15 @@ impl Member<'_> {
         let ToMember::Listen { ip, scope: masters_scope } = self.next()? else { return Err(out_of_turn()) };
         let scope = address::local_end(self.line.socket()).map(address::scope_of).filter(|&scope| scope != 0);
         let scope = scope.unwrap_or(masters_scope);
-        let (door, obstacle) = match self.listen(ip, scope, &key) {
+        let (listeners, entry, obstacle) = match listen(self.config, ip, scope) {
             Ok(listening) => listening,
             Err(error) => {
                 self.report(Failure::Lost { rank, reason: format!("it cannot listen on {ip}: {error}") });
                 return Err(self.next().err().unwrap_or_else(out_of_turn));
             }
         };
+        self.line.send(&ToMaster::Listening { entry });
+        let door = Door::new(listeners, key.clone(), world_size);
 
         let ToMember::Directory { job, entries } = self.next()? else { return Err(out_of_turn()) };
         if entries.len() != world_size {
@@ -98,24 +126,6 @@ impl Member<'_> {
             warn(&format!("rank {rank} uses TCP within its host, as it cannot have shared memory: {obstacle}"));
         }
         Ok((roster, mesh))
-    }
-
-    /// Opens this rank's listeners and tells the master. Also gives the reason if shared memory cannot be had.
-    fn listen(&mut self, ip: IpAddr, scope: u32, key: &Key) -> io::Result<(Door, Option<String>)> {
-        let tcp = address::listen_on(&address::scoped(ip, 0, scope))?;
-        let port = address::local_end(&tcp).ok_or(io::ErrorKind::AddrNotAvailable)?.port();
-        let name = fresh_token()?;
-        let local = system::local_address(&name).and_then(|address| address::listen_on(&address));
-        let wanted = self.config.transport != Transport::Tcp;
-        let obstacle = match &local {
-            _ if !wanted => None,
-            Ok(_) => system::shared_memory(TRIAL_BYTES).err().map(|error| format!("making it failed: {error}")),
-            Err(error) => Some(format!("opening a Unix socket failed: {error}")),
-        };
-        let entry = Entry { ip, port, local: local.is_ok().then_some(name), shares: wanted && obstacle.is_none() };
-        self.line.send(&ToMaster::Listening { entry });
-        let listeners = [tcp].into_iter().chain(local).collect();
-        Ok((Door::new(listeners, key.clone(), self.config.world_size), obstacle))
     }
 
     /// Opens this rank's links, and serves the others' until the master speaks.

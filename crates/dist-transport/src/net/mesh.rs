@@ -88,7 +88,7 @@ impl Mesh {
     }
 
     fn unreachable(&self, peer: usize, why: &str) -> Failure {
-        let (rank, address) = (self.rank, self.operator.directory.display(peer));
+        let (rank, address) = (self.rank, &self.operator.directory.entries[peer]);
         let reason =
             format!("rank {rank} cannot reach it at {address} ({why}); check firewalls, or set DIST_INTERFACE");
         Failure::NoConnection { rank: peer, reason }

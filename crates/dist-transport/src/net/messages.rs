@@ -1,10 +1,12 @@
 //! What ranks say to each other during start-up, and when they open a link.
 
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
+use std::sync::Arc;
 use std::time::Duration;
 
 use super::cores::Cores;
 use super::{Roster, StartError, Token};
+use crate::agreement::View;
 use crate::error::TransportError;
 use crate::wire::{Wire, wire_enum, wire_struct};
 
@@ -22,6 +24,15 @@ pub(super) struct Knock {
     pub(super) join: Vec<u8>,
 }
 wire_struct!(Knock { version, rank, run_id, join });
+
+impl Knock {
+    /// The rank of a process that wants to join a running job.
+    pub(super) const JOINER: usize = u32::MAX as usize;
+
+    pub(super) fn is_joiner(&self) -> bool {
+        self.rank == Self::JOINER
+    }
+}
 
 /// What the master needs to know of a rank.
 #[derive(Debug, Clone, PartialEq)]
@@ -60,6 +71,17 @@ pub(super) struct Entry {
     pub(super) shares: bool,
 }
 wire_struct!(Entry { ip, port, local, shares });
+
+impl Entry {
+    pub(super) const NOWHERE: Self = Self { ip: IpAddr::V4(Ipv4Addr::LOCALHOST), port: 0, local: None, shares: false };
+}
+
+/// Its TCP address.
+impl std::fmt::Display for Entry {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        std::net::SocketAddr::new(self.ip, self.port).fmt(f)
+    }
+}
 
 /// What a rank found by trying the ranks below it.
 #[derive(Debug, Clone, PartialEq)]
@@ -124,6 +146,40 @@ wire_enum!(ToMember {
     7 => Met { roster },
 });
 
+/// A running job, as a process that joins needs to know it.
+#[derive(Debug, Clone, PartialEq)]
+pub(super) struct Job {
+    pub(super) token: Token,
+    pub(super) members: Vec<usize>,
+    /// By job rank.
+    pub(super) entries: Vec<Entry>,
+    pub(super) roster: Arc<Roster>,
+}
+wire_struct!(Job { token, members, entries, roster });
+
+impl Job {
+    pub(super) fn is_sound(&self) -> bool {
+        self.roster.fits(self.entries.len()) && self.members.iter().max().is_some_and(|&last| last < self.entries.len())
+    }
+}
+
+/// What follows `Alive` in the answer to a process that wants to join.
+#[derive(Debug, Clone, PartialEq)]
+pub(super) enum ToJoiner {
+    /// From the master's port: ask this member.
+    Elsewhere {
+        entry: Entry,
+    },
+    Running {
+        job: Job,
+    },
+    Admitted {
+        job: Job,
+        view: Arc<View>,
+    },
+}
+wire_enum!(ToJoiner { 0 => Elsewhere { entry }, 1 => Running { job }, 2 => Admitted { job, view } });
+
 /// An error that every rank is told.
 #[derive(Debug, Clone, PartialEq)]
 pub(super) enum Failure {
@@ -182,19 +238,39 @@ pub(super) struct Hello {
 }
 wire_struct!(Hello { job, from, to, lane });
 
+/// The first message to a rank's own port. It has no tag, since a [`Knock`] is the same at every port.
+pub(super) enum Caller {
+    Rank(Hello),
+    Joiner(Knock),
+}
+
+impl Wire for Caller {
+    fn put(&self, out: &mut Vec<u8>) {
+        match self {
+            Self::Rank(hello) => hello.put(out),
+            Self::Joiner(knock) => knock.put(out),
+        }
+    }
+    /// A knock is always longer than a hello.
+    fn take(input: &mut &[u8]) -> Option<Self> {
+        let whole = std::mem::take(input);
+        Hello::decode(whole).map(Self::Rank).or_else(|| Knock::decode(whole).map(Self::Joiner))
+    }
+}
+
 /// The answer to a [`Hello`].
 #[derive(Debug, Clone, PartialEq)]
 pub(super) enum Answer {
     Welcome {},
-    /// Both ranks dialled at once, and the other dial wins.
-    Crossed {},
+    /// Try again: both ranks dialled at once and the other dial wins, or the dialler has just joined and is not yet known.
+    Again {},
     /// The shared memory did not arrive, because the acceptor has no descriptor to spare just now.
     Busy {},
     Refused {
         reason: String,
     },
 }
-wire_enum!(Answer { 0 => Welcome {}, 1 => Crossed {}, 2 => Busy {}, 3 => Refused { reason } });
+wire_enum!(Answer { 0 => Welcome {}, 1 => Again {}, 2 => Busy {}, 3 => Refused { reason } });
 
 impl Wire for IpAddr {
     fn put(&self, out: &mut Vec<u8>) {

@@ -14,16 +14,19 @@
 //! ```
 //!
 //! A failure in any round goes to the master, which tells everyone the first that it hears of. After that, links
-//! open directly between ranks, through each one's [`Switchboard`].
+//! open directly between ranks, through each one's [`Switchboard`]. A process that comes later is a [`joiner`].
 
 mod address;
 mod cores;
 mod dial;
 mod door;
 mod error;
+mod exits;
 mod files;
 mod interface;
+mod joiner;
 mod line;
+mod lobby;
 mod master;
 mod member;
 mod mesh;
@@ -49,9 +52,14 @@ use std::os::unix::net::UnixStream;
 use std::time::Instant;
 
 pub use self::error::StartError;
+pub(crate) use self::exits::Exits;
+pub(crate) use self::joiner::join;
+pub(crate) use self::lobby::Host;
+pub(crate) use self::operator::CONTROL_LANE;
 pub(crate) use self::roster::Roster;
 pub(crate) use self::switchboard::Switchboard;
 pub(crate) use self::system::{ancestor_without, cannot_shrink, change_core};
+use crate::agreement::View;
 use crate::config::Config;
 use crate::error::Result;
 
@@ -64,7 +72,8 @@ pub mod handshake {
 /// What a rank has once its job has met.
 pub(crate) struct Meeting {
     pub(crate) roster: Roster,
-    /// A non-blocking link to each rank, and `None` for this one.
+    pub(crate) view: View,
+    /// A non-blocking link to each rank, and `None` for this one. A rank that joins gets them from the switchboard.
     pub(crate) control: Vec<Option<TcpStream>>,
     pub(crate) switchboard: Switchboard,
 }
@@ -79,7 +88,7 @@ pub(crate) enum Connection {
 pub(crate) fn meet(config: &Config) -> Result<Meeting> {
     let started = Instant::now();
     config.validate()?;
-    files::make_room(config)?;
+    files::make_room(config.rank, config.world_size)?;
     let join = member::introduce(config)?;
     if config.rank != 0 {
         return member::attend(config, started, seek::find_master(config, started, join)?, None);

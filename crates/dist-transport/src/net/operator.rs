@@ -8,13 +8,15 @@ use socket2::SockAddr;
 use super::dial::Dial;
 use super::door::Door;
 use super::line::Line;
-use super::messages::{Answer, Entry, Hello};
+use super::lobby::MAX_WAITING;
+use super::messages::{Answer, Caller, Entry, Hello, Knock};
 use super::proof::Key;
 use super::watch::{Ready, Watch};
 use super::{Connection, Token, address, system};
+use crate::agreement::View;
 
 /// The lane of the links that start-up opens between all ranks.
-pub(super) const CONTROL_LANE: u8 = 0;
+pub(crate) const CONTROL_LANE: u8 = 0;
 
 /// The lane on which start-up tries whether two ranks can share memory.
 pub(super) const TRIAL_LANE: u8 = u8::MAX;
@@ -30,11 +32,6 @@ pub(super) struct Directory {
 impl Directory {
     pub(super) fn local_address(&self, rank: usize) -> io::Result<SockAddr> {
         system::local_address(self.entries[rank].local.as_ref().ok_or(ErrorKind::Unsupported)?)
-    }
-
-    /// A rank's TCP address, for people.
-    pub(super) fn display(&self, rank: usize) -> String {
-        address::display(&self.entries[rank].ip.to_string(), self.entries[rank].port)
     }
 }
 
@@ -53,11 +50,27 @@ pub(super) struct Operator {
     dials: BTreeMap<(usize, u8), Dial>,
     /// The peers and lanes that have had their outcome.
     settled: HashSet<(usize, u8)>,
+    /// Processes that want to join, for the lobby.
+    pub(super) knocks: Vec<(Line, Knock)>,
+    /// The lines on which this rank joined. Each member takes its end for this rank's death until their link is up.
+    pub(super) held: Vec<(usize, Line)>,
 }
 
 impl Operator {
     pub(super) fn new(rank: usize, key: Key, directory: Directory, door: Door) -> Self {
-        Self { rank, key, directory, door, dials: BTreeMap::new(), settled: HashSet::new() }
+        let (dials, settled, knocks, held) = Default::default();
+        Self { rank, key, directory, door, dials, settled, knocks, held }
+    }
+
+    pub(super) fn is_settled(&self, peer: usize, lane: u8) -> bool {
+        self.settled.contains(&(peer, lane))
+    }
+
+    /// Learns where a generation's newcomers listen, and gives up on the ranks that it lacks.
+    pub(super) fn install(&mut self, view: &View, newcomers: Vec<Entry>) {
+        self.directory.entries.extend(newcomers);
+        self.dials.retain(|&(peer, _), _| view.contains(peer));
+        self.held.retain(|(peer, _)| view.contains(*peer));
     }
 
     /// Starts to open a link, unless that has begun or is over. With `shared_bytes` it is shared memory.
@@ -87,9 +100,12 @@ impl Operator {
             deliver(Outcome { peer, lane, link });
             false
         });
-        for (line, hello) in self.door.admit(ready) {
-            if let Some(outcome) = self.answer(line, &hello) {
-                deliver(outcome);
+        self.held.retain(|(peer, _)| !self.settled.contains(&(*peer, CONTROL_LANE)));
+        for (line, caller) in self.door.admit(ready) {
+            match caller {
+                Caller::Rank(hello) => self.answer(line, &hello).into_iter().for_each(&mut *deliver),
+                Caller::Joiner(knock) if self.knocks.len() < MAX_WAITING => self.knocks.push((line, knock)),
+                Caller::Joiner(_) => {}
             }
         }
     }
@@ -97,13 +113,12 @@ impl Operator {
     fn answer(&mut self, mut line: Line, hello: &Hello) -> Option<Outcome> {
         let &Hello { job, from: peer, to, lane } = hello;
         let refuse = |reason: &str| Answer::Refused { reason: reason.to_owned() };
-        let is_peer = peer < self.directory.entries.len() && peer != self.rank;
-        let answer = if job != self.directory.job || to != self.rank || !is_peer {
+        let answer = if job != self.directory.job || to != self.rank || peer == self.rank {
             refuse("another process listens at its address")
         } else if self.settled.contains(&(peer, lane)) {
             refuse("its own attempt to open this link has ended")
-        } else if self.dials.contains_key(&(peer, lane)) && self.rank < peer {
-            Answer::Crossed {}
+        } else if peer >= self.directory.entries.len() || self.dials.contains_key(&(peer, lane)) && self.rank < peer {
+            Answer::Again {}
         } else if line.is_local() && !line.has_descriptor() {
             Answer::Busy {}
         } else {

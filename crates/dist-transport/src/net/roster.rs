@@ -1,30 +1,61 @@
 //! The facts about a job's layout on which all its ranks agree.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 
 use super::StartError;
 use super::messages::{Entry, Neighbours};
+use crate::agreement::View;
 use crate::wire::wire_struct;
 
-/// Each list has an item for each rank.
+/// Each list has an item for each job rank that has been given.
 #[derive(Debug, Clone, PartialEq)]
 pub(crate) struct Roster {
-    /// The rank's machine and network namespace, numbered from 0 by first appearance, whatever the transport.
+    /// Ranks with the same number here are on one machine and in one network namespace, whatever the transport.
     pub(crate) hosts: Vec<usize>,
     /// Ranks with the same number here use shared memory.
     pub(crate) shared: Vec<Option<usize>>,
     /// The rank's machine has more ranks than cores for them.
     pub(crate) crowded: Vec<bool>,
+    /// The rank's number among those of its host.
+    pub(crate) seats: Vec<usize>,
+    /// The most bytes in a piece. It stays as it was at the start.
+    pub(crate) max_piece: usize,
 }
-wire_struct!(Roster { hosts, shared, crowded });
+wire_struct!(Roster { hosts, shared, crowded, seats, max_piece });
 
 impl Roster {
-    /// Each rank on a host of its own, with cores to spare.
-    pub(crate) fn apart(ranks: usize) -> Self {
-        Self { hosts: (0..ranks).collect(), shared: vec![None; ranks], crowded: vec![false; ranks] }
+    pub(crate) fn new(hosts: Vec<usize>, shared: Vec<Option<usize>>, crowded: Vec<bool>) -> Self {
+        // A link's shared memory holds 16 pieces, so they shrink as more ranks share a host.
+        let max_piece = match places(shared.iter().flatten()).max().map_or(0, |last| last + 1) {
+            0..=1 => 256 << 10,
+            2..=4 => 128 << 10,
+            5..=8 => 64 << 10,
+            9..=16 => 32 << 10,
+            _ => 16 << 10,
+        };
+        Self { seats: places(hosts.iter()).collect(), hosts, shared, crowded, max_piece }
     }
 
-    pub(super) fn new(entries: &[Entry], found: &[Neighbours], crowded: Vec<bool>) -> Self {
+    /// Each rank on a host of its own, with cores to spare.
+    pub(crate) fn apart(ranks: usize) -> Self {
+        Self::new((0..ranks).collect(), vec![None; ranks], vec![false; ranks])
+    }
+
+    /// Adds the newcomers of the next generation. Each takes the lowest free seat of its host, and so a free GPU.
+    pub(crate) fn with(&self, view: &View) -> Self {
+        let mut roster = self.clone();
+        for (rank, newcomer) in view.arrivals() {
+            let neighbours = view.ranks.iter().filter(|&&other| other < rank && roster.hosts[other] == newcomer.host);
+            let taken: HashSet<usize> = neighbours.map(|&other| roster.seats[other]).collect();
+            roster.seats.push((0..taken.len()).find(|seat| !taken.contains(seat)).unwrap_or(taken.len()));
+            roster.hosts.push(newcomer.host);
+            roster.shared.push(newcomer.shared);
+            roster.crowded.push(newcomer.crowded);
+        }
+        roster
+    }
+
+    pub(super) fn from_findings(entries: &[Entry], found: &[Neighbours], crowded: Vec<bool>) -> Self {
         let mut hosts: Vec<usize> = Vec::new();
         let mut shared: Vec<Option<usize>> = Vec::new();
         // Ranks that listen on one address share a host too, which matters where Unix sockets cannot be had.
@@ -37,7 +68,7 @@ impl Roster {
             hosts.push(host);
             shared.push(found.shares_with.map(|lowest| shared.get(lowest).copied().flatten().unwrap_or(rank)));
         }
-        Self { hosts, shared, crowded }
+        Self::new(hosts, shared, crowded)
     }
 
     /// Fails unless all ranks share memory.
@@ -49,7 +80,14 @@ impl Roster {
 
     /// Whether a roster that came over the network is one of this many ranks.
     pub(super) fn fits(&self, ranks: usize) -> bool {
-        let dense = self.hosts.iter().try_fold(0, |count, &host| (host <= count).then(|| count.max(host + 1)));
-        dense.is_some() && [self.hosts.len(), self.shared.len(), self.crowded.len()] == [ranks; 3]
+        [self.hosts.len(), self.shared.len(), self.crowded.len(), self.seats.len()] == [ranks; 4]
+            && self.max_piece.is_power_of_two()
+            && (16 << 10..=256 << 10).contains(&self.max_piece)
     }
+}
+
+/// For each label, how often it came before.
+fn places<'a>(labels: impl Iterator<Item = &'a usize>) -> impl Iterator<Item = usize> {
+    let mut counts = HashMap::new();
+    labels.map(move |label| *counts.entry(label).and_modify(|count| *count += 1).or_insert(0))
 }

@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 use socket2::Socket;
 
 use super::line::{Line, start_connecting};
-use super::messages::{Entry, Join, Knock, ToMember, VERSION};
+use super::messages::{Entry, Join, Knock, ToJoiner, ToMember, VERSION};
 use super::proof::{Key, Role};
 use super::pulse::{WARN_AFTER, patience, pause_after};
 use super::store::Store;
@@ -20,7 +20,7 @@ use crate::log::warn;
 use crate::wire::Wire;
 
 /// How long one connection may take. The kernel's own tries grow minutes apart, so a new one is sooner.
-const CONNECT_TIMEOUT: Duration = Duration::from_secs(3);
+pub(super) const CONNECT_TIMEOUT: Duration = Duration::from_secs(3);
 
 /// How long a name's addresses are used before it is looked up again.
 const NAME_LIFETIME: Duration = Duration::from_secs(1);
@@ -29,7 +29,7 @@ const NAME_LIFETIME: Duration = Duration::from_secs(1);
 const LEAST_TRY: Duration = Duration::from_millis(500);
 
 /// Why a try failed.
-enum Miss {
+pub(super) enum Miss {
     Again(String),
     Final(TransportError),
 }
@@ -77,6 +77,14 @@ pub(super) fn find_rival(config: &Config, started: Instant, join: Join) -> Optio
         Err(Miss::Final(TransportError::Start(error @ StartError::DuplicateRank { .. }))) => Some(error),
         _ => None,
     }
+}
+
+/// Knocks once, as a process that wants to join. A rank that is frozen does not hold it up for long.
+pub(super) fn call(config: &Config, socket: Socket, join: Join) -> Result<(Line, ToJoiner), Miss> {
+    let seeker = Seeker { deadline: Instant::now() + CONNECT_TIMEOUT, ..Seeker::new(config, Instant::now()) };
+    let mut line = seeker.knock(socket, join)?;
+    let answer = seeker.wait_for(&mut line, Line::receive)?;
+    Ok((line, answer))
 }
 
 struct Seeker<'a> {
@@ -163,8 +171,9 @@ impl<'a> Seeker<'a> {
         })?;
         self.wait_for(&mut line, |line| Ok(line.proven()?.then_some(())))?;
 
-        let Config { rank, run_id, .. } = self.config;
-        let mut knock = Knock { version: VERSION.to_owned(), rank: *rank, run_id: run_id.clone(), join: Vec::new() };
+        let rank = if self.config.join.is_empty() { self.config.rank } else { Knock::JOINER };
+        let mut knock =
+            Knock { version: VERSION.to_owned(), rank, run_id: self.config.run_id.clone(), join: Vec::new() };
         Join { waited: self.started.elapsed(), ..join }.put(&mut knock.join);
         line.send(&knock);
         match self.wait_for(&mut line, Line::receive)? {

@@ -15,6 +15,9 @@ use crate::config::{Config, Transport};
 /// Set in a rank's process, to the mark in front of its result on standard output.
 const MARK: &str = "DIST_TEST_RANK_MARK";
 
+/// What the launcher of a job that this test runs in may have set.
+const OF_ELASTIC_JOBS: &[&str] = &["DIST_EXITS_FD", "DIST_JOIN", "DIST_MIN_RANKS", "DIST_ELASTIC"];
+
 /// Why a rank of [`Processes`] gave no result.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 #[non_exhaustive]
@@ -118,7 +121,10 @@ impl Processes {
     fn command(&self, test: &str, rank: usize, mark: &str, secret: &str) -> Command {
         let mut command = Command::new(std::env::current_exe().expect("cannot find the test's program"));
         command.args([test, "--exact", "--include-ignored", "--nocapture", "--quiet"]);
-        for name in ["MASTER_ADDR", "MASTER_PORT", "TORCHELASTIC_USE_AGENT_STORE", "DIST_REPORT_FD"] {
+        for name in ["MASTER_ADDR", "MASTER_PORT", "TORCHELASTIC_USE_AGENT_STORE", "DIST_REPORT_FD"]
+            .iter()
+            .chain(OF_ELASTIC_JOBS)
+        {
             command.env_remove(name);
         }
         command.envs(

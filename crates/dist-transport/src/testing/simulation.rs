@@ -1,22 +1,32 @@
 //! A closure on several simulated ranks.
 
+use std::collections::BTreeMap;
 use std::ops::Range;
 use std::panic::{self, AssertUnwindSafe};
 use std::sync::Arc;
-use std::sync::mpsc::{self, RecvTimeoutError};
-use std::thread;
+use std::sync::mpsc;
+use std::thread::{self, ThreadId};
 use std::time::Duration;
 
 use super::deadlock::Detector;
 use crate::backend::Backend;
-use crate::backends::simulated::{Fault, Script, SimulatedBackend};
+use crate::backends::hub::{Fault, Hub, Kind, Script};
+use crate::backends::simulated::SimulatedBackend;
 use crate::config::Config;
-use crate::engine::mix;
+use crate::engine::{Endpoint, Group, mix};
 
 /// How often the ranks are checked for a deadlock.
 const LOOK_EVERY: Duration = Duration::from_millis(25);
+/// How often new processes are started, in a job that has any.
+const START_EVERY: Duration = Duration::from_millis(1);
 
-/// Runs a closure on N [`SimulatedBackend`] ranks, a thread each, with seeded delays, crashes and partitions.
+enum Event<T> {
+    Began(ThreadId, Arc<Endpoint>),
+    /// With its job rank and its closure's outcome, unless it was never admitted.
+    Ended(ThreadId, Option<(usize, thread::Result<T>)>),
+}
+
+/// Runs a closure on N [`SimulatedBackend`] ranks, a thread each, with seeded delays, faults and joins.
 ///
 /// ```
 /// use dist_transport::testing::Simulation;
@@ -73,27 +83,41 @@ impl Simulation {
     /// Crashes a rank after it has sent a number of pieces drawn from `after_pieces`. Its closure runs on, but
     /// nothing that it sends arrives, and its own calls fail too.
     pub fn crash(self, rank: usize, after_pieces: Range<u64>) -> Self {
-        self.fault(&[rank], after_pieces, true)
+        self.fault(&[rank], after_pieces, Kind::Crash)
+    }
+
+    /// Freezes a rank for a few milliseconds, after it has sent a number of pieces drawn from `after_pieces`. The others
+    /// count it as lost at once. It learns that when it wakes, and may rejoin.
+    pub fn freeze(self, rank: usize, after_pieces: Range<u64>) -> Self {
+        self.fault(&[rank], after_pieces, Kind::Freeze)
+    }
+
+    /// Starts a new process on a rank's host, after that rank has sent a number of pieces drawn from `after_pieces`. If
+    /// the job regroups and admits it, the closure runs for it too.
+    pub fn join(self, beside_rank: usize, after_pieces: Range<u64>) -> Self {
+        self.fault(&[beside_rank], after_pieces, Kind::Join)
     }
 
     /// Cuts the ranks of `side` off from the others, after the first of them has sent a number of pieces drawn from
     /// `after_pieces`. Each side counts the other as lost at once, with no wait for the heartbeat timeout.
     pub fn partition(self, side: &[usize], after_pieces: Range<u64>) -> Self {
-        self.fault(side, after_pieces, false)
+        self.fault(side, after_pieces, Kind::Partition)
     }
 
-    fn fault(mut self, side: &[usize], pieces: Range<u64>, is_crash: bool) -> Self {
-        let ranks = self.config.world_size;
+    fn fault(mut self, side: &[usize], pieces: Range<u64>, kind: Kind) -> Self {
+        // Each join or freeze so far may bring a new job rank.
+        let arrivals = self.faults.iter().filter(|(fault, _)| matches!(fault.kind, Kind::Join | Kind::Freeze)).count();
+        let ranks = self.config.world_size + if kind == Kind::Partition { 0 } else { arrivals };
         assert!(
             !side.is_empty() && side.iter().all(|&rank| rank < ranks),
             "{side:?} are not ranks of a job of {ranks}"
         );
         assert!(!pieces.is_empty(), "the range {pieces:?} has no moment for the fault");
-        self.faults.push((Fault { side: side.to_vec(), piece: 0, is_crash }, pieces));
+        self.faults.push((Fault { side: side.to_vec(), piece: 0, kind }, pieces));
         self
     }
 
-    /// Runs `rank` once for each rank, and gives the results in order.
+    /// Runs `rank` once for each rank, and gives the results in the order of the job ranks that they started with.
     ///
     /// # Panics
     ///
@@ -102,41 +126,62 @@ impl Simulation {
     /// the closure starts are seen only while they are in a call, so a rank must not block in a call of its own on what
     /// one of them sends much later.
     pub fn run<T: Send>(&self, rank: impl Fn(Arc<dyn Backend>) -> T + Sync) -> Vec<T> {
-        let backends = SimulatedBackend::create(&self.config, self.hosts.as_deref(), self.script());
-        let backends = backends.unwrap_or_else(|error| panic!("cannot simulate the job: {error}"));
-        let mut detector = Detector::new(backends.iter().map(|rank| Arc::clone(rank.group().endpoint())).collect());
-        let (finished, outcomes) = mpsc::sync_channel(backends.len());
-        let mut results: Vec<Option<T>> = backends.iter().map(|_| None).collect();
-        let mut first_failure = None;
+        let started = Hub::start(&self.config, self.hosts.as_deref(), self.script());
+        let (hub, groups) = started.unwrap_or_else(|error| panic!("cannot simulate the job: {error}"));
+        let (sender, events) = mpsc::channel();
+        let (applied, applications) = mpsc::channel();
+        hub.on_new_process(move |token| _ = applied.send(token));
+        let (mut detector, mut results, mut first_failure) = (Detector::new(), BTreeMap::new(), None);
         thread::scope(|scope| {
-            let start = |backend: SimulatedBackend| {
-                let (number, finished, rank) = (backend.rank(), finished.clone(), &rank);
-                let thread = thread::Builder::new().name(format!("rank {number}")).spawn_scoped(scope, move || {
-                    let backend: Arc<dyn Backend> = Arc::new(backend);
-                    let outcome = panic::catch_unwind(AssertUnwindSafe(|| rank(backend)));
-                    let _ = finished.send((number, outcome));
+            let start = |name: String, enter: Box<dyn FnOnce() -> Option<Group> + Send>| {
+                let (sender, rank) = (sender.clone(), &rank);
+                let thread = thread::Builder::new().name(name).spawn_scoped(scope, move || {
+                    let outcome = enter().map(|group| {
+                        let (number, endpoint) = (group.endpoint().rank(), Arc::clone(group.endpoint()));
+                        let _ = sender.send(Event::Began(thread::current().id(), endpoint));
+                        (number, panic::catch_unwind(AssertUnwindSafe(|| rank(Arc::new(SimulatedBackend(group))))))
+                    });
+                    let _ = sender.send(Event::Ended(thread::current().id(), outcome));
                 });
-                Some(thread.expect("cannot start a rank's thread").thread().id())
+                thread.expect("cannot start a rank's thread");
             };
-            let mut mains: Vec<_> = backends.into_iter().map(start).collect();
-            drop(finished);
-            let mut panics = Vec::new();
+            let (mut running, mut began, mut panics) = (groups.len(), 0, Vec::new());
+            groups.into_iter().for_each(|group| start(format!("rank {}", group.rank()), Box::new(|| Some(group))));
+            let tick =
+                if self.faults.iter().any(|(fault, _)| fault.kind == Kind::Join) { START_EVERY } else { LOOK_EVERY };
             loop {
-                match outcomes.recv_timeout(LOOK_EVERY) {
-                    Ok((number, outcome)) => {
-                        mains[number] = None;
+                for token in applications.try_iter() {
+                    let hub = Arc::clone(&hub);
+                    start("new process".to_owned(), Box::new(move || hub.await_admission(token).ok()));
+                    running += 1;
+                }
+                if running == 0 {
+                    break;
+                }
+                match events.recv_timeout(tick) {
+                    Ok(Event::Began(thread, endpoint)) => {
+                        detector.add(endpoint, thread);
+                        began += 1;
+                    }
+                    Ok(Event::Ended(thread, outcome)) => {
+                        detector.note_end(thread);
+                        running -= 1;
                         match outcome {
-                            Ok(result) => results[number] = Some(result),
-                            Err(payload) => panics.push((number, super::panic_message(&*payload).to_owned())),
+                            Some((number, Ok(result))) => _ = results.insert(number, result),
+                            Some((number, Err(payload))) => {
+                                panics.push((number, super::panic_message(&*payload).to_owned()))
+                            }
+                            None => {}
                         }
                     }
-                    Err(RecvTimeoutError::Timeout) => {
-                        if let Some((stuck, waits)) = detector.look(&mains) {
-                            detector.endpoint(stuck).abort(&format!("deadlock:{waits}"));
+                    // The detector must see every rank, which it does not if one has rejoined.
+                    Err(_) if began < hub.count() => {}
+                    Err(_) => {
+                        if let Some((stuck, waits)) = detector.look() {
+                            stuck.abort(&format!("deadlock:{waits}"));
                             first_failure.get_or_insert(format!("deadlock:{waits}"));
                         }
                     }
-                    Err(RecvTimeoutError::Disconnected) => break,
                 }
             }
             // A victim's message names the rank that it lost.
@@ -148,7 +193,7 @@ impl Simulation {
         if let Some(failure) = first_failure {
             panic!("the simulation with seed {} failed: {failure}", self.seed);
         }
-        results.into_iter().flatten().collect()
+        results.into_values().collect()
     }
 
     fn script(&self) -> Script {

@@ -10,7 +10,7 @@ use dist_transport::{Backend, SubBackend, TransportError};
 use crate::messages::{expect, pattern};
 
 /// Drops the backend as a panicking rank does, without failing the test.
-fn die(backend: Arc<dyn Backend>) {
+pub(crate) fn die(backend: Arc<dyn Backend>) {
     let _ = panic::catch_unwind(AssertUnwindSafe(move || {
         let _backend = backend;
         panic::resume_unwind(Box::new(()));
@@ -18,7 +18,7 @@ fn die(backend: Arc<dyn Backend>) {
 }
 
 /// Returns on rank `last` once the others are past all of their earlier calls.
-fn report_to(backend: &dyn Backend, last: usize) {
+pub(crate) fn report_to(backend: &dyn Backend, last: usize) {
     if backend.rank() == last {
         (0..backend.world_size()).filter(|&rank| rank != last).for_each(|rank| backend.recv(&mut [], rank).unwrap());
     } else {

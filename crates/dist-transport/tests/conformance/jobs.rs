@@ -34,13 +34,19 @@ fn processes(job: Processes, rule: Rule) {
     assert!(results.iter().all(Result::is_ok), "{results:?}");
 }
 
-/// Ranks start from the last to the first, so most wait for rank 0.
-pub(crate) fn tcp_threads(ranks: usize, rule: Rule) {
-    // A bound socket that does not listen keeps the port from other tests, but not from rank 0.
+/// A bound socket that does not listen keeps the port from other tests, but not from rank 0.
+pub(crate) fn reserve_port() -> (Socket, SocketAddr) {
     let reserved = Socket::new(Domain::IPV4, Type::STREAM, None).unwrap();
     reserved.set_reuse_address(true).unwrap();
     reserved.bind(&SocketAddr::from(([127, 0, 0, 1], 0)).into()).unwrap();
-    let master = &reserved.local_addr().unwrap().as_socket().unwrap().to_string();
+    let address = reserved.local_addr().unwrap().as_socket().unwrap();
+    (reserved, address)
+}
+
+/// Ranks start from the last to the first, so most wait for rank 0.
+pub(crate) fn tcp_threads(ranks: usize, rule: Rule) {
+    let (_reserved, master) = reserve_port();
+    let master = &master.to_string();
     threads((0..ranks).rev().map(|rank| move || TcpBackend::new(rank, ranks, master).unwrap()), rule);
 }
 

@@ -4,20 +4,19 @@ mod blame;
 mod failures;
 mod helpers;
 mod jobs;
+mod joining;
 mod messages;
 #[path = "../../examples/own_transport.rs"]
 #[allow(unreachable_pub)]
 mod own_transport;
+mod quorum;
+mod regrouping;
 mod sequences;
 
 /// Makes a test of each rule for each kind of job.
 macro_rules! conformance {
-    ($($module:ident::$rule:ident on $ranks:literal,)*) => {
-        conformance!(@jobs [simulated shm_processes tcp_processes tcp_threads nested_sub_group own_transport own_pipes]
-            { $($module::$rule on $ranks,)* });
-    };
-    (@jobs [$($job:ident)*] $rules:tt) => {
-        mod over {
+    (mod $name:ident [$($job:ident)*] $rules:tt) => {
+        mod $name {
             $(conformance!(@job $job $rules);)*
         }
     };
@@ -31,7 +30,7 @@ macro_rules! conformance {
     };
 }
 
-conformance! {
+conformance! { mod over [simulated shm_processes tcp_processes tcp_threads nested_sub_group own_transport own_pipes] {
     messages::a_world_of_one_works on 1,
     messages::bad_ranks_are_refused on 2,
     messages::every_length_arrives_whole_and_in_order on 2,
@@ -60,7 +59,14 @@ conformance! {
     failures::an_exit_fails_only_the_calls_that_it_missed on 3,
     failures::a_sub_group_outlives_an_outsider on 3,
     failures::a_closed_mailbox_fails_after_its_pieces on 2,
-}
+}}
+
+conformance! { mod regrouping_over [simulated shm_processes tcp_processes tcp_threads own_transport own_pipes] {
+    regrouping::survivors_go_on_without_rank_zero on 4,
+    regrouping::nothing_old_reaches_a_new_generation on 3,
+    regrouping::goodbyes_never_cost_the_quorum on 4,
+    regrouping::only_the_latest_whole_group_regroups on 2,
+}}
 
 #[test]
 fn the_example_runs() {

@@ -103,7 +103,7 @@ impl Gathering {
         let found =
             self.collect(|answer| if let ToMaster::Linked { neighbours } = answer { Some(neighbours) } else { None })?;
         let cores: Vec<_> = self.guests.joins.values().map(|join| &join.cores).collect();
-        let roster = Roster::new(&self.guests.entries, &found, cores::crowded(&cores));
+        let roster = Roster::from_findings(&self.guests.entries, &found, cores::crowded(&cores));
         if self.config.transport == Transport::Shm {
             roster.require_shared_memory(&found)?;
         }

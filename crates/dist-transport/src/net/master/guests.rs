@@ -9,7 +9,7 @@ use crate::wire::Wire;
 
 /// Why a rank is not let in.
 pub(super) enum Refusal {
-    /// Its message makes no sense, or it is this master looking for a rival.
+    /// Its message makes no sense, it is this master looking for a rival, or it wants to join a job that has yet to start.
     Ignored,
     /// It belongs to another run, so this one goes on.
     Stranger(StartError),
@@ -32,6 +32,9 @@ impl Guests {
 
     pub(super) fn check(&self, knock: &Knock) -> Result<Join, Refusal> {
         let rank = knock.rank;
+        if knock.is_joiner() {
+            return Err(Refusal::Ignored);
+        }
         if knock.run_id != self.run_id {
             let show = |id: &Option<String>| id.as_ref().map_or("not set".to_owned(), |id| format!("{id:?}"));
             let error = StartError::StaleRank { rank, run_id: show(&knock.run_id), expected: show(&self.run_id) };

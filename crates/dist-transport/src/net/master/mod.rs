@@ -1,4 +1,4 @@
-//! The thread on rank 0 that gathers the ranks, and afterwards turns away those that come twice.
+//! The thread on rank 0 that gathers the ranks, and afterwards minds its port for those that come late.
 
 mod gathering;
 mod guests;
@@ -9,21 +9,23 @@ use std::net::Shutdown;
 use std::os::unix::net::UnixStream;
 use std::sync::{Arc, Weak};
 use std::thread::{self, JoinHandle};
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
 
 use self::gathering::Gathering;
-use self::guests::Guests;
 use super::door::Door;
 use super::line::Line;
-use super::messages::Join;
+use super::messages::{Entry, Join, Knock, ToJoiner, ToMember};
 use super::proof::Key;
 use super::venue::{self, Venue};
 use super::watch::Watch;
 use super::{address, fresh_token, seek};
 use crate::config::Config;
 use crate::error::{Result, TransportError};
+
+/// How often a rank that takes the port over tries, while another process still has it.
+const RETRY: Duration = Duration::from_millis(100);
 
 thread_local! {
     /// The masters that this thread has started. One that is still there gives way to the thread's next job.
@@ -60,17 +62,45 @@ impl Master {
 
         let failed = |error| TransportError::io("start the thread that gathers the ranks", error);
         let (ours, theirs) = Line::pair().map_err(failed)?;
-        let (stop, stopped) = UnixStream::pair().map_err(failed)?;
         let job = fresh_token().map_err(failed)?;
         let gathering = Gathering::new(config.clone(), started, door, store, theirs, join);
-        let thread = thread::Builder::new().name("dist-master".into()).spawn(move || {
+        let master = Self::spawn(venue, move |stopped| {
             if let Some((door, guests)) = gathering.run(job) {
-                turn_away(door, &guests, &stopped);
+                mind(door, &guests.entries[0], stopped, |knock| guests.answer_while_running(knock));
             }
         });
-        let master = Arc::new(Self { venue, stop, thread: Mutex::new(Some(thread.map_err(failed)?)) });
+        let master = master.map_err(failed)?;
         STARTED.with_borrow_mut(|started| started.push(Arc::downgrade(&master)));
         Ok((master, ours))
+    }
+
+    /// Listens on the master's port as soon as it is free, for the rank that listens at `own`.
+    pub(super) fn take_over(config: &Config, own: Entry) -> Option<Arc<Self>> {
+        let (venue, key) = (Venue::of(config), Key::new(config.secret.as_deref()));
+        let Venue::Port { host, port } = venue.clone() else { return None };
+        // A job on one host stays off the network.
+        let host = if own.ip.is_loopback() { own.ip.to_string() } else { host };
+        let master = Self::spawn(venue, move |stopped| {
+            loop {
+                if let Ok(listeners) = address::listen(&host, port) {
+                    let door = Door::new(listeners.into_iter().map(Into::into).collect(), key, 0);
+                    return mind(door, &own, stopped, |_| Some(ToMember::Later {}));
+                }
+                let mut watch = Watch::default();
+                watch.readable(stopped);
+                watch.until(Instant::now() + RETRY);
+                if watch.wait().has(stopped) {
+                    return;
+                }
+            }
+        });
+        master.ok()
+    }
+
+    fn spawn(venue: Venue, run: impl FnOnce(&UnixStream) + Send + 'static) -> std::io::Result<Arc<Self>> {
+        let (stop, stopped) = UnixStream::pair()?;
+        let thread = thread::Builder::new().name("dist-master".into()).spawn(move || run(&stopped))?;
+        Ok(Arc::new(Self { venue, stop, thread: Mutex::new(Some(thread)) }))
     }
 
     /// Ends the thread. After a failure it first takes a moment to tell the ranks that are still on their way.
@@ -88,8 +118,8 @@ impl Drop for Master {
     }
 }
 
-/// Answers the ranks that come while the job runs.
-fn turn_away(mut door: Door, guests: &Guests, stopped: &UnixStream) {
+/// While the job runs, sends a process that wants to join to `member`, and gives any other its `answer`.
+fn mind(mut door: Door, member: &Entry, stopped: &UnixStream, answer: impl Fn(&Knock) -> Option<ToMember>) {
     loop {
         let mut watch = Watch::default();
         watch.readable(stopped);
@@ -98,8 +128,11 @@ fn turn_away(mut door: Door, guests: &Guests, stopped: &UnixStream) {
         if ready.has(stopped) {
             return;
         }
-        for (mut line, knock) in door.admit(&ready) {
-            if let Some(answer) = guests.answer_while_running(&knock) {
+        for (mut line, knock) in door.admit::<Knock>(&ready) {
+            if knock.is_joiner() {
+                line.send(&ToMember::Alive {});
+                line.send(&ToJoiner::Elsewhere { entry: member.clone() });
+            } else if let Some(answer) = answer(&knock) {
                 line.send(&answer);
             }
         }

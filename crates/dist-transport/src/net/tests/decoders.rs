@@ -68,7 +68,7 @@ fn entries() -> Vec<Entry> {
 }
 
 fn roster() -> Roster {
-    Roster { hosts: vec![0, 1, 0], shared: vec![Some(0), None, Some(0)], crowded: vec![true, false, true] }
+    Roster::new(vec![0, 1, 0], vec![Some(0), None, Some(0)], vec![true, false, true])
 }
 
 /// Gives recorded bytes to a blocking client, and drops what it writes.
@@ -123,14 +123,14 @@ proptest! {
     #[test]
     fn messages_that_open_a_link(damage in damage()) {
         check(&[Hello { job: [1; 16], from: 2, to: 3, lane: 1 }], &damage);
-        check(&[Answer::Welcome {}, Answer::Crossed {}, Answer::Busy {}, Answer::Refused { reason: "why".into() }], &damage);
+        check(&[Answer::Welcome {}, Answer::Again {}, Answer::Busy {}, Answer::Refused { reason: "why".into() }], &damage);
     }
 
     #[test]
     fn a_roster_from_any_reports_is_well_formed(reports in prop::collection::vec((0..8usize, prop::option::of(0..8usize)), 1..6)) {
         let found: Vec<_> = reports.iter().map(|&(host, shares_with)| Neighbours { host, shares_with, obstacle: None }).collect();
         let entries: Vec<_> = entries().into_iter().cycle().take(found.len()).collect();
-        prop_assert!(Roster::new(&entries, &found, vec![false; found.len()]).fits(found.len()));
+        prop_assert!(Roster::from_findings(&entries, &found, vec![false; found.len()]).fits(found.len()));
     }
 
     #[test]

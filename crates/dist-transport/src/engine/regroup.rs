@@ -1,0 +1,187 @@
+//! A program's call for the next generation: all of its waits, and why it may fail.
+
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Acquire;
+use std::time::{Duration, Instant};
+
+use super::endpoint::Endpoint;
+use super::failure::{Cause, Failure, Scope};
+use super::group::Group;
+use super::notice::Notice;
+use crate::agreement::View;
+use crate::config::deadline_after;
+use crate::error::{Result, TransportError};
+use crate::log::name_ranks;
+
+/// How often ranks without a quorum ask whether the lost ones have ended.
+const ASK_EVERY: Duration = Duration::from_millis(2);
+
+impl Group {
+    pub(crate) fn regroup(&self) -> Result<Self> {
+        let _alone = self.endpoint().succession.caller.lock();
+        let (generation, current) = (self.membership().generation, self.endpoint().view().generation);
+        let refuse = |reason| Err(TransportError::CannotRegroup { rank: self.endpoint().rank(), reason });
+        if !self.is_whole_job() {
+            return refuse("this is a sub-group; regroup the whole job, and make the sub-group again".to_owned());
+        } else if generation != current {
+            return refuse(format!("this group is of generation {generation}, and the job has gone on to {current}"));
+        }
+        // A call that timed out has waited its time for the late ranks already.
+        let config = self.config();
+        let has_timed_out = |failure: &Failure| matches!(failure.cause, Cause::Timeout { .. });
+        let is_hurried = self.endpoint().troubles.lock().recent_failures().iter().any(has_timed_out);
+        let patience = if is_hurried { config.timeout.min(config.heartbeat_timeout) } else { config.timeout };
+        self.endpoint().next_generation(patience)?;
+        self.fill(&self.membership().ranks)
+    }
+
+    /// For a process that has just been admitted: the first generation that has enough members.
+    pub(crate) fn settle_in(self) -> Result<Self> {
+        let is_enough = self.size() >= self.config().min_ranks.unwrap_or(1);
+        if is_enough { Ok(self) } else { self.fill(self.endpoint().view().veterans()) }
+    }
+
+    /// The current generation, as soon as it has enough members. `before` are those that are not new to the caller.
+    fn fill(&self, before: &[usize]) -> Result<Self> {
+        let (endpoint, config) = (self.endpoint(), self.config());
+        let (least, deadline) = (config.min_ranks.unwrap_or(1), deadline_after(config.timeout));
+        loop {
+            let view = endpoint.view();
+            if view.ranks.len() >= least {
+                endpoint.note_success();
+                return Ok(self.successor(before));
+            }
+            let has_news = || endpoint.succession.is_wanted() || endpoint.check_standing().is_err();
+            if !config.elastic || !endpoint.news.wait_until(deadline, has_news) {
+                let lost = (0..view.next_rank).filter(|&rank| !view.contains(rank)).collect();
+                return Err(TransportError::TooFewRanks { ranks: view.ranks.len(), min_ranks: least, lost });
+            }
+            endpoint.next_generation(config.timeout)?;
+        }
+    }
+
+    pub(crate) fn regroup_due(&self, wait: Duration) -> bool {
+        let endpoint = self.endpoint();
+        let is_due = || {
+            let view = endpoint.view();
+            view.generation != self.membership().generation
+                || self.has_failed()
+                || endpoint.succession.is_wanted()
+                || view.ranks.iter().any(|&rank| !endpoint.is_present(rank))
+        };
+        is_due() || !wait.is_zero() && endpoint.news.wait_until(deadline_after(wait), is_due)
+    }
+
+    pub(crate) fn leave(&self) {
+        let endpoint = self.endpoint();
+        endpoint.leave(false);
+        endpoint.record(Failure { scope: Scope::Job {}, cause: Cause::Left { rank: endpoint.rank() } });
+    }
+
+    pub(crate) fn rejoin(&self) -> Result<Self> {
+        let apply = self.endpoint().fabric.reapply(self.config()).ok_or_else(|| {
+            let reason = "its transport has no way in for a new process, or it has left".to_owned();
+            TransportError::CannotRegroup { rank: self.endpoint().rank(), reason }
+        })?;
+        self.leave();
+        apply()
+    }
+}
+
+impl Endpoint {
+    /// Takes part in the agreement until the next generation is installed.
+    fn next_generation(&self, patience: Duration) -> Result<()> {
+        let mut listener = self.news.listen();
+        self.check_standing()?;
+        let (view, applicants) = (self.view(), self.succession.applicants());
+        self.agree(|agreement| agreement.enter(applicants));
+        let (mut deadline, mut short_since, mut shared) = (deadline_after(patience), None, Vec::new());
+        let mut has_had_time = false;
+        while self.view().generation == view.generation {
+            self.check_standing()?;
+            // The agreement may be a generation ahead, with the courier about to install it.
+            let look = self.agree(|agreement| {
+                let absent = agreement.absent();
+                let quorums = [agreement.has_quorum(&[]), agreement.has_quorum(&absent)];
+                Arc::ptr_eq(agreement.view(), &view).then(|| (agreement.suspects().collect(), absent, quorums))
+            });
+            let Some((lost, absent, [has_quorum, has_quorum_now])): Option<(Vec<_>, _, _)> = look else {
+                listener.sleep(Some(Instant::now() + ASK_EVERY));
+                continue;
+            };
+            let mut wake = deadline;
+            if has_quorum {
+                self.share_losses(&view, &mut shared);
+            } else {
+                let exited: Vec<_> = lost.iter().copied().filter(|&rank| self.has_exited(rank, &view)).collect();
+                self.agree(|agreement| agreement.suspect(&[], &exited));
+                wake = Instant::now() + ASK_EVERY;
+            }
+            short_since = short_since.or(Some(Instant::now())).filter(|_| !has_quorum && absent.is_empty());
+            if short_since.is_some_and(|since| since.elapsed() >= self.fabric.exit_news_time()) {
+                let error = TransportError::NoQuorum { ranks: view.ranks.len(), lost };
+                return Err(self.give_up(error));
+            }
+            if Instant::now() >= deadline && short_since.is_none() {
+                if has_had_time || !has_quorum_now {
+                    let late = if absent.is_empty() { view.ranks.clone() } else { absent };
+                    let error = TransportError::Timeout { call: "regroup".to_owned(), waited: patience, late };
+                    return Err(self.give_up(error));
+                }
+                let reason = format!("it did not come to regroup within {patience:?}");
+                absent.into_iter().for_each(|rank| self.declare(Failure::lost(rank, &reason)));
+                // What is left needs only background threads, and a silent one is found out within this time.
+                (deadline, has_had_time) = (deadline_after(4 * self.config.heartbeat_timeout), true);
+                continue;
+            }
+            listener.sleep(Some(wake));
+        }
+        Ok(())
+    }
+
+    /// Fails if this rank can be in no later generation.
+    fn check_standing(&self) -> Result<()> {
+        let troubles = self.troubles.lock();
+        let applies = |failure: &&Failure| [Scope::Job {}, Scope::Rank { rank: self.rank() }].contains(&failure.scope);
+        match troubles.failures.iter().find(applies).cloned() {
+            None => Ok(()),
+            Some(Failure { scope: Scope::Job {}, cause }) => Err(cause.into()),
+            Some(Failure { cause: Cause::Lost { reason, .. } | Cause::Unreachable { reason, .. }, .. }) => {
+                Err(TransportError::Excluded { rank: self.rank(), reason })
+            }
+            Some(Failure { cause, .. }) => {
+                Err(TransportError::Excluded { rank: self.rank(), reason: TransportError::from(cause).to_string() })
+            }
+        }
+    }
+
+    /// A member that missed word of a loss, as a newcomer may, would wait in a call for the ranks that are here.
+    fn share_losses(&self, view: &View, shared: &mut Vec<usize>) {
+        for &rank in view.ranks.iter().filter(|&&rank| self.is_lost(rank)) {
+            let cause = self.troubles.lock().cause_of_loss(rank).filter(|_| !shared.contains(&rank));
+            let Some(cause) = cause else { continue };
+            shared.push(rank);
+            let notice = Notice::Failed { failure: Failure { scope: Scope::Rank { rank }, cause } };
+            let others = view.ranks.iter().filter(|&&peer| peer != self.rank() && self.is_present(peer));
+            others.for_each(|&peer| self.tell(peer, &notice));
+        }
+    }
+
+    fn has_exited(&self, rank: usize, view: &View) -> bool {
+        self.peers[rank].farewell.get().is_some()
+            || self.fabric.has_exited(rank, self.peers[rank].is_drained.load(Acquire), view.generation)
+    }
+
+    /// This rank has entered, so it must not be left looking as if it would still vote.
+    fn give_up(&self, error: TransportError) -> TransportError {
+        let reason = match &error {
+            TransportError::Timeout { late, .. } => {
+                format!("it gave up regrouping, as {} did not come", name_ranks(late))
+            }
+            _ => "it had no quorum".to_owned(),
+        };
+        self.succession.stop();
+        self.declare(Failure::lost(self.rank(), reason));
+        error
+    }
+}

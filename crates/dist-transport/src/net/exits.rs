@@ -1,0 +1,39 @@
+//! The launcher's word on which ranks have ended.
+
+use std::collections::HashMap;
+use std::fs::{File, OpenOptions};
+use std::io::{BufRead, BufReader};
+use std::os::unix::fs::{FileTypeExt, OpenOptionsExt};
+
+use crate::config::{Config, MAX_RANKS};
+use crate::launcher::Exited;
+
+#[derive(Default)]
+pub(crate) struct Exits {
+    pipe: Option<BufReader<File>>,
+    /// By rank, the last generation that it voted for.
+    voted: HashMap<usize, u64>,
+}
+
+impl Exits {
+    pub(crate) fn open(config: &Config) -> Self {
+        // A program in between may have closed the descriptor, so it is opened by name and checked to be a pipe.
+        let open = |fd| OpenOptions::new().read(true).custom_flags(libc::O_NONBLOCK).open(format!("/dev/fd/{fd}")).ok();
+        let pipe =
+            config.exits_fd.and_then(open).filter(|pipe| pipe.metadata().is_ok_and(|it| it.file_type().is_fifo()));
+        Self { pipe: pipe.map(BufReader::new), voted: HashMap::new() }
+    }
+
+    /// Takes what has come. A line is written at once, so it is read whole.
+    pub(crate) fn read(&mut self) {
+        let lines = self.pipe.iter_mut().flat_map(|pipe| pipe.lines().map_while(Result::ok));
+        let exits = lines.filter_map(|line| line.parse().ok()).filter(|exit: &Exited| exit.rank < MAX_RANKS);
+        self.voted.extend(exits.map(|exit| (exit.rank, exit.voted)));
+    }
+
+    /// Whether the rank has ended without a vote for any generation after this one.
+    pub(crate) fn has_ended_in(&mut self, rank: usize, generation: u64) -> bool {
+        self.read();
+        self.voted.get(&rank).is_some_and(|&voted| voted <= generation)
+    }
+}
