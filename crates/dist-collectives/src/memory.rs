@@ -5,6 +5,7 @@ use std::marker::PhantomData;
 use std::slice;
 
 use dist_transport::engine::MAX_PARTS;
+use parking_lot::Mutex;
 
 use crate::Element;
 use crate::kernel::{Kernel, Operand, copy_around_cache};
@@ -72,10 +73,21 @@ pub(crate) struct Scratch {
 
 const CACHE_LINE: usize = 64;
 
+/// The last scratch that was dropped. Clearing a new one takes longer than a small collective, and some callers make a
+/// communicator for each call.
+static SPARE: Mutex<Vec<u8>> = Mutex::new(Vec::new());
+
 impl Scratch {
     /// Pages that no plan touches are never made resident.
     pub(crate) fn new(max_piece: usize) -> Self {
-        Self { bytes: vec![0; (PARTIAL_SLOTS + 1) * max_piece + CACHE_LINE], slot: max_piece }
+        let (len, spare) = ((PARTIAL_SLOTS + 1) * max_piece + CACHE_LINE, std::mem::take(&mut *SPARE.lock()));
+        Self { bytes: if spare.len() == len { spare } else { vec![0; len] }, slot: max_piece }
+    }
+}
+
+impl Drop for Scratch {
+    fn drop(&mut self) {
+        std::mem::swap(&mut *SPARE.lock(), &mut self.bytes);
     }
 }
 
