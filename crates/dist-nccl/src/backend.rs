@@ -37,7 +37,8 @@ impl NcclOptions {
 
 /// A host backend together with an NCCL communicator of the same ranks.
 ///
-/// As a [`Backend`] it is the host's: bytes, barriers and a [`Communicator`] made from it travel as before.
+/// As a [`Backend`] it is the host's: bytes, barriers and a [`Communicator`] made from it travel as before, and
+/// [`regroup`](Backend::regroup) gives a host backend, on which all ranks make a new one of these.
 #[derive(Debug)]
 pub struct NcclBackend {
     communicator: NcclCommunicator,

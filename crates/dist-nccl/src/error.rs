@@ -80,6 +80,12 @@ impl From<TransportError> for NcclError {
 }
 
 impl NcclError {
+    /// Whether a rank was lost, left or was late, so that a new [`NcclBackend`](crate::NcclBackend) on the result of
+    /// [`regroup`](dist_transport::Backend::regroup) can help.
+    pub fn is_survivable(&self) -> bool {
+        matches!(self, Self::Collective(error) if error.is_survivable())
+    }
+
     /// The rank at fault, if the error has one.
     pub fn rank(&self) -> Option<usize> {
         match self {

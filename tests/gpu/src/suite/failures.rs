@@ -16,6 +16,7 @@ const DRIVER_BLOCKS: &[Setting] = &[(None, "DOUBLE_FAULT", "stall,slow-query")];
 
 pub(super) const CASES: &[Case] = &[
     case("failures/a-rank-dies", TwoGpus, a_rank_dies).killing(1),
+    case("failures/survivors-regroup", TwoGpus, survivors_regroup).killing(1),
     case("failures/a-rank-leaves", TwoGpus, a_rank_leaves),
     case("failures/a-rank-is-late", Double, a_rank_is_late).with(&[SHORT_TIMEOUT]),
     case("failures/lengths-differ", TwoGpus, |host| differ(host, 8, ReduceOp::Sum, &["(8 f32, sum)", "(16 f32, sum)"])),
@@ -72,6 +73,23 @@ fn a_rank_dies(host: Host) {
         std::process::abort();
     }
     assert_failed(&gpu, allreduce(&gpu, 16, ReduceOp::Sum), 1, &["was lost"]);
+}
+
+/// Each survivor keeps its GPU under its new rank. The failed communicator neither hinders the new one nor ends it.
+fn survivors_regroup(host: Host) {
+    let old = warm(host.clone());
+    after_the_others(&host);
+    if old.rank() == 1 {
+        std::process::abort();
+    }
+    assert!(allreduce(&old, 16, ReduceOp::Sum).unwrap_err().is_survivable());
+    let new = warm(host.regroup().unwrap());
+    assert_eq!(new.stream().context().ordinal(), host.rank());
+    assert_fails(old.synchronize(), Some(1), &["was lost"]);
+    drop(old);
+    let mut ranks = upload(new.stream(), vec![9; new.world_size()]);
+    new.all_gather(&mut upload(new.stream(), [host.rank() as u32]), &mut ranks).and_then(|()| new.barrier()).unwrap();
+    assert_eq!(download(&ranks), [0, 2][..host.world_size() - 1]);
 }
 
 fn a_rank_leaves(host: Host) {
