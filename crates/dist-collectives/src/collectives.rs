@@ -6,6 +6,8 @@ use crate::{CollectiveError, Communicator, Element, ReduceOp};
 ///
 /// [`Communicator`] implements it on slices. A library for a device replaces whole collectives, not the moving of
 /// bytes, so code that is generic over this trait runs on either. Each method is the `Communicator`'s of that name.
+///
+/// Only this workspace implements the trait, which may gain methods.
 #[allow(missing_docs, reason = "each method is documented on `Communicator`")]
 pub trait Collectives: Sized + Send + Sync + 'static {
     /// Elements that a call reads.

@@ -10,6 +10,26 @@
 //! | save and resume | [`Checkpoints`], [`StopSignal`] |
 //!
 //! A *collective* method is one that every rank must call, in the same order.
+//!
+//! Here each of two ranks has one example, and both step by the mean of the two gradients:
+//!
+//! ```
+//! use dist_collectives::Communicator;
+//! use dist_ddp::{Buffer, HostBuffer, Options, Parameter, Replica};
+//! use dist_transport::testing::Simulation;
+//!
+//! let trained = Simulation::new(2).run(|backend| {
+//!     let (comm, weights) = (Communicator::new(backend), HostBuffer::from(vec![10.0f32]));
+//!     let mut replica = Replica::new(&comm, vec![Parameter::new("w", &[1], weights.clone())], Options::default())?;
+//!
+//!     let (loss, gradient) = (0.5, HostBuffer::from(vec![[1.0f32, 3.0][comm.rank()]]));
+//!     gradient.scale(replica.loss_scale(1))?;
+//!     replica.accumulate(vec![Some(gradient)], loss, 1)?;
+//!     replica.finish_step(1.0, |rate, updates| updates[0].values.add_scaled(-rate, &updates[0].gradient))?;
+//!     weights.to_vec::<f32>()
+//! });
+//! assert!(trained.into_iter().all(|weights| weights.unwrap() == [8.0]));
+//! ```
 
 #![cfg_attr(not(feature = "candle"), allow(dead_code, reason = "only candle's models have units"))]
 

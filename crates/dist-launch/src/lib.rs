@@ -4,7 +4,13 @@
 //! distrun -n 4 PROGRAM ARGS...
 //! ```
 //!
-//! `distrun --help` lists the flags. A program that starts its own ranks calls [`run`].
+//! `distrun --help` lists the flags. A program that starts its own ranks calls [`run`]:
+//!
+//! ```
+//! use std::process::ExitCode;
+//!
+//! assert_eq!(dist_launch::run(["-n", "2", "sh", "-c", "test $WORLD_SIZE = 2"]), ExitCode::SUCCESS);
+//! ```
 
 mod attempt;
 mod census;
@@ -37,12 +43,6 @@ use options::Options;
 ///
 /// This takes over the process's signals and waits for all of its children, so call it once, as the last thing that
 /// `main` does. `--check` is for the `distrun` program only, since it starts copies of the running program.
-///
-/// ```
-/// use std::process::ExitCode;
-///
-/// assert_eq!(dist_launch::run(["-n", "2", "sh", "-c", "test $WORLD_SIZE = 2"]), ExitCode::SUCCESS);
-/// ```
 pub fn run(args: impl IntoIterator<Item = impl Into<OsString>>) -> ExitCode {
     let options = match Options::from_args(args.into_iter().map(Into::into)) {
         Ok(options) => options,

@@ -1,4 +1,4 @@
-//! `manifest.json`, which says what a checkpoint holds and where. docs/checkpoints.md describes the format.
+//! `manifest.json`, which says what a checkpoint holds and where. The manual's page on checkpoints has the format.
 
 use std::collections::BTreeMap;
 use std::io::Write;

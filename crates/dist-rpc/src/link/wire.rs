@@ -1,4 +1,4 @@
-//! The wire format, which docs/rpc.md describes: a piece holds whole frames, and integers are little-endian.
+//! The wire format, which the manual describes: a piece holds whole frames, and integers are little-endian.
 //!
 //! Decoding never panics, and allocates only for bytes that are really there.
 

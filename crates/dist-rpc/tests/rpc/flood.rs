@@ -58,7 +58,7 @@ fn a_caller_that_takes_no_replies_is_served_no_further() {
         counted.pass();
         Ok(vec![0; 16 << 20])
     });
-    // Eight requests for `get`, as docs/rpc.md lays them out.
+    // Eight requests for `get`, written out by the documented wire format.
     let request =
         |id: u64| [&[1][..], &id.to_le_bytes(), &[0; 2], &[0xFF; 8], &[0; 16], b"\x03\0get", &[0; 10]].concat();
     send_piece(&deaf, 0, &(0..8).flat_map(request).collect::<Vec<u8>>());
