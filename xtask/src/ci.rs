@@ -10,12 +10,12 @@ use crate::{Flags, Result};
 const USAGE: &str = "\
 Usage: cargo xtask ci [--only STEP]
 
-Runs these steps in order: fmt, python, clippy, doc, macos, test, hosts, loom.
+Runs these steps in order: fmt, python, clippy, doc, macos, test, api, hosts, loom.
 `python` is skipped without ruff and mypy, `macos` without that target, and `hosts` without root and iproute2.";
 
 /// Every step that builds the workspace asks for the same features, so that each dependency is checked once and
 /// compiled once. They are all but `burn` and `cuda`, which `cargo xtask integration --burn --cuda` checks.
-const WORKSPACE: &str = "--locked --workspace --features dist-tests/candle,dist-tests/nccl";
+pub(crate) const WORKSPACE: &str = "--locked --workspace --features dist-tests/candle,dist-tests/nccl";
 const MACOS: &str = "aarch64-apple-darwin";
 
 struct Step {
@@ -77,10 +77,11 @@ fn steps() -> Vec<Step> {
         step("doc", vec![doc]),
         Step {
             missing: (!has_macos).then_some("`rustup target add aarch64-apple-darwin`"),
-            ..step("macos", vec![cargo(&format!("check --locked --package dist-transport --target {MACOS}"))])
+            ..step("macos", vec![cargo(&format!("check --locked --package dist-collectives --target {MACOS}"))])
         },
         // This includes a short chaos run.
         step("test", vec![cargo(&format!("test {WORKSPACE} --no-fail-fast"))]),
+        step("api", vec![cargo("xtask api --check")]),
         Step {
             missing: (!has_namespaces).then_some("root and iproute2"),
             ..step("hosts", vec![cargo(&format!("test {WORKSPACE} {hosts}"))])

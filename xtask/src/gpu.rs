@@ -33,31 +33,39 @@ pub(crate) fn nccl() -> Result {
     })
 }
 
-/// Lints the code behind the `cuda` features, and trains with it on the doubles.
-pub(crate) fn candle() -> Result {
-    let target = shell::target_dir().join("no-kernels");
-    let (programs, libraries) = (target.join("unoptimized"), target.join("lib"));
-    // candle would compile all its kernels first, which takes a toolkit and many minutes. The doubles have their own.
-    let without_kernels = |words: &str| {
-        let mut cargo = cargo(&format!("{words} --profile unoptimized --target-dir"));
-        cargo.arg(&target).env("NVCC", shell::root().join("xtask/no-kernels/nvcc")).env("CUDA_HOME", &target);
-        cargo.env("CUDA_COMPUTE_CAP", "80").env("CUDARC_CUDA_VERSION", "12090");
-        cargo
-    };
+/// A target folder of its own, so that no real build ever finds candle without its kernels.
+fn no_kernels() -> PathBuf {
+    shell::target_dir().join("no-kernels")
+}
+
+fn double() -> PathBuf {
+    no_kernels().join("unoptimized/libdist_gpu_double.so")
+}
+
+/// Cargo for candle's CUDA path. candle would compile all its kernels first, which takes a toolkit and many minutes.
+/// The doubles have their own.
+pub(crate) fn without_kernels(words: &str) -> Result<Command> {
+    let (target, libraries) = (no_kernels(), no_kernels().join("lib"));
     // These stand in for the toolkit's libraries. cudarc looks for their folder once, when it is first built.
-    let double = programs.join("libdist_gpu_double.so");
     shell::run(shell::command("mkdir", "-p").arg(&libraries))?;
     for name in ["cuda", "cudart", "cublas", "cublasLt", "curand", "nvrtc"] {
-        shell::run(shell::command("ln", "-sf").arg(&double).arg(libraries.join(format!("lib{name}.so"))))?;
+        shell::run(shell::command("ln", "-sf").arg(double()).arg(libraries.join(format!("lib{name}.so"))))?;
     }
+    let mut cargo = cargo(&format!("{words} --profile unoptimized --target-dir"));
+    cargo.arg(&target).env("NVCC", shell::root().join("xtask/no-kernels/nvcc")).env("CUDA_HOME", &target);
+    cargo.env("CUDA_COMPUTE_CAP", "80").env("CUDARC_CUDA_VERSION", "12090");
+    Ok(cargo)
+}
 
+/// Lints the code behind the `cuda` features, and trains with it on the doubles.
+pub(crate) fn candle() -> Result {
     let check = "--package dist-gpu-check --features dist-gpu-check/cuda";
     let others = "--package dist-train --package dist-ddp --package dist-nccl --features dist-train/cuda";
-    shell::run(without_kernels(&format!("clippy --no-deps {check} {others}")).args(["--", "-D", "warnings"]))?;
-    shell::run(&mut without_kernels("build --package dist-gpu-double"))?;
-    shell::run(&mut without_kernels(&format!("build {check}")))?;
-    let mut suite = shell::command(programs.join("dist-gpu-check"), "suite training/ --double");
-    shell::run(suite.arg(double).env("LD_LIBRARY_PATH", libraries))
+    shell::run(without_kernels(&format!("clippy --no-deps {check} {others}"))?.args(["--", "-D", "warnings"]))?;
+    shell::run(&mut without_kernels("build --package dist-gpu-double")?)?;
+    shell::run(&mut without_kernels(&format!("build {check}"))?)?;
+    let mut suite = shell::command(no_kernels().join("unoptimized/dist-gpu-check"), "suite training/ --double");
+    shell::run(suite.arg(double()).env("LD_LIBRARY_PATH", no_kernels().join("lib")))
 }
 
 /// Builds the program that runs the suite and the benchmark on real hardware.

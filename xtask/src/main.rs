@@ -1,10 +1,15 @@
 //! The project's chores, run as `cargo xtask TASK`.
 
+mod api;
 mod bench;
 mod ci;
+mod crates;
+mod features;
+mod files;
 mod flags;
 mod gpu;
 mod integration;
+mod package;
 mod shell;
 mod train;
 mod training_suites;
@@ -24,6 +29,9 @@ Usage: cargo xtask TASK [FLAGS]
   gpu           build the program that checks and times real GPUs, and run it if there are any
   integration   run the multi-process tests
   ci            run every check that CI runs
+  package       make the packages, and use them and the git repository from outside the checkout
+  features      check every feature alone and with all the others
+  api           write the listings of the public API
 
 `cargo xtask TASK --help` lists a task's flags.";
 
@@ -37,6 +45,9 @@ fn main() -> ExitCode {
         "gpu" => gpu::run(flags),
         "integration" => integration::run(flags),
         "ci" => ci::run(flags),
+        "package" => package::run(flags),
+        "features" => features::run(flags),
+        "api" => api::run(flags),
         "" | "help" | "-h" | "--help" => {
             println!("{USAGE}");
             Ok(())

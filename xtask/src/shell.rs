@@ -3,7 +3,7 @@
 use std::ffi::OsStr;
 use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};
-use std::process::Command;
+use std::process::{Command, ExitStatus, Stdio};
 
 use crate::Result;
 
@@ -46,6 +46,16 @@ pub(crate) fn build_release_with(packages: &[&str], features: &str) -> Result<Pa
 /// Runs a command to its end, and fails if it does.
 pub(crate) fn run(command: &mut Command) -> Result {
     let status = command.status().map_err(|error| cannot_start(command, &error))?;
+    check(command, status)
+}
+
+/// Runs a command to its end, and gives what it printed on standard output.
+pub(crate) fn output(command: &mut Command) -> Result<String> {
+    let output = command.stderr(Stdio::inherit()).output().map_err(|error| cannot_start(command, &error))?;
+    check(command, output.status).map(|()| String::from_utf8_lossy(&output.stdout).into_owned())
+}
+
+fn check(command: &Command, status: ExitStatus) -> Result {
     if status.success() { Ok(()) } else { Err(format!("`{}` failed ({status})", describe(command))) }
 }
 

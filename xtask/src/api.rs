@@ -1,0 +1,108 @@
+//! `cargo xtask api`: the listings of the public API in `docs/api`.
+
+use std::path::Path;
+
+use crate::ci::WORKSPACE;
+use crate::shell::{self, cargo};
+use crate::{Flags, Result, crates, files};
+
+const USAGE: &str = "\
+Usage: cargo xtask api [--check] [--burn]
+
+Writes each crate's public items to docs/api, with all features but `burn` and `cuda`.
+
+  --check   changes nothing, and fails with a diff if a listing is out of date
+  --burn    lists dist-ddp's module `burn` instead (checks Burn, which takes minutes)";
+
+/// The crates whose every name the facade has at its root.
+const FLATTENED: [&str; 4] = ["dist-transport", "dist-collectives", "dist-rpc", "dist-nccl"];
+
+pub(crate) fn run(mut flags: Flags) -> Result {
+    if flags.help() {
+        println!("{USAGE}");
+        return Ok(());
+    }
+    let (check, burn) = (flags.switch("--check"), flags.switch("--burn"));
+    flags.finish()?;
+    shell::run(&mut cargo(&format!("build {WORKSPACE} --bin dist-api-listing")))?;
+    let listings = if burn { vec![list_burn()?] } else { list_crates()? };
+
+    let (committed, fresh) = (shell::root().join("docs/api"), shell::target_dir().join("api"));
+    let mut changed = Vec::new();
+    for (name, listing) in &listings {
+        let file = format!("{name}.txt");
+        files::write(&if check { &fresh } else { &committed }.join(&file), listing)?;
+        // `-F` heads each hunk with the item that it is in.
+        let mut diff = shell::command("diff", "-u -F ^[a-z]");
+        if check && shell::run(diff.arg(committed.join(&file)).arg(fresh.join(&file))).is_err() {
+            changed.push(name.as_str());
+        }
+    }
+    if changed.is_empty() {
+        return check_facade(&listings);
+    }
+    let flag = if burn { " --burn" } else { "" };
+    Err(format!("the public API of {} has changed. If that is meant, run `cargo xtask api{flag}`", changed.join(", ")))
+}
+
+fn list_crates() -> Result<Vec<(String, String)>> {
+    document(WORKSPACE)?;
+    let library = |name: &str| if name == "dist-rs" { "dist".to_owned() } else { name.replace('-', "_") };
+    crates::all()?.into_iter().map(|krate| list(&library(&krate.name)).map(|listing| (krate.name, listing))).collect()
+}
+
+fn list_burn() -> Result<(String, String)> {
+    document("--locked --package dist-ddp --features burn")?;
+    let mut is_burns = false;
+    let listing = list("dist_ddp")?;
+    let lines = listing.split_inclusive('\n').filter(|line| {
+        is_burns = path_of(line).map_or(is_burns, |path| path.starts_with("burn::"));
+        is_burns
+    });
+    Ok(("dist-ddp-burn".to_owned(), lines.collect()))
+}
+
+fn document(selection: &str) -> Result {
+    let mut doc = cargo(&format!("doc --quiet {selection} --lib --no-deps"));
+    doc.env("RUSTDOC", shell::root().join("xtask/api/rustdoc"));
+    // Hidden modules can hold items that are exported elsewhere. Links into features that are off do not matter here.
+    shell::run(
+        doc.env("RUSTDOCFLAGS", "-Z unstable-options --output-format json --document-hidden-items --cap-lints allow"),
+    )
+}
+
+fn list(library: &str) -> Result<String> {
+    let json = shell::target_dir().join("doc").join(Path::new(library).with_extension("json"));
+    shell::output(shell::command(shell::target_dir().join("debug/dist-api-listing"), "").arg(json))
+}
+
+/// The path of the item that a line declares, unless the line is a member's.
+fn path_of(line: &str) -> Option<&str> {
+    let (declared, _) = line.split_at(line.find(['<', '(', '{', '=', '/']).unwrap_or(line.len()));
+    let (declared, _) = declared.split_once(": ").unwrap_or((declared, ""));
+    declared.split_whitespace().next_back().filter(|_| !line.starts_with(' '))
+}
+
+fn check_facade(listings: &[(String, String)]) -> Result {
+    let names = |krate: &'static str| {
+        let lines = listings.iter().filter(move |(name, _)| name == krate).flat_map(|(_, listing)| listing.lines());
+        lines.filter_map(path_of).filter_map(|path| path.split("::").next())
+    };
+    let mut wanted = FLATTENED.into_iter().flat_map(|krate| names(krate).map(move |name| (krate, name)));
+    let missing = wanted.find(|&(_, name)| names("dist-rs").all(|exported| exported != name));
+    missing.map_or(Ok(()), |(krate, name)| Err(format!("the facade does not export `{name}` of {krate}")))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_name_that_the_facade_lacks_is_found() {
+        let rpc = "struct Agent<T> { .. }\n    fn new() -> Self\nconst fn limit()\ntrait testing::Probe: Send\n";
+        let listings = |facade: &str| [("dist-rpc".into(), rpc.into()), ("dist-rs".into(), facade.into())];
+        let facade = "use Agent = dist_rpc::Agent\nuse testing = dist_rpc::testing\n";
+        assert_eq!(check_facade(&listings(facade)), Err("the facade does not export `limit` of dist-rpc".into()));
+        assert_eq!(check_facade(&listings(&format!("{facade}use limit = dist_rpc::limit\n"))), Ok(()));
+    }
+}
