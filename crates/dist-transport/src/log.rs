@@ -1,4 +1,4 @@
-//! Warnings that a user must see even if the program never set up `tracing`.
+//! Words for errors, and warnings that a user must see even if the program never set up `tracing`.
 
 /// Sends a warning to the `tracing` subscriber, or to standard error if there is none.
 pub fn warn(text: &str) {
@@ -24,4 +24,10 @@ pub fn name_ranks(ranks: &[usize]) -> String {
         Some((only, [])) => only.clone(),
         Some((last, others)) => format!("{} and {last}", others.join(", ")),
     }
+}
+
+/// The text of a panic.
+pub fn panic_message(payload: &(dyn std::any::Any + Send)) -> &str {
+    let owned = payload.downcast_ref::<String>().map(String::as_str);
+    owned.or_else(|| payload.downcast_ref::<&str>().copied()).unwrap_or("a panic without a message")
 }

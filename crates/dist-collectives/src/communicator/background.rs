@@ -1,12 +1,11 @@
 //! A queue of jobs, and the thread that runs them in order.
 
-use std::any::Any;
 use std::panic::{self, AssertUnwindSafe};
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::mpsc;
 use std::thread::{self, ThreadId};
 
-use dist_transport::engine::Awaiting;
+use dist_transport::engine::{Awaiting, panic_message};
 use parking_lot::{Condvar, Mutex, MutexGuard};
 
 use super::claim::Claim;
@@ -98,7 +97,9 @@ impl Communicator {
                 let communicator = self.clone();
                 let job = Box::new(move || {
                     let result = panic::catch_unwind(AssertUnwindSafe(|| job(&communicator)));
-                    let result = result.unwrap_or_else(|panic| Err(communicator.job_panicked(&*panic)));
+                    let result = result.unwrap_or_else(|panic| {
+                        Err(communicator.job_failed(format!("it panicked: {}", panic_message(&*panic))))
+                    });
                     if result.is_err() {
                         communicator.shared.queue.note_dropped();
                     }
@@ -148,11 +149,6 @@ impl Communicator {
             Ok(worker) => Ok((sender, worker.thread().id())),
             Err(error) => Err(self.job_failed(format!("cannot start a thread: {error}"))),
         }
-    }
-
-    fn job_panicked(&self, panic: &(dyn Any + Send)) -> CollectiveError {
-        let message = panic.downcast_ref::<&str>().copied().or(panic.downcast_ref::<String>().map(String::as_str));
-        self.job_failed(format!("it panicked: {}", message.unwrap_or("(no message)")))
     }
 
     fn job_failed(&self, reason: String) -> CollectiveError {

@@ -5,12 +5,11 @@ use std::task::{Wake, Waker};
 use std::thread::{self, Thread};
 use std::time::{Duration, Instant};
 
-use dist_transport::TransportError;
 use parking_lot::MutexGuard;
 
 use super::worker::{current_call, yield_place};
 use super::{Core, Locked};
-use crate::link::wire::{self, Action, Carried, Head, MAX_NAME, Request, Status};
+use crate::link::wire::{self, Action, Carried, Head, MAX_NAME, Request};
 use crate::link::{Body, Event, Outgoing, Payload, Refusal, lend};
 use crate::options::deadline_after;
 use crate::state::{Cost, Driver, MAX_UNCOUNTED, NewCall, NoRoom, Outcome, State};
@@ -252,70 +251,5 @@ impl Core {
         MutexGuard::unlocked(state, || thread::park_timeout(deadline.saturating_duration_since(Instant::now())));
         state.parked -= 1;
         Instant::now()
-    }
-
-    pub(crate) fn conclude(&self, sent: &Sent, function: &str, outcome: Outcome) -> Result<Payload> {
-        match outcome {
-            Outcome::Response(Status::Ok, result) => Ok(result),
-            other => self.interpret(sent.callee, function, sent.started.elapsed(), other),
-        }
-    }
-
-    pub(super) fn interpret(
-        &self,
-        callee: usize,
-        function: &str,
-        waited: Duration,
-        outcome: Outcome,
-    ) -> Result<Payload> {
-        let (rank, own_rank) = (self.group.job_rank(callee), self.group.job_rank(self.group.rank()));
-        let (status, payload) = match outcome {
-            Outcome::Response(status, payload) => (status, payload),
-            Outcome::Expired => return Err(self.timeout_error(callee, function, waited)),
-            Outcome::Failed(error) => return Err(error),
-            Outcome::Refused(Refusal::TooLarge { size }) => return Err(self.too_large(size)),
-            Outcome::Refused(Refusal::OutOfMemory { size }) => {
-                return Err(RpcError::Overloaded { rank: own_rank, reason: format!("no memory for {size} bytes") });
-            }
-            Outcome::Refused(Refusal::Aborted) => {
-                return Err(RpcError::InvalidMessage { rank, reason: "a response that was broken off".into() });
-            }
-        };
-        let text = || String::from_utf8_lossy(&payload.body).into_owned();
-        let name = || function.to_owned();
-        Err(match status {
-            Status::Ok => return Ok(payload),
-            Status::NotFound => {
-                let similar = text().split_terminator('\0').map(str::to_owned).collect();
-                RpcError::FunctionNotFound { rank, function: name(), similar }
-            }
-            Status::Failed => RpcError::HandlerFailed { rank, function: name(), message: text() },
-            Status::Panicked => RpcError::HandlerPanicked { rank, function: name(), message: text() },
-            Status::TypeMismatch => RpcError::TypeMismatch { rank, function: name(), reason: text() },
-            Status::Overloaded => RpcError::Overloaded { rank, reason: text() },
-            Status::Skipped => self.timeout_error(callee, function, waited),
-            Status::TooLarge => match wire::decode_too_large(&payload.body) {
-                Ok((size, limit)) => RpcError::MessageTooLarge { rank, size, limit },
-                Err(reason) => RpcError::InvalidMessage { rank, reason: reason.into() },
-            },
-        })
-    }
-
-    fn timeout_error(&self, callee: usize, function: &str, waited: Duration) -> RpcError {
-        RpcError::Timeout { function: function.to_owned(), waited, late: vec![self.group.job_rank(callee)] }
-    }
-
-    pub(crate) fn too_large(&self, size: usize) -> RpcError {
-        let rank = self.group.job_rank(self.group.rank());
-        RpcError::MessageTooLarge { rank, size, limit: self.options.max_message_bytes }
-    }
-
-    pub(crate) fn check_size(&self, size: usize) -> Result<()> {
-        if size <= self.options.max_message_bytes { Ok(()) } else { Err(self.too_large(size)) }
-    }
-
-    fn check_rank(&self, rank: usize) -> Result<()> {
-        let world_size = self.group.size();
-        if rank < world_size { Ok(()) } else { Err(TransportError::InvalidRank { rank, world_size }.into()) }
     }
 }

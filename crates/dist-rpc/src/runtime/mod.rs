@@ -1,7 +1,9 @@
 //! The threads, locks and I/O around the agent's [`State`].
 
 mod caller;
+mod errors;
 mod links;
+mod serve;
 mod shutdown;
 mod worker;
 

@@ -1,20 +1,16 @@
 //! The pool's threads. [`Pool`](crate::state::Pool) explains their roles.
 
-use std::any::Any;
 use std::cell::{Cell, OnceCell};
-use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::atomic::Ordering;
 use std::thread;
 use std::time::{Duration, Instant};
 
-use dist_transport::engine::{Busy, warn};
+use dist_transport::engine::warn;
 use parking_lot::MutexGuard;
 
 use super::{Core, Locked};
-use crate::link::Outgoing;
-use crate::link::wire::{Action, Head, MAX_INLINE, Status};
-use crate::state::{Answer, Driver, Invocation, Job, Reply, Respond, Wants, Watch};
+use crate::state::{Driver, Job, Watch};
 use crate::{CallContext, Result, RpcError};
 
 /// How long a thread that is not needed stays.
@@ -34,6 +30,16 @@ thread_local! {
 
 pub(crate) fn current_call() -> Option<CallContext> {
     CURRENT.get()
+}
+
+/// Runs `handler`, which must not unwind, as the server of a call and the holder of a place in the pool.
+pub(super) fn as_handler<T>(call: CallContext, handler: impl FnOnce() -> T) -> T {
+    CURRENT.set(Some(call));
+    HAS_PLACE.set(true);
+    let result = handler();
+    HAS_PLACE.set(false);
+    CURRENT.set(None);
+    result
 }
 
 /// A handler's place while others may use it. Dropping this waits to get one back.
@@ -176,117 +182,5 @@ impl Core {
             state.nudge |= !all_sent;
         }
         Instant::now()
-    }
-
-    /// Runs a handler and responds. With `more_to_come`, the response waits to share a piece with the next ones.
-    fn serve(self: &Arc<Self>, mut job: Job, now: Instant, more_to_come: bool) -> bool {
-        let wants = Wants { action: job.request.action, max_bytes: self.options.max_message_bytes };
-        let address = Address { caller: job.caller, id: job.request.id, object: job.request.object, wants };
-        let mut ticket = None;
-        CURRENT.set(Some(CallContext { caller: job.caller, deadline: job.deadline }));
-        HAS_PLACE.set(true);
-        let answer = catch_unwind(AssertUnwindSafe(|| {
-            let mut defer = || Arc::clone(ticket.get_or_insert_with(|| Ticket::new(self, address))) as Arc<dyn Respond>;
-            let answer = if now < job.deadline {
-                answer(&mut job, wants, &mut defer)
-            } else {
-                Some(Answer::error(Status::Skipped, ""))
-            };
-            self.links.spare.put(job.args.body);
-            // These may be the last references to the program's values.
-            drop((job.objects, job.handler));
-            answer
-        }));
-        HAS_PLACE.set(false);
-        CURRENT.set(None);
-        let Some(answer) = answer.unwrap_or_else(|panic| Some(Answer::error(Status::Panicked, message(&*panic))))
-        else {
-            return true;
-        };
-        if let Some(ticket) = ticket {
-            ticket.respond(answer);
-            return true;
-        }
-        let (head, payload) = self.response(address, answer);
-        if more_to_come && address.caller != self.group.rank() && payload.len() <= MAX_INLINE {
-            self.links.queue(address.caller, &head, payload);
-            return false;
-        }
-        self.try_send(address.caller, head, payload)
-    }
-
-    fn response(self: &Arc<Self>, address: Address, answer: Answer) -> (Head<'static>, Outgoing<'static>) {
-        let Wants { action, max_bytes } = address.wants;
-        let (status, payload) = match answer.0 {
-            Ok(Reply::Send(_)) if action == Action::OneWay => (Status::Ok, Vec::new().into()),
-            Ok(Reply::Send(result)) if result.len() > max_bytes => {
-                return self.response(address, Answer::too_large(result.len(), max_bytes));
-            }
-            Ok(Reply::Send(result)) => (Status::Ok, result),
-            Ok(Reply::Keep(object)) => {
-                self.update(|state| state.keep(address.caller, address.object, object));
-                (Status::Ok, Vec::new().into())
-            }
-            Err((status, mut body)) => {
-                body.truncate(max_bytes.max(MAX_INLINE));
-                (status, body.into())
-            }
-        };
-        (Head::Response { id: address.id, status }, payload)
-    }
-}
-
-fn answer(job: &mut Job, wants: Wants, defer: &mut dyn FnMut() -> Arc<dyn Respond>) -> Option<Answer> {
-    let object = job.objects.first();
-    match (&job.handler, wants.action, object) {
-        (_, Action::Method | Action::Fetch, None) => Some(Answer::failed("the remote value does not exist")),
-        (Some(handler), ..) => (handler.run)(Invocation { args: &mut job.args, object, wants, defer }),
-        (None, Action::Fetch, Some(object)) => Some((object.fetch)(&*object.value, wants)),
-        (None, ..) => Some(Answer::empty()),
-    }
-}
-
-fn message(panic: &(dyn Any + Send)) -> &str {
-    let text = panic.downcast_ref::<&str>().copied().or_else(|| panic.downcast_ref::<String>().map(String::as_str));
-    text.unwrap_or("a panic without a message")
-}
-
-/// Where a response goes.
-#[derive(Clone, Copy)]
-struct Address {
-    caller: usize,
-    id: u64,
-    object: u64,
-    wants: Wants,
-}
-
-/// The right to answer a call later. The worker holds it too until the handler returns, so as to report a panic.
-struct Ticket {
-    core: Arc<Core>,
-    address: Address,
-    answered: AtomicBool,
-    _busy: Busy,
-}
-
-impl Ticket {
-    fn new(core: &Arc<Core>, address: Address) -> Arc<Self> {
-        Arc::new(Self { core: Arc::clone(core), address, answered: AtomicBool::new(false), _busy: core.group.busy() })
-    }
-}
-
-impl Respond for Ticket {
-    fn respond(&self, answer: Answer) {
-        if !self.answered.swap(true, Ordering::Relaxed) {
-            let (head, payload) = self.core.response(self.address, answer);
-            self.core.send(self.address.caller, head, payload);
-        }
-    }
-}
-
-impl Drop for Ticket {
-    fn drop(&mut self) {
-        if !*self.answered.get_mut() {
-            self.respond(Answer::failed("its responder was dropped without a reply"));
-        }
     }
 }

@@ -48,7 +48,7 @@ pub(crate) use waits::Stuck;
 pub use waits::{Awaiting, Busy};
 
 pub use crate::carrier::MAX_PARTS;
-pub use crate::log::{name_ranks, warn};
+pub use crate::log::{name_ranks, panic_message, warn};
 
 /// Folds `value` into `hash`. Every rank must get the same result, so this is no `std` hasher.
 #[inline]

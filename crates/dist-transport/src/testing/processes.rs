@@ -145,7 +145,7 @@ fn be_rank(mark: &str, rank: impl FnOnce(Arc<dyn Backend>) -> String) -> ! {
     let join = || Config::from_env().and_then(crate::connect).unwrap_or_else(|error| panic!("cannot start: {error}"));
     let (sign, text) = match panic::catch_unwind(AssertUnwindSafe(|| rank(join()))) {
         Ok(result) => ('+', result),
-        Err(payload) => ('-', super::panic_message(&*payload).to_owned()),
+        Err(payload) => ('-', crate::log::panic_message(&*payload).to_owned()),
     };
     let _ = write!(io::stdout(), "{mark}{sign}{text}{mark}").and_then(|()| io::stdout().flush());
     std::process::exit(0)

@@ -169,7 +169,7 @@ impl Simulation {
                         match outcome {
                             Some((number, Ok(result))) => _ = results.insert(number, result),
                             Some((number, Err(payload))) => {
-                                panics.push((number, super::panic_message(&*payload).to_owned()))
+                                panics.push((number, crate::log::panic_message(&*payload).to_owned()))
                             }
                             None => {}
                         }
