@@ -26,6 +26,10 @@ struct Training;
 struct Checkpoints;
 
 #[cfg(all(doctest, feature = "candle"))]
+#[doc = include_str!("../../docs/fault-tolerant-training.md")]
+struct FaultTolerantTraining;
+
+#[cfg(all(doctest, feature = "candle"))]
 #[doc = include_str!("../../README.md")]
 struct Readme;
 

@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use dist_collectives::{Collectives, Element, ElementType, ReduceOp};
+use dist_collectives::{Collectives, Communicator, Element, ElementType, ReduceOp};
 
 use crate::{DdpError, Result};
 
@@ -11,14 +11,19 @@ type Exclusive<'a, B, T> = <<B as Buffer>::Comm as Collectives>::BufferMut<'a, T
 
 /// A handle on a flat run of numbers, in memory that [`Buffer::Comm`] can send. Clones and slices share the memory.
 ///
-/// [`HostBuffer`](crate::HostBuffer) implements it for the CPU. Two buffers of one call never share their memory, and
+/// [`HostBuffer`](crate::HostBuffer) implements it for the CPU, and only this crate may add others. Two buffers of one call never share their memory, and
 /// those of an element-wise operation are equally long.
 #[allow(clippy::len_without_is_empty)]
 pub trait Buffer: Clone + Send + Sync + 'static {
     /// The collectives that work on this kind of memory.
     type Comm: Collectives<Error: Into<DdpError>>;
 
+    /// Collectives on the same memory as those of `comm`, among the ranks of `host`. Collective on `host`.
+    #[doc(hidden)]
+    fn reconnect(comm: &Self::Comm, host: &Communicator) -> Result<Self::Comm>;
+
     /// Zeros where `comm` can reach them. The core ignores the shape, but a framework's tensor may want it.
+    #[doc(hidden)]
     fn zeros(comm: &Self::Comm, element_type: ElementType, shape: &[usize]) -> Result<Self>;
     /// The number of elements.
     fn len(&self) -> usize;
@@ -42,8 +47,10 @@ pub trait Buffer: Clone + Send + Sync + 'static {
     fn write<R>(&self, change: impl FnOnce(&mut [u8]) -> R) -> Result<R>;
 
     /// Lends buffers to a collective that works in place. `T` is their type, or `u8`.
+    #[doc(hidden)]
     fn lend<T: Element>(buffers: &[Self], call: impl FnMut(Vec<Exclusive<'_, Self, T>>) -> Result<()>) -> Result<()>;
     /// Lends a collective its input and its output. `T` is their type, or `u8`.
+    #[doc(hidden)]
     fn lend_pair<T: Element>(
         input: &Self,
         output: &Self,

@@ -18,6 +18,7 @@ use crate::{Buffer, DdpError, Hook, HostBuffer, Memory, Options, Parameter, Repl
 ///
 /// Float parameters are matched across ranks by their paths, such as `layers.0.weight`. Those that require no
 /// gradient are frozen, or buffers. Every rank keeps the whole model, so save it with Burn's records, on rank 0.
+#[derive(Debug)]
 pub struct Ddp {
     replica: Replica<HostBuffer>,
     /// The host's copy of each parameter, which is brought up to date only when the core is about to read it.

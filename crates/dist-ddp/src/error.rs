@@ -4,9 +4,13 @@ use std::io;
 use std::path::{Path, PathBuf};
 
 use dist_collectives::CollectiveError;
+use dist_transport::TransportError;
+use dist_transport::engine::name_ranks;
 
 /// The result of a training call.
 pub type Result<T, E = DdpError> = std::result::Result<T, E>;
+
+pub(crate) type BoxedError = Box<dyn std::error::Error + Send + Sync>;
 
 /// Why a training call failed.
 #[derive(Debug, thiserror::Error)]
@@ -22,7 +26,7 @@ pub enum DdpError {
     #[error(transparent)]
     Nccl(#[from] dist_nccl::NcclError),
 
-    /// The tensor framework or the optimizer failed.
+    /// The tensor framework, the optimizer or the work that a trainer was given failed.
     #[error(transparent)]
     Framework(Box<dyn std::error::Error + Send + Sync>),
 
@@ -50,6 +54,13 @@ pub enum DdpError {
     #[error("the replicas have drifted apart: parameter `{parameter}` differs on rank {rank}")]
     Diverged { rank: usize, parameter: String },
 
+    /// No survivor has some part of the model or of its optimizer, and there is no checkpoint to go back to.
+    #[error(
+        "a part of the model has no copy left after the loss of {}, and there is no checkpoint to go back to",
+        name_ranks(lost)
+    )]
+    ShardLost { lost: Vec<usize> },
+
     /// A checkpoint is damaged, or belongs to another model. Nothing was loaded from it.
     #[error("cannot load {}: {reason}", path.display())]
     BadCheckpoint { path: PathBuf, reason: String },
@@ -74,8 +85,35 @@ impl DdpError {
             | Self::Disagreement { rank, .. }
             | Self::Diverged { rank, .. }
             | Self::OtherRank { rank, .. } => Some(*rank),
+            Self::ShardLost { lost } => lost.last().copied(),
             _ => None,
         }
+    }
+
+    /// Whether a `regroup` could let the other ranks go on. A [`Trainer`](crate::Trainer) acts on that by itself.
+    pub fn is_survivable(&self) -> bool {
+        self.transport_error().is_some_and(TransportError::is_survivable)
+    }
+
+    /// What went wrong between the ranks, if that is the cause.
+    pub(crate) fn transport_error(&self) -> Option<&TransportError> {
+        match self {
+            Self::Collective(CollectiveError::Transport(error)) => Some(error),
+            #[cfg(feature = "cuda")]
+            Self::Nccl(dist_nccl::NcclError::Collective(CollectiveError::Transport(error))) => Some(error),
+            _ => None,
+        }
+    }
+
+    /// Gives an error that has passed through the user's code its own type back.
+    pub(crate) fn unboxed(error: BoxedError) -> Self {
+        fn convert<E: std::error::Error + Into<DdpError> + 'static>(error: BoxedError) -> Result<DdpError, BoxedError> {
+            error.downcast::<E>().map(|error| (*error).into())
+        }
+        let known = convert::<Self>(error).or_else(convert::<CollectiveError>);
+        #[cfg(feature = "candle")]
+        let known = known.or_else(convert::<candle_core::Error>);
+        known.unwrap_or_else(Self::Framework)
     }
 
     pub(crate) fn invalid(reason: impl Into<String>) -> Self {

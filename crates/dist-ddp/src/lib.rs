@@ -7,6 +7,7 @@
 //! | train anything else | [`Replica`], which knows only named buffers |
 //! | shard, clip, compress or freeze | [`Options`] |
 //! | share out the examples | [`Sampler`] |
+//! | carry on when ranks are lost or join | `candle::Trainer`, or [`Trainer`] for a [`Replica`] |
 //! | save and resume | [`Checkpoints`], [`StopSignal`] |
 //!
 //! A *collective* method is one that every rank must call, in the same order.
@@ -31,8 +32,6 @@
 //! assert!(trained.into_iter().all(|weights| weights.unwrap() == [8.0]));
 //! ```
 
-#![cfg_attr(not(feature = "candle"), allow(dead_code, reason = "only candle's models have units"))]
-
 mod agree;
 mod buffer;
 #[cfg(feature = "burn")]
@@ -47,15 +46,20 @@ mod options;
 mod random;
 mod replica;
 mod sampler;
+mod seat;
 mod together;
+mod trainer;
 
 pub use buffer::Buffer;
 pub use checkpoint::{Checkpoints, export_weights};
-pub use dist_collectives::share;
+use dist_collectives::share;
 pub use error::{DdpError, Result};
-pub use host::{Heap, HostBuffer, Memory};
+pub use host::HostBuffer;
+#[doc(hidden)]
+pub use host::{Heap, Memory};
 pub use options::{Hook, Options, Strategy};
 pub use random::seed_for;
 pub use replica::{OptimizerState, Parameter, Replica, Step, Update};
 pub use sampler::Sampler;
 pub use together::{StopSignal, rank_zero_first, weighted_mean};
+pub use trainer::{Next, Trainer};

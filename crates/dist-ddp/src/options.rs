@@ -15,7 +15,8 @@ pub enum Strategy {
     FullShard,
     /// `FullShard` within each group of consecutive ranks, and DDP across the groups.
     HybridShard {
-        /// The ranks in a group, typically those of a host. It must divide the world size.
+        /// The ranks in a group, typically those of a host. It must divide the world size, except under a
+        /// [`Trainer`](crate::Trainer), which takes the next size that does.
         group_size: usize,
     },
 }
@@ -23,6 +24,16 @@ pub enum Strategy {
 impl Strategy {
     pub(crate) fn shards_weights(self) -> bool {
         matches!(self, Self::FullShard | Self::HybridShard { .. })
+    }
+
+    /// How many of `ranks` ranks share one copy. Hybrid groups that no longer divide the ranks grow until they do,
+    /// since smaller ones might not have the memory.
+    pub(crate) fn group_size(self, ranks: usize) -> usize {
+        match self {
+            Self::NoShard => 1,
+            Self::ShardGradOp | Self::FullShard => ranks,
+            Self::HybridShard { group_size } => (group_size..ranks).find(|&n| ranks.is_multiple_of(n)).unwrap_or(ranks),
+        }
     }
 }
 
@@ -43,7 +54,7 @@ pub enum Hook {
     /// Two thin factors of each `f32` gradient matrix. What they miss is added to the next step's gradient.
     PowerSgd {
         /// The factors' number of columns.
-        rank: usize,
+        matrix_rank: usize,
         /// The first steps, which send whole gradients.
         warm_up: u64,
     },
@@ -79,6 +90,7 @@ pub struct Options {
     pub(crate) allow_unused: bool,
     pub(crate) overlap: bool,
     pub(crate) bucket_bytes: usize,
+    pub(crate) fault_tolerant: bool,
     frozen: Vec<String>,
     buffers: Vec<String>,
 }
@@ -93,6 +105,7 @@ impl Default for Options {
             allow_unused: false,
             overlap: true,
             bucket_bytes: 4 << 20,
+            fault_tolerant: false,
             frozen: Vec::new(),
             buffers: Vec::new(),
         }
@@ -135,13 +148,22 @@ impl Options {
         Self { bucket_bytes, ..self }
     }
 
+    /// Makes the model for a [`Trainer`](crate::Trainer), which alone may then step, save and load it. Default: off.
+    ///
+    /// A process that has joined a running job makes such a model without communicating. It gets its values in the
+    /// trainer's first step.
+    pub fn fault_tolerant(self, fault_tolerant: bool) -> Self {
+        Self { fault_tolerant, ..self }
+    }
+
     /// Leaves the parameters that match `pattern` untrained. `*` stands for any text. It must match at least one.
     pub fn freeze(mut self, pattern: impl Into<String>) -> Self {
         self.frozen.push(pattern.into());
         self
     }
 
-    /// Marks what matches `pattern` as buffers, which the model updates itself. After each step, all take rank 0's.
+    /// Marks what matches `pattern` as buffers, which the model updates itself. After each step, all ranks take those
+    /// of the lowest rank that had examples in it.
     ///
     /// Integer tensors, and names that end in `running_mean` or `running_var`, are buffers without this.
     pub fn buffer(mut self, pattern: impl Into<String>) -> Self {
@@ -173,12 +195,16 @@ impl Options {
             return refuse(format!("max_grad_norm must be positive, not {norm}"));
         }
         match (self.strategy, self.hook) {
-            (Strategy::HybridShard { group_size }, _) if !ranks.is_multiple_of(group_size) => {
+            // A trainer copes with any number of ranks.
+            (Strategy::HybridShard { group_size }, _)
+                if group_size == 0 || !(self.fault_tolerant || ranks.is_multiple_of(group_size)) =>
+            {
                 refuse(format!("groups of {group_size} do not divide {ranks} ranks"))
             }
-            (_, Hook::PowerSgd { rank: 0, .. } | Hook::LocalSgd { period: 0 } | Hook::DiLoCo { period: 0, .. }) => {
-                refuse(format!("{:?} needs a rank or period of at least 1", self.hook))
-            }
+            (
+                _,
+                Hook::PowerSgd { matrix_rank: 0, .. } | Hook::LocalSgd { period: 0 } | Hook::DiLoCo { period: 0, .. },
+            ) => refuse(format!("{:?} needs a matrix rank or period of at least 1", self.hook)),
             (_, Hook::DiLoCo { learning_rate, momentum, .. })
                 if !(learning_rate > 0.0 && learning_rate.is_finite() && (0.0..1.0).contains(&momentum)) =>
             {

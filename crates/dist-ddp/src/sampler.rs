@@ -57,7 +57,7 @@ impl Sampler {
         Ok((start..end).step_by(batch).map(move |first| first..end.min(first.saturating_add(batch))))
     }
 
-    /// This rank's [`share`] of the next global batch. It does not communicate.
+    /// This rank's [`share`](dist_collectives::share) of the next global batch. It does not communicate.
     pub fn next_batch(&mut self, comm: &Communicator) -> Vec<usize> {
         let own = share(self.global_batch.get(), comm.rank(), comm.world_size());
         let batch = own.map(|offset| self.example_at(self.position + offset as u64)).collect();

@@ -62,9 +62,14 @@ impl StopSignal {
         Ok(Self { received })
     }
 
+    /// Whether this process has had a signal. It does not communicate.
+    pub fn received(&self) -> bool {
+        self.received.load(Ordering::Relaxed)
+    }
+
     /// Whether any rank has had a signal. Collective: all ranks get the same answer.
     pub fn should_stop(&self, comm: &Communicator) -> Result<bool> {
-        let mut received = [u8::from(self.received.load(Ordering::Relaxed))];
+        let mut received = [u8::from(self.received())];
         comm.allreduce(&mut received, ReduceOp::Max)?;
         Ok(received == [1])
     }

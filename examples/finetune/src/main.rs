@@ -91,7 +91,7 @@ fn evaluate(comm: &Communicator, ddp: &mut Ddp, model: &Gpt, sequences: &[[u32; 
         sum += f64::from(model.loss(&to_tensor(batch)?)?.to_scalar::<f32>()?) * batch.len() as f64;
         count += batch.len();
     }
-    Ok(ddp.mean(sum / count as f64, count)?)
+    Ok(ddp.weighted_mean(sum / count as f64, count)?)
 }
 
 fn to_tensor(sequences: &[[u32; SEQUENCE]]) -> Result<Tensor> {

@@ -45,6 +45,14 @@ impl Communicator {
         Ok(Mesh { axes: axes.collect::<Result<_>>()? })
     }
 
+    /// The communicator of `members`, which only they make, without communicating. It keeps this handle's settings, and
+    /// pairs up as a [`SubBackend`] does, whatever else the ranks have made from this communicator.
+    #[doc(hidden)]
+    pub fn sub_group(&self, members: Vec<usize>) -> Result<Self> {
+        let backend = SubBackend::new(Arc::clone(self.backend()), members)?;
+        Ok(Self { settings: self.settings, ..Self::new(Arc::new(backend)) })
+    }
+
     fn among(&self, members: Vec<usize>) -> Result<Self> {
         let backend = SubBackend::in_order(Arc::clone(self.backend()), members, Some(self.next_origin()))?;
         Ok(Self { settings: self.settings, ..Self::new(Arc::new(backend)) })

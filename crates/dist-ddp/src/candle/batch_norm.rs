@@ -1,15 +1,37 @@
 //! Batch normalisation over the global batch.
 
+use std::cell::RefCell;
+use std::sync::Arc;
+
 use candle_core::{CpuStorage, CustomOp1, DType, Device, Layout, ModuleT, Result, Shape, Tensor, Var, bail};
 use candle_nn::{BatchNorm, BatchNormConfig, VarBuilder};
 use dist_collectives::{Communicator, ReduceOp};
 
 use crate::DdpError;
 
+thread_local! {
+    /// While a trainer's work runs: the communicator that its model was made from, and the one that has replaced it.
+    /// A layer lies deep in the user's model, where the trainer cannot reach it.
+    static SUCCESSOR: RefCell<Option<(Communicator, Communicator)>> = const { RefCell::new(None) };
+}
+
+/// Runs `work`, in which the layers that were made for the ranks of `first` use those of `now`.
+pub(super) fn with_successor<R>(first: &Communicator, now: Communicator, work: impl FnOnce() -> R) -> R {
+    struct Restore(Option<(Communicator, Communicator)>);
+    impl Drop for Restore {
+        fn drop(&mut self) {
+            SUCCESSOR.set(self.0.take());
+        }
+    }
+    let _restore = Restore(SUCCESSOR.replace(Some((first.clone(), now))));
+    work()
+}
+
 /// Batch normalisation with the statistics of all ranks' batches together, in the forward and the backward pass.
 ///
 /// It has the tensors of candle's `BatchNorm`, under the same names. In training it is collective on `comm`: all
-/// ranks must run it equally often, on at least one example each, which rules out `Ddp::join`.
+/// ranks must run it equally often, on at least one example each, which rules out `Ddp::join`. In the work of a
+/// [`Trainer`](super::Trainer) whose model was made from `comm`, it uses the ranks that train at the time.
 #[derive(Clone, Debug)]
 pub struct SyncBatchNorm {
     comm: Communicator,
@@ -30,9 +52,13 @@ impl SyncBatchNorm {
         if input.dims().get(1) != Some(&features) {
             bail!("SyncBatchNorm has {features} features, but its input has the shape {:?}", input.dims())
         }
+        let comm = SUCCESSOR.with_borrow(|successor| match successor {
+            Some((first, now)) if Arc::ptr_eq(first.backend(), self.comm.backend()) => now.clone(),
+            _ => self.comm.clone(),
+        });
         let own_count = input.elem_count() / features.max(1);
-        let mut counts = vec![0; self.comm.world_size()];
-        self.comm.all_gather(&[own_count as u64], &mut counts).map_err(DdpError::from)?;
+        let mut counts = vec![0; comm.world_size()];
+        comm.all_gather(&[own_count as u64], &mut counts).map_err(DdpError::from)?;
         // candle records no graph for empty tensors, so such a rank would miss the backward pass's collectives.
         if let Some(rank) = counts.iter().position(|count| *count == 0) {
             bail!("SyncBatchNorm needs examples on every rank, but rank {rank} has an empty batch")
@@ -45,7 +71,7 @@ impl SyncBatchNorm {
         let wide = if input.dtype() == DType::F64 { DType::F64 } else { DType::F32 };
         let mean_of = |rows: &Tensor| {
             let sums = rows.sum_keepdim(1)?.to_device(&Device::Cpu)?.to_dtype(DType::F64)?;
-            (sums.apply_op1(SumOverRanks(self.comm.clone()))? / count as f64)?.to_dtype(wide)?.to_device(rows.device())
+            (sums.apply_op1(SumOverRanks(comm.clone()))? / count as f64)?.to_dtype(wide)?.to_device(rows.device())
         };
         let by_feature = input.to_dtype(wide)?.transpose(0, 1)?;
         let rows = by_feature.reshape((features, own_count))?;

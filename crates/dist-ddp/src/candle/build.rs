@@ -16,7 +16,7 @@ use super::memory::{buffer_of, dtype, element_type};
 use super::unit::{Definition, Form, at_prefix, fresh_variable};
 use super::{Ddp, Unit};
 use crate::agree::if_all_succeed;
-use crate::replica::{Role, Spec};
+use crate::replica::{Role, Spec, builders};
 use crate::{DdpError, Options, Parameter, Replica, Result, Strategy};
 
 impl Ddp {
@@ -31,21 +31,22 @@ impl Ddp {
         options: Options,
         model: impl FnOnce(VarBuilder, &Units) -> candle_core::Result<M>,
     ) -> Result<(Self, M)> {
-        let link = if_all_succeed(comm, Link::new(comm, source.device()))?;
+        let builders = &builders(comm, &options)?;
+        let link = Link::open(builders, source.device(), &options)?;
         let inline = options.strategy == Strategy::NoShard && (!options.overlap || comm.world_size() == 1);
         let registry = Registry { source, options: options.clone(), entries: Mutex::default() };
         let units = Units { registry: &registry, inline, count: Cell::new(0), graph: Arc::default() };
         let model = model(registry.var_builder(None, registry.source.dtype()), &units);
-        let model = if_all_succeed(comm, model.map_err(DdpError::from))?;
+        let model = if_all_succeed(builders, model.map_err(DdpError::from))?;
 
         let entries = std::mem::take(&mut *registry.entries.lock());
         let parameter = |Entry { spec, whole, .. }: &Entry| {
             let spec = Spec { resident: whole.is_some(), ..spec.clone() };
             Ok(Parameter { spec, values: whole.as_ref().map(buffer_of).transpose()? })
         };
-        let parameters = if_all_succeed(comm, entries.values().map(parameter).collect())?;
+        let parameters = if_all_succeed(builders, entries.values().map(parameter).collect())?;
         let load = |spec: &Spec| buffer_of(&registry.load(spec, entries[&spec.name].init)?);
-        let replica = Replica::with_loader(&link, parameters, options, load)?;
+        let replica = Replica::with_loader(comm, &link, parameters, options, load)?;
         let wholes = entries.into_values().map(|entry| entry.whole).collect();
         Ok((Self::from_graph(units.graph, Graph::new(replica, wholes, units.count.get()))?, model))
     }
@@ -145,5 +146,11 @@ impl SimpleBackend for Recorder<'_> {
 
     fn contains_tensor(&self, name: &str) -> bool {
         self.registry.source.contains_tensor(name)
+    }
+}
+
+impl std::fmt::Debug for Units<'_> {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.debug_struct("Units").field("count", &self.count.get()).finish_non_exhaustive()
     }
 }

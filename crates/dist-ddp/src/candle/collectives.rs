@@ -30,7 +30,7 @@ pub trait TensorCollectives {
     fn broadcast_tensor(&self, tensor: &Tensor, root: usize) -> Result<Tensor>;
     /// All ranks' tensors, joined along the first dimension, in which they may differ.
     fn all_gather_tensor(&self, tensor: &Tensor) -> Result<Tensor>;
-    /// This rank's [`share`] of the rows of the element-wise reduction.
+    /// This rank's [`share`](dist_collectives::share) of the rows of the element-wise reduction.
     fn reduce_scatter_tensor(&self, tensor: &Tensor, op: ReduceOp) -> Result<Tensor>;
 }
 

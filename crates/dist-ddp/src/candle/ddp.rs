@@ -4,8 +4,7 @@ use std::collections::{BTreeMap, HashMap};
 use std::sync::{Arc, OnceLock, PoisonError};
 use std::time::Duration;
 
-use candle_core::backprop::GradStore;
-use candle_core::{DType, Device, Tensor, TensorId, Var};
+use candle_core::{Device, Tensor, TensorId, Var};
 use candle_nn::{Optimizer, VarMap};
 use dist_collectives::Communicator;
 use parking_lot::MutexGuard;
@@ -15,9 +14,12 @@ use serde::de::DeserializeOwned;
 use super::Resumable;
 use super::device::{Link, TensorBuffer};
 use super::graph::Graph;
-use super::memory::{buffer_of, tensor_of};
+use super::memory::buffer_of;
+use super::variables::Variables;
 use crate::agree::if_all_succeed;
-use crate::{Buffer, Checkpoints, DdpError, OptimizerState, Options, Parameter, Replica, Result, Step, Update};
+use crate::replica::builders;
+use crate::trainer::Model;
+use crate::{Checkpoints, DdpError, Options, Parameter, Replica, Result, Step};
 
 /// Trains a candle model on all ranks as if it were one, under any [`Strategy`](crate::Strategy).
 ///
@@ -26,8 +28,9 @@ use crate::{Buffer, Checkpoints, DdpError, OptimizerState, Options, Parameter, R
 /// SGD and AdamW do.
 pub struct Ddp {
     graph: Arc<OnceLock<Graph>>,
-    /// What the optimizer works on, by parameter index.
-    trained: BTreeMap<usize, Var>,
+    variables: Variables,
+    /// The replica's, where it can be lent.
+    comm: Communicator,
 }
 
 impl Ddp {
@@ -41,20 +44,22 @@ impl Ddp {
     /// As [`new`](Self::new). Such a model has no units, so under any strategy each rank keeps all weights.
     pub fn with_options(comm: &Communicator, varmap: &VarMap, options: Options) -> Result<Self> {
         let vars = varmap.data().lock().unwrap_or_else(PoisonError::into_inner).clone();
-        let (parameters, wholes) = if_all_succeed(comm, untie(vars.into_iter().collect()))?;
-        let link = if_all_succeed(comm, device_of(&wholes).and_then(|device| Link::new(comm, device)))?;
-        Self::from_graph(Arc::default(), Graph::new(Replica::new(&link, parameters, options)?, wholes, 0))
+        let builders = &builders(comm, &options)?;
+        let (parameters, wholes) = if_all_succeed(builders, untie(vars.into_iter().collect()))?;
+        let link = Link::open(builders, if_all_succeed(builders, device_of(&wholes))?, &options)?;
+        Self::from_graph(Arc::default(), Graph::new(Replica::with_link(comm, &link, parameters, options)?, wholes, 0))
     }
 
-    pub(super) fn from_graph(shared: Arc<OnceLock<Graph>>, graph: Graph) -> Result<Self> {
-        let mut trained = BTreeMap::new();
-        for index in 0..graph.specs.len() {
-            if let Some(values) = graph.replica.lock().trained(index) {
-                trained.insert(index, Var::from_tensor(values.parts().0)?);
-            }
-        }
+    pub(super) fn from_graph(shared: Arc<OnceLock<Graph>>, mut graph: Graph) -> Result<Self> {
+        let replica = graph.replica.get_mut();
+        let (variables, comm) = (Variables::new(replica, &graph.wholes)?, replica.comm().clone());
         shared.get_or_init(|| graph);
-        Ok(Self { graph: shared, trained })
+        Ok(Self { graph: shared, variables, comm })
+    }
+
+    /// The ranks that train, for calls of your own. Under a [`Trainer`](super::Trainer) they change between steps.
+    pub fn comm(&self) -> &Communicator {
+        &self.comm
     }
 
     /// The variables for this rank's optimizer: the trainable parameters, or its flat shares of them.
@@ -65,7 +70,8 @@ impl Ddp {
     /// Those of the [`parameters`](Self::parameters) whose name and whole shape pass a test.
     pub fn parameters_where(&self, mut test: impl FnMut(&str, &[usize]) -> bool) -> Vec<Var> {
         let specs = &self.graph().specs;
-        let chosen = self.trained.iter().filter(|(index, _)| test(&specs[**index].name, &specs[**index].shape));
+        let chosen =
+            self.variables.trained.iter().filter(|(index, _)| test(&specs[**index].name, &specs[**index].shape));
         chosen.map(|(_, var)| var.clone()).collect()
     }
 
@@ -74,7 +80,8 @@ impl Ddp {
     /// `loss` is the mean over this rank's `weight` examples or tokens, and counts by that weight. So the step is the
     /// one that a single process would take on all ranks' batches together, however unevenly they are cut.
     pub fn step(&mut self, optimizer: &mut impl Optimizer, loss: &Tensor, weight: usize) -> Result<Step> {
-        self.graph().backward(loss, weight, true)?;
+        self.replica().check_no_trainer("step")?;
+        self.accumulate_last(loss, weight)?;
         self.finish_step(optimizer)
     }
 
@@ -85,10 +92,15 @@ impl Ddp {
         self.graph().backward(loss, weight, false)
     }
 
+    /// Adds this rank's last micro-batch of a step. Its gradients travel while the backward pass is still running.
+    pub fn accumulate_last(&mut self, loss: &Tensor, weight: usize) -> Result<()> {
+        self.graph().backward(loss, weight, true)
+    }
+
     /// A [`step`](Self::step) with only what has been accumulated, which may be nothing. Collective.
     pub fn finish_step(&mut self, optimizer: &mut impl Optimizer) -> Result<Step> {
         let learning_rate = optimizer.learning_rate();
-        self.replica().finish_step(learning_rate, |_, updates| self.apply(optimizer, updates))
+        self.replica().finish_step(learning_rate, |_, updates| self.variables.apply(optimizer, updates))
     }
 
     /// Ends a loop in which ranks have different numbers of batches. Collective.
@@ -98,7 +110,7 @@ impl Ddp {
     pub fn join(&mut self, optimizer: &mut impl Optimizer) -> Result<()> {
         self.replica().join(|learning_rate, updates| {
             optimizer.set_learning_rate(learning_rate);
-            self.apply(optimizer, updates)
+            self.variables.apply(optimizer, updates)
         })
     }
 
@@ -110,7 +122,7 @@ impl Ddp {
     }
 
     /// Ends an evaluation: a [`barrier`](Self::barrier), then the [`weighted_mean`](crate::weighted_mean). Collective.
-    pub fn mean(&mut self, value: f64, weight: usize) -> Result<f64> {
+    pub fn weighted_mean(&mut self, value: f64, weight: usize) -> Result<f64> {
         self.barrier()?;
         crate::weighted_mean(self.replica().host(), value, weight)
     }
@@ -143,7 +155,7 @@ impl Ddp {
     where
         S: Serialize + DeserializeOwned + PartialEq,
     {
-        self.replica().save(checkpoints, &self.state_of(optimizer)?, state)
+        self.replica().save(checkpoints, &self.variables.states(optimizer)?, state)
     }
 
     /// Loads the newest checkpoint, if there is one, and gives the state that was saved with it. Collective.
@@ -153,9 +165,9 @@ impl Ddp {
     where
         S: DeserializeOwned,
     {
-        let mut states = self.state_of(optimizer)?;
+        let mut states = self.variables.states(optimizer)?;
         let state = self.replica().load(checkpoints, &mut states)?;
-        states.iter().for_each(|loaded| optimizer.set_steps(&self.trained[&loaded.index], loaded.steps));
+        states.iter().for_each(|loaded| optimizer.set_steps(&self.variables.trained[&loaded.index], loaded.steps));
         Ok(state)
     }
 
@@ -177,34 +189,16 @@ impl Ddp {
         self.graph().replica.lock()
     }
 
-    fn apply(&self, optimizer: &mut impl Optimizer, updates: Vec<Update<TensorBuffer>>) -> Result<()> {
-        // An optimizer that holds a whole variable in place of its share would find no gradient, and do nothing in
-        // silence. It finds one that it cannot use instead.
-        let unusable = Tensor::zeros([0; 7].as_slice(), DType::U8, &Device::Cpu)?;
-        let (mut gradients, mut sharded) = (GradStore::default(), false);
-        for Update { index, gradient, .. } in updates {
-            let var = &self.trained[&index];
-            if gradient.len() > 0 {
-                gradients.insert(var, tensor_of(&gradient, var.shape())?.to_dtype(var.dtype())?);
-            }
-            if let Some(whole) = self.graph().wholes[index].as_ref().filter(|whole| whole.id() != var.id()) {
-                gradients.insert(whole, unusable.clone());
-                sharded = true;
-            }
-        }
-        optimizer.step(&gradients).map_err(|error| match sharded {
-            true => DdpError::invalid(format!("the optimizer failed (was it made from Ddp::parameters?): {error}")),
-            false => error.into(),
-        })
-    }
-
-    fn state_of(&self, optimizer: &impl Resumable) -> Result<Vec<OptimizerState<TensorBuffer>>> {
-        let state = |(&index, var)| {
-            let lend = |(kind, tensor)| Ok((kind, buffer_of(&tensor)?));
-            let buffers = optimizer.tensors(var).into_iter().map(lend).collect::<Result<_>>()?;
-            Ok(OptimizerState { index, steps: optimizer.steps(var), buffers })
-        };
-        self.trained.iter().map(state).collect()
+    /// Lends the core the replica and the optimizer together.
+    pub(super) fn with_model<R>(
+        &mut self,
+        optimizer: &mut (impl Optimizer + Resumable),
+        work: impl FnOnce(&mut Model<TensorBuffer>) -> R,
+    ) -> R {
+        let replica = &mut *self.graph.get().expect("it is set before a Ddp is made").replica.lock();
+        let outcome = work(&mut Model { replica, optimizer: &mut (&mut self.variables, optimizer) });
+        self.comm = replica.comm().clone();
+        outcome
     }
 }
 
@@ -235,4 +229,10 @@ fn untie(vars: BTreeMap<String, Var>) -> Result<Untied> {
         }
     }
     Ok((parameters, wholes))
+}
+
+impl std::fmt::Debug for Ddp {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.debug_struct("Ddp").field("comm", &self.comm).finish_non_exhaustive()
+    }
 }

@@ -1,7 +1,8 @@
 //! Training candle models on the CPU or, with the feature `cuda`, on GPUs.
 //!
 //! [`Ddp::new`] distributes a model as it is. [`Ddp::build`] makes one of [`Unit`]s, which is what lets communication
-//! overlap with the backward pass, and lets `FullShard` keep only a share of the weights.
+//! overlap with the backward pass, and lets `FullShard` keep only a share of the weights. A [`Trainer`] keeps either
+//! kind training when ranks are lost or join.
 
 mod batch_norm;
 mod build;
@@ -12,7 +13,9 @@ mod graph;
 mod init;
 mod memory;
 mod optim;
+mod trainer;
 mod unit;
+mod variables;
 
 pub use batch_norm::SyncBatchNorm;
 pub use build::Units;
@@ -22,6 +25,7 @@ pub use ddp::Ddp;
 pub use device::cuda;
 pub use init::seeded;
 pub use optim::{AdamW, ParamsSgd, Resumable, Sgd};
+pub use trainer::Trainer;
 pub use unit::Unit;
 
 use candle_core::Error;

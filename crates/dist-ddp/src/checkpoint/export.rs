@@ -14,8 +14,8 @@ const CHUNK_BYTES: usize = 1 << 20;
 /// Writes the weights of a checkpoint, or of the newest in a folder, to one safetensors file, under the model's names.
 ///
 /// One process does this alone, in a megabyte of memory. `file` is replaced only once the new one is complete.
-pub fn export_weights(checkpoints: impl AsRef<Path>, file: impl AsRef<Path>) -> Result<()> {
-    let (checkpoints, file) = (checkpoints.as_ref(), file.as_ref());
+pub fn export_weights(folder: impl AsRef<Path>, file: impl AsRef<Path>) -> Result<()> {
+    let (checkpoints, file) = (folder.as_ref(), file.as_ref());
     let name =
         folder::newest(checkpoints)?.ok_or_else(|| DdpError::bad_checkpoint(checkpoints, "it has no checkpoint"))?;
     let source = checkpoints.join(name);

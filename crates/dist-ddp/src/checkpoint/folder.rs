@@ -16,8 +16,15 @@ pub(super) fn shard_path(checkpoint: &Path, rank: usize) -> PathBuf {
     checkpoint.join(format!("rank-{rank}.safetensors"))
 }
 
-pub(super) fn partial_path(folder: &Path, name: &str) -> PathBuf {
-    folder.join(name).with_extension(PARTIAL)
+/// Each generation of a job has a name of its own, because a rank that was put out may wake and go on writing.
+pub(super) fn partial_path(folder: &Path, name: &str, generation: u64) -> PathBuf {
+    folder.join(format!("{name}.{generation}.{PARTIAL}"))
+}
+
+/// The serial number and the generation of a partial checkpoint.
+fn parse_partial(name: &str) -> Option<(u64, u64)> {
+    let (finished, rest) = name.strip_suffix(PARTIAL)?.split_once('.')?;
+    Some((serial_number(finished)?, rest.trim_end_matches('.').parse().unwrap_or(0)))
 }
 
 /// The serial number in a name like `000003-step-1500`. Steps would not do, since a run can go back or save twice.
@@ -56,19 +63,23 @@ fn is_checkpoint(folder: &Path) -> bool {
 }
 
 /// Clears away what killed jobs left, makes the next checkpoint's partial folder, and gives its finished name.
-pub(super) fn begin(folder: &Path, steps: u64) -> Result<String> {
+pub(super) fn begin(folder: &Path, steps: u64, generation: u64) -> Result<String> {
     if is_checkpoint(folder) {
         let reason = format!("{} is one checkpoint, not a folder to save checkpoints in", folder.display());
         return Err(DdpError::invalid(reason));
     }
-    for name in list(folder)? {
-        if name.rsplit_once('.').is_some_and(|(stem, ending)| ending == PARTIAL && serial_number(stem).is_some()) {
-            remove(&folder.join(name))?;
-        }
+    let next_serial = || -> Result<u64> {
+        Ok(complete(folder)?.last().and_then(|name| serial_number(name)).map_or(1, |last| last.saturating_add(1)))
+    };
+    let next = next_serial()?;
+    // If this rank has been put out, a later generation is saving here.
+    let is_left_over = |(serial, of)| serial < next || of <= generation;
+    for name in list(folder)?.iter().filter(|name| parse_partial(name).is_some_and(is_left_over)) {
+        // What cannot be removed now does no harm, and the next save tries again.
+        let _ = discard(folder, name);
     }
-    let serial = complete(folder)?.last().and_then(|name| serial_number(name)).map_or(1, |last| last.saturating_add(1));
-    let name = format!("{serial:06}-step-{steps}");
-    let partial = partial_path(folder, &name);
+    let name = format!("{:06}-step-{steps}", next_serial()?);
+    let partial = partial_path(folder, &name, generation);
     let missing: Vec<_> = folder.ancestors().take_while(|ancestor| !ancestor.exists()).collect();
     fs::create_dir_all(&partial).map_err(DdpError::io("create", &partial))?;
     missing.into_iter().filter_map(Path::parent).try_for_each(sync_folder)?;
@@ -76,25 +87,27 @@ pub(super) fn begin(folder: &Path, steps: u64) -> Result<String> {
 }
 
 /// Makes a partial checkpoint, whose shards are on the disk, the newest complete one.
-pub(super) fn commit(folder: &Path, name: &str, manifest: &Manifest) -> Result<()> {
-    let partial = partial_path(folder, name);
-    manifest.write(&partial)?;
-    sync_folder(&partial)?;
-    fs::rename(&partial, folder.join(name)).map_err(DdpError::io("rename", &partial))?;
+pub(super) fn commit(folder: &Path, name: &str, partial: &Path, manifest: &Manifest) -> Result<()> {
+    manifest.write(partial)?;
+    sync_folder(partial)?;
+    fs::rename(partial, folder.join(name)).map_err(DdpError::io("rename", partial))?;
     sync_folder(folder)
 }
 
 /// Deletes all but the newest `keep` checkpoints.
 pub(super) fn prune(folder: &Path, keep: usize) -> Result<()> {
-    for name in complete(folder)?.iter().rev().skip(keep) {
-        let (old, partial) = (folder.join(name), partial_path(folder, name));
-        fs::rename(&old, &partial).map_err(DdpError::io("rename", &old))?;
-        sync_folder(folder)?;
-        remove(&partial)?;
-    }
-    Ok(())
+    complete(folder)?.iter().rev().skip(keep).try_for_each(|name| discard(folder, name))
 }
 
-pub(super) fn remove(checkpoint: &Path) -> Result<()> {
-    fs::remove_dir_all(checkpoint).map_err(DdpError::io("remove", checkpoint))
+/// Deletes a checkpoint, unless another rank is first. It is renamed first, so that nobody can load or finish it.
+fn discard(folder: &Path, name: &str) -> Result<()> {
+    let (old, finished) = (folder.join(name), name.split_once('.').map_or(name, |(finished, _)| finished));
+    let doomed = folder.join(finished).with_extension(PARTIAL);
+    let unless_gone = |outcome: io::Result<()>| match outcome {
+        Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(()),
+        other => other.map_err(DdpError::io("remove", &old)),
+    };
+    unless_gone(fs::rename(&old, &doomed))?;
+    sync_folder(folder)?;
+    unless_gone(fs::remove_dir_all(&doomed))
 }

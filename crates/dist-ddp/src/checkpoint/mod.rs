@@ -10,6 +10,7 @@ use std::num::NonZeroUsize;
 use std::path::PathBuf;
 
 use dist_collectives::{Communicator, Pending};
+use dist_transport::engine::warn;
 pub use export::export_weights;
 use manifest::Manifest;
 pub(crate) use manifest::{Contents, TensorEntry, WEIGHTS};
@@ -31,6 +32,7 @@ pub(crate) struct Piece<B> {
 ///
 /// A checkpoint appears only once all of it is on the disk, so a kill or a full disk leaves the earlier ones usable.
 /// One job at a time may save in a folder.
+#[derive(Debug)]
 pub struct Checkpoints {
     store: Store,
     comm: Communicator,
@@ -38,7 +40,7 @@ pub struct Checkpoints {
     saving: Option<Pending<Result<()>>>,
 }
 
-#[derive(Clone)]
+#[derive(Clone, Debug)]
 struct Store {
     folder: PathBuf,
     keep: Option<NonZeroUsize>,
@@ -74,6 +76,11 @@ impl Checkpoints {
         self.saving.take().map_or(Ok(()), |saving| saving.wait()?)
     }
 
+    /// Saves and loads with the ranks of `comm` from now on. No save may be under way.
+    pub(crate) fn reconnect(&mut self, comm: &Communicator) {
+        self.comm = comm.duplicate();
+    }
+
     pub(crate) fn save<B: Buffer>(&mut self, contents: Contents, pieces: Vec<Piece<B>>) -> Result<()> {
         self.wait()?;
         if !self.in_background {
@@ -101,22 +108,23 @@ impl Drop for Checkpoints {
     fn drop(&mut self) {
         if let Err(error) = self.wait() {
             // Nobody is left to return it to, and a lost checkpoint must not go unnoticed.
-            eprintln!("dist: rank {} lost its last checkpoint: {error}", self.comm.rank());
+            warn(&format!("rank {} lost its last checkpoint: {error}", self.comm.job_rank()));
         }
     }
 }
 
 impl Store {
     fn save<B: Buffer>(&self, comm: &Communicator, contents: Contents, pieces: Result<Vec<Piece<B>>>) -> Result<()> {
-        let name = from_rank_zero(comm, || folder::begin(&self.folder, contents.steps))?;
-        let partial = folder::partial_path(&self.folder, &name);
+        let generation = comm.membership().generation;
+        let name = from_rank_zero(comm, || folder::begin(&self.folder, contents.steps, generation))?;
+        let partial = folder::partial_path(&self.folder, &name, generation);
         let written = pieces.and_then(|pieces| write::write_shard(&folder::shard_path(&partial, comm.rank()), pieces));
         let committed = all_succeed(comm, written).and_then(|shards| {
-            from_rank_zero(comm, || folder::commit(&self.folder, &name, &Manifest { contents, shards }))
+            from_rank_zero(comm, || folder::commit(&self.folder, &name, &partial, &Manifest { contents, shards }))
         });
         if committed.is_err() && comm.rank() == 0 {
             // Gives a full disk its room back. If this fails too, the next save tries again.
-            let _ = folder::remove(&partial);
+            let _ = std::fs::remove_dir_all(&partial);
         }
         committed?;
         from_rank_zero(comm, || self.keep.map_or(Ok(()), |keep| folder::prune(&self.folder, keep.get())))

@@ -12,8 +12,16 @@ pub(crate) struct LocalSteps<B> {
     learning_rate: f64,
     momentum: f64,
     parameters: Vec<Outer<B>>,
-    steps: u64,
+    /// Since the last meeting.
+    pub(crate) steps: u64,
     own_weight: u64,
+}
+
+/// What the ranks have learnt since they last met.
+pub(crate) struct Meeting<B> {
+    /// The mean change of each parameter, or nothing if no rank has had examples.
+    changes: Vec<B>,
+    pub(crate) first_with_data: Option<usize>,
 }
 
 struct Outer<B> {
@@ -40,25 +48,34 @@ impl<B: Buffer> LocalSteps<B> {
         Ok(Some(Self { period, learning_rate, momentum, parameters, steps: 0, own_weight: 0 }))
     }
 
-    /// Counts a step in which this rank trained on `weight` examples, and tells whether it is time to meet.
-    pub(crate) fn count(&mut self, weight: u64) -> bool {
+    /// Counts a step in which this rank trained on `weight` examples.
+    pub(crate) fn count(&mut self, weight: u64) {
         self.steps += 1;
         self.own_weight += weight;
+    }
+
+    pub(crate) fn is_time_to_meet(&self) -> bool {
         self.steps >= self.period
     }
 
-    /// Takes the outer step, in which each rank counts by the examples it has seen. Collective.
-    ///
-    /// Gives the lowest rank that has seen any.
-    pub(crate) fn meet(&mut self, comm: &B::Comm) -> Result<Option<usize>> {
+    /// Averages the ranks' changes, each by the examples that it has seen. Nothing changes yet. Collective.
+    pub(crate) fn meet(&self, comm: &B::Comm) -> Result<Meeting<B>> {
         let mut weights = vec![0; comm.host().world_size()];
         comm.host().all_gather(&[self.own_weight], &mut weights)?;
         let total: u64 = weights.iter().sum();
-        for outer in if total > 0 { &self.parameters[..] } else { &[] } {
+        let mean_change = |outer: &Outer<B>| {
             let change = converted(comm, &outer.weights, outer.at_last_meeting.element_type())?;
             change.add_scaled(-1.0, &outer.at_last_meeting)?;
             change.scale(self.own_weight as f64 / total as f64)?;
             allreduce(comm, std::slice::from_ref(&change), ReduceOp::Sum)?;
+            Ok(change)
+        };
+        let changes = self.parameters.iter().filter(|_| total > 0).map(mean_change).collect::<Result<_>>()?;
+        Ok(Meeting { changes, first_with_data: weights.iter().position(|weight| *weight > 0) })
+    }
+
+    pub(crate) fn take_outer_step(&mut self, meeting: Meeting<B>) -> Result<()> {
+        for (outer, change) in self.parameters.iter().zip(meeting.changes) {
             if let Some(velocity) = &outer.velocity {
                 velocity.scale(self.momentum)?;
                 velocity.add_scaled(1.0, &change)?;
@@ -68,7 +85,18 @@ impl<B: Buffer> LocalSteps<B> {
             outer.weights.copy_from(&outer.at_last_meeting)?;
         }
         (self.steps, self.own_weight) = (0, 0);
-        Ok(weights.iter().position(|weight| *weight > 0))
+        Ok(())
+    }
+
+    /// Carries on from another rank's weights, `steps` after the last meeting.
+    pub(crate) fn take_over(&mut self, steps: u64) {
+        // Those weights count for something, even if every rank that knows for how much is lost.
+        (self.steps, self.own_weight) = (steps, steps.min(1));
+    }
+
+    /// All that is the same on every rank.
+    pub(crate) fn outer_state(&self) -> impl Iterator<Item = &B> {
+        self.parameters.iter().flat_map(|outer| outer.velocity.iter().chain([&outer.at_last_meeting]))
     }
 
     /// Starts again from weights that are equal on all ranks.

@@ -6,7 +6,7 @@ mod power_sgd;
 use std::collections::HashMap;
 
 use dist_collectives::{Collectives, ElementType, ReduceOp};
-pub(crate) use local::LocalSteps;
+pub(crate) use local::{LocalSteps, Meeting};
 use power_sgd::LowRank;
 
 use crate::buffer::{allreduce, converted};
@@ -40,7 +40,9 @@ impl<B: Buffer> Averager<B> {
             // Only the first step tells what a step's weight is, so its gradients may be far from their final scale.
             Hook::F16 if step > 0 => self.average_as(ElementType::F16, gradients),
             Hook::Bf16 if step > 0 => self.average_as(ElementType::BF16, gradients),
-            Hook::PowerSgd { rank, warm_up } if step >= warm_up.max(1) => self.average_low_rank(rank, gradients),
+            Hook::PowerSgd { matrix_rank, warm_up } if step >= warm_up.max(1) => {
+                self.average_low_rank(matrix_rank, gradients)
+            }
             _ => self.average_exactly(gradients),
         }
     }

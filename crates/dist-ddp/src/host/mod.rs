@@ -20,7 +20,7 @@ pub trait Memory: Clone + Send + Sync + 'static {
     fn write<R>(&self, change: impl FnOnce(&mut [u8]) -> R) -> Result<R>;
 }
 
-/// A [`Buffer`] in host memory, which a [`Communicator`] sends without a copy.
+/// A [`Buffer`] in host memory, which a [`Communicator`] sends without a copy. Make one from a `Vec`.
 #[derive(Clone, Debug)]
 pub struct HostBuffer<M = Heap> {
     memory: M,
@@ -30,11 +30,13 @@ pub struct HostBuffer<M = Heap> {
 
 impl<M: Memory> HostBuffer<M> {
     /// The first `len` elements of `memory`, which must hold that many, aligned for their type.
+    #[doc(hidden)]
     pub fn new(memory: M, element_type: ElementType, len: usize) -> Self {
         Self { memory, element_type, range: 0..len }
     }
 
     /// The memory, and which of its elements this buffer covers.
+    #[doc(hidden)]
     pub fn parts(&self) -> (&M, Range<usize>) {
         (&self.memory, self.range.clone())
     }
@@ -72,6 +74,10 @@ impl<T: Element> From<Vec<T>> for HostBuffer {
 
 impl<M: Memory> Buffer for HostBuffer<M> {
     type Comm = Communicator;
+
+    fn reconnect(_: &Communicator, host: &Communicator) -> Result<Communicator> {
+        Ok(host.clone())
+    }
 
     fn zeros(_: &Communicator, element_type: ElementType, shape: &[usize]) -> Result<Self> {
         Ok(Self::new(M::zeros(element_type, shape)?, element_type, shape.iter().product()))

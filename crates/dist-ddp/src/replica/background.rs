@@ -61,6 +61,11 @@ impl<S: Send + 'static> Background<S> {
         self.timed(|| work(&mut state.lock()))
     }
 
+    /// Waits for all that is queued, however it ends.
+    pub(super) fn abandon(&mut self) {
+        self.unfinished.drain(..).for_each(|job| drop(job.wait()));
+    }
+
     /// Counts `work` as time spent communicating.
     pub(super) fn timed<R>(&mut self, work: impl FnOnce() -> R) -> R {
         let start = Instant::now();

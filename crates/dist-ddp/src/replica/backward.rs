@@ -21,6 +21,8 @@ pub(super) struct Accumulator<B> {
     sums: Vec<Option<B>>,
     /// The buckets that an unsharded model has sent.
     sent: usize,
+    /// Whether the pass that was announced as the last has begun.
+    closed: bool,
     /// Stays set if a backward pass fails half way.
     pass: Option<Pass>,
 }
@@ -41,6 +43,7 @@ impl<B: Clone> Accumulator<B> {
             used: vec![0; parameters],
             sums: vec![None; parameters],
             sent: 0,
+            closed: false,
             pass: None,
             discarded: false,
             exact: false,
@@ -79,6 +82,10 @@ impl<B: Buffer> Replica<B> {
     /// Starts a backward pass that will [`deliver`](Self::deliver) parameter `i` `awaited[i]` times.
     pub(crate) fn begin_backward(&mut self, loss: f64, weight: usize, awaited: Vec<usize>, last: bool) -> Result<()> {
         self.check_no_pass()?;
+        if self.current.closed {
+            return Err(DdpError::invalid("this step has had its last micro-batch already"));
+        }
+        self.current.closed = last;
         if weight > 0 {
             self.current.weight += weight as u64;
             self.current.loss += loss * weight as f64;
@@ -149,7 +156,7 @@ impl<B: Buffer> Replica<B> {
     }
 
     /// Fails if this rank has gradients that no step has applied.
-    pub(super) fn check_between_steps(&self) -> Result<()> {
+    pub(crate) fn check_between_steps(&self) -> Result<()> {
         self.check_no_pass()?;
         if self.current.weight > 0 {
             return Err(DdpError::invalid("a step is half accumulated: finish it first"));

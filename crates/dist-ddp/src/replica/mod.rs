@@ -1,11 +1,13 @@
 //! One rank's part in training a model that is known only as named buffers.
 //!
 //! A step has three phases, each with its file: `backward` adds up this rank's gradients and sends them off in
-//! buckets, `exchange` averages them, and `step` weighs, clips and applies the means.
+//! buckets, `exchange` averages them, and `step` weighs, clips and applies the means. `handover` moves the
+//! model to other ranks.
 
 mod background;
 mod backward;
 mod exchange;
+mod handover;
 mod model;
 mod setup;
 mod shards;
@@ -17,16 +19,21 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use background::{Background, Job};
-use dist_collectives::{Collectives, Communicator};
+use dist_collectives::{Collectives, Communicator, ElementType};
 use exchange::Exchange;
+pub(crate) use handover::{Progress, Shares};
 use model::Bucket;
 pub use model::Parameter;
 pub(crate) use model::{Role, Spec, gradient_type};
+#[cfg(feature = "candle")]
+pub(crate) use setup::builders;
 use shards::Gathered;
 pub use state::OptimizerState;
+pub(crate) use step::Prepared;
 pub use step::{Step, Update};
 
 use crate::hooks::LocalSteps;
+use crate::seat::Seat;
 use crate::{Buffer, DdpError, Options, Result, share};
 
 /// The framework-free core of training: one rank's replica, or shard, of a model.
@@ -50,17 +57,22 @@ use crate::{Buffer, DdpError, Options, Result, share};
 /// # Ok(()) }
 /// ```
 pub struct Replica<B: Buffer> {
+    /// All ranks, for the user's own calls.
+    comm: Communicator,
     /// All ranks, for the caller's thread only.
     world: Arc<B::Comm>,
+    /// A handle on each group that it communicates in.
+    groups: Vec<Communicator>,
     options: Options,
     specs: Arc<[Spec]>,
     buckets: Arc<[Bucket]>,
-    /// How many consecutive ranks share one copy of what is sharded.
-    group_size: usize,
+    seat: Seat,
     /// The parameters that this rank keeps whole.
     wholes: Vec<Option<B>>,
     /// Its shares of those that are sharded.
     shares: Vec<Option<B>>,
+    /// Whether the shares are newer than the whole copies of the same parameters.
+    wholes_are_stale: bool,
     exchange: Background<Exchange<B>>,
     prefetch: Option<(usize, Job<Gathered<B>>)>,
     local_steps: Option<LocalSteps<B>>,
@@ -74,6 +86,11 @@ impl<B: Buffer> Replica<B> {
     /// The parameters' names, sorted.
     pub fn names(&self) -> impl ExactSizeIterator<Item = &str> {
         self.specs.iter().map(|spec| spec.name.as_str())
+    }
+
+    /// The ranks that train, for calls of your own. Under a [`Trainer`](crate::Trainer) they change between steps.
+    pub fn comm(&self) -> &Communicator {
+        &self.comm
     }
 
     /// The steps since the start of training, skipped ones and those before a loaded checkpoint too.
@@ -111,7 +128,7 @@ impl<B: Buffer> Replica<B> {
         let mut all = vec![0; own.len() * ranks];
         self.host().all_gather(&own, &mut all)?;
         for (index, spec) in self.specs.iter().enumerate() {
-            let stride = if spec.resident { 1 } else { self.group_size };
+            let stride = if spec.resident { 1 } else { self.seat.group_size };
             for first in 0..stride {
                 let copies: Vec<_> = (first..ranks).step_by(stride).map(|r| (r, all[r * own.len() + index])).collect();
                 if let Some(rank) = odd_one_out(&copies) {
@@ -126,6 +143,32 @@ impl<B: Buffer> Replica<B> {
         &self.specs
     }
 
+    pub(crate) fn options(&self) -> &Options {
+        &self.options
+    }
+
+    pub(crate) fn seat(&self) -> Seat {
+        self.seat
+    }
+
+    pub(crate) fn groups(&self) -> &[Communicator] {
+        &self.groups
+    }
+
+    pub(crate) fn zeros(&self, element_type: ElementType, len: usize) -> Result<B> {
+        B::zeros(&self.world, element_type, &[len])
+    }
+
+    /// Refuses a call that would change or save the model behind a trainer's back.
+    pub(crate) fn check_no_trainer(&self, call: &str) -> Result<()> {
+        match self.options.fault_tolerant {
+            true => {
+                Err(DdpError::invalid(format!("`{call}` is not for a fault-tolerant model: its Trainer does that")))
+            }
+            false => Ok(()),
+        }
+    }
+
     pub(crate) fn host(&self) -> &Communicator {
         self.world.host()
     }
@@ -137,6 +180,7 @@ impl<B: Buffer> Replica<B> {
     }
 
     /// The parameters of `unit` that no rank keeps whole. Starts to gather those of `next`.
+    #[cfg_attr(not(feature = "candle"), expect(dead_code, reason = "only candle's models have units"))]
     pub(crate) fn gather(&mut self, unit: usize, next: Option<usize>) -> Result<Gathered<B>> {
         let gathered = match self.prefetch.take_if(|(fetched, _)| *fetched == unit) {
             Some((_, job)) => self.exchange.wait(job)?,
@@ -157,7 +201,7 @@ impl<B: Buffer> Replica<B> {
 
     /// Of `len` elements that are the same on several ranks, those that this rank checks or saves for them all.
     fn own_part(&self, len: usize, sharded: bool) -> Range<usize> {
-        let stride = if sharded { self.group_size } else { 1 };
+        let stride = if sharded { self.seat.group_size } else { 1 };
         share(len, self.host().rank() / stride, self.host().world_size() / stride)
     }
 }
@@ -169,4 +213,14 @@ fn odd_one_out(copies: &[(usize, u32)]) -> Option<usize> {
     }
     let votes = |checksum| copies.iter().filter(|copy| copy.1 == checksum).count();
     copies.iter().rev().min_by_key(|copy| votes(copy.1)).map(|copy| copy.0)
+}
+
+impl<B: Buffer> std::fmt::Debug for Replica<B> {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.debug_struct("Replica")
+            .field("comm", &self.comm)
+            .field("options", &self.options)
+            .field("steps", &self.steps)
+            .finish_non_exhaustive()
+    }
 }

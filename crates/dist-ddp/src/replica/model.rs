@@ -71,7 +71,7 @@ impl Spec {
         }
     }
 
-    fn describe(&self) -> String {
+    pub(super) fn describe(&self) -> String {
         let mut text = format!("{} {:?}", self.element_type, self.shape);
         if !self.aliases.is_empty() {
             text += &format!(" tied to `{}`", self.aliases.join("`, `"));

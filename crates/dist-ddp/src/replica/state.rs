@@ -8,12 +8,13 @@ use serde::de::DeserializeOwned;
 use super::{Replica, Role, Spec};
 use crate::agree::{check_equal, if_all_succeed};
 use crate::checkpoint::{Contents, Piece, TensorEntry, WEIGHTS};
-use crate::{Buffer, Checkpoints, DdpError, Result, share};
+use crate::{Buffer, Checkpoints, DdpError, Result};
 
 const OUTER_MOMENTUM: &str = "outer_momentum/";
 
 /// What an optimizer remembers of one parameter.
 #[derive(Clone, Debug)]
+#[non_exhaustive]
 pub struct OptimizerState<B> {
     /// The parameter's place in [`Replica::names`].
     pub index: usize,
@@ -21,6 +22,13 @@ pub struct OptimizerState<B> {
     pub steps: u64,
     /// Named buffers, each as long as [`Update::values`](crate::Update::values).
     pub buffers: Vec<(&'static str, B)>,
+}
+
+impl<B> OptimizerState<B> {
+    /// The state of parameter `index` before its first update.
+    pub fn new(index: usize, buffers: Vec<(&'static str, B)>) -> Self {
+        Self { index, steps: 0, buffers }
+    }
 }
 
 /// This rank's copy of a tensor of the checkpoint, or of a share of it.
@@ -34,6 +42,19 @@ struct Held<'a, B> {
 impl<B: Buffer> Replica<B> {
     /// Saves the weights, the optimizer, the step count and rank 0's `state`. Collective.
     pub fn save<S>(&mut self, checkpoints: &mut Checkpoints, optimizer: &[OptimizerState<B>], state: &S) -> Result<()>
+    where
+        S: Serialize + DeserializeOwned + PartialEq,
+    {
+        self.check_no_trainer("save")?;
+        self.write(checkpoints, optimizer, state)
+    }
+
+    pub(crate) fn write<S>(
+        &mut self,
+        checkpoints: &mut Checkpoints,
+        optimizer: &[OptimizerState<B>],
+        state: &S,
+    ) -> Result<()>
     where
         S: Serialize + DeserializeOwned + PartialEq,
     {
@@ -65,6 +86,15 @@ impl<B: Buffer> Replica<B> {
     where
         S: DeserializeOwned,
     {
+        self.check_no_trainer("load")?;
+        self.read(checkpoints, optimizer)
+    }
+
+    pub(crate) fn read<S: DeserializeOwned>(
+        &mut self,
+        checkpoints: &mut Checkpoints,
+        optimizer: &mut [OptimizerState<B>],
+    ) -> Result<Option<S>> {
         self.barrier()?;
         let Some(checkpoint) = checkpoints.open_newest()? else { return Ok(None) };
         let contents = checkpoint.contents();
@@ -111,7 +141,7 @@ impl<B: Buffer> Replica<B> {
         Ok(Some(state))
     }
 
-    fn check_fits(&self, optimizer: &[OptimizerState<B>]) -> Result<()> {
+    pub(crate) fn check_fits(&self, optimizer: &[OptimizerState<B>]) -> Result<()> {
         for OptimizerState { index, buffers, .. } in optimizer {
             let len = self.specs.get(*index).and_then(|_| self.trained(*index)).map(B::len);
             if len.is_none() || buffers.iter().any(|(_, buffer)| Some(buffer.len()) != len) {
@@ -141,8 +171,7 @@ impl<B: Buffer> Replica<B> {
     }
 
     fn piece(&self, held: &Held<B>) -> Piece<B> {
-        let ranks = if held.sharded { self.group_size } else { 1 };
-        let start = share(held.spec.len(), self.host().rank() % ranks, ranks).start;
+        let start = if held.sharded { self.seat.share(held.spec.len()).start } else { 0 };
         Piece { name: held.name.clone(), start, values: held.values.clone() }
     }
 }

@@ -6,7 +6,8 @@ use super::backward::Accumulator;
 use super::{Replica, Role};
 use crate::agree::check_equal;
 use crate::buffer::broadcast;
-use crate::{Buffer, DdpError, Result, share};
+use crate::hooks::Meeting;
+use crate::{Buffer, DdpError, Result, Strategy};
 
 /// What a step did. It is the same on all ranks, but for the last two fields where ranks train alone between averages.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -34,6 +35,14 @@ pub struct Update<B> {
     pub gradient: B,
 }
 
+/// A step that needs nothing more from other ranks, and has changed no parameter yet.
+pub(crate) struct Prepared<B> {
+    step: Step,
+    learning_rate: f64,
+    updates: Vec<Update<B>>,
+    own_weight: u64,
+}
+
 /// What all ranks together brought to a step.
 struct Tally {
     weight: u64,
@@ -56,6 +65,7 @@ impl<B: Buffer> Replica<B> {
         learning_rate: f64,
         optimize: impl FnOnce(f64, Vec<Update<B>>) -> Result<()>,
     ) -> Result<Step> {
+        self.check_no_trainer("finish_step")?;
         let step = self.step_with(Some(learning_rate), optimize)?;
         Ok(step.expect("this rank is still training"))
     }
@@ -64,6 +74,7 @@ impl<B: Buffer> Replica<B> {
     ///
     /// `optimize` gets the learning rate of the ranks that still train. Afterwards all replicas are equal.
     pub fn join(&mut self, mut optimize: impl FnMut(f64, Vec<Update<B>>) -> Result<()>) -> Result<()> {
+        self.check_no_trainer("join")?;
         self.check_between_steps()?;
         while self.step_with(None, &mut optimize)?.is_some() {}
         self.meet()?;
@@ -76,6 +87,17 @@ impl<B: Buffer> Replica<B> {
         learning_rate: Option<f64>,
         optimize: impl FnOnce(f64, Vec<Update<B>>) -> Result<()>,
     ) -> Result<Option<Step>> {
+        let Some(prepared) = self.prepare(learning_rate)? else { return Ok(None) };
+        let step = self.apply(prepared, optimize)?;
+        self.refresh_wholes()?;
+        if self.is_time_to_meet() {
+            self.meet()?;
+        }
+        Ok(Some(step))
+    }
+
+    /// All of a step that comes before the optimizer. Of the model, only buffers change. Collective.
+    pub(crate) fn prepare(&mut self, learning_rate: Option<f64>) -> Result<Option<Prepared<B>>> {
         let own = self.send_the_rest()?;
         let means = self.exchange.run(|exchange| exchange.finish(self.steps))?;
         let tally = self.tally(&own, learning_rate)?;
@@ -102,24 +124,45 @@ impl<B: Buffer> Replica<B> {
         let has_f16 = self.specs.iter().any(|spec| spec.role == Role::Trained && spec.element_type == ElementType::F16);
         let overflows = |norm: f64| has_f16 && norm.min(self.options.max_grad_norm.unwrap_or(norm)) > f16::MAX.to_f64();
         let skipped = weight == 0 || grad_norm.is_some_and(|norm| !norm.is_finite() || overflows(norm));
-        if !skipped {
-            if factor != 1.0 {
-                updates.iter().try_for_each(|update| update.gradient.scale(factor))?;
-            }
+        if !skipped && factor != 1.0 {
+            updates.iter().try_for_each(|update| update.gradient.scale(factor))?;
+        }
+        if !alone {
+            self.share_buffers(tally.first_with_data.unwrap_or(0))?;
+        }
+        let step = Step { loss: tally.loss / tally.weight as f64, weight: tally.weight, grad_norm, skipped };
+        Ok(Some(Prepared { step, learning_rate, updates, own_weight: own.weight }))
+    }
+
+    /// Takes a step without communicating. [`refresh_wholes`](Self::refresh_wholes) must follow.
+    pub(crate) fn apply(
+        &mut self,
+        Prepared { step, learning_rate, updates, own_weight }: Prepared<B>,
+        optimize: impl FnOnce(f64, Vec<Update<B>>) -> Result<()>,
+    ) -> Result<Step> {
+        if !step.skipped {
             self.follow_wholes()?;
             optimize(learning_rate, updates)?;
-            self.exchange.run(|exchange| exchange.shards.as_ref().map_or(Ok(()), |all| all.refresh(&self.wholes)))?;
+            self.wholes_are_stale = self.options.strategy != Strategy::NoShard;
         }
-        match self.local_steps.as_mut().map(|local| local.count(own.weight)) {
-            None => self.share_buffers(tally.first_with_data.unwrap_or(0))?,
-            Some(true) => self.meet()?,
-            Some(false) => {}
-        }
+        self.local_steps.iter_mut().for_each(|local| local.count(own_weight));
         self.steps += 1;
-        if tally.weight > 0 {
-            self.expected_weight = tally.weight;
+        if step.weight > 0 {
+            self.expected_weight = step.weight;
         }
-        Ok(Some(Step { loss: tally.loss / tally.weight as f64, weight: tally.weight, grad_norm, skipped }))
+        Ok(step)
+    }
+
+    /// Brings the whole copies up to date with the shares, if those have changed. Collective.
+    pub(crate) fn refresh_wholes(&mut self) -> Result<()> {
+        if self.wholes_are_stale {
+            self.exchange.run(|exchange| exchange.shards.as_ref().map_or(Ok(()), |all| all.refresh(&self.wholes)))?;
+            if self.options.fault_tolerant {
+                self.synchronize()?;
+            }
+            self.wholes_are_stale = false;
+        }
+        Ok(())
     }
 
     fn tally(&mut self, own: &Accumulator<B>, learning_rate: Option<f64>) -> Result<Tally> {
@@ -132,6 +175,12 @@ impl<B: Buffer> Replica<B> {
             comm.all_gather(&report, reports.as_flattened_mut())?;
             comm.allreduce(&mut used, ReduceOp::Max)
         })?;
+        if self.options.fault_tolerant {
+            // The share of the batch that a rank which stops would have had would be skipped in silence.
+            let next =
+                reports.iter().map(|[_, _, training, _]| if *training == 1 { "Next::Step" } else { "Next::Stop" });
+            check_equal("what comes next", next.enumerate())?;
+        }
         let training = reports.iter().enumerate().filter(|(_, [_, _, training, _])| *training == 1);
         let mut rates = training.map(|(rank, [.., rate])| (rank, f64::from_bits(*rate)));
         check_equal("the learning rate", rates.clone())?;
@@ -165,25 +214,37 @@ impl<B: Buffer> Replica<B> {
         Ok(squares[0].sqrt())
     }
 
+    pub(crate) fn is_time_to_meet(&self) -> bool {
+        self.local_steps.as_ref().is_some_and(|local| local.is_time_to_meet())
+    }
+
     /// Makes the replicas equal where ranks train alone between averages.
     pub(super) fn meet(&mut self) -> Result<()> {
-        let Some(local) = &mut self.local_steps else { return Ok(()) };
-        let first_with_data = self.exchange.timed(|| local.meet(&self.world))?;
-        self.share_buffers(first_with_data.unwrap_or(0))
+        self.prepare_meeting()?.map_or(Ok(()), |meeting| self.apply_meeting(meeting))
+    }
+
+    /// `None` unless ranks have trained alone since they last met. Of the model, only buffers change. Collective.
+    pub(crate) fn prepare_meeting(&mut self) -> Result<Option<Meeting<B>>> {
+        let Some(local) = self.local_steps.as_ref().filter(|local| local.steps > 0) else { return Ok(None) };
+        let meeting = self.exchange.timed(|| local.meet(&self.world))?;
+        self.share_buffers(meeting.first_with_data.unwrap_or(0))?;
+        Ok(Some(meeting))
+    }
+
+    pub(crate) fn apply_meeting(&mut self, meeting: Meeting<B>) -> Result<()> {
+        self.local_steps.as_mut().map_or(Ok(()), |local| local.take_outer_step(meeting))
     }
 
     /// Where a sharded parameter is also kept whole, the model may have been given new values there.
-    fn follow_wholes(&self) -> Result<()> {
-        let rank = self.host().rank() % self.group_size;
+    pub(super) fn follow_wholes(&self) -> Result<()> {
         self.wholes.iter().zip(&self.shares).try_for_each(|pair| match pair {
-            (Some(whole), Some(own)) => own.copy_from(&whole.slice(share(whole.len(), rank, self.group_size))),
+            (Some(whole), Some(own)) => own.copy_from(&whole.slice(self.seat.share(whole.len()))),
             _ => Ok(()),
         })
     }
 
     fn share_buffers(&mut self, root: usize) -> Result<()> {
-        let buffers = self.specs.iter().zip(&self.wholes).filter(|(spec, _)| spec.role == Role::Buffer);
-        let mut buffers = buffers.filter_map(|(_, values)| values.as_ref());
-        self.exchange.timed(|| buffers.try_for_each(|buffer| broadcast(&*self.world, buffer, root)))
+        let buffers: Vec<_> = self.buffers().cloned().collect();
+        self.exchange.timed(|| buffers.iter().try_for_each(|buffer| broadcast(&*self.world, buffer, root)))
     }
 }

@@ -7,7 +7,7 @@ use candle_core::{DType, Module, Tensor, Var};
 use candle_nn::{Init, Linear, Optimizer, ParamsAdamW, VarBuilder, VarMap};
 use dist_collectives::Communicator;
 use dist_ddp::candle::{AdamW, Ddp, Units, seeded};
-use dist_ddp::{Options, Strategy, share};
+use dist_ddp::{Options, Strategy};
 use dist_transport::testing::Simulation;
 
 pub(crate) type Result<T = ()> = std::result::Result<T, Box<dyn std::error::Error + Send + Sync>>;
@@ -104,7 +104,7 @@ impl Run {
     /// Trains until step `last`, on this rank's share of batches of 14 rows.
     pub(crate) fn train_to(&mut self, last: u64) -> Result {
         while self.ddp.steps() < last {
-            let rows = share(14, self.comm.rank(), self.comm.world_size());
+            let rows = self.comm.share(14);
             self.ddp.step(&mut self.optimizer, &self.net.loss(self.ddp.steps(), rows.clone())?, rows.len())?;
         }
         Ok(())

@@ -42,7 +42,7 @@ fn hooks_converge_on_fewer_bytes() {
     let cases = [
         (Hook::F16, 0.51),
         (Hook::Bf16, 0.51),
-        (Hook::PowerSgd { rank: 4, warm_up: 2 }, 0.16),
+        (Hook::PowerSgd { matrix_rank: 4, warm_up: 2 }, 0.16),
         (Hook::LocalSgd { period: 10 }, 0.11),
         (Hook::DiLoCo { period: 10, learning_rate: 0.7, momentum: 0.6 }, 0.11),
     ];
@@ -101,7 +101,7 @@ fn an_overflow_or_a_nan_on_the_way_spoils_no_later_step() {
     let (fine, huge, nan) =
         ([(1.0, 100_000); 2], [(1.0, 100_000), (1e6, 100_000)], [(1.0, 100_000), (f64::NAN, 100_000)]);
     assert_eq!(descend(Options::default().hook(Hook::F16), &[fine, fine, huge, fine]), [-1.0, -2.0, -2.0, -3.0]);
-    let power = Options::default().hook(Hook::PowerSgd { rank: 1, warm_up: 0 }).skip_non_finite(true);
+    let power = Options::default().hook(Hook::PowerSgd { matrix_rank: 1, warm_up: 0 }).skip_non_finite(true);
     assert_eq!(descend(power, &[fine, fine, nan, fine]), [-1.0, -2.0, -2.0, -3.0]);
 }
 
@@ -110,7 +110,7 @@ fn power_sgd_takes_the_same_steps_however_much_each_weighs() {
     let train = |weights: [usize; 5]| {
         on_ranks(2, |comm| {
             let varmap = varmap_of(&[("w".into(), Tensor::zeros((8, 8), DType::F32, &Device::Cpu)?)].into())?;
-            let options = Options::default().hook(Hook::PowerSgd { rank: 1, warm_up: 0 });
+            let options = Options::default().hook(Hook::PowerSgd { matrix_rank: 1, warm_up: 0 });
             let mut ddp = Ddp::with_options(comm, &varmap, options)?;
             let (mut optimizer, w) = (SGD::new(ddp.parameters(), 1.0)?, varmap.all_vars().remove(0));
             for (step, weight) in (0..).zip(weights) {

@@ -9,4 +9,5 @@ mod mistakes;
 mod optimizers;
 mod oracle;
 mod steps;
+mod trainer;
 mod units;

@@ -3,8 +3,8 @@
 use candle_core::{DType, Device, ModuleT, Tensor, Var};
 use candle_nn::{Optimizer, SGD, VarBuilder, VarMap};
 use dist_collectives::Communicator;
+use dist_ddp::Strategy;
 use dist_ddp::candle::{AdamW, Ddp, SyncBatchNorm, seeded};
-use dist_ddp::{Strategy, share};
 use dist_transport::testing::Processes;
 
 use crate::common::*;
@@ -50,7 +50,7 @@ fn an_unedited_model_trains_with_candles_own_optimizer_under_every_strategy() ->
             assert_close(&weights_of(&varmap), &first, 0.0, strategy);
             let mut optimizer = candle_nn::AdamW::new(ddp.parameters(), ADAM)?;
             for step in 0..4 {
-                let rows = share(14, comm.rank(), 4);
+                let rows = comm.share(14);
                 ddp.step(&mut optimizer, &net.loss(step, rows.clone())?, rows.len())?;
             }
             assert_close(&weights_of(&varmap), &expected, 1e-5, strategy);
@@ -157,7 +157,7 @@ fn ranks_with_10_7_and_0_batches_finish_with_equal_weights() -> Result {
             let Run { mut ddp, net, mut optimizer, .. } = Run::new(comm, under(strategy))?;
             for step in 0..batches[comm.rank()] {
                 optimizer.set_learning_rate(rate(step));
-                ddp.step(&mut optimizer, &net.loss(step, share(6, comm.rank(), 3))?, 2)?;
+                ddp.step(&mut optimizer, &net.loss(step, comm.share(6))?, 2)?;
             }
             ddp.join(&mut optimizer)?;
             assert_eq!(ddp.steps(), 10);
@@ -191,7 +191,7 @@ fn all_ranks_skip_a_step_that_is_not_finite_on_one() -> Result {
     for (strategy, poison) in strategies(4).into_iter().zip([f64::NAN, f64::INFINITY, f64::NAN, f64::NEG_INFINITY]) {
         on_ranks(4, |comm| {
             let Run { mut ddp, net, mut optimizer, .. } = Run::new(comm, under(strategy).skip_non_finite(true))?;
-            let rows = share(14, comm.rank(), 4);
+            let rows = comm.share(14);
             let poisoned = (net.loss(9, rows.clone())? * if comm.rank() == 2 { poison } else { 1.0 })?;
             assert!(ddp.step(&mut optimizer, &poisoned, rows.len())?.skipped);
             assert!(!ddp.step(&mut optimizer, &net.loss(0, rows.clone())?, rows.len())?.skipped);
@@ -327,6 +327,39 @@ fn weights_set_after_set_up_count_and_buffers_come_from_a_rank_that_trained() {
             }
             ddp.finish_step(&mut optimizer)?;
             assert_eq!([numbers(&vars[0]), numbers(&vars[1])], [[4.0], [7.0]], "{options:?}");
+            Ok(())
+        });
+    }
+}
+
+#[test]
+fn a_nan_that_a_rank_of_weight_0_has_passed_on_skips_the_step() {
+    for strategy in strategies(2) {
+        on_ranks(2, |comm| {
+            let (varmap, w) = scalars(&[("w", 1.0)])?;
+            let mut ddp = Ddp::with_options(comm, &varmap, under(strategy))?;
+            let mut optimizer = SGD::new(ddp.parameters(), 1.0)?;
+            // As through synchronised batch norm, rank 0's gradient has the NaN of rank 1, which counts for nothing.
+            let step = ddp.step(&mut optimizer, &(&*w[0] * f64::NAN)?, 1 - comm.rank())?;
+            assert!(step.skipped && numbers(&w[0]) == [1.0], "{step:?} {strategy:?}");
+            Ok(())
+        });
+    }
+}
+
+#[test]
+fn a_gradient_that_only_f32_can_hold_skips_the_step_of_an_f16_model() {
+    for strategy in strategies(2) {
+        on_ranks(2, |comm| {
+            let varmap = varmap_of(&[("w".into(), Tensor::zeros(1, DType::F16, &Device::Cpu)?)].into())?;
+            let mut ddp = Ddp::with_options(comm, &varmap, under(strategy).skip_non_finite(true))?;
+            let (mut optimizer, w) = (SGD::new(ddp.parameters(), 1.0)?, varmap.all_vars().remove(0));
+            let loss = |gradient: f64| w.to_dtype(DType::F32)?.sum_all()? * gradient;
+            ddp.step(&mut optimizer, &loss(1.0)?, 100)?;
+            // The step before scales this one's loss by a hundredth, so the backward pass stays within `f16`.
+            let step = ddp.step(&mut optimizer, &loss(100_000.0)?, 1)?;
+            assert!(step.skipped && step.grad_norm.is_some_and(f64::is_finite), "{step:?} {strategy:?}");
+            assert_eq!(numbers(&w), [-1.0]);
             Ok(())
         });
     }

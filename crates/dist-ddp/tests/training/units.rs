@@ -8,7 +8,7 @@ use candle_core::{CpuStorage, CustomOp1, DType, Device, Layout, Module, Shape, T
 use candle_nn::{Optimizer, VarBuilder};
 use dist_collectives::Communicator;
 use dist_ddp::candle::{AdamW, Ddp, seeded};
-use dist_ddp::{Sampler, Strategy, share};
+use dist_ddp::{Sampler, Strategy};
 
 use crate::common::*;
 
@@ -35,7 +35,7 @@ fn evaluation_counts_each_example_once_with_uneven_numbers_of_batches() -> Resul
                 sum += numbers(&run.net.loss(0, rows.clone())?)[0] * rows.len() as f64;
                 count += rows.len();
             }
-            let mean = run.ddp.mean(sum / count as f64, count)?;
+            let mean = run.ddp.weighted_mean(sum / count as f64, count)?;
             assert!((mean - expected).abs() < 1e-6, "{mean} for {expected} under {strategy:?}");
             run.train_to(1)
         });
@@ -60,7 +60,7 @@ fn weights_may_be_tied_between_units_and_to_the_outside_and_a_unit_may_run_twice
         let mut optimizer = AdamW::new(ddp.parameters(), ADAM)?;
         for _ in 0..steps {
             // Both forward passes come before the first backward pass.
-            let rows = share(6, comm.rank(), comm.world_size());
+            let rows = comm.share(6);
             let [one, rest] =
                 [rows.start..rows.start + 1, rows.start + 1..rows.end].map(|rows| loss(&first, &second, &bias, rows));
             ddp.accumulate(&one?, 1)?;

@@ -5,7 +5,8 @@ use dist_collectives::{Collectives, Communicator, Element, ReduceOp};
 #[cfg(feature = "cuda")]
 use dist_nccl::{NcclCommunicator, cudarc::driver::CudaViewMut};
 
-use crate::{DdpError, Result};
+use crate::agree::if_all_succeed;
+use crate::{DdpError, Options, Result};
 
 pub(in crate::candle) struct Link {
     pub(super) device: Device,
@@ -31,8 +32,25 @@ pub(in crate::candle) enum Exclusive<'a, T> {
 }
 
 impl Link {
+    /// The link for a model with these options. Collective.
+    pub(in crate::candle) fn open(comm: &Communicator, device: &Device, options: &Options) -> Result<Self> {
+        if_all_succeed(comm, if options.fault_tolerant { Self::start(comm, device) } else { Self::new(comm, device) })
+    }
+
+    /// Starts NCCL itself where the device needs it, as a trainer must after each regroup. Collective.
+    pub(super) fn start(host: &Communicator, device: &Device) -> Result<Self> {
+        #[cfg(feature = "cuda")]
+        if let Device::Cuda(gpu) = device {
+            let stream = gpu.cuda_stream().context().new_stream().map_err(dist_nccl::NcclError::from)?;
+            let options = dist_nccl::NcclOptions::default().stream(stream);
+            let backend = dist_nccl::NcclBackend::with_options(host.backend().clone(), options)?;
+            return Self::new(&Communicator::new(std::sync::Arc::new(backend)), device);
+        }
+        Self::new(host, device)
+    }
+
     /// Does not communicate.
-    pub(in crate::candle) fn new(comm: &Communicator, device: &Device) -> Result<Self> {
+    fn new(comm: &Communicator, device: &Device) -> Result<Self> {
         let way = match device {
             Device::Cpu => Way::Host(comm.clone()),
             #[cfg(feature = "cuda")]

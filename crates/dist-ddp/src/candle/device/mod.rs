@@ -14,7 +14,7 @@ pub(super) use arithmetic::{assign, differ};
 use candle_core::{Device, Tensor, Var};
 #[cfg(feature = "cuda")]
 pub use cuda::cuda;
-use dist_collectives::{Element, ElementType};
+use dist_collectives::{Communicator, Element, ElementType};
 pub(super) use link::Link;
 use link::{Exclusive, Shared};
 
@@ -49,6 +49,10 @@ impl TensorBuffer {
 
 impl Buffer for TensorBuffer {
     type Comm = Link;
+
+    fn reconnect(comm: &Link, host: &Communicator) -> Result<Link> {
+        Link::start(host, &comm.device)
+    }
 
     /// A variable, for the reason that `Memory::zeros` gives.
     fn zeros(comm: &Link, element_type: ElementType, shape: &[usize]) -> Result<Self> {

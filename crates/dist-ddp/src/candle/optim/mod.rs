@@ -6,12 +6,12 @@ mod tensors;
 
 use std::collections::HashMap;
 
-pub use adam_w::AdamW;
 use bytemuck::{cast_slice, cast_slice_mut};
 use candle_core::backprop::GradStore;
 use candle_core::{Tensor, TensorId, Var};
+use candle_nn::Optimizer;
 use dist_collectives::{Element, ElementType};
-pub use sgd::{ParamsSgd, Sgd};
+pub use sgd::ParamsSgd;
 
 use super::device::TensorBuffer;
 use super::memory::{buffer_of, dtype};
@@ -20,7 +20,7 @@ use crate::host::arithmetic::Float;
 use crate::replica::gradient_type;
 use crate::{Buffer, DdpError, HostBuffer, Result};
 
-/// An optimizer whose state [`Ddp::save`](super::Ddp::save) and [`Ddp::load`](super::Ddp::load) can reach.
+/// An optimizer whose state a checkpoint and a [`Trainer`](super::Trainer) can reach.
 pub trait Resumable {
     /// What it keeps for `var`: named, contiguous tensors with one element for each of `var`'s.
     ///
@@ -30,6 +30,10 @@ pub trait Resumable {
     fn steps(&self, var: &Var) -> u64;
     /// Restores that count.
     fn set_steps(&mut self, var: &Var, steps: u64);
+    /// Turns from each variable whose id is a key to that key's value, with the same settings and fresh tensors.
+    ///
+    /// A trainer calls it when this rank's shares change, and then fills the tensors.
+    fn replace(&mut self, successors: &HashMap<TensorId, Var>) -> candle_core::Result<()>;
 }
 
 /// candle's SGD has no state.
@@ -43,10 +47,90 @@ impl Resumable for candle_nn::SGD {
     }
 
     fn set_steps(&mut self, _: &Var, _: u64) {}
+
+    fn replace(&mut self, successors: &HashMap<TensorId, Var>) -> candle_core::Result<()> {
+        let old = std::mem::replace(self, Self::empty(self.learning_rate())?);
+        old.into_inner().iter().for_each(|var| self.push(successors.get(&var.id()).unwrap_or(var)));
+        Ok(())
+    }
+}
+
+/// Defines an optimizer from its settings, which are a [`Rule`] and have a learning rate `lr`.
+macro_rules! optimizer {
+    ($(#[$doc:meta])* $name:ident($params:ty)) => {
+        $(#[$doc])*
+        #[derive(Debug)]
+        pub struct $name {
+            params: $params,
+            slots: Slots,
+        }
+
+        impl $name {
+            /// Turns weight decay off for some of its variables, typically biases and norms.
+            pub fn without_decay(mut self, vars: &[Var]) -> candle_core::Result<Self> {
+                self.slots.exempt_from_decay(vars)?;
+                Ok(self)
+            }
+        }
+
+        impl Optimizer for $name {
+            type Config = $params;
+
+            fn new(vars: Vec<Var>, params: $params) -> candle_core::Result<Self> {
+                Ok(Self { slots: Slots::new(vars, params.moments())?, params })
+            }
+
+            fn step(&mut self, gradients: &GradStore) -> candle_core::Result<()> {
+                Ok(self.slots.step(&self.params, gradients)?)
+            }
+
+            fn learning_rate(&self) -> f64 {
+                self.params.lr
+            }
+
+            fn set_learning_rate(&mut self, lr: f64) {
+                self.params.lr = lr;
+            }
+        }
+
+        impl Resumable for $name {
+            fn tensors(&self, var: &Var) -> Vec<(&'static str, Tensor)> {
+                self.slots.tensors(var)
+            }
+
+            fn steps(&self, var: &Var) -> u64 {
+                self.slots.0.get(&var.id()).map_or(0, |slot| slot.steps)
+            }
+
+            fn set_steps(&mut self, var: &Var, steps: u64) {
+                self.slots.0.entry(var.id()).and_modify(|slot| slot.steps = steps);
+            }
+
+            fn replace(&mut self, successors: &HashMap<TensorId, Var>) -> candle_core::Result<()> {
+                Ok(self.slots.replace(successors, self.params.moments())?)
+            }
+        }
+    };
+}
+
+optimizer! {
+    /// A replacement for candle's `AdamW` that can be saved and resumed. It works without `Ddp` too.
+    ///
+    /// It updates in place, in one pass, and keeps `f32` master weights and moments for half-precision variables.
+    AdamW(candle_nn::ParamsAdamW)
+}
+
+optimizer! {
+    /// SGD with momentum and weight decay, which can be saved and resumed. It works without `Ddp` too.
+    ///
+    /// It keeps `f32` master weights and velocities for half-precision variables.
+    Sgd(ParamsSgd)
 }
 
 /// An optimizer's arithmetic.
 trait Rule: tensors::TensorRule {
+    /// The names of what it keeps for each weight.
+    fn moments(&self) -> &'static [&'static str];
     /// `step` counts this parameter's updates from 1.
     fn update<F: Float>(&self, step: u64, decays: bool, weights: &mut [F], gradient: &[F], moments: Vec<&mut [F]>);
 }
@@ -67,15 +151,17 @@ struct Slot {
 
 impl Slots {
     fn new(vars: Vec<Var>, moment_names: &[&'static str]) -> Result<Self> {
-        let slot = |var: Var| {
-            let own_type = buffer_of(&var)?.element_type();
-            let zeros =
-                || buffer_of(Var::zeros(var.shape(), dtype(gradient_type(own_type))?, var.device())?.as_tensor());
-            let moments = moment_names.iter().map(|&name| Ok((name, zeros()?))).collect::<Result<_>>()?;
-            let master = (own_type != gradient_type(own_type)).then(zeros).transpose()?;
-            Ok((var.id(), Slot { var, steps: 0, decays: true, moments, master }))
-        };
+        let slot = |var: Var| Ok((var.id(), Slot::new(var, moment_names)?));
         vars.into_iter().filter(|var| var.dtype().is_float()).map(slot).collect::<Result<_>>().map(Self)
+    }
+
+    fn replace(&mut self, successors: &HashMap<TensorId, Var>, moment_names: &[&'static str]) -> Result<()> {
+        for (old, new) in successors {
+            if let Some(decays) = self.0.remove(old).map(|slot| slot.decays) {
+                self.0.insert(new.id(), Slot { decays, ..Slot::new(new.clone(), moment_names)? });
+            }
+        }
+        Ok(())
     }
 
     fn exempt_from_decay(&mut self, vars: &[Var]) -> Result<()> {
@@ -95,17 +181,17 @@ impl Slots {
         let all = moments.iter().cloned().chain(master.clone().map(|master| ("master", master)));
         all.map(|(name, buffer)| (name, buffer.parts().0.detach())).collect()
     }
-
-    fn steps(&self, var: &Var) -> u64 {
-        self.0.get(&var.id()).map_or(0, |slot| slot.steps)
-    }
-
-    fn set_steps(&mut self, var: &Var, steps: u64) {
-        self.0.entry(var.id()).and_modify(|slot| slot.steps = steps);
-    }
 }
 
 impl Slot {
+    fn new(var: Var, moment_names: &[&'static str]) -> Result<Self> {
+        let own_type = buffer_of(&var)?.element_type();
+        let zeros = || buffer_of(Var::zeros(var.shape(), dtype(gradient_type(own_type))?, var.device())?.as_tensor());
+        let moments = moment_names.iter().map(|&name| Ok((name, zeros()?))).collect::<Result<_>>()?;
+        let master = (own_type != gradient_type(own_type)).then(zeros).transpose()?;
+        Ok(Self { var, steps: 0, decays: true, moments, master })
+    }
+
     fn step(&mut self, rule: &impl Rule, gradient: &Tensor) -> Result<()> {
         if gradient.shape() != self.var.shape() {
             let reason = format!("a gradient of shape {:?} for a variable of {:?}", gradient.dims(), self.var.dims());

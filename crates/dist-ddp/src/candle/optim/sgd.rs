@@ -1,13 +1,9 @@
 //! SGD with momentum, with the arithmetic of `torch.optim.SGD`.
 
-use candle_core::backprop::GradStore;
-use candle_core::{Result, Tensor, Var};
-use candle_nn::Optimizer;
-
-use super::{Resumable, Rule, Slots};
+use super::Rule;
 use crate::host::arithmetic::Float;
 
-/// The settings of [`Sgd`]. By default it is plain SGD at a learning rate of 0.001.
+/// The settings of [`Sgd`](super::Sgd). By default it is plain SGD at a learning rate of 0.001.
 #[derive(Clone, Copy, Debug)]
 pub struct ParamsSgd {
     /// The learning rate.
@@ -26,24 +22,11 @@ impl Default for ParamsSgd {
     }
 }
 
-/// SGD with momentum and weight decay, which can be saved and resumed. It works without `Ddp` too.
-///
-/// It keeps `f32` master weights and velocities for half-precision variables.
-#[derive(Debug)]
-pub struct Sgd {
-    params: ParamsSgd,
-    slots: Slots,
-}
-
-impl Sgd {
-    /// Turns weight decay off for some of its variables, typically biases and norms.
-    pub fn without_decay(mut self, vars: &[Var]) -> Result<Self> {
-        self.slots.exempt_from_decay(vars)?;
-        Ok(self)
-    }
-}
-
 impl Rule for ParamsSgd {
+    fn moments(&self) -> &'static [&'static str] {
+        if self.momentum == 0.0 { &[] } else { &["momentum"] }
+    }
+
     fn update<F: Float>(&self, _: u64, decays: bool, weights: &mut [F], gradient: &[F], mut moments: Vec<&mut [F]>) {
         let [lr, momentum] = [self.lr, self.momentum].map(F::round_from);
         let decay = F::round_from(if decays { self.weight_decay } else { 0.0 });
@@ -56,39 +39,5 @@ impl Rule for ParamsSgd {
             *velocity = momentum * *velocity + g;
             *weight = *weight - lr * if self.nesterov { g + momentum * *velocity } else { *velocity };
         }
-    }
-}
-
-impl Optimizer for Sgd {
-    type Config = ParamsSgd;
-
-    fn new(vars: Vec<Var>, params: ParamsSgd) -> Result<Self> {
-        Ok(Self { params, slots: Slots::new(vars, if params.momentum == 0.0 { &[] } else { &["momentum"] })? })
-    }
-
-    fn step(&mut self, gradients: &GradStore) -> Result<()> {
-        Ok(self.slots.step(&self.params, gradients)?)
-    }
-
-    fn learning_rate(&self) -> f64 {
-        self.params.lr
-    }
-
-    fn set_learning_rate(&mut self, lr: f64) {
-        self.params.lr = lr;
-    }
-}
-
-impl Resumable for Sgd {
-    fn tensors(&self, var: &Var) -> Vec<(&'static str, Tensor)> {
-        self.slots.tensors(var)
-    }
-
-    fn steps(&self, var: &Var) -> u64 {
-        self.slots.steps(var)
-    }
-
-    fn set_steps(&mut self, var: &Var, steps: u64) {
-        self.slots.set_steps(var, steps);
     }
 }

@@ -70,12 +70,12 @@ mod tests {
     use super::*;
 
     /// Steps two equal variables, one by each path.
-    fn compare(rule: &impl Rule, moments: &[&'static str]) {
+    fn compare(rule: &impl Rule) {
         let numbers = |seed: f64| Tensor::arange(0f32, 6.0, &Device::Cpu)?.affine(1.7, seed)?.sin()?.reshape((2, 3));
         for (dtype, decays) in [(DType::F32, true), (DType::F64, false), (DType::BF16, true)] {
             let states = [false, true].map(|with_tensors| {
                 let var = Var::from_tensor(&numbers(0.5).unwrap().to_dtype(dtype).unwrap()).unwrap();
-                let mut slots = Slots::new(vec![var.clone()], moments).unwrap();
+                let mut slots = Slots::new(vec![var.clone()], rule.moments()).unwrap();
                 let slot = slots.0.get_mut(&var.id()).unwrap();
                 slot.decays = decays;
                 for step in 1..6 {
@@ -96,14 +96,14 @@ mod tests {
 
     #[test]
     fn adam_w_steps_as_on_the_host() {
-        compare(&ParamsAdamW { lr: 0.1, weight_decay: 0.2, ..Default::default() }, &["mean", "square"]);
+        compare(&ParamsAdamW { lr: 0.1, weight_decay: 0.2, ..Default::default() });
     }
 
     #[test]
     fn sgd_steps_as_on_the_host() {
         let plain = ParamsSgd { lr: 0.1, weight_decay: 0.2, ..Default::default() };
-        compare(&plain, &[]);
-        compare(&ParamsSgd { momentum: 0.9, ..plain }, &["momentum"]);
-        compare(&ParamsSgd { momentum: 0.9, nesterov: true, ..plain }, &["momentum"]);
+        compare(&plain);
+        compare(&ParamsSgd { momentum: 0.9, ..plain });
+        compare(&ParamsSgd { momentum: 0.9, nesterov: true, ..plain });
     }
 }
