@@ -1,6 +1,8 @@
-//! Trains a small transformer to predict the next byte of a text. Every rank runs this program.
+//! Trains a small transformer to predict the next byte of a text. Every rank runs this program, and the
+//! training goes on when ranks are lost or join.
 
 mod args;
+mod launch;
 mod progress;
 mod text;
 
@@ -9,12 +11,14 @@ use std::process::ExitCode;
 use anyhow::{Result, ensure};
 use candle_core::{DType, Device, IndexOp, Module, Tensor};
 use candle_nn::{Activation, Optimizer, ParamsAdamW};
+use clap::Parser;
 use dist::Communicator;
-use dist::ddp::candle::{AdamW, Ddp, seeded};
-use dist::ddp::{Checkpoints, DdpError, Options, Sampler, StopSignal, seed_for};
+use dist::ddp::candle::{AdamW, Ddp, Trainer, seeded};
+use dist::ddp::{Checkpoints, DdpError, Next, Options, Sampler, StopSignal, seed_for};
 use dist_train::{Config, Gpt};
 
 use args::Args;
+use launch::Fate;
 use progress::Progress;
 
 const MODEL: Config =
@@ -29,46 +33,56 @@ fn learning_rate(step: u64) -> f64 {
 
 fn train(comm: &Communicator, args: &Args) -> Result<()> {
     ensure!(comm.world_size() <= GLOBAL_BATCH, "a batch has only {GLOBAL_BATCH} sequences to share among the ranks");
-    let (device, comm) = &args.device(comm)?;
+    let device = &args.device(comm)?;
     let text = text::load(comm, args.text.as_deref(), MODEL.context + 1)?;
     let windows = text.len() - MODEL.context;
-    let mut sampler = Sampler::new(windows, GLOBAL_BATCH, args.seed)?;
 
-    let options = Options::default().strategy(args.strategy(comm)).overlap(!args.no_overlap).max_grad_norm(1.0);
+    let options = Options::default().strategy(args.strategy()).overlap(!args.no_overlap);
+    let options = options.max_grad_norm(1.0).fault_tolerant(true);
     let weights = seeded(args.seed, DType::F32).set_device(device.clone());
-    let (mut ddp, model) = Ddp::build(comm, weights, options, |vb, units| Gpt::new(MODEL, vb, units))?;
+    let (ddp, model) = Ddp::build(comm, weights, options, |vb, units| Gpt::new(MODEL, vb, units))?;
     let vectors = ddp.parameters_where(|_name, shape| shape.len() == 1);
-    let mut optimizer = AdamW::new(ddp.parameters(), ParamsAdamW::default())?.without_decay(&vectors)?;
+    let optimizer = AdamW::new(ddp.parameters(), ParamsAdamW::default())?.without_decay(&vectors)?;
 
-    let is_one_checkpoint = args.checkpoint.as_ref().is_some_and(|folder| folder.join("manifest.json").exists());
-    ensure!(!is_one_checkpoint, "--checkpoint takes the folder that holds the checkpoints, not one of them");
-    let mut checkpoints = args.checkpoint.as_ref().map(|folder| Checkpoints::new(comm, folder).keep_last(2));
-    if let Some(checkpoints) = &mut checkpoints {
-        sampler = ddp.load(checkpoints, &mut optimizer)?.unwrap_or(sampler);
-        ensure!(sampler.examples() == windows, "the checkpoint was trained on a text of another length");
+    let mut trainer = Trainer::new(ddp, optimizer, Sampler::new(windows, GLOBAL_BATCH, args.seed)?)?;
+    if let Some(folder) = &args.checkpoint {
+        let is_one_checkpoint = folder.join("manifest.json").exists();
+        ensure!(!is_one_checkpoint, "--checkpoint takes the folder that holds the checkpoints, not one of them");
+        trainer = trainer.with_checkpoints(Checkpoints::new(comm, folder).keep_last(2), args.save_every)?;
+        ensure!(trainer.state().examples() == windows, "the checkpoint was trained on a text of another length");
     }
 
     let signal = StopSignal::install()?;
-    let mut progress = Progress::start(comm, &ddp, args.steps)?;
-    while ddp.steps() < args.steps && !signal.should_stop(comm)? {
-        let batch = text::batch(&text, &sampler.next_batch(comm), MODEL.context + 1, device)?;
+    let mut progress = Progress::start(trainer.ddp(), args.steps)?;
+    let (mut sample, mut identical) = (String::new(), false);
+    // After a failure, the trainer runs this closure again on the ranks that are left.
+    while let Some(step) = trainer.step(|ddp, optimizer, sampler| {
+        let fate = Fate::at_start_of_step(ddp, args)?;
+        if sampler.examples() != windows {
+            return Err("the job trains on a text of another length".into());
+        }
+        if ddp.steps() >= args.steps || signal.should_stop(ddp.comm())? {
+            fate.meet()?;
+            // Rank 0 writes alone. Where weights are sharded, the others lend it theirs from within their next call.
+            if ddp.comm().rank() == 0 {
+                sample = write(&model, &text[..MODEL.context], args.seed, device)?;
+            }
+            identical = match ddp.check_replicas() {
+                Err(DdpError::Diverged { .. }) => false,
+                other => other.map(|()| true)?,
+            };
+            return Ok(Next::Stop);
+        }
+        let batch = text::batch(&text, &sampler.next_batch(ddp.comm()), MODEL.context + 1, device)?;
         optimizer.set_learning_rate(learning_rate(ddp.steps()));
-        let step = ddp.step(&mut optimizer, &model.loss(&batch)?, batch.dim(0)? * MODEL.context)?;
-        progress.update(&ddp, &step);
+        let loss = model.loss(&batch)?;
+        fate.meet()?;
+        ddp.accumulate_last(&loss, batch.dim(0)? * MODEL.context)?;
+        Ok(Next::Step)
+    })? {
+        progress.update(trainer.ddp(), &step);
     }
-    progress.finish(&ddp);
-
-    if let Some(checkpoints) = &mut checkpoints {
-        ddp.save(checkpoints, &optimizer, &sampler)?;
-    }
-    // Rank 0 writes alone. Where weights are sharded, the others lend it theirs while they wait in the next call.
-    let sample =
-        if comm.rank() == 0 { write(&model, &text[..MODEL.context], args.seed, device)? } else { String::new() };
-    let identical = match ddp.check_replicas() {
-        Err(DdpError::Diverged { .. }) => false,
-        other => other.map(|()| true)?,
-    };
-    progress.report(&sample, identical, args.json)?;
+    progress.finish(&trainer, &sample, identical, args.json)?;
     ensure!(identical, "the ranks' weights differ");
     Ok(())
 }
@@ -88,17 +102,21 @@ fn write(model: &Gpt, prompt: &[u8], seed: u64, device: &Device) -> Result<Strin
 }
 
 fn main() -> Result<ExitCode> {
+    let args = Args::parse();
+    if let Some(ranks) = args.ranks.filter(|_| !args.as_rank) {
+        return launch::launch(ranks, &args);
+    }
     let comm = dist::init()?;
-    let args = match Args::parse_on(&comm) {
-        Ok(args) => args,
-        Err(exit_code) => return Ok(exit_code),
-    };
     let Err(error) = train(&comm, &args) else { return Ok(ExitCode::SUCCESS) };
     // Rank 0 hears of most errors, and says them for all. A failure in the middle of a step is each rank's own.
     if comm.rank() == 0 {
         eprintln!("error: {error}");
     } else if error.is::<candle_core::Error>()
-        || matches!(error.downcast_ref(), Some(DdpError::Framework(_) | DdpError::Collective(_)))
+        || matches!(
+            error.downcast_ref(),
+            Some(DdpError::Framework(_) | DdpError::Collective(_) | DdpError::ShardLost { .. })
+        )
+        || comm.membership().generation > 0
     {
         eprintln!("error on rank {}: {error}", comm.rank());
     }

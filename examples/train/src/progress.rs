@@ -1,20 +1,20 @@
-//! What the user sees. Only rank 0 prints.
+//! What the user sees. Only the lowest rank that is left prints.
 
 use std::io::{self, Write};
 use std::time::{Duration, Instant};
 
 use anyhow::Result;
-use dist::Communicator;
-use dist::ddp::Step;
-use dist::ddp::candle::Ddp;
-use indicatif::{ProgressBar, ProgressStyle};
+use dist::ddp::candle::{AdamW, Ddp, Trainer};
+use dist::ddp::{Sampler, Step};
+use indicatif::{ProgressBar, ProgressDrawTarget, ProgressStyle};
 use serde::Serialize;
 
 /// Without a terminal to draw the bar on, a line is printed this often.
 const STEPS_A_LINE: u64 = 100;
 
 pub(crate) struct Progress {
-    prints: bool,
+    /// The job ranks that train, as last announced.
+    ranks: Vec<usize>,
     bar: ProgressBar,
     last_step: u64,
     started: Instant,
@@ -30,21 +30,23 @@ struct Results {
     first_loss: Option<f64>,
     loss: Option<f64>,
     tokens_per_second: f64,
-    /// A lost rank ends this program, so a run that reports has lost none.
     ranks_lost: usize,
+    /// Those that were taken again after going back to a checkpoint.
+    steps_lost: u64,
     replicas_identical: bool,
 }
 
 impl Progress {
-    pub(crate) fn start(comm: &Communicator, ddp: &Ddp, last_step: u64) -> Result<Self> {
-        let (prints, first_step, ranks) = (comm.rank() == 0, ddp.steps(), comm.world_size());
-        if prints {
-            eprintln!("Training on {ranks} {}, from step {first_step}", if ranks == 1 { "rank" } else { "ranks" });
+    pub(crate) fn start(ddp: &Ddp, last_step: u64) -> Result<Self> {
+        let (ranks, first_step) = (ddp.comm().membership().ranks.clone(), ddp.steps());
+        if prints(ddp) {
+            eprintln!("Training on {}, from step {first_step}", count(&ranks));
         }
-        let bar = if prints { ProgressBar::new(last_step) } else { ProgressBar::hidden() };
+        let target = if prints(ddp) { ProgressDrawTarget::stderr() } else { ProgressDrawTarget::hidden() };
+        let bar = ProgressBar::with_draw_target(Some(last_step), target);
         let style = ProgressStyle::with_template("{bar:20.cyan} {pos}/{len}  {msg}")?;
         Ok(Self {
-            prints,
+            ranks,
             bar: bar.with_style(style).with_position(first_step),
             last_step,
             started: Instant::now(),
@@ -56,6 +58,12 @@ impl Progress {
 
     pub(crate) fn update(&mut self, ddp: &Ddp, step: &Step) {
         let (seconds, done) = (self.started.elapsed().as_secs_f64(), ddp.steps());
+        let ranks = &ddp.comm().membership().ranks;
+        if prints(ddp) && *ranks != self.ranks {
+            self.bar.set_draw_target(ProgressDrawTarget::stderr());
+            self.bar.suspend(|| eprintln!("Training on {} {ranks:?} at step {done}", count(ranks)));
+        }
+        self.ranks.clone_from(ranks);
         let is_first = self.results.first_loss.is_none();
         self.tokens += step.weight;
         self.results.first_loss.get_or_insert(step.loss);
@@ -65,7 +73,7 @@ impl Progress {
         let percent = 100.0 * (ddp.communication_time() - self.communicated_before).as_secs_f64() / seconds;
         let (loss, speed) = (step.loss, self.results.tokens_per_second);
         let message = format!("loss {loss:.3}  {speed} tokens/s  {percent:.1}% communicating");
-        if self.prints
+        if prints(ddp)
             && self.bar.is_hidden()
             && (is_first || done.is_multiple_of(STEPS_A_LINE) || done == self.last_step)
         {
@@ -75,20 +83,34 @@ impl Progress {
         self.bar.set_position(done);
     }
 
-    pub(crate) fn finish(&self, ddp: &Ddp) {
+    pub(crate) fn finish(
+        self,
+        trainer: &Trainer<AdamW, Sampler>,
+        sample: &str,
+        replicas_identical: bool,
+        json: bool,
+    ) -> Result<()> {
         self.bar.abandon();
-        if self.prints && ddp.steps() < self.last_step {
-            eprintln!("Stopped by a signal after step {}", ddp.steps());
+        if !prints(trainer.ddp()) {
+            return Ok(());
         }
-    }
-
-    pub(crate) fn report(self, sample: &str, replicas_identical: bool, json: bool) -> Result<()> {
-        if self.prints {
-            writeln!(io::stdout(), "\nThe model writes:\n\n{sample}\n")?;
+        if trainer.ddp().steps() < self.last_step {
+            eprintln!("Stopped by a signal after step {}", trainer.ddp().steps());
         }
-        if self.prints && json {
-            writeln!(io::stdout(), "{}", serde_json::to_string(&Results { replicas_identical, ..self.results })?)?;
+        writeln!(io::stdout(), "\nThe model writes:\n\n{sample}\n")?;
+        if json {
+            let (ranks_lost, steps_lost) = (trainer.ranks_lost().len(), trainer.steps_lost());
+            let results = Results { ranks_lost, steps_lost, replicas_identical, ..self.results };
+            writeln!(io::stdout(), "{}", serde_json::to_string(&results)?)?;
         }
         Ok(())
     }
+}
+
+fn prints(ddp: &Ddp) -> bool {
+    ddp.comm().rank() == 0
+}
+
+fn count(ranks: &[usize]) -> String {
+    format!("{} {}", ranks.len(), if ranks.len() == 1 { "rank" } else { "ranks" })
 }

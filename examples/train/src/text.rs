@@ -9,7 +9,12 @@ use dist::Communicator;
 use dist::ddp::rank_zero_first;
 
 /// Gives every rank the bytes of `file`. Only rank 0 reads it, so it may be a pipe, or lie on one host only.
+///
+/// A process that joins later must read it for itself, since the others are busy training.
 pub(crate) fn load(comm: &Communicator, file: Option<&Path>, min_len: usize) -> Result<Vec<u8>> {
+    if comm.membership().generation > 0 {
+        return read(file, min_len);
+    }
     let own = rank_zero_first(comm, || if comm.rank() == 0 { read(file, min_len) } else { Ok(Vec::new()) })?;
     let mut text = Vec::new();
     comm.all_gather_uneven(&own, &mut text)?;

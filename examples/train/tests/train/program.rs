@@ -38,10 +38,14 @@ fn finish(ranks: Vec<Child>) -> Output {
 }
 
 fn results(output: Output) -> Value {
+    results_after(0, output)
+}
+
+fn results_after(ranks_lost: usize, output: Output) -> Value {
     assert!(output.status.success(), "{output:?}");
     let results: Value =
         serde_json::from_str(String::from_utf8(output.stdout).unwrap().lines().last().unwrap()).unwrap();
-    assert!(results["replicas_identical"] == true && results["ranks_lost"] == 0, "{results}");
+    assert!(results["replicas_identical"] == true && results["ranks_lost"] == ranks_lost, "{results}");
     results
 }
 
@@ -74,6 +78,49 @@ fn the_loss_falls_alike_on_any_number_of_ranks_and_across_a_checkpoint() {
 
     let other_text = finish(start(2, &["--checkpoint", folder.path().to_str().unwrap()]));
     assert_eq!(other_text.stderr, b"error: the checkpoint was trained on a text of another length\n");
+
+    let one = std::fs::read_dir(folder.path()).unwrap().next().unwrap().unwrap().path();
+    let refused = finish(start(2, &["--text", TEXT, "--checkpoint", one.to_str().unwrap()]));
+    assert_eq!(refused.stderr, b"error: --checkpoint takes the folder that holds the checkpoints, not one of them\n");
+}
+
+/// Runs the program as `cargo xtask train` does.
+fn launch(line: &str) -> Output {
+    let mut command = Command::new(env!("CARGO_BIN_EXE_dist-train"));
+    command.args(["--json", "--text", TEXT]).args(line.split(' '));
+    command.envs([("RAYON_NUM_THREADS", "1"), ("DIST_TIMEOUT", "120")]).output().unwrap()
+}
+
+#[test]
+fn killed_ranks_cost_nothing_or_the_steps_since_a_checkpoint() {
+    let (unbroken, folder) = (train(1, &["--steps", "16"]), tempfile::tempdir().unwrap());
+    let sharded = format!("--strategy full-shard --save-every 4 --checkpoint {} --kill 1@7", folder.path().display());
+    for (line, ranks_lost, steps_lost) in [
+        ("--kill 0@3 --kill 2@3 --kill 1@16", 3, 0),
+        ("--kill 0@0 --elastic", 1, 0),
+        ("--kill 3@5 --strategy hybrid", 1, 0),
+        (&sharded, 1, 3),
+    ] {
+        let results = results_after(ranks_lost, launch(&format!("--ranks 4 --steps 16 {line}")));
+        assert!((number(&results, "loss") - number(&unbroken, "loss")).abs() < 1e-3, "{results} against {unbroken}");
+        assert_eq!(results["steps_lost"], steps_lost, "{line}");
+    }
+}
+
+#[test]
+fn a_kill_that_cannot_be_survived_or_made_fails_with_its_reason() {
+    for (line, expected) in [
+        (
+            "--ranks 2 --kill 0@1 --strategy full-shard",
+            "no copy left after the loss of rank 0, and there is no checkpoint",
+        ),
+        ("--ranks 2 --kill 2@1", "there is no rank 2 among 2"),
+        ("--ranks 2 --kill 1@9 --steps 8", "the training ends after 8 steps"),
+        ("--ranks 2 --kill 1", "expected RANK@STEP"),
+    ] {
+        let output = launch(line);
+        assert!(!output.status.success() && String::from_utf8_lossy(&output.stderr).contains(expected), "{output:?}");
+    }
 }
 
 #[test]
