@@ -34,6 +34,10 @@ struct FaultTolerantTraining;
 struct Readme;
 
 #[cfg(doctest)]
+#[doc = include_str!("../../docs/fault-tolerance.md")]
+struct FaultTolerance;
+
+#[cfg(doctest)]
 #[doc = include_str!("../../docs/testing.md")]
 struct Testing;
 

@@ -11,6 +11,7 @@ With no flag, runs the multi-process tests.
 
   --chaos N      N jobs with a kill, a freeze or a mismatch at a seeded moment; --seed S gives the first job's seed,
                  and --namespaces spreads each job over hosts
+  --model        the larger jobs of the regrouping protocol's model checker
   --namespaces   jobs that span hosts, which are network namespaces (needs root and iproute2)
   --launchers    jobs under torchrun, mpirun, mpiexec and srun (needs root; installs them from conda-forge and with apt)
   --large        collectives past 4 GiB, and a rank's processor time in a long wait (needs 9 GiB)
@@ -25,6 +26,7 @@ type Suite = (&'static str, fn() -> Result);
 
 /// The slower suites, by their flags.
 const SUITES: &[Suite] = &[
+    ("--model", || shell::run(&mut shell::cargo("test --package dist-transport --lib -- --ignored --nocapture model::"))),
     ("--namespaces", || run_ignored("namespaces::")),
     ("--launchers", || install_launchers().and_then(|()| run_ignored("launchers::"))),
     ("--large", || {
