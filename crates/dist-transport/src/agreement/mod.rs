@@ -92,9 +92,13 @@ impl Agreement {
         !self.round.stands.is_empty()
     }
 
+    pub(crate) fn has_entered(&self, rank: usize) -> bool {
+        self.round.stands.contains_key(&rank)
+    }
+
     /// The unsuspected members that have not entered.
     pub(crate) fn absent(&self) -> Vec<usize> {
-        self.trusted().filter(|rank| !self.round.stands.contains_key(rank)).collect()
+        self.trusted().filter(|&rank| !self.has_entered(rank)).collect()
     }
 
     pub(crate) fn suspects(&self) -> impl Iterator<Item = usize> {
@@ -241,7 +245,9 @@ impl Agreement {
         let view = latest.map(|vote| Arc::clone(&vote.view)).unwrap_or_else(|| {
             let mut seen = BTreeSet::new();
             let applicants = stands().flat_map(|stand| &stand.applicants).filter(|one| seen.insert(one.token));
-            let newcomers: Vec<_> = applicants.take(MAX_RANKS - self.view.next_rank).cloned().collect();
+            // The members must keep a quorum even if every newcomer turns out to be dead.
+            let room = self.trusted().count().min(MAX_RANKS - self.view.next_rank);
+            let newcomers: Vec<_> = applicants.take(room).cloned().collect();
             let next_rank = self.view.next_rank + newcomers.len();
             let ranks = self.trusted().chain(self.view.next_rank..next_rank).collect();
             Arc::new(View { generation: self.view.generation + 1, ranks, newcomers, next_rank })

@@ -201,9 +201,10 @@ fn every_history_of_a_small_job_agrees_and_ends() {
 #[test]
 #[ignore = "takes minutes; `cargo xtask integration --model` runs it"]
 fn every_history_of_a_larger_job_agrees_and_ends() {
-    check(3, 1, 3, 2, 1);
-    check(3, 2, 1, 1, 0);
-    check(4, 1, 1, 0, 0);
+    check(3, 1, 2, 0, 1);
+    check(3, 1, 1, 2, 0);
+    check(3, 1, 2, 1, 0);
+    check(4, 1, 0, 1, 0);
 }
 
 #[test]

@@ -69,7 +69,10 @@ fn join(mut config: Config) -> Result<Group> {
     };
     let Meeting { roster, view, control, switchboard } =
         meeting.inspect_err(|error| launcher::blame(&config, error))?;
-    Report::Member { rank: config.rank }.send(&config);
+    // A launcher that has not heard of this rank will not vouch for it, and need not hear of its votes.
+    if !(Report::Member { rank: config.rank }).send(&config) {
+        config.exits_fd = None;
+    }
     let cannot_watch = |error| TransportError::io("watch the job's sockets", error);
     let reactor = ReactorThread::start().map_err(cannot_watch)?;
     let group = Monitor::start(config, roster, view, |endpoint, monitor| {
@@ -182,6 +185,12 @@ fn attach_control(
             Err(error) => own(error.to_string()),
         },
         Ok(Connection::Shared { .. }) => Failure::lost(peer, "its control link is not TCP"),
+        // The other members see for themselves that it has ended, and may have its goodbye.
+        Err(TransportError::ChannelClosed { .. }) => {
+            return endpoint.record(Failure::lost(peer, "it no longer listens"));
+        }
+        // A newcomer that cannot reach a member puts itself out, not the member.
+        Err(TransportError::NoConnection { reason, .. }) if peer < endpoint.rank() => own(reason),
         Err(TransportError::NoConnection { reason, .. }) => Failure::lost(peer, reason),
         Err(error) => own(error.to_string()),
     };

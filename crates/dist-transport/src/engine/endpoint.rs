@@ -85,6 +85,14 @@ impl Troubles {
         &self.failures[self.failures_before..]
     }
 
+    /// Why the members of `view` have to regroup, if they do.
+    pub(super) fn cause_to_regroup(&self, view: &View) -> Option<Cause> {
+        let is_loss = |failure: &&Failure| matches!(failure.scope, Scope::Rank { rank } if view.contains(rank));
+        let failure = self.failures.iter().find(is_loss).or(self.recent_failures().first());
+        let left = || self.departed.iter().find(|&&rank| view.contains(rank)).map(|&rank| Cause::Left { rank });
+        failure.map(|failure| failure.cause.clone()).or_else(left)
+    }
+
     pub(super) fn cause_of_loss(&self, rank: usize) -> Option<Cause> {
         let failure = self.failures.iter().find(|failure| failure.scope == Scope::Rank { rank });
         let left = || self.departed.contains(&rank).then_some(Cause::Left { rank });
@@ -284,7 +292,10 @@ impl Endpoint {
                 .map(|closed| Notice::Tail { tail: closed.tail.clone(), closed_after: Some(closed.sent_to(peer)) }),
         };
         drop(records);
-        answer.iter().for_each(|answer| self.tell(peer, answer));
+        match answer {
+            Some(answer) => self.tell(peer, &answer),
+            None => self.release_if_deserted(peer, channel, number),
+        }
     }
 
     fn note_departure(&self, peer: usize, farewell: Farewell) {

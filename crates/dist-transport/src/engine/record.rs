@@ -3,7 +3,7 @@
 use std::collections::VecDeque;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
-use std::sync::atomic::{AtomicBool, AtomicU64, fence};
+use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize, fence};
 
 use parking_lot::Mutex;
 
@@ -61,6 +61,13 @@ pub(super) struct Evidence {
     pub closed_after: Option<u32>,
 }
 
+/// Tells living threads apart, in one instruction. Never 0.
+#[inline]
+pub(super) fn this_thread() -> usize {
+    thread_local!(static MARK: u8 = const { 0 });
+    MARK.with(|mark| std::ptr::from_ref(mark).addr())
+}
+
 /// Written by the channel's one caller without a lock, and read by any thread.
 pub(super) struct Record {
     pub channel: u64,
@@ -71,6 +78,8 @@ pub(super) struct Record {
     confirmed: AtomicU64,
     /// Each call's signature and stamp, by its number modulo `KEPT`.
     entries: Box<[[AtomicU64; 4]]>,
+    /// The thread that last made a call, or else opened the channel.
+    user: AtomicUsize,
     evidence: Mutex<Vec<Evidence>>,
     has_evidence: AtomicBool,
 }
@@ -79,7 +88,11 @@ impl Record {
     pub(super) fn new(channel: u64, describe: Option<fn(Signature) -> String>) -> Self {
         let entries = (0..if describe.is_some() { KEPT } else { 0 }).map(|_| Default::default()).collect();
         let (calls, confirmed, evidence, has_evidence) = Default::default();
-        Self { channel, describe, calls, confirmed, entries, evidence, has_evidence }
+        Self { channel, describe, calls, confirmed, entries, user: this_thread().into(), evidence, has_evidence }
+    }
+
+    pub(super) fn user(&self) -> usize {
+        self.user.load(Relaxed)
     }
 
     pub(super) fn is_collective(&self) -> bool {
@@ -94,12 +107,14 @@ impl Record {
         for (word, value) in self.entries[(number % KEPT) as usize].iter().zip([a, b, c, stamp]) {
             word.store(value, Relaxed);
         }
+        self.user.store(this_thread(), Relaxed);
         self.calls.store(number, Release);
     }
 
     /// Counts a call on a channel that keeps no entries.
     #[inline]
     pub(super) fn count_call(&self) {
+        self.user.store(this_thread(), Relaxed);
         self.calls.fetch_add(1, Relaxed);
     }
 

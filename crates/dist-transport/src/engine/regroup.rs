@@ -8,6 +8,7 @@ use super::endpoint::Endpoint;
 use super::failure::{Cause, Failure, Scope};
 use super::group::Group;
 use super::notice::Notice;
+use super::record::this_thread;
 use crate::agreement::View;
 use crate::config::deadline_after;
 use crate::error::{Result, TransportError};
@@ -18,7 +19,7 @@ const ASK_EVERY: Duration = Duration::from_millis(2);
 
 impl Group {
     pub(crate) fn regroup(&self) -> Result<Self> {
-        let _alone = self.endpoint().succession.caller.lock();
+        let _alone = self.endpoint().succession.turn.lock();
         let (generation, current) = (self.membership().generation, self.endpoint().view().generation);
         let refuse = |reason| Err(TransportError::CannotRegroup { rank: self.endpoint().rank(), reason });
         if !self.is_whole_job() {
@@ -91,6 +92,13 @@ impl Group {
 impl Endpoint {
     /// Takes part in the agreement until the next generation is installed.
     fn next_generation(&self, patience: Duration) -> Result<()> {
+        *self.succession.waiter.lock() = Some((this_thread(), Instant::now()));
+        let outcome = self.await_agreement(patience);
+        *self.succession.waiter.lock() = None;
+        outcome
+    }
+
+    fn await_agreement(&self, patience: Duration) -> Result<()> {
         let mut listener = self.news.listen();
         self.check_standing()?;
         let (view, applicants) = (self.view(), self.succession.applicants());
@@ -101,20 +109,18 @@ impl Endpoint {
             self.check_standing()?;
             // The agreement may be a generation ahead, with the courier about to install it.
             let look = self.agree(|agreement| {
-                let absent = agreement.absent();
-                let quorums = [agreement.has_quorum(&[]), agreement.has_quorum(&absent)];
-                Arc::ptr_eq(agreement.view(), &view).then(|| (agreement.suspects().collect(), absent, quorums))
+                let look = || (agreement.suspects().collect::<Vec<_>>(), agreement.absent(), agreement.has_quorum(&[]));
+                Arc::ptr_eq(agreement.view(), &view).then(look)
             });
-            let Some((lost, absent, [has_quorum, has_quorum_now])): Option<(Vec<_>, _, _)> = look else {
+            let Some((lost, absent, has_quorum)) = look else {
                 listener.sleep(Some(Instant::now() + ASK_EVERY));
                 continue;
             };
-            let mut wake = deadline;
+            let (mut wake, is_late) = (deadline, Instant::now() >= deadline);
             if has_quorum {
                 self.share_losses(&view, &mut shared);
             } else {
-                let exited: Vec<_> = lost.iter().copied().filter(|&rank| self.has_exited(rank, &view)).collect();
-                self.agree(|agreement| agreement.suspect(&[], &exited));
+                self.gather_exits(&view, &lost);
                 wake = Instant::now() + ASK_EVERY;
             }
             short_since = short_since.or(Some(Instant::now())).filter(|_| !has_quorum && absent.is_empty());
@@ -122,8 +128,9 @@ impl Endpoint {
                 let error = TransportError::NoQuorum { ranks: view.ranks.len(), lost };
                 return Err(self.give_up(error));
             }
-            if Instant::now() >= deadline && short_since.is_none() {
-                if has_had_time || !has_quorum_now {
+            if is_late && short_since.is_none() {
+                self.gather_exits(&view, &lost);
+                if has_had_time || !self.agree(|agreement| agreement.has_quorum(&absent)) {
                     let late = if absent.is_empty() { view.ranks.clone() } else { absent };
                     let error = TransportError::Timeout { call: "regroup".to_owned(), waited: patience, late };
                     return Err(self.give_up(error));
@@ -167,9 +174,27 @@ impl Endpoint {
         }
     }
 
-    fn has_exited(&self, rank: usize, view: &View) -> bool {
-        self.peers[rank].farewell.get().is_some()
-            || self.fabric.has_exited(rank, self.peers[rank].is_drained.load(Acquire), view.generation)
+    fn gather_exits(&self, view: &View, lost: &[usize]) {
+        let has_exited =
+            |&rank: &usize| self.fabric.has_exited(rank, self.peers[rank].is_drained.load(Acquire), view.generation);
+        let exited: Vec<usize> = lost.iter().copied().filter(has_exited).collect();
+        self.agree(|agreement| agreement.suspect(&[], &exited));
+    }
+
+    /// A peer waits for this rank in a call of a group that has lost nobody. If the thread that would make the call is
+    /// regrouping, each would wait for the other, so the call fails too.
+    pub(super) fn release_if_deserted(&self, peer: usize, channel: u64, number: u64) {
+        let Some((thread, since)) = *self.succession.waiter.lock() else { return };
+        let record = self.records.lock().get(channel).map(|record| (record.user(), record.calls()));
+        let has_begun = record.is_some_and(|(_, calls)| (1..=calls).contains(&number));
+        // Another thread may be working for the one that regroups, as with asynchronous calls.
+        let is_deserted =
+            record.is_none_or(|(user, _)| user == thread) || since.elapsed() >= self.config.heartbeat_timeout;
+        let view = self.view();
+        let cause = self.troubles.lock().cause_to_regroup(&view);
+        if let Some(cause) = cause.filter(|_| is_deserted && !has_begun && !self.succession.has_entered(peer)) {
+            self.declare(Failure { scope: Scope::Calls { channel, from: number }, cause });
+        }
     }
 
     /// This rank has entered, so it must not be left looking as if it would still vote.

@@ -3,6 +3,7 @@
 use std::collections::{HashSet, VecDeque};
 use std::sync::Arc;
 use std::sync::atomic::Ordering::{Acquire, Release, SeqCst};
+use std::time::Instant;
 
 use parking_lot::Mutex;
 
@@ -18,7 +19,9 @@ pub(super) struct Succession {
     /// Held while actions are carried out, which keeps them in order with `state` unlocked.
     courier: Mutex<()>,
     /// Held for the length of a `regroup`.
-    pub caller: Mutex<()>,
+    pub turn: Mutex<()>,
+    /// The thread that waits for the other members, and since when.
+    pub waiter: Mutex<Option<(usize, Instant)>>,
 }
 
 struct State {
@@ -37,7 +40,7 @@ impl Succession {
         let agreement = Agreement::new(rank, Arc::clone(&view));
         let (applicants, admitted) = Default::default();
         let state = State { agreement, troubles_seen: 0, installed: (view, 0), applicants, admitted };
-        Self { state: Mutex::new(state), courier: Mutex::default(), caller: Mutex::default() }
+        Self { state: Mutex::new(state), courier: Mutex::default(), turn: Mutex::default(), waiter: Mutex::default() }
     }
 
     pub(super) fn installed(&self) -> (Arc<View>, usize) {
@@ -52,6 +55,10 @@ impl Succession {
     pub(super) fn is_wanted(&self) -> bool {
         let state = self.state.lock();
         !state.applicants.is_empty() || state.agreement.has_begun()
+    }
+
+    pub(super) fn has_entered(&self, rank: usize) -> bool {
+        self.state.lock().agreement.has_entered(rank)
     }
 
     pub(super) fn stop(&self) {
@@ -90,7 +97,9 @@ impl Endpoint {
         } else if std::mem::replace(&mut state.troubles_seen, troubles) != troubles {
             let mut absent = state.agreement.view().ranks.clone();
             absent.retain(|&rank| !self.is_present(rank));
-            state.agreement.suspect(&absent, &[]);
+            let mut left = absent.clone();
+            left.retain(|&rank| self.peers[rank].farewell.get().is_some());
+            state.agreement.suspect(&absent, &left);
         }
         let result = input(&mut state.agreement);
         drop(state);
@@ -109,7 +118,8 @@ impl Endpoint {
             // The launcher will vouch for this rank's votes after its death, so it must know of each.
             Action::Vote(generation) => {
                 if self.config.exits_fd.is_some() && !(Report::Votes { generation }).send(&self.config) {
-                    crate::log::warn("cannot tell the launcher of this rank's vote");
+                    self.succession.stop();
+                    self.declare(Failure::lost(self.rank(), "it could not tell its launcher of its vote"));
                 }
             }
             Action::Install(view) => self.install(view),
@@ -120,14 +130,9 @@ impl Endpoint {
     fn install(&self, view: Arc<View>) {
         let roster = Arc::new(self.roster().with(&view));
         *self.roster.lock() = Arc::clone(&roster);
+        // Word of why a rank is gone may still be on its way, and its own goodbye is the one to believe.
         for &rank in self.view().ranks.iter().filter(|&&rank| !view.contains(rank)) {
-            if self.is_present(rank) {
-                self.record(Failure::lost(rank, format!("generation {} was formed without it", view.generation)));
-            }
             self.peers[rank].is_retired.store(true, Release);
-            if self.peers[rank].farewell.get().is_none() {
-                Report::Out { rank }.send(&self.config);
-            }
         }
         let mut troubles = self.troubles.lock();
         let changes_before = troubles.changes.len();

@@ -11,6 +11,7 @@ use super::monitor::{Control, MAX_NOTICE, Monitor};
 use super::notice::Notice;
 use crate::carrier::Broken;
 use crate::carrier::pipe::{Readiness, ready};
+use crate::launcher::Report;
 use crate::wire::Wire;
 
 /// Heartbeats in one heartbeat timeout.
@@ -26,6 +27,10 @@ pub(super) struct Watch {
     /// Broken links that have no explanation yet: when to stop waiting for one, the peer and the lane.
     suspects: BTreeSet<(Instant, usize, usize)>,
     has_stood_down: bool,
+    /// No peer has been heard since all were found silent.
+    is_alone: bool,
+    /// When this rank last woke from a freeze that was long enough to put it out.
+    thawed_at: Option<Instant>,
 }
 
 struct Watched {
@@ -39,7 +44,15 @@ struct Watched {
 
 impl Watch {
     pub(super) fn new(monitor: Arc<Monitor>, endpoint: Arc<Endpoint>) -> Self {
-        Self { peers: Vec::new(), monitor, endpoint, suspects: BTreeSet::new(), has_stood_down: false }
+        Self {
+            peers: Vec::new(),
+            monitor,
+            endpoint,
+            suspects: BTreeSet::new(),
+            has_stood_down: false,
+            is_alone: false,
+            thawed_at: None,
+        }
     }
 
     pub(super) fn run(mut self) {
@@ -48,6 +61,9 @@ impl Watch {
         let interval = self.endpoint.config.heartbeat_timeout / BEATS;
         let (mut next_beat, mut meant_to_wake) = (Instant::now() + interval, Instant::now());
         loop {
+            if meant_to_wake.elapsed() > self.endpoint.config.heartbeat_timeout {
+                self.thawed_at = Some(Instant::now());
+            }
             self.follow_generation();
             for peer in 0..self.peers.len() {
                 let due = chores.due[peer].iter().enumerate();
@@ -84,8 +100,12 @@ impl Watch {
     /// Starts to watch newcomers, and frees what retired peers held.
     fn follow_generation(&mut self) {
         for peer in self.endpoint.ranks().skip(self.peers.len()) {
-            let open = peer != self.endpoint.rank();
-            self.peers.push(Watched { unread: Vec::new(), heard_at: Instant::now(), open, is_freed: false });
+            // Ranks that were gone before this one joined hold nothing.
+            let is_freed = peer < self.endpoint.rank()
+                && self.endpoint.is_retired(peer)
+                && self.monitor.wires[peer].lock().pipe.is_none();
+            let open = peer != self.endpoint.rank() && !is_freed;
+            self.peers.push(Watched { unread: Vec::new(), heard_at: Instant::now(), open, is_freed });
         }
         for peer in 0..self.peers.len() {
             // What a peer sent before its goodbye is still owed to the groups that it was in.
@@ -96,6 +116,9 @@ impl Watch {
                 self.peers[peer] = Watched { unread: Vec::new(), open: false, is_freed: true, ..self.peers[peer] };
                 let control = std::mem::take(&mut *self.monitor.wires[peer].lock());
                 control.close();
+                if self.endpoint.peers[peer].farewell.get().is_none() {
+                    Report::Out { rank: peer }.send(&self.endpoint.config);
+                }
                 Lane::ALL.into_iter().for_each(|lane| self.endpoint.link(peer, lane).retire());
             }
         }
@@ -124,7 +147,11 @@ impl Watch {
         let end = match read {
             Ok(None) => None,
             Ok(Some(0)) | Err(_) => {
-                self.endpoint.peers[peer].is_drained.store(self.peers[peer].unread.is_empty(), SeqCst);
+                // While this rank was frozen its pipe may have filled up, and the peer died with more to say.
+                let has_just_thawed = self.thawed_at.is_some_and(|thawed_at| thawed_at.elapsed() < VERDICT_TIME);
+                self.endpoint.peers[peer]
+                    .is_drained
+                    .store(self.peers[peer].unread.is_empty() && !has_just_thawed, SeqCst);
                 Some("its connection closed without a goodbye, so it was killed or it crashed")
             }
             Ok(Some(count)) => self.take_bytes(peer, &buffer[..count.min(buffer.len())]).err(),
@@ -138,7 +165,7 @@ impl Watch {
 
     fn take_bytes(&mut self, peer: usize, bytes: &[u8]) -> Result<(), &'static str> {
         const GARBLED: &str = "it sent a notice that makes no sense";
-        self.peers[peer].heard_at = Instant::now();
+        (self.peers[peer].heard_at, self.is_alone) = (Instant::now(), false);
         let mut unread = std::mem::take(&mut self.peers[peer].unread);
         unread.extend_from_slice(bytes);
         let mut rest = &unread[..];
@@ -217,15 +244,14 @@ impl Watch {
         let timeout = self.endpoint.config.heartbeat_timeout;
         let allowed = timeout + interval.min(Duration::from_millis(500));
         let silence = |peer: &usize| now.saturating_duration_since(self.peers[*peer].heard_at);
-        let is_alone = self.expected().count() > 1 && self.expected().all(|peer| silence(&peer) > 2 * interval);
+        let is_alone =
+            self.is_alone || self.expected().count() > 1 && self.expected().all(|peer| silence(&peer) > 2 * interval);
+        self.is_alone = is_alone;
         while let Some(peer) = self.expected().filter(|peer| silence(peer) >= allowed).max_by_key(silence) {
             let hint = if is_alone { "; so is every other rank, so the fault may be at this end" } else { "" };
             let reason =
                 format!("it has been silent for {timeout:?} (DIST_HEARTBEAT_TIMEOUT): frozen, or cut off{hint}");
-            // If the network comes back, word from a rank that heard nobody must not put all the others out.
-            if is_alone && !self.endpoint.has_left() {
-                self.endpoint.record(Failure::lost(peer, reason));
-            } else if !self.lose(Failure::lost(peer, reason)) {
+            if !self.lose(Failure::lost(peer, reason)) {
                 return None;
             }
         }
@@ -237,7 +263,11 @@ impl Watch {
     fn lose(&self, failure: Failure) -> bool {
         let Scope::Rank { rank: peer } = failure.scope else { return false };
         if self.endpoint.is_present(peer) && !self.endpoint.has_left() {
-            self.endpoint.declare(failure);
+            // If the network comes back, word from a rank that heard nobody must not put all the others out.
+            match self.is_alone || self.endpoint.is_lost(self.endpoint.rank()) {
+                true => self.endpoint.record(failure),
+                false => self.endpoint.declare(failure),
+            }
         }
         self.endpoint.is_lost(peer)
     }

@@ -14,7 +14,7 @@ use super::line::start_connecting;
 use super::lobby::{Host, Lobby};
 use super::master::Master;
 use super::messages::Entry;
-use super::operator::{Operator, Outcome};
+use super::operator::{CONTROL_LANE, Operator, Outcome};
 use super::watch::Watch;
 use super::{Connection, Roster, system};
 use crate::agreement::View;
@@ -103,6 +103,10 @@ impl Switchboard {
         let entries = view.newcomers.iter().map(|newcomer| Entry::decode(&newcomer.contact).unwrap_or(Entry::NOWHERE));
         let entries: Vec<_> = entries.collect();
         self.entries.extend_from_slice(&entries);
+        if !entries.is_empty() {
+            // This raises the soft limit. A link that then cannot be opened says so itself.
+            let _ = super::files::make_room(self.rank, view.ranks.len());
+        }
         self.roster.clone_from(roster);
         self.orders.lock().generations.push((Arc::clone(view), Arc::clone(roster), entries));
         self.ring();
@@ -180,7 +184,7 @@ fn run(mut operator: Operator, mut held: Vec<Outcome>, orders: &Mutex<Orders>, m
         }
         let Some(deliver) = &deliver else { continue };
         let mut hand_over = |Outcome { peer, lane, link }| {
-            deliver(peer, lane, link.map_err(|error| link_error(peer, error)));
+            deliver(peer, lane, link.map_err(|error| link_error(peer, lane, error)));
         };
         held.drain(..).for_each(&mut hand_over);
         operator.advance(&ready, &mut hand_over);
@@ -189,9 +193,10 @@ fn run(mut operator: Operator, mut held: Vec<Outcome>, orders: &Mutex<Orders>, m
 }
 
 /// Running out of descriptors or memory is this rank's fault, and anything else the peer's or the network's.
-fn link_error(peer: usize, error: std::io::Error) -> TransportError {
+fn link_error(peer: usize, lane: u8, error: std::io::Error) -> TransportError {
     match error.raw_os_error() {
         Some(libc::EMFILE | libc::ENFILE | libc::ENOMEM | libc::ENOBUFS) => TransportError::io("open a link", error),
+        Some(libc::ECONNREFUSED) if lane == CONTROL_LANE => TransportError::ChannelClosed { rank: peer },
         _ => TransportError::NoConnection { rank: peer, reason: error.to_string() },
     }
 }

@@ -9,8 +9,8 @@ use dist_transport::{Backend, SubBackend, TransportError};
 
 use crate::messages::{expect, pattern};
 
-/// Drops the backend as a panicking rank does, without failing the test.
-pub(crate) fn die(backend: Arc<dyn Backend>) {
+/// Drops a rank's backends as a panicking rank does, without failing the test.
+pub(crate) fn die<T>(backend: T) {
     let _ = panic::catch_unwind(AssertUnwindSafe(move || {
         let _backend = backend;
         panic::resume_unwind(Box::new(()));

@@ -64,6 +64,8 @@ conformance! { mod over [simulated shm_processes tcp_processes tcp_threads neste
 conformance! { mod regrouping_over [simulated shm_processes tcp_processes tcp_threads own_transport own_pipes] {
     regrouping::survivors_go_on_without_rank_zero on 4,
     regrouping::nothing_old_reaches_a_new_generation on 3,
+    regrouping::a_wait_for_a_rank_that_regroups_fails_too on 4,
+    regrouping::a_sub_group_on_another_thread_goes_on on 3,
     regrouping::goodbyes_never_cost_the_quorum on 4,
     regrouping::only_the_latest_whole_group_regroups on 2,
 }}

@@ -92,6 +92,37 @@ fn a_rank_that_never_comes_is_put_out() {
 }
 
 #[test]
+fn a_certain_crash_counts_when_a_late_rank_is_put_out() {
+    let config = with(|config| config.timeout = Duration::from_secs(1));
+    let rank = |backend: Arc<dyn Backend>| {
+        while backend.barrier().is_ok() {}
+        let mut changes = backend.changes();
+        if backend.rank() == 0 {
+            (0..2).for_each(|_| _ = changes.next_timeout(Duration::from_secs(60)).unwrap());
+        }
+        backend.regroup().map(|next| next.membership().ranks.clone())
+    };
+    assert_eq!(outcomes(Simulation::new(4).config(config).crash(3, 0..9), rank), "Excluded [1,2] [1,2] Excluded");
+}
+
+#[test]
+fn newcomers_never_outnumber_the_members() {
+    let rank = |mut backend: Arc<dyn Backend>| {
+        let mut sizes = vec![backend.world_size()];
+        if backend.membership().generation == 0 {
+            (0..2).try_for_each(|_| backend.barrier())?;
+        }
+        while backend.world_size() < 7 {
+            backend = backend.regroup()?;
+            sizes.push(backend.world_size());
+        }
+        backend.barrier().map(|()| sizes)
+    };
+    let job = (0..5).fold(Simulation::new(2), |job, _| job.join(0, 0..1));
+    assert_eq!(outcomes(job, rank), "[2,4,7] [2,4,7] [4,7] [4,7] [7] [7] [7]");
+}
+
+#[test]
 fn one_rank_cannot_put_the_majority_out() {
     let config = with(|config| config.timeout = Duration::from_millis(500));
     let rank = |backend: Arc<dyn Backend>| {

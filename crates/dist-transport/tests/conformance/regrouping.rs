@@ -67,6 +67,44 @@ pub(crate) fn nothing_old_reaches_a_new_generation(backend: Arc<dyn Backend>) {
     next.barrier().unwrap();
 }
 
+/// Rank 1 waits for rank 2 and rank 0 for rank 1, in groups that lose nobody, while rank 2 regroups.
+pub(crate) fn a_wait_for_a_rank_that_regroups_fails_too(backend: Arc<dyn Backend>) {
+    let pair = |low: usize| SubBackend::new(Arc::clone(&backend), vec![low, low + 1]).ok();
+    let [first, second, third] = [0, 1, 2].map(pair);
+    report_to(&*backend, 3);
+    let error = match backend.rank() {
+        0 => first.as_ref().unwrap().recv(&mut [], 1),
+        1 => second.as_ref().unwrap().barrier(),
+        2 => third.as_ref().unwrap().barrier(),
+        _ => return die(vec![backend, Arc::new(third.unwrap())]),
+    };
+    assert!(error.unwrap_err().is_survivable());
+    greet_all(&*backend.regroup().unwrap());
+}
+
+/// Each of the first two ranks regroups on one thread, a while apart, and keeps their sub-group busy on another.
+pub(crate) fn a_sub_group_on_another_thread_goes_on(backend: Arc<dyn Backend>) {
+    report_to(&*backend, 2);
+    if backend.rank() == 2 {
+        return die(backend);
+    }
+    let pair = SubBackend::new(Arc::clone(&backend), vec![0, 1]).unwrap();
+    let pause =
+        |rank, millis| std::thread::sleep(Duration::from_millis(if backend.rank() == rank { millis } else { 0 }));
+    let is_in_use = std::sync::Barrier::new(2);
+    std::thread::scope(|scope| {
+        scope.spawn(|| {
+            pair.barrier().unwrap();
+            is_in_use.wait();
+            pause(0, 200);
+            pair.barrier().unwrap();
+        });
+        is_in_use.wait();
+        pause(1, 300);
+        assert_eq!(backend.regroup().unwrap().membership().left, [2]);
+    });
+}
+
 /// The lowest rank leaves each time, so the last has neither a majority nor the tie.
 pub(crate) fn goodbyes_never_cost_the_quorum(mut backend: Arc<dyn Backend>) {
     while backend.rank() > 0 {
