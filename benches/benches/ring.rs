@@ -11,7 +11,7 @@ const LENGTHS: [usize; 4] = [64, 4 << 10, 64 << 10, 4 << 20];
 
 fn join(rank: usize) -> Arc<dyn Backend> {
     let mut config = Config::default();
-    (config.rank, config.world_size, config.single_host) = (rank, 2, true);
+    (config.rank, config.world_size) = (rank, 2);
     (config.transport, config.run_id) = (Transport::Shm, Some(format!("ring-{}", std::process::id())));
     dist_transport::connect(config).expect("the two ranks meet")
 }

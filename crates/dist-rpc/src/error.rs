@@ -88,6 +88,11 @@ impl RpcError {
         }
     }
 
+    /// Whether the callee was lost, left or was late. Calls to other ranks still work.
+    pub fn is_survivable(&self) -> bool {
+        matches!(self, Self::NoConnection { .. } | Self::Timeout { .. })
+    }
+
     /// Sorts a transport failure into the variant that a caller would match on.
     pub(crate) fn from_link(source: TransportError) -> Self {
         match source {

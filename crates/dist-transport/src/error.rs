@@ -81,6 +81,7 @@ pub enum TransportError {
 
     /// This rank, which is `rank`, can be in no later generation. It may rejoin.
     #[error("rank {rank} is out of the job: {reason}")]
+    #[non_exhaustive]
     Excluded { rank: usize, reason: String },
 
     /// The survivors are too few to be sure that the `lost` ranks are not going on by themselves.
@@ -88,6 +89,7 @@ pub enum TransportError {
         "no quorum: of {ranks} ranks, {} cannot be reached, and may be going on without the rest",
         name_ranks(lost)
     )]
+    #[non_exhaustive]
     NoQuorum { ranks: usize, lost: Vec<usize> },
 
     /// The survivors are fewer than [`Config::min_ranks`](crate::Config::min_ranks).
@@ -95,10 +97,12 @@ pub enum TransportError {
         "without {}, the job has {ranks} of the {min_ranks} ranks that it needs (DIST_MIN_RANKS)",
         name_ranks(lost)
     )]
+    #[non_exhaustive]
     TooFewRanks { ranks: usize, min_ranks: usize, lost: Vec<usize> },
 
     /// `regroup` or `rejoin` was called on a group that cannot do it. Nothing has changed.
     #[error("rank {rank} cannot regroup: {reason}")]
+    #[non_exhaustive]
     CannotRegroup { rank: usize, reason: String },
 }
 

@@ -35,6 +35,8 @@ pub enum Change {
 }
 
 /// The changes in the whole job since a group's generation began, in the order in which this rank learnt of them.
+///
+/// It is no `Iterator`, since each wait needs a timeout and the changes have no end.
 pub struct Changes {
     pub(crate) endpoint: Arc<Endpoint>,
     pub(crate) seen: usize,

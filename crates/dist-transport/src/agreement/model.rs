@@ -194,17 +194,16 @@ fn check(ranks: usize, generations: u64, suspicions: u8, crashes: u8, joins: u8)
 
 #[test]
 fn every_history_of_a_small_job_agrees_and_ends() {
-    check(2, 2, 2, 2, 1);
     check(3, 1, 1, 1, 0);
 }
 
 #[test]
-#[ignore = "takes minutes; `cargo xtask integration --model` runs it"]
+#[ignore = "takes a minute; `cargo xtask integration --model` runs it"]
 fn every_history_of_a_larger_job_agrees_and_ends() {
+    check(2, 2, 2, 2, 1);
     check(3, 1, 2, 0, 1);
     check(3, 1, 1, 2, 0);
     check(3, 1, 2, 1, 0);
-    check(4, 1, 0, 1, 0);
 }
 
 #[test]

@@ -6,7 +6,7 @@ use std::task::Waker;
 
 use parking_lot::Mutex;
 
-/// What a [`Pipe`] is waited for.
+/// What a [`Pipe`] is waited for. A pipe must handle each case, so no more will be added.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Readiness {
     /// `try_read` has bytes, the end of the stream or an error to give.

@@ -77,10 +77,10 @@ pub struct Config {
     pub master_port: Option<u16>,
     /// The master's address and port are those of torchrun's key-value store, through which the ranks find rank 0
     /// (`TORCHELASTIC_USE_AGENT_STORE`).
-    pub torchrun_store: bool,
+    pub(crate) torchrun_store: bool,
     /// All ranks are on this host, so they listen on loopback only, whatever `master_addr` is. Set when the
     /// launcher's count of local ranks is the world size.
-    pub single_host: bool,
+    pub(crate) single_host: bool,
     /// Names this attempt of this job (`DIST_RUN_ID`, and the launcher's own id). A rank with another one is refused.
     pub run_id: Option<String>,
     /// What carries data (`DIST_TRANSPORT`).
