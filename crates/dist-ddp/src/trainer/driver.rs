@@ -5,7 +5,7 @@
 //! After a failure the survivors compare how many changes they have applied: if one is ahead, the others apply what
 //! they have prepared, and otherwise all drop it.
 
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use dist_collectives::{Communicator, ReduceOp};
 use dist_transport::TransportError;
@@ -216,21 +216,7 @@ impl<B: Buffer, S: Clone + PartialEq + Serialize + DeserializeOwned> Driver<B, S
             self.save(model)?;
         }
         self.wait_for_save()?;
-        let (comm, mut changes) = (model.replica.host(), self.job.changes());
-        if let Err(error) = comm.barrier() {
-            let deadline = Instant::now() + GOODBYE_WAIT;
-            let mut news =
-                std::iter::from_fn(|| changes.next_timeout(deadline.checked_duration_since(Instant::now())?));
-            let is_goodbye = |change| match change {
-                dist_transport::Change::Left { rank, cause: TransportError::ChannelClosed { .. } } => {
-                    self.record.members.contains(&rank)
-                }
-                _ => false,
-            };
-            if !news.any(is_goodbye) {
-                return Err(error.into());
-            }
-        }
+        model.replica.host().barrier().or_else(|error| self.goodbye_within(GOODBYE_WAIT).map(drop).ok_or(error))?;
         self.depart(Phase::Ended);
         Ok(())
     }

@@ -3,6 +3,8 @@
 //! Any call here may fail because one more rank is lost. Recovery then starts again, so no rank gives up what it has
 //! before a vote says that it may.
 
+use std::time::{Duration, Instant};
+
 use dist_collectives::{CollectiveError, Communicator, ReduceOp};
 use dist_transport::engine::{name_ranks, warn};
 use dist_transport::{Membership, TransportError};
@@ -23,7 +25,7 @@ pub(crate) struct Record {
     generation: u64,
     pub(crate) steps_lost: u64,
     /// The job ranks that train.
-    pub(super) members: Vec<usize>,
+    members: Vec<usize>,
     pub(crate) ranks_lost: Vec<usize>,
 }
 
@@ -109,11 +111,24 @@ impl<B: Buffer, S: Clone + PartialEq + Serialize + DeserializeOwned> Driver<B, S
         let cause = match error {
             // The user's code may have wrapped our error, and a rank that is out may find that its files are gone.
             DdpError::Framework(_) | DdpError::Io { .. } => {
-                self.groups.iter().find_map(|comm| comm.backend().group().check().err())
+                let failure = self.groups.iter().find_map(|comm| comm.backend().group().check().err());
+                failure.or_else(|| self.goodbye_within(Duration::ZERO))
             }
             other => other.transport_error().cloned(),
         };
         cause.filter(|cause| cause.is_survivable() || matches!(cause, TransportError::Excluded { .. }))
+    }
+
+    /// The goodbye of a rank that trains, if there has been one or comes within `wait`.
+    pub(super) fn goodbye_within(&self, wait: Duration) -> Option<TransportError> {
+        let (mut changes, deadline) = (self.job.changes(), Instant::now() + wait);
+        let mut news = std::iter::from_fn(|| changes.next_timeout(deadline.saturating_duration_since(Instant::now())));
+        news.find_map(|change| match change {
+            dist_transport::Change::Left { rank, cause: cause @ TransportError::ChannelClosed { .. } } => {
+                self.record.members.contains(&rank).then_some(cause)
+            }
+            _ => None,
+        })
     }
 
     pub(super) fn recover(&mut self, model: &mut Model<B>) -> Result<()> {

@@ -1,5 +1,7 @@
 //! Single histories, whose outcome is known exactly.
 
+use std::time::Duration;
+
 use dist_collectives::Communicator;
 use dist_ddp::{DdpError, HostBuffer, Next, Options, Parameter, Replica, Strategy, Trainer};
 use dist_transport::testing::Simulation;
@@ -98,11 +100,28 @@ fn an_error_of_one_ranks_own_is_returned_to_it_and_the_others_go_on() {
         let work = |replica: &mut Replica<HostBuffer>, _: &mut ()| match (replica.steps(), replica.comm().job_rank()) {
             (2, 0) => Err("no such file".into()),
             (5, _) => Ok(Next::Stop),
-            _ => Ok(Next::Step),
+            // The others' errors have lost their type, as those that pass through a user's code may.
+            _ => replica.barrier().map(|()| Next::Step).map_err(|error| error.to_string().into()),
         };
         while trainer.step(work)?.is_some() {}
         Ok::<_, DdpError>((trainer.steps(), trainer.ranks_lost().to_vec()))
     });
     let outcomes: Vec<_> = outcomes.into_iter().map(|outcome| outcome.map_err(|error| error.to_string())).collect();
     assert_eq!(outcomes, [Err("no such file".into()), Ok((5, vec![0])), Ok((5, vec![0]))]);
+}
+
+#[test]
+fn a_failure_that_no_regroup_cures_is_returned() {
+    let attempts = Simulation::new(2).run(|backend| {
+        let (mut trainer, mut attempts) = (trainer(&Communicator::new(backend), 4, tolerant()).unwrap(), 0);
+        let error = trainer.step(|replica, _| {
+            attempts += 1;
+            let comm = replica.comm().with_timeout(Duration::from_millis(20));
+            comm.recv(&mut [0u8], 1 - comm.rank())?;
+            Ok(Next::Step)
+        });
+        assert!(error.as_ref().is_err_and(|error| error.to_string().contains("timed out")), "{error:?}");
+        attempts
+    });
+    assert!(attempts.iter().all(|attempts| *attempts <= 3) && attempts.contains(&3), "{attempts:?}");
 }
