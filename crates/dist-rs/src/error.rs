@@ -33,6 +33,28 @@ pub enum Error {
 }
 
 impl Error {
+    /// Whether a rank was lost, left or was late, so that the others can [`regroup`](crate::Backend::regroup).
+    ///
+    /// ```
+    /// use dist::{Error, TransportError};
+    ///
+    /// assert!(Error::from(TransportError::ChannelClosed { rank: 1 }).is_survivable());
+    /// assert!(!Error::from(TransportError::SelfSend { rank: 1 }).is_survivable());
+    /// ```
+    pub fn is_survivable(&self) -> bool {
+        match self {
+            Self::Transport(error) => error.is_survivable(),
+            #[cfg(feature = "collectives")]
+            Self::Collective(error) => error.is_survivable(),
+            #[cfg(feature = "ddp")]
+            Self::Ddp(error) => error.is_survivable(),
+            #[cfg(feature = "nccl")]
+            Self::Nccl(error) => error.is_survivable(),
+            #[cfg(feature = "rpc")]
+            Self::Rpc(error) => error.is_survivable(),
+        }
+    }
+
     /// The rank at fault, if the error has one.
     pub fn rank(&self) -> Option<usize> {
         match self {
