@@ -1,12 +1,15 @@
 //! `distrun --check`: ranks that test the cluster, through the same library as a job's.
 
+mod table;
+
 use std::error::Error;
-use std::fmt::Write;
 use std::time::{Duration, Instant};
 
 use dist_transport::{Backend, Config, Transport};
+use serde::Serialize;
 use serde::de::DeserializeOwned;
-use serde::{Deserialize, Serialize};
+
+use self::table::{Member, Speed, table};
 
 type Result<T> = std::result::Result<T, Box<dyn Error>>;
 
@@ -15,21 +18,6 @@ const TIMEOUT: Duration = Duration::from_secs(60);
 const TIME_A_FIGURE: Duration = Duration::from_millis(100);
 const LARGE: usize = 4 << 20;
 const MAX_REPORT: usize = 1 << 28;
-
-#[derive(Serialize, Deserialize)]
-struct Member {
-    node: String,
-    host: String,
-}
-
-/// The figures for two ranks, from the lower one.
-#[derive(Serialize, Deserialize)]
-struct Speed {
-    ranks: [usize; 2],
-    shared_memory: bool,
-    round_trip_seconds: f64,
-    bytes_a_second: f64,
-}
 
 /// One rank's part. The first rank of each node prints the result.
 pub(crate) fn run() -> Result<()> {
@@ -154,25 +142,6 @@ fn receive(backend: &dyn Backend, from: usize) -> Result<Vec<u8>> {
     Ok(bytes)
 }
 
-/// A row a link. One with under half the median bandwidth of its kind is marked.
-fn table(members: &[Member], speeds: &[Speed]) -> String {
-    let name = |rank: usize| format!("node {} ({})", members[rank].node, members[rank].host);
-    let width = (0..members.len()).map(|rank| name(rank).chars().count()).max().unwrap_or(0);
-    let kind = |speed: &Speed| (speed.shared_memory, members[speed.ranks[0]].node == members[speed.ranks[1]].node);
-    let mut text = format!("All {} ranks reach each other.\n", members.len());
-    let _ = writeln!(text, "{:width$}  {:width$}  over            round trip    bandwidth", "between", "and");
-    for speed in speeds {
-        let alike = Vec::from_iter(speeds.iter().filter(|other| kind(other) == kind(speed)));
-        let far_faster = alike.iter().filter(|other| other.bytes_a_second > 2.0 * speed.bytes_a_second).count();
-        let [from, to] = speed.ranks.map(name);
-        let over = if speed.shared_memory { "shared memory" } else { "TCP" };
-        let (us, gb) = (speed.round_trip_seconds * 1e6, speed.bytes_a_second / 1e9);
-        let mark = if 2 * far_faster >= alike.len() { "  slow" } else { "" };
-        let _ = writeln!(text, "{from:width$}  {to:width$}  {over:13}  {us:8.1} µs  {gb:6.3} GB/s{mark}");
-    }
-    text
-}
-
 #[cfg(test)]
 mod tests {
     use super::*;
@@ -190,16 +159,5 @@ mod tests {
             let all = players.iter().flat_map(|&a| players.iter().filter(move |&&b| a < b).map(move |&b| [a, b]));
             assert_eq!(pairs, Vec::from_iter(all));
         }
-    }
-
-    #[test]
-    fn a_link_is_slow_only_beside_links_of_its_kind() {
-        let members = ["0", "0", "1", "2"].map(|node| Member { node: node.into(), host: "h".into() });
-        let speeds = [([0, 1], 9e9), ([0, 2], 1e9), ([0, 3], 4e8), ([2, 3], 9e8)].map(|(ranks, bytes_a_second)| {
-            Speed { ranks, shared_memory: ranks == [0, 1], round_trip_seconds: 2e-5, bytes_a_second }
-        });
-        let table = table(&members, &speeds);
-        let slow = Vec::from_iter(table.lines().filter(|line| line.ends_with("slow")));
-        assert_eq!(slow, ["node 0 (h)  node 2 (h)  TCP                20.0 µs   0.400 GB/s  slow"]);
     }
 }
