@@ -32,8 +32,13 @@ impl Group {
         let has_timed_out = |failure: &Failure| matches!(failure.cause, Cause::Timeout { .. });
         let is_hurried = self.endpoint().troubles.lock().recent_failures().iter().any(has_timed_out);
         let patience = if is_hurried { config.timeout.min(config.heartbeat_timeout) } else { config.timeout };
-        self.endpoint().next_generation(patience)?;
-        self.fill(&self.membership().ranks)
+        // No call may have failed, yet the launcher must hear of a frozen rank, and of why this one gives up.
+        for &rank in self.membership().ranks.iter().filter(|&&rank| self.endpoint().is_lost(rank)) {
+            let cause = self.endpoint().troubles.lock().cause_of_loss(rank);
+            cause.into_iter().for_each(|cause| crate::launcher::blame(config, &cause.into()));
+        }
+        let next = self.endpoint().next_generation(patience).and_then(|()| self.fill(&self.membership().ranks));
+        next.inspect_err(|error| crate::launcher::blame(config, error))
     }
 
     /// For a process that has just been admitted: the first generation that has enough members.
