@@ -66,6 +66,10 @@ impl Census {
     }
 
     pub(crate) fn update(&mut self, seat: Seat) {
+        // It takes a regroup to get a new rank.
+        if self.seats.get(&seat.slot).is_some_and(|before| before.rank != seat.rank) {
+            self.unsurvived.clear();
+        }
         let counts = !self.out.contains(&seat.rank);
         match seat.standing {
             // A rank that left on purpose in an earlier generation does not speak for the later ones.
@@ -184,6 +188,14 @@ mod tests {
         let mut census = after(1, &[(1, DONE), (2, DONE), (3, DONE), (0, LOST)]);
         fails(&census, "no rank carried on");
         census.put_out(0);
+        assert_eq!(census.outlook(), Outlook::Finished);
+    }
+
+    #[test]
+    fn a_replacement_that_never_voted_can_finish_the_job() {
+        let mut census = after(1, &[(0, LOST), (1, REPLACED)]);
+        census.lose_node(1);
+        census.update(Seat { node: 0, slot: 1, rank: 4, standing: Finished { voted: 0 } });
         assert_eq!(census.outlook(), Outlook::Finished);
     }
 

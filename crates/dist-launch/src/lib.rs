@@ -54,7 +54,7 @@ pub fn run(args: impl IntoIterator<Item = impl Into<OsString>>) -> ExitCode {
     if options.check_rank {
         return check::run().inspect_err(|error| console::say(error)).map_or(ExitCode::FAILURE, |()| ExitCode::SUCCESS);
     }
-    ExitCode::from(job::run(&options).unwrap_or_else(|error| {
+    ExitCode::from(job::run(options).unwrap_or_else(|error| {
         console::say(&error);
         error.status()
     }))

@@ -6,6 +6,7 @@ use std::time::Duration;
 
 use clap::error::ErrorKind;
 use clap::{CommandFactory, Parser, value_parser};
+use dist_transport::Config;
 
 /// The most ranks on one node.
 pub(crate) const MAX_RANKS: u32 = 4096;
@@ -98,7 +99,6 @@ impl Options {
             let reason = format!("--node-rank {} must be below --nnodes {}", options.node_rank, options.nnodes);
             return Err(Self::command().error(ErrorKind::ValueValidation, reason));
         }
-        options.min_ranks = options.min_ranks.or(options.elastic.then_some(1));
         if options.check {
             options.command = vec![std::env::current_exe()?.into(), "--check-rank".into()];
             options.raw = options.log_dir.is_none() && options.show_ranks.is_none();
@@ -108,6 +108,14 @@ impl Options {
             }
         }
         Ok(options)
+    }
+
+    /// Fills in the flags that have variables, so that the launcher and its ranks expect the same of a loss.
+    pub(crate) fn with_defaults(mut self, settings: &Config) -> Self {
+        self.elastic |= settings.elastic;
+        let from_settings = settings.min_ranks.map(|min_ranks| min_ranks as u32);
+        self.min_ranks = self.min_ranks.or(from_settings).or(self.elastic.then_some(1));
+        self
     }
 
     /// Whether the job is to go on when it loses a rank.

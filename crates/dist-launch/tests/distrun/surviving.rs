@@ -48,7 +48,9 @@ fn too_few_ranks_end_the_job_and_a_restart_has_all_again() {
     for (job, status) in jobs.into_iter().zip([7, 0]) {
         job.finish().expect(status, &words);
     }
-    run("-n 2 --min-ranks 3", "").expect(2, &["--min-ranks is 3, but the job has only 2"]);
+    start(distrun("-n 2", "").env("DIST_MIN_RANKS", "3"))
+        .finish()
+        .expect(2, &["--min-ranks is 3, but the job has only 2"]);
 }
 
 #[test]
