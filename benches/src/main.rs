@@ -5,6 +5,7 @@
 mod collectives;
 mod grad_sync;
 mod options;
+mod recovery;
 mod report;
 mod rpc;
 mod timing;
@@ -28,6 +29,10 @@ fn main() -> ExitCode {
 }
 
 fn run(options: &Options) -> Result<ExitCode> {
+    if let Some(kills) = options.kills {
+        let outcome = if options.as_rank { recovery::be_rank() } else { recovery::measure(options, kills) };
+        return outcome.map(|()| ExitCode::SUCCESS);
+    }
     let mut config = Config::from_env()?;
     if config.world_size == 1 && !options.as_rank {
         let launcher = ["--raw", "--quiet", "-n", &options.ranks.to_string()].map(Into::into);

@@ -28,6 +28,11 @@ pub(crate) struct Options {
     #[arg(long, value_name = "NAME")]
     pub(crate) algorithm: Option<dist_collectives::Algorithm>,
 
+    /// In place of operations, kill a rank N times, each in turn, and time how long the others take to carry on
+    #[arg(long, value_name = "N", value_parser = value_parser!(u32).range(1..))]
+    #[arg(conflicts_with_all = ["ops", "bytes", "algorithm"])]
+    pub(crate) kills: Option<u32>,
+
     /// Print a JSON line a measurement in place of the table
     #[arg(long)]
     pub(crate) json: bool,

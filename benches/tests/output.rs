@@ -41,3 +41,14 @@ fn work_that_cannot_be_done_is_refused_with_no_figure() {
         assert!(!output.status.success() && stdout.is_empty() && stderr.contains(reason), "{stdout}{stderr}");
     }
 }
+
+#[test]
+fn each_rank_is_killed_in_turn() {
+    let (output, stdout, stderr) = bench("--ranks 3 --kills 4 --json");
+    assert!(output.status.success(), "{stderr}");
+    let rows: Vec<Value> = stdout.lines().map(|line| serde_json::from_str(line).unwrap()).collect();
+    let kills =
+        Vec::from_iter(rows.iter().map(|row| (row["victim"].as_str().unwrap(), row["kills"].as_u64().unwrap())));
+    assert_eq!(kills, [("0", 2), ("1", 1), ("2", 1), ("any", 4)]);
+    assert!(rows.iter().all(|row| row["median_ms"].as_f64() > Some(0.0)), "{stdout}");
+}
