@@ -157,6 +157,7 @@ impl<'job> Attempt<'job> {
             match self.census.outlook() {
                 Outlook::Finished if !std::mem::replace(&mut self.finished, true) => {
                     self.job.nodes.tell(&Message::Finished);
+                    self.census.drop_minimum();
                     self.crew.finish();
                 }
                 Outlook::Failed(alarm) => self.raise(alarm),

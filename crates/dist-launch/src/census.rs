@@ -97,6 +97,11 @@ impl Census {
         self.blind = true;
     }
 
+    /// The members have finished, so the replacements that made up the minimum are no longer needed.
+    pub(crate) fn drop_minimum(&mut self) {
+        self.min_ranks = 0;
+    }
+
     /// Whether any member is known to be running.
     pub(crate) fn has_members(&self) -> bool {
         self.count(|standing, out| matches!(standing, Standing::Working | Standing::Starting) && !out) > 0

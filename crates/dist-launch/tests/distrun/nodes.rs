@@ -130,7 +130,7 @@ fn with_a_minimum_the_other_nodes_outlive_any_launcher() {
 fn exits_and_addresses_reach_every_node_and_a_node_without_ranks_gets_a_replacement() {
     let script = r#"[ "$DIST_JOIN" ] && RANK=3; report member $RANK
                     case $RANK in
-                    1) await told; sleep 0.5; exit 1;;
+                    1) await told; sleep 1.5; exit 1;;
                     2) report votes 1; report contacts a:1; touch told;;
                     3) echo ${DIST_JOIN%%,*}; touch end; exit;;
                     esac

@@ -86,7 +86,7 @@ fn replacements_that_keep_crashing_slow_down_and_run_out() {
 fn whoever_waits_to_join_when_the_job_finishes_is_sent_away() {
     let script = r#"[ "$DIST_JOIN" ] && echo pids $$ && exec sleep 60
                     case $RANK in 0) report out 2; await end;; 1) exit 1;; 2) echo pids $$; exec sleep 60;; esac"#;
-    let (job, folder) = begin("waiting", "-n 3 --elastic", script);
+    let (job, folder) = begin("waiting", "-n 3 --min-ranks 3 --elastic", script);
     let pids = job.pids(2);
     release(&folder);
     job.finish().expect(0, &["rank 2 was stopped by distrun"]);
