@@ -73,6 +73,11 @@ impl Network {
     pub fn cut(&self, index: usize) {
         self.switch.run(&format!("ip link set port{index} nomaster"));
     }
+
+    /// Undoes [`cut`](Self::cut).
+    pub fn heal(&self, index: usize) {
+        self.switch.run(&format!("ip link set port{index} master switch"));
+    }
 }
 
 /// A network namespace with its own host name, mounts and `/etc/hosts`.

@@ -79,7 +79,7 @@ fn steps() -> Vec<Step> {
             missing: (!has_macos).then_some("`rustup target add aarch64-apple-darwin`"),
             ..step("macos", vec![cargo(&format!("check --locked --package dist-collectives --target {MACOS}"))])
         },
-        // This includes a short chaos run.
+        // This includes a short chaos run, and a few histories.
         step("test", vec![cargo(&format!("test {WORKSPACE} --no-fail-fast"))]),
         step("api", vec![cargo("xtask api --check")]),
         Step {

@@ -12,6 +12,8 @@ With no flag, runs the multi-process tests.
   --chaos N      N jobs with a kill, a freeze or a mismatch at a seeded moment; --seed S gives the first job's seed,
                  and --namespaces spreads each job over hosts
   --model        the larger jobs of the regrouping protocol's model checker
+  --histories N  N simulated training jobs with seeded crashes, freezes, partitions and joins; --processes runs real
+                 ones, --namespaces also partitions those, and --seed S gives the first job's seed
   --namespaces   jobs that span hosts, which are network namespaces (needs root and iproute2)
   --launchers    jobs under torchrun, mpirun, mpiexec and srun (needs root; installs them from conda-forge and with apt)
   --large        collectives past 4 GiB, and a rank's processor time in a long wait (needs 9 GiB)
@@ -52,7 +54,14 @@ pub(crate) fn run(mut flags: Flags) -> Result {
     if let Some(jobs) = flags.value("--chaos")? {
         let seed = flags.value("--seed")?.unwrap_or(0);
         let across_hosts = flags.switch("--namespaces");
-        return flags.finish().and_then(|()| chaos(jobs, seed, across_hosts));
+        return flags.finish().and_then(|()| seeded("chaos::", jobs, seed, across_hosts));
+    }
+    if let Some(jobs) = flags.value("--histories")? {
+        let seed = flags.value("--seed")?.unwrap_or(0);
+        let [processes, across_hosts] = ["--processes", "--namespaces"].map(|flag| flags.switch(flag));
+        flags.finish()?;
+        let is_real = processes || across_hosts;
+        return if is_real { seeded("histories::", jobs, seed, across_hosts) } else { simulated_histories(jobs, seed) };
     }
     let chosen: Vec<_> = SUITES.iter().filter(|(flag, _)| flags.switch(flag)).collect();
     flags.finish()?;
@@ -64,10 +73,16 @@ pub(crate) fn run(mut flags: Flags) -> Result {
     ))
 }
 
-fn chaos(jobs: NonZeroU32, first_seed: u32, across_hosts: bool) -> Result {
-    let mut test = shell::cargo("test --package dist-tests --test faults -- --nocapture chaos::");
+/// Runs the seeded jobs of real processes whose tests' path has `filter` in it.
+fn seeded(filter: &str, jobs: NonZeroU32, first_seed: u32, across_hosts: bool) -> Result {
+    let mut test = shell::cargo(&format!("test --package dist-tests --test faults -- --nocapture {filter}"));
     test.args(across_hosts.then_some("--ignored"));
-    shell::run(test.env("CHAOS_JOBS", jobs.to_string()).env("CHAOS_SEED", first_seed.to_string()))
+    shell::run(test.env("FAULTS_JOBS", jobs.to_string()).env("FAULTS_SEED", first_seed.to_string()))
+}
+
+fn simulated_histories(jobs: NonZeroU32, first_seed: u32) -> Result {
+    let mut test = shell::cargo("test --package dist-ddp --test histories -- --nocapture no_history");
+    shell::run(test.env("HISTORIES", jobs.to_string()).env("HISTORIES_SEED", first_seed.to_string()))
 }
 
 /// Runs the ignored tests whose path has `filter` in it.

@@ -8,7 +8,7 @@ use std::net::SocketAddr;
 use std::path::{Path, PathBuf};
 use std::process::{Child, Command, ExitCode, Stdio};
 use std::sync::atomic::{AtomicU16, Ordering};
-use std::sync::mpsc::{self, Receiver};
+use std::sync::mpsc::{self, Receiver, Sender};
 use std::time::{Duration, Instant, SystemTime};
 
 use dist::{CollectiveError, Communicator, Transport, TransportError};
@@ -35,7 +35,7 @@ pub(crate) fn ranks_run(body: impl FnOnce(&Communicator) -> Result<(), Collectiv
         }
         Ok(flags) => {
             let rank = [format!("{ROLE}=rank"), std::env::current_exe().unwrap().display().to_string()];
-            let launcher = flags.split(' ').chain(["env"]).map(String::from);
+            let launcher = flags.split_whitespace().chain(["env"]).map(String::from);
             let status = dist_launch::run(launcher.chain(rank).chain(std::env::args().skip(1)));
             std::process::exit((0..=255).find(|&code| ExitCode::from(code) == status).unwrap().into());
         }
@@ -94,6 +94,7 @@ pub(crate) struct Event {
 }
 
 /// A job that has not started.
+#[derive(Clone)]
 pub(crate) struct Spec {
     ranks: usize,
     variables: Vec<(String, String)>,
@@ -109,6 +110,12 @@ impl Spec {
         self
     }
 
+    /// Ranks print what they would report to a launcher.
+    pub(crate) fn reporting(self) -> Self {
+        // Votes are reported only to a launcher that could answer. Standard input is empty.
+        self.env("DIST_REPORT_FD", 1).env("DIST_EXITS_FD", 0)
+    }
+
     /// A copy of the test after which this thread is named.
     fn command(&self, host: Option<&Host>, role: &str) -> Command {
         let program = std::env::current_exe().unwrap();
@@ -122,11 +129,8 @@ impl Spec {
     fn ranks<'a>(self, address: &str, port: u16, host: impl Fn(usize) -> Option<&'a Host>) -> Job {
         let ranks = self.ranks;
         let spec = self.env("WORLD_SIZE", ranks).env("MASTER_ADDR", address).env("MASTER_PORT", port);
-        Job::start((0..ranks).map(|rank| {
-            let mut command = spec.command(host(rank), "rank");
-            command.env("RANK", rank.to_string());
-            command
-        }))
+        let command = |rank: usize| spec.clone().env("RANK", rank).command(host(rank), "rank");
+        Job::start(&spec, (0..ranks).map(command))
     }
 
     pub(crate) fn start(self) -> Job {
@@ -147,21 +151,23 @@ impl Spec {
         self.ranks(&Network::ipv4(hosts[0]), port, |rank| Some(network.host(hosts[rank])))
     }
 
-    /// Starts the job under `distrun`, which is then its only process, number 0.
-    pub(crate) fn launch(self) -> Job {
-        Job::start([self.command(None, &format!("-n {}", self.ranks))].into_iter())
+    /// Starts the job under `distrun FLAGS`, which is then its only process, number 0.
+    pub(crate) fn launch(self, flags: &str) -> Job {
+        Job::start(&self, [self.command(None, &format!("-n {} {flags}", self.ranks))].into_iter())
     }
 
-    /// Starts a `distrun` on each of `nodes` hosts, each with this many ranks.
-    pub(crate) fn launch_on(self, network: &Network, nodes: usize) -> Job {
-        let flags = |node| format!("-n {} --nnodes {nodes} --node-rank {node} --master-addr host0", self.ranks);
-        Job::start((0..nodes).map(|node| self.command(Some(network.host(node)), &flags(node))))
+    /// Starts a `distrun FLAGS` on each of `nodes` hosts, each with this many ranks.
+    pub(crate) fn launch_on(self, network: &Network, nodes: usize, flags: &str) -> Job {
+        let flags = |node| format!("-n {} --nnodes {nodes} --node-rank {node} --master-addr host0 {flags}", self.ranks);
+        Job::start(&self, (0..nodes).map(|node| self.command(Some(network.host(node)), &flags(node))))
     }
 }
 
 /// Dropping it kills what is left of it.
 pub(crate) struct Job {
+    spec: Spec,
     processes: Vec<Child>,
+    sender: Sender<(usize, Option<String>)>,
     /// Lines of output as they come, by process, and `None` at the end of one.
     incoming: Receiver<(usize, Option<String>)>,
     output: Vec<Vec<String>>,
@@ -170,37 +176,86 @@ pub(crate) struct Job {
 }
 
 impl Job {
-    fn start(commands: impl Iterator<Item = Command>) -> Self {
-        let (sender, incoming) = mpsc::channel();
-        let start = |(rank, mut command): (usize, Command)| {
-            let (reader, writer) = std::io::pipe().unwrap();
-            let sender = sender.clone();
-            std::thread::spawn(move || {
-                let lines = BufReader::new(reader).lines().map_while(Result::ok).map(Some).chain([None]);
-                lines.into_iter().try_for_each(|line| sender.send((rank, line)))
-            });
-            command.stdin(Stdio::null()).stdout(writer.try_clone().unwrap()).stderr(writer).spawn().unwrap()
-        };
-        let processes = Vec::from_iter(commands.enumerate().map(start));
-        let count = processes.len();
-        Self { processes, incoming, output: vec![Vec::new(); count], closed: vec![false; count], port: None }
+    fn start(spec: &Spec, commands: impl Iterator<Item = Command>) -> Self {
+        let ((sender, incoming), (processes, output, closed, port)) = (mpsc::channel(), Default::default());
+        let mut job = Self { spec: spec.clone(), processes, sender, incoming, output, closed, port };
+        commands.for_each(|command| _ = job.add(command));
+        job
+    }
+
+    fn add(&mut self, mut command: Command) -> usize {
+        let (process, sender) = (self.processes.len(), self.sender.clone());
+        let (reader, writer) = std::io::pipe().unwrap();
+        std::thread::spawn(move || {
+            let lines = BufReader::new(reader).lines().map_while(Result::ok).map(Some).chain([None]);
+            lines.into_iter().try_for_each(|line| sender.send((process, line)))
+        });
+        command.stdin(Stdio::null()).stdout(writer.try_clone().unwrap()).stderr(writer);
+        self.processes.push(command.spawn().unwrap());
+        self.output.push(Vec::new());
+        self.closed.push(false);
+        process
+    }
+
+    /// Starts one more process, with the job's variables and these, and gives its number.
+    pub(crate) fn join(&mut self, host: Option<&Host>, variables: &[(&str, &str)]) -> usize {
+        let spec = variables.iter().fold(self.spec.clone(), |spec, (name, value)| spec.env(name, value));
+        self.add(spec.command(host, "rank"))
+    }
+
+    /// The master's address and port.
+    pub(crate) fn master(&self) -> String {
+        let value = |wanted| &*self.spec.variables.iter().find(|(name, _)| name == wanted).unwrap().1;
+        ["MASTER_ADDR", "MASTER_PORT"].map(value).join(":")
+    }
+
+    /// The addresses that a [reporting](Spec::reporting) process has last given for joiners.
+    pub(crate) fn contacts(&self, process: usize) -> String {
+        self.output[process].iter().rev().find_map(|line| line.strip_prefix("contacts ")).unwrap().to_owned()
+    }
+
+    /// What has been read of a process's output.
+    pub(crate) fn lines(&self, process: usize) -> &[String] {
+        &self.output[process]
+    }
+
+    pub(crate) fn has_ended(&self, process: usize) -> bool {
+        self.closed[process]
+    }
+
+    fn take(&mut self, (process, line): (usize, Option<String>)) {
+        self.closed[process] |= line.is_none();
+        self.output[process].extend(line);
+    }
+
+    /// Reads the output that has come so far.
+    pub(crate) fn catch_up(&mut self) {
+        Vec::from_iter(self.incoming.try_iter()).into_iter().for_each(|line| self.take(line));
+    }
+
+    /// Reads output until `found` gives something, or the job has hung.
+    pub(crate) fn wait_for<T>(&mut self, found: impl Fn(&Self) -> Option<T>) -> Option<T> {
+        let deadline = Instant::now() + PATIENCE;
+        loop {
+            if let Some(found) = found(self) {
+                return Some(found);
+            }
+            self.take(self.incoming.recv_timeout(deadline.checked_duration_since(Instant::now())?).ok()?);
+            self.catch_up();
+        }
     }
 
     /// Reads output until `found` gives something. Fails if `rank` ends first or hangs.
     fn read_until<T>(&mut self, rank: usize, found: impl Fn(&Self) -> Option<T>) -> Result<T, &'static str> {
-        let deadline = Instant::now() + PATIENCE;
-        loop {
-            if let Some(found) = found(self) {
-                return Ok(found);
-            }
-            if self.closed[rank] {
-                return Err("ended");
-            }
-            match self.incoming.recv_timeout(deadline.saturating_duration_since(Instant::now())).map_err(|_| "hung")? {
-                (rank, Some(line)) => self.output[rank].push(line),
-                (rank, None) => self.closed[rank] = true,
-            }
-        }
+        self.wait_for(|job| found(job).map(Ok).or(job.closed[rank].then_some(Err("ended")))).unwrap_or(Err("hung"))
+    }
+
+    /// Waits for a process to print a line with `words` in it.
+    #[track_caller]
+    pub(crate) fn line(&mut self, process: usize, words: &str) -> String {
+        let found =
+            self.read_until(process, |job| job.output[process].iter().find(|line| line.contains(words)).cloned());
+        self.require(found.map_err(|what| format!("process {process} {what} before `{words}`")))
     }
 
     /// Waits for `rank` to mark or report `event`.
@@ -280,10 +335,7 @@ impl Job {
 
     /// What the ranks have written so far, without the test harness's own lines.
     pub(crate) fn transcript(&mut self) -> String {
-        for (rank, line) in self.incoming.try_iter() {
-            self.closed[rank] |= line.is_none();
-            self.output[rank].extend(line);
-        }
+        self.catch_up();
         let mut text = String::new();
         for (rank, lines) in self.output.iter().enumerate() {
             for line in lines.iter().filter(|line| !line.is_empty() && !line.starts_with("running 1 test")) {

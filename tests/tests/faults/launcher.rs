@@ -9,7 +9,7 @@ use rustix::process::Signal;
 use crate::harness::{Spec, TRANSPORTS, linger, ranks_run, suffer};
 
 fn summary_has(spec: impl Fn(Transport) -> Spec, status: i32, messages: &[&str]) {
-    for mut job in TRANSPORTS.map(|transport| spec(transport).launch()) {
+    for mut job in TRANSPORTS.map(|transport| spec(transport).launch("")) {
         let (code, output) = job.exit(0);
         let summary = output.split_once("distrun: ").unwrap_or_default().1;
         assert!(code == Some(status) && messages.iter().all(|message| summary.contains(message)), "{code:?}\n{output}");
@@ -61,7 +61,7 @@ fn the_summary_names_a_rank_that_never_came() {
         linger();
     }
     ranks_run(|_| Ok(()));
-    let (code, output) = Spec::new(3, Transport::Auto).env("DIST_TIMEOUT", 3).launch().exit(0);
+    let (code, output) = Spec::new(3, Transport::Auto).env("DIST_TIMEOUT", 3).launch("").exit(0);
     assert!(code == Some(1) && output.contains("because of rank 2"), "{code:?}\n{output}");
 }
 
@@ -76,7 +76,7 @@ fn eight_jobs_started_at_once_do_not_meet() {
         }
         Ok(())
     });
-    let jobs = Vec::from_iter((0..8).map(|job| Spec::new(3, TRANSPORTS[job % 2]).env("JOB", job).launch()));
+    let jobs = Vec::from_iter((0..8).map(|job| Spec::new(3, TRANSPORTS[job % 2]).env("JOB", job).launch("")));
     for mut job in jobs {
         let (code, output) = job.exit(0);
         assert_eq!((code, output.matches("@end").count()), (Some(0), 3), "{output}");

@@ -4,10 +4,14 @@
 
 mod chaos;
 mod harness;
+mod histories;
+mod joining;
 mod late;
 mod launcher;
 mod leaving;
 mod lost;
 mod namespaces;
 mod records;
+mod regrouping;
+mod seeds;
 mod traces;

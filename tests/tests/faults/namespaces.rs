@@ -48,7 +48,7 @@ fn distrun_names_the_cause_on_every_host() {
         comm.barrier()
     });
     let network = Network::new(2);
-    let mut job = Spec::new(2, Transport::Auto).launch_on(&network, 2);
+    let mut job = Spec::new(2, Transport::Auto).launch_on(&network, 2, "");
     for node in 0..2 {
         let (code, output) = job.exit(node);
         assert!(code == Some(137) && output.contains("because of rank 3 "), "{code:?}\n{output}");

@@ -5,8 +5,6 @@ mod plan;
 mod rank;
 
 use std::collections::BTreeMap;
-use std::sync::atomic::{AtomicU64, Ordering};
-use std::thread;
 use std::time::Duration;
 
 use dist::Transport;
@@ -14,15 +12,10 @@ use dist_tests::Network;
 
 use self::plan::{Fault, Plan};
 use crate::harness::{Job, Spec, ranks_run};
+use crate::seeds::{self, setting};
 
 const DEFAULT_JOBS: u64 = 24;
-/// Jobs mostly sleep, and a crowded machine finds more races.
-const JOBS_AT_ONCE: usize = 8;
 const HEARTBEAT_TIMEOUT_SECONDS: u64 = 2;
-
-fn setting(name: &str) -> Option<u64> {
-    std::env::var(name).ok().map(|text| text.parse().expect(name))
-}
 
 #[test]
 fn no_job_hangs_or_gives_a_wrong_result_or_blames_a_healthy_rank() {
@@ -39,51 +32,35 @@ mod namespaces {
 
 /// Runs the jobs on this host, or spread over the hosts of a network.
 fn run_all(network: impl FnOnce() -> Option<Network>) {
-    ranks_run(|comm| rank::run(comm, &Plan::new(setting("CHAOS_SEED").unwrap())));
+    ranks_run(|comm| rank::run(comm, &Plan::new(setting("FAULTS_SEED").unwrap())));
 
     let network = network();
-    let first = setting("CHAOS_SEED").unwrap_or(0);
-    let (next, end) = (AtomicU64::new(first), first + setting("CHAOS_JOBS").unwrap_or(DEFAULT_JOBS));
-    let work = || {
-        Vec::from_iter(
-            std::iter::repeat_with(|| next.fetch_add(1, Ordering::Relaxed))
-                .take_while(|&seed| seed < end)
-                .map(|seed| run(seed, network.as_ref())),
-        )
-    };
-    let outcomes: Vec<_> = thread::scope(|scope| {
-        // A job's ranks are copies of the test after which its thread is named.
-        let worker = || thread::Builder::new().name(thread::current().name().unwrap().to_owned());
-        let workers = [(); JOBS_AT_ONCE].map(|()| worker().spawn_scoped(scope, work).unwrap());
-        workers.into_iter().flat_map(|worker| worker.join().unwrap()).collect()
-    });
+    let outcomes = seeds::run_all(DEFAULT_JOBS, |seed| run(seed, network.as_ref()));
 
     let mut delays: BTreeMap<Fault, Vec<Duration>> = BTreeMap::new();
-    outcomes.iter().flatten().for_each(|&(fault, delay)| delays.entry(fault).or_default().push(delay));
+    outcomes.iter().for_each(|&(fault, delay)| delays.entry(fault).or_default().push(delay));
     for (fault, mut delays) in delays {
         delays.sort_unstable();
         let (count, median, longest) = (delays.len(), delays[delays.len() / 2], delays[delays.len() - 1]);
         println!("{fault:?}: {count} jobs; until the last rank knew: median {median:.1?}, longest {longest:.1?}");
     }
-    let failed = Vec::from_iter(outcomes.iter().filter_map(|outcome| outcome.err()));
-    assert!(failed.is_empty(), "{} of {} jobs went wrong, with seeds {failed:?}", failed.len(), outcomes.len());
 }
 
-/// Gives the job's fault and how long the last rank took to hear of it, or the seed if the job went wrong.
-fn run(seed: u64, network: Option<&Network>) -> Result<(Fault, Duration), u64> {
+/// Gives the job's fault and how long the last rank took to hear of it, unless the job went wrong.
+fn run(seed: u64, network: Option<&Network>) -> Option<(Fault, Duration)> {
     let plan = Plan::new(seed);
     let spec = Spec::new(plan.ranks, if network.is_some() { Transport::Auto } else { plan.transport });
-    let spec = spec.env("CHAOS_SEED", seed).env("DIST_HEARTBEAT_TIMEOUT", HEARTBEAT_TIMEOUT_SECONDS);
+    let spec = spec.env("FAULTS_SEED", seed).env("DIST_HEARTBEAT_TIMEOUT", HEARTBEAT_TIMEOUT_SECONDS);
     let (mut job, flag) = match network {
         Some(network) => (spec.start_on(network, &plan.hosts), " --namespaces"),
         None => (spec.start(), ""),
     };
-    judge(&mut job, &plan).map(|delay| (plan.fault, delay)).map_err(|complaint| {
+    let delay = judge(&mut job, &plan).inspect_err(|complaint| {
         let calls = [plan.call(plan.step), plan.call_of(plan.victim, plan.step)];
         let replay = format!("cargo xtask integration --chaos 1 --seed {seed}{flag}");
         println!("seed {seed}: {complaint}\n  replay: {replay}\n  {plan:?}\n  {calls:?}\n{}", job.transcript());
-        seed
-    })
+    });
+    Some((plan.fault, delay.ok()?))
 }
 
 fn judge(job: &mut Job, plan: &Plan) -> Result<Duration, String> {

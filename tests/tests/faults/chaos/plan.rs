@@ -5,6 +5,7 @@ use std::time::Duration;
 use dist::{Operation, ReduceOp, Transport};
 
 use crate::harness::TRANSPORTS;
+use crate::seeds::Random;
 
 pub(super) const HOSTS: usize = 3;
 /// The world, and two ways to split it.
@@ -15,22 +16,6 @@ const OPERATIONS: [Operation; 11] = {
     use Operation::*;
     [Allreduce, Allreduce, Reduce, Broadcast, AllGather, Gather, Scatter, ReduceScatter, AllToAll, Scan, Barrier]
 };
-
-/// SplitMix64, so that a seed means the same job on every machine.
-struct Random(u64);
-
-impl Random {
-    fn below(&mut self, limit: usize) -> usize {
-        self.0 = self.0.wrapping_add(0x9e37_79b9_7f4a_7c15);
-        let mixed = (self.0 ^ self.0 >> 30).wrapping_mul(0xbf58_476d_1ce4_e5b9);
-        let mixed = (mixed ^ mixed >> 27).wrapping_mul(0x94d0_49bb_1331_11eb);
-        ((mixed ^ mixed >> 31) % limit as u64) as usize
-    }
-
-    fn pick<T: Copy>(&mut self, choices: &[T]) -> T {
-        choices[self.below(choices.len())]
-    }
-}
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub(super) enum Fault {
