@@ -47,6 +47,7 @@ mod random;
 mod replica;
 mod sampler;
 mod seat;
+mod successor;
 mod together;
 mod trainer;
 
@@ -62,4 +63,4 @@ pub use random::seed_for;
 pub use replica::{OptimizerState, Parameter, Replica, Step, Update};
 pub use sampler::Sampler;
 pub use together::{StopSignal, rank_zero_first, weighted_mean};
-pub use trainer::{Next, Trainer};
+pub use trainer::{Ending, Next, Trainer};

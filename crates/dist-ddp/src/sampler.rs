@@ -7,7 +7,7 @@ use dist_collectives::Communicator;
 use serde::{Deserialize, Serialize};
 
 use crate::random::derive;
-use crate::{DdpError, Result, share};
+use crate::{DdpError, Result, successor};
 
 /// Deals out the examples of a data set, one global batch at a time.
 ///
@@ -53,13 +53,13 @@ impl Sampler {
         batch: usize,
     ) -> Result<impl Iterator<Item = Range<usize>> + use<>> {
         let batch = positive(batch, "a batch")?.get();
-        let Range { start, end } = share(examples, comm.rank(), comm.world_size());
+        let Range { start, end } = successor::of(comm).share(examples);
         Ok((start..end).step_by(batch).map(move |first| first..end.min(first.saturating_add(batch))))
     }
 
     /// This rank's [`share`](dist_collectives::share) of the next global batch. It does not communicate.
     pub fn next_batch(&mut self, comm: &Communicator) -> Vec<usize> {
-        let own = share(self.global_batch.get(), comm.rank(), comm.world_size());
+        let own = successor::of(comm).share(self.global_batch.get());
         let batch = own.map(|offset| self.example_at(self.position + offset as u64)).collect();
         self.position += self.global_batch.get() as u64;
         batch

@@ -85,6 +85,7 @@ fn measure(comm: &Communicator, case: &str, config: Config, strategy: Strategy, 
         plain_seconds.push(seconds[0]);
         added_seconds.push(seconds[1] - seconds[0]);
     }
+    trainer.step(|_, _, _| Ok(Next::Stop))?;
     let [plain, added] = [plain_seconds, added_seconds].map(|mut seconds| {
         seconds.sort_by(f64::total_cmp);
         1e6 * seconds[pairs / 2]

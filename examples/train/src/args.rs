@@ -28,6 +28,10 @@ pub(crate) struct Args {
     #[arg(long, value_name = "K", default_value_t = 0)]
     pub(crate) seed: u64,
 
+    /// The highest learning rate. At a much higher one, rounding errors grow until runs on different ranks part
+    #[arg(long, value_name = "RATE", default_value_t = 2e-3)]
+    pub(crate) learning_rate: f64,
+
     /// What each rank keeps of the model
     #[arg(long, default_value = "no-shard")]
     strategy: StrategyName,

@@ -26,12 +26,12 @@ const MODEL: Config =
 /// The sequences of one step, on all ranks together.
 const GLOBAL_BATCH: usize = 24;
 
-fn learning_rate(step: u64) -> f64 {
-    let (peak, warm_up, step) = (6e-3, 60.0, step as f64 + 1.0);
+fn learning_rate(peak: f64, step: u64) -> f64 {
+    let (warm_up, step) = (60.0, step as f64 + 1.0);
     peak * (step / warm_up).min((300.0 / step).sqrt()).min(1.0)
 }
 
-fn train(comm: &Communicator, args: &Args) -> Result<()> {
+fn train(comm: &Communicator, args: &Args, has_begun: &mut bool) -> Result<()> {
     ensure!(comm.world_size() <= GLOBAL_BATCH, "a batch has only {GLOBAL_BATCH} sequences to share among the ranks");
     let device = &args.device(comm)?;
     let text = text::load(comm, args.text.as_deref(), MODEL.context + 1)?;
@@ -54,6 +54,7 @@ fn train(comm: &Communicator, args: &Args) -> Result<()> {
 
     let signal = StopSignal::install()?;
     let mut progress = Progress::start(trainer.ddp(), args.steps)?;
+    *has_begun = true;
     let (mut sample, mut identical) = (String::new(), false);
     // After a failure, the trainer runs this closure again on the ranks that are left.
     while let Some(step) = trainer.step(|ddp, optimizer, sampler| {
@@ -74,7 +75,7 @@ fn train(comm: &Communicator, args: &Args) -> Result<()> {
             return Ok(Next::Stop);
         }
         let batch = text::batch(&text, &sampler.next_batch(ddp.comm()), MODEL.context + 1, device)?;
-        optimizer.set_learning_rate(learning_rate(ddp.steps()));
+        optimizer.set_learning_rate(learning_rate(args.learning_rate, ddp.steps()));
         let loss = model.loss(&batch)?;
         fate.meet()?;
         ddp.accumulate_last(&loss, batch.dim(0)? * MODEL.context)?;
@@ -107,18 +108,16 @@ fn main() -> Result<ExitCode> {
         return launch::launch(ranks, &args);
     }
     let comm = dist::init()?;
-    let Err(error) = train(&comm, &args) else { return Ok(ExitCode::SUCCESS) };
-    // Rank 0 hears of most errors, and says them for all. A failure in the middle of a step is each rank's own.
+    let mut has_begun = comm.membership().generation > 0;
+    let Err(error) = train(&comm, &args, &mut has_begun) else { return Ok(ExitCode::SUCCESS) };
+    // Before the training, rank 0 hears of most errors, and says them for all. Later it may be lost.
     if comm.rank() == 0 {
         eprintln!("error: {error}");
-    } else if error.is::<candle_core::Error>()
-        || matches!(
-            error.downcast_ref(),
-            Some(DdpError::Framework(_) | DdpError::Collective(_) | DdpError::ShardLost { .. })
-        )
-        || comm.membership().generation > 0
+    } else if has_begun
+        || error.is::<candle_core::Error>()
+        || matches!(error.downcast_ref(), Some(DdpError::Framework(_) | DdpError::Collective(_)))
     {
-        eprintln!("error on rank {}: {error}", comm.rank());
+        eprintln!("error on rank {}: {error}", comm.job_rank());
     }
     Ok(ExitCode::FAILURE)
 }

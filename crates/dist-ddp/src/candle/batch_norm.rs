@@ -1,31 +1,10 @@
 //! Batch normalisation over the global batch.
 
-use std::cell::RefCell;
-use std::sync::Arc;
-
 use candle_core::{CpuStorage, CustomOp1, DType, Device, Layout, ModuleT, Result, Shape, Tensor, Var, bail};
 use candle_nn::{BatchNorm, BatchNormConfig, VarBuilder};
 use dist_collectives::{Communicator, ReduceOp};
 
-use crate::DdpError;
-
-thread_local! {
-    /// While a trainer's work runs: the communicator that its model was made from, and the one that has replaced it.
-    /// A layer lies deep in the user's model, where the trainer cannot reach it.
-    static SUCCESSOR: RefCell<Option<(Communicator, Communicator)>> = const { RefCell::new(None) };
-}
-
-/// Runs `work`, in which the layers that were made for the ranks of `first` use those of `now`.
-pub(super) fn with_successor<R>(first: &Communicator, now: Communicator, work: impl FnOnce() -> R) -> R {
-    struct Restore(Option<(Communicator, Communicator)>);
-    impl Drop for Restore {
-        fn drop(&mut self) {
-            SUCCESSOR.set(self.0.take());
-        }
-    }
-    let _restore = Restore(SUCCESSOR.replace(Some((first.clone(), now))));
-    work()
-}
+use crate::{DdpError, successor};
 
 /// Batch normalisation with the statistics of all ranks' batches together, in the forward and the backward pass.
 ///
@@ -52,10 +31,7 @@ impl SyncBatchNorm {
         if input.dims().get(1) != Some(&features) {
             bail!("SyncBatchNorm has {features} features, but its input has the shape {:?}", input.dims())
         }
-        let comm = SUCCESSOR.with_borrow(|successor| match successor {
-            Some((first, now)) if Arc::ptr_eq(first.backend(), self.comm.backend()) => now.clone(),
-            _ => self.comm.clone(),
-        });
+        let comm = successor::of(&self.comm);
         let own_count = input.elem_count() / features.max(1);
         let mut counts = vec![0; comm.world_size()];
         comm.all_gather(&[own_count as u64], &mut counts).map_err(DdpError::from)?;

@@ -1,15 +1,13 @@
 //! The handle that a fault-tolerant training loop holds.
 
 use candle_nn::Optimizer;
-use dist_collectives::Communicator;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
-use super::batch_norm::with_successor;
 use super::device::TensorBuffer;
 use super::{Ddp, Resumable};
 use crate::trainer::{Driver, Turn};
-use crate::{Checkpoints, Next, Result, Step};
+use crate::{Checkpoints, Ending, Next, Result, Step, successor};
 
 /// Trains a candle model so that each step is applied once, whichever ranks are lost, leave or join meanwhile.
 ///
@@ -19,8 +17,6 @@ use crate::{Checkpoints, Next, Result, Step};
 pub struct Trainer<O, S> {
     ddp: Ddp,
     optimizer: O,
-    /// The communicator that the model was made from.
-    first: Communicator,
     driver: Driver<TensorBuffer, S>,
 }
 
@@ -28,12 +24,13 @@ impl<O: Optimizer + Resumable, S: Clone + PartialEq + Serialize + DeserializeOwn
     /// A trainer of `ddp`, from whose [`parameters`](Ddp::parameters) `optimizer` was made. It does not communicate.
     pub fn new(mut ddp: Ddp, mut optimizer: O, state: S) -> Result<Self> {
         let driver = ddp.with_model(&mut optimizer, |model| Driver::new(model.replica, model.optimizer, state))?;
-        Ok(Self { first: ddp.comm().clone(), ddp, optimizer, driver })
+        Ok(Self { ddp, optimizer, driver })
     }
 
-    /// Resumes from the newest checkpoint, and saves at the end and every `every` steps, unless that is 0. Collective.
+    /// Resumes from the newest checkpoint, and saves at the end and every `every` steps. Collective.
     ///
     /// If there is no checkpoint yet, the first step saves one. It is what the job goes back to if a shard is lost.
+    /// With an `every` of 0, there are no saves but that one and the last.
     pub fn with_checkpoints(mut self, checkpoints: Checkpoints, every: u64) -> Result<Self> {
         self.ddp.with_model(&mut self.optimizer, |model| self.driver.resume(model, checkpoints, every))?;
         Ok(self)
@@ -50,12 +47,13 @@ impl<O: Optimizer + Resumable, S: Clone + PartialEq + Serialize + DeserializeOwn
         &mut self,
         mut work: impl FnMut(&mut Ddp, &mut O, &mut S) -> Result<Next, Box<dyn std::error::Error + Send + Sync>>,
     ) -> Result<Option<Step>> {
-        let Self { ddp, optimizer, first, driver } = self;
+        let Self { ddp, optimizer, driver } = self;
         loop {
             match ddp.with_model(optimizer, |model| driver.begin(model))? {
                 Turn::Report(step) => return Ok(step),
                 Turn::Work(mut state) => {
-                    let next = with_successor(first, ddp.comm().clone(), || work(ddp, optimizer, &mut state));
+                    let next =
+                        successor::during(&driver.first, ddp.comm().clone(), || work(ddp, optimizer, &mut state));
                     ddp.with_model(optimizer, |model| driver.end(model, next, state))?;
                 }
             }
@@ -72,6 +70,11 @@ impl<O: Optimizer + Resumable, S: Clone + PartialEq + Serialize + DeserializeOwn
     /// The model's handle, for its steps, ranks and times. Collective calls belong in the work of a step.
     pub fn ddp(&self) -> &Ddp {
         &self.ddp
+    }
+
+    /// Why `step` has given `None`, once it has.
+    pub fn ending(&self) -> Option<Ending> {
+        self.driver.ending()
     }
 
     /// The state after the last step. A joiner has the job's once its first step has returned.

@@ -81,6 +81,6 @@ impl<O: Optimizer + Resumable> Optimize<TensorBuffer> for (&mut Variables, &mut 
         let new = Variables::new(replica, &self.0.wholes)?;
         let successors = self.0.trained.values().map(|old| old.id()).zip(new.trained.values().cloned()).collect();
         *self.0 = new;
-        Ok(self.1.replace(&successors)?)
+        Ok(self.1.replace_vars(&successors)?)
     }
 }

@@ -62,12 +62,17 @@ fn is_checkpoint(folder: &Path) -> bool {
     has_its_name || (0..2).any(|rank| shard_path(folder, rank).exists())
 }
 
-/// Clears away what killed jobs left, makes the next checkpoint's partial folder, and gives its finished name.
-pub(super) fn begin(folder: &Path, steps: u64, generation: u64) -> Result<String> {
+pub(super) fn check_can_save(folder: &Path) -> Result<()> {
     if is_checkpoint(folder) {
         let reason = format!("{} is one checkpoint, not a folder to save checkpoints in", folder.display());
         return Err(DdpError::invalid(reason));
     }
+    Ok(())
+}
+
+/// Clears away what killed jobs left, makes the next checkpoint's partial folder, and gives its finished name.
+pub(super) fn begin(folder: &Path, steps: u64, generation: u64) -> Result<String> {
+    check_can_save(folder)?;
     let next_serial = || -> Result<u64> {
         Ok(complete(folder)?.last().and_then(|name| serial_number(name)).map_or(1, |last| last.saturating_add(1)))
     };

@@ -30,6 +30,8 @@ pub(crate) struct Contents {
     pub(crate) steps: u64,
     pub(crate) step_weight: u64,
     pub(crate) optimizer_steps: BTreeMap<String, u64>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub(crate) learning_rate: Option<f64>,
     pub(crate) tensors: BTreeMap<String, TensorEntry>,
     pub(crate) state: serde_json::Value,
 }

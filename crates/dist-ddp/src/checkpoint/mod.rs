@@ -76,6 +76,10 @@ impl Checkpoints {
         self.saving.take().map_or(Ok(()), |saving| saving.wait()?)
     }
 
+    pub(crate) fn check_can_save(&self) -> Result<()> {
+        folder::check_can_save(&self.store.folder)
+    }
+
     /// Saves and loads with the ranks of `comm` from now on. No save may be under way.
     pub(crate) fn reconnect(&mut self, comm: &Communicator) {
         self.comm = comm.duplicate();

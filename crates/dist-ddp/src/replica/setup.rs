@@ -19,6 +19,11 @@ use crate::{Buffer, DdpError, Options, Result, Strategy};
 
 /// The ranks that make a model together: all of `comm`, or a joiner by itself, whose peers are busy training.
 pub(crate) fn builders(comm: &Communicator, options: &Options) -> Result<Communicator> {
+    if options.fault_tolerant && !is_joiner(comm) && !comm.membership().joined.is_empty() {
+        return Err(DdpError::invalid(
+            "this group has admitted new ranks, which wait for a running Trainer: leave regrouping to the Trainer",
+        ));
+    }
     Ok(if options.fault_tolerant && is_joiner(comm) { comm.sub_group(vec![comm.rank()])? } else { comm.clone() })
 }
 

@@ -46,13 +46,14 @@ impl<B: Buffer> Replica<B> {
         S: Serialize + DeserializeOwned + PartialEq,
     {
         self.check_no_trainer("save")?;
-        self.write(checkpoints, optimizer, state)
+        self.write(checkpoints, optimizer, None, state)
     }
 
     pub(crate) fn write<S>(
         &mut self,
         checkpoints: &mut Checkpoints,
         optimizer: &[OptimizerState<B>],
+        learning_rate: Option<f64>,
         state: &S,
     ) -> Result<()>
     where
@@ -74,8 +75,14 @@ impl<B: Buffer> Replica<B> {
         }
         check_equal("what to save", self.host().all_gather_values(&summary(&tensors))?.into_iter().enumerate())?;
         let optimizer_steps = optimizer.iter().map(|of| (self.specs[of.index].name.clone(), of.steps)).collect();
-        let contents =
-            Contents { steps: self.steps, step_weight: self.expected_weight, optimizer_steps, tensors, state };
+        let contents = Contents {
+            steps: self.steps,
+            step_weight: self.expected_weight,
+            optimizer_steps,
+            learning_rate,
+            tensors,
+            state,
+        };
         checkpoints.save(contents, pieces)
     }
 
@@ -87,14 +94,15 @@ impl<B: Buffer> Replica<B> {
         S: DeserializeOwned,
     {
         self.check_no_trainer("load")?;
-        self.read(checkpoints, optimizer)
+        Ok(self.read(checkpoints, optimizer)?.map(|(state, _)| state))
     }
 
+    /// Gives the learning rate too, if a trainer has saved it.
     pub(crate) fn read<S: DeserializeOwned>(
         &mut self,
         checkpoints: &mut Checkpoints,
         optimizer: &mut [OptimizerState<B>],
-    ) -> Result<Option<S>> {
+    ) -> Result<Option<(S, Option<f64>)>> {
         self.barrier()?;
         let Some(checkpoint) = checkpoints.open_newest()? else { return Ok(None) };
         let contents = checkpoint.contents();
@@ -138,7 +146,7 @@ impl<B: Buffer> Replica<B> {
         }
         (self.steps, self.expected_weight) = (contents.steps, contents.step_weight.max(1));
         self.local_steps.iter_mut().try_for_each(|local| local.restart())?;
-        Ok(Some(state))
+        Ok(Some((state, contents.learning_rate)))
     }
 
     pub(crate) fn check_fits(&self, optimizer: &[OptimizerState<B>]) -> Result<()> {

@@ -9,12 +9,13 @@ use std::time::Duration;
 
 use dist_collectives::{Communicator, ReduceOp};
 use dist_transport::TransportError;
+use dist_transport::engine::warn;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
 use super::recovery::{Handover, Record};
-use super::{Next, is_joiner};
-use crate::agree::check_equal;
+use super::{Ending, Next, is_joiner};
+use crate::agree::{check_equal, if_all_succeed};
 use crate::error::BoxedError;
 use crate::hooks::Meeting;
 use crate::replica::Prepared;
@@ -63,15 +64,19 @@ pub(super) enum Change<B, S> {
 pub(super) enum Phase {
     /// A regroup has admitted this rank, and the others wait for it.
     Admitted,
+    /// The ranks have made the model together, and not yet compared their states.
+    New,
     Training,
     MustRegroup,
     /// So many ranks leave that all end the training.
     Closing,
-    Ended,
+    Ended(Ending),
     Failed,
 }
 
 pub(crate) struct Driver<B, S> {
+    /// The communicator that the model was made from.
+    pub(crate) first: Communicator,
     /// The whole job's current generation.
     pub(super) job: Communicator,
     /// Every group in which another rank may be waiting for this one.
@@ -103,13 +108,18 @@ impl<B: Buffer, S: Clone + PartialEq + Serialize + DeserializeOwned> Driver<B, S
         if !replica.options().fault_tolerant {
             return Err(DdpError::invalid("a Trainer needs a model that was made with Options::fault_tolerant"));
         }
+        if !replica.comm().backend().group().is_whole_job() {
+            return Err(DdpError::invalid(
+                "a Trainer needs a model that was made on the whole job, not on a sub-group",
+            ));
+        }
         replica.check_between_steps()?;
         replica.check_fits(&optimizer.states()?)?;
         let (job, joins) = (replica.comm().clone(), is_joiner(replica.comm()));
         let spare = |buffer: &B| replica.zeros(buffer.element_type(), buffer.len());
         Ok(Self {
             groups: replica.groups().to_vec(),
-            phase: if joins { Phase::Admitted } else { Phase::Training },
+            phase: if joins { Phase::Admitted } else { Phase::New },
             leaving: false,
             state,
             record: if joins { Record::default() } else { Record::first(job.membership()) },
@@ -123,6 +133,7 @@ impl<B: Buffer, S: Clone + PartialEq + Serialize + DeserializeOwned> Driver<B, S
             saved: None,
             failure: None,
             fruitless_regroups: 0,
+            first: job.clone(),
             job,
         })
     }
@@ -131,6 +142,7 @@ impl<B: Buffer, S: Clone + PartialEq + Serialize + DeserializeOwned> Driver<B, S
         if self.version > 0 || self.checkpoints.is_some() {
             return Err(DdpError::invalid("a Trainer takes its checkpoints once, before its first step"));
         }
+        checkpoints.check_can_save()?;
         (self.checkpoints, self.save_every) = (Some(checkpoints), every);
         if self.has_state {
             let all = model.replica.host().all_gather_values(&every)?;
@@ -163,14 +175,15 @@ impl<B: Buffer, S: Clone + PartialEq + Serialize + DeserializeOwned> Driver<B, S
         match self.phase {
             Phase::Failed => return Err(DdpError::invalid("this rank has left the job after an error")),
             Phase::Admitted | Phase::MustRegroup => self.recover(model)?,
-            Phase::Training | Phase::Closing | Phase::Ended => {}
+            Phase::New => self.compare_states(model)?,
+            Phase::Training | Phase::Closing | Phase::Ended(_) => {}
         }
         if self.phase == Phase::Closing {
-            self.finish(model)?;
+            self.finish(model, Ending::TooFewRanks)?;
         }
         // Going back to a checkpoint may have undone it.
         self.unreported.take_if(|(_, steps)| *steps != model.replica.steps());
-        if self.phase == Phase::Ended {
+        if self.ending().is_some() {
             return Ok(Turn::Report(self.unreported.take().map(|(step, _)| step)));
         }
         if model.replica.is_time_to_meet() {
@@ -185,6 +198,22 @@ impl<B: Buffer, S: Clone + PartialEq + Serialize + DeserializeOwned> Driver<B, S
         }
         self.remember(model)?;
         Ok(Turn::Work(self.state.clone()))
+    }
+
+    pub(crate) fn ending(&self) -> Option<Ending> {
+        if let Phase::Ended(ending) = self.phase { Some(ending) } else { None }
+    }
+
+    /// Samplers with different seeds, say, would repeat and skip examples in silence.
+    fn compare_states(&mut self, model: &mut Model<B>) -> Result<()> {
+        let (comm, mut of_rank_zero) = (model.replica.host(), self.state.clone());
+        comm.broadcast_value(&mut of_rank_zero, 0)?;
+        // A state with a NaN equals nothing, not even its clone.
+        let differs = of_rank_zero != self.state && self.state.clone() == self.state;
+        let reason = "a Trainer's state must be the same on all ranks, and come back the same through serde";
+        if_all_succeed(comm, if differs { Err(DdpError::invalid(reason)) } else { Ok(()) })?;
+        self.phase = Phase::Training;
+        Ok(())
     }
 
     fn step(&mut self, model: &mut Model<B>, state: S) -> Result<()> {
@@ -205,19 +234,20 @@ impl<B: Buffer, S: Clone + PartialEq + Serialize + DeserializeOwned> Driver<B, S
         model.replica.check_between_steps()?;
         model.replica.prepare(None)?;
         self.undo(model)?;
-        self.finish(model)
+        // The work must see the weights that the training ends with, so after an average it runs once more.
+        if self.meet(model)? { Ok(()) } else { self.finish(model, Ending::Stopped) }
     }
 
     /// Every protocol has a last call, which some ranks may pass while others fail. So those that pass it say goodbye:
     /// that tells the others that all have got this far, and spares a regroup the wait for them.
-    fn finish(&mut self, model: &mut Model<B>) -> Result<()> {
+    fn finish(&mut self, model: &mut Model<B>, ending: Ending) -> Result<()> {
         self.meet(model)?;
         if self.saved != Some(model.replica.steps()) {
             self.save(model)?;
         }
         self.wait_for_save()?;
         model.replica.host().barrier().or_else(|error| self.goodbye_within(GOODBYE_WAIT).map(drop).ok_or(error))?;
-        self.depart(Phase::Ended);
+        self.depart(Phase::Ended(ending));
         Ok(())
     }
 
@@ -226,13 +256,14 @@ impl<B: Buffer, S: Clone + PartialEq + Serialize + DeserializeOwned> Driver<B, S
         self.phase = phase;
     }
 
-    fn meet(&mut self, model: &mut Model<B>) -> Result<()> {
+    /// Tells whether ranks had trained alone since they last met.
+    fn meet(&mut self, model: &mut Model<B>) -> Result<bool> {
         self.remember(model)?;
         match model.replica.prepare_meeting()? {
-            Some(meeting) => self.commit(model, Change::Meeting(meeting)).map(drop),
+            Some(meeting) => self.commit(model, Change::Meeting(meeting)).map(|_| true),
             None => {
                 self.undo.1 = None;
-                Ok(())
+                Ok(false)
             }
         }
     }
@@ -272,8 +303,9 @@ impl<B: Buffer, S: Clone + PartialEq + Serialize + DeserializeOwned> Driver<B, S
                 true
             }
             Change::Meeting(meeting) => model.replica.apply_meeting(meeting).map(|()| true)?,
-            Change::Handover(handover) => handover.apply(model, &mut self.state, had_state)?,
+            Change::Handover(handover) => handover.apply(model, &mut self.state, &mut self.record, had_state)?,
             Change::Loaded(state) => {
+                self.record.count_lost_steps(model.replica.steps());
                 self.state = state;
                 true
             }
@@ -301,7 +333,12 @@ impl<B: Buffer, S: Clone + PartialEq + Serialize + DeserializeOwned> Driver<B, S
         }
         if let Some(checkpoints) = &mut self.checkpoints {
             self.saved = None;
-            model.replica.write(checkpoints, &model.optimizer.states()?, &self.state)?;
+            model.replica.write(
+                checkpoints,
+                &model.optimizer.states()?,
+                Some(model.optimizer.learning_rate()),
+                &self.state,
+            )?;
             self.saved = Some(model.replica.steps());
         }
         Ok(())
@@ -315,9 +352,22 @@ impl<B: Buffer, S: Clone + PartialEq + Serialize + DeserializeOwned> Driver<B, S
     pub(super) fn load(&mut self, model: &mut Model<B>) -> Result<Option<S>> {
         let Some(checkpoints) = &mut self.checkpoints else { return Ok(None) };
         let mut states = model.optimizer.states()?;
-        let state = model.replica.read(checkpoints, &mut states)?;
+        let (state, learning_rate) = model.replica.read(checkpoints, &mut states)?.unzip();
+        learning_rate.flatten().into_iter().for_each(|rate| model.optimizer.set_learning_rate(rate));
         states.iter().for_each(|loaded| model.optimizer.set_steps(loaded.index, loaded.steps));
         self.saved = state.as_ref().map(|_| model.replica.steps());
         Ok(state)
+    }
+}
+
+impl<B, S> Drop for Driver<B, S> {
+    fn drop(&mut self) {
+        if self.version > 0 && !matches!(self.phase, Phase::Ended(_) | Phase::Failed) && !std::thread::panicking() {
+            let rank = self.job.job_rank();
+            warn(&format!(
+                "rank {rank} has dropped its Trainer before Next::Stop, and leaves the job without a last save"
+            ));
+            self.job.leave();
+        }
     }
 }

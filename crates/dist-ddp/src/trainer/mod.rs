@@ -12,7 +12,7 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 
 use crate::replica::gradient_type;
-use crate::{Buffer, Checkpoints, OptimizerState, Replica, Result, Step, Update};
+use crate::{Buffer, Checkpoints, OptimizerState, Replica, Result, Step, Update, successor};
 
 /// What a trainer is to do once the work that it was given has returned. All ranks must say the same.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -22,6 +22,18 @@ pub enum Next {
     Step,
     /// End the training. What the work has changed in the state is dropped.
     Stop,
+}
+
+/// Why a trainer has no more steps for this rank.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Ending {
+    /// All ranks have said [`Next::Stop`].
+    Stopped,
+    /// This rank has handed its part over, and the others train on. Its number and its weights are out of date.
+    Left,
+    /// So many ranks asked to leave that all have ended before the training was done.
+    TooFewRanks,
 }
 
 /// Whether this process has joined a running job, and `comm` is the group that admitted it.
@@ -80,9 +92,10 @@ impl<B: Buffer, S: Clone + PartialEq + Serialize + DeserializeOwned> Trainer<B, 
         Ok(Self { driver: Driver::new(&replica, &optimizer, state)?, replica, optimizer })
     }
 
-    /// Resumes from the newest checkpoint, and saves at the end and every `every` steps, unless that is 0. Collective.
+    /// Resumes from the newest checkpoint, and saves at the end and every `every` steps. Collective.
     ///
     /// If there is no checkpoint yet, the first step saves one. It is what the job goes back to if a shard is lost.
+    /// With an `every` of 0, there are no saves but that one and the last.
     pub fn with_checkpoints(mut self, checkpoints: Checkpoints, every: u64) -> Result<Self> {
         let mut model = Model { replica: &mut self.replica, optimizer: &mut self.optimizer };
         self.driver.resume(&mut model, checkpoints, every)?;
@@ -105,7 +118,8 @@ impl<B: Buffer, S: Clone + PartialEq + Serialize + DeserializeOwned> Trainer<B, 
             match self.driver.begin(&mut model)? {
                 Turn::Report(step) => return Ok(step),
                 Turn::Work(mut state) => {
-                    let next = work(model.replica, &mut state);
+                    let now = model.replica.comm().clone();
+                    let next = successor::during(&self.driver.first, now, || work(model.replica, &mut state));
                     self.driver.end(&mut model, next, state)?;
                 }
             }
@@ -122,6 +136,11 @@ impl<B: Buffer, S: Clone + PartialEq + Serialize + DeserializeOwned> Trainer<B, 
     /// The ranks that train now, for their numbers. Collective calls belong in the work of a [`step`](Self::step).
     pub fn comm(&self) -> &Communicator {
         self.replica.comm()
+    }
+
+    /// Why `step` has given `None`, once it has.
+    pub fn ending(&self) -> Option<Ending> {
+        self.driver.ending()
     }
 
     /// The state after the last step. A joiner has the job's once its first step has returned.

@@ -11,6 +11,7 @@ use dist_transport::{Membership, TransportError};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
+use super::Ending;
 use super::driver::{Change, Driver, Model, Phase};
 use crate::replica::{Progress, Shares};
 use crate::seat::Seat;
@@ -24,7 +25,9 @@ const MAX_FRUITLESS_REGROUPS: u32 = 3;
 pub(crate) struct Record {
     generation: u64,
     pub(crate) steps_lost: u64,
-    /// The job ranks that train.
+    /// The step that the job is going back from, or 0.
+    reached: u64,
+    /// The job ranks that train, and those that have yet to hand their part over.
     members: Vec<usize>,
     pub(crate) ranks_lost: Vec<usize>,
 }
@@ -32,6 +35,11 @@ pub(crate) struct Record {
 impl Record {
     pub(super) fn first(membership: &Membership) -> Self {
         Self { generation: membership.generation, members: membership.ranks.clone(), ..Self::default() }
+    }
+
+    /// Ends going back, at a checkpoint of `steps`.
+    pub(super) fn count_lost_steps(&mut self, steps: u64) {
+        self.steps_lost += std::mem::take(&mut self.reached).saturating_sub(steps);
     }
 }
 
@@ -59,6 +67,8 @@ struct Counters<S> {
 /// What a rank has been given for its place in the new group.
 pub(super) struct Handover<B, S> {
     stays: bool,
+    /// The job ranks that train afterwards.
+    members: Vec<usize>,
     counters: Counters<S>,
     /// `None` if it keeps its seat.
     shares: Option<Shares<B>>,
@@ -66,8 +76,15 @@ pub(super) struct Handover<B, S> {
 
 impl<B: Buffer, S> Handover<B, S> {
     /// Tells whether this rank has a part of the model now.
-    pub(super) fn apply(self, model: &mut Model<B>, state: &mut S, had_state: bool) -> Result<bool> {
-        let Self { stays, counters, shares } = self;
+    pub(super) fn apply(
+        self,
+        model: &mut Model<B>,
+        state: &mut S,
+        record: &mut Record,
+        had_state: bool,
+    ) -> Result<bool> {
+        let Self { stays, members, counters, shares } = self;
+        record.members = members;
         if let Some(shares) = shares {
             take_seat(model, shares)?;
             let states = model.optimizer.states()?.into_iter().zip(counters.optimizer_steps);
@@ -100,6 +117,12 @@ impl<B: Buffer, S: Clone + PartialEq + Serialize + DeserializeOwned> Driver<B, S
             self.depart(Phase::Failed);
             return Err(error);
         };
+        if error.transport_error().is_none() {
+            warn(&format!(
+                "rank {} takes an error for a result of \"{cause}\", and goes on: {error}",
+                self.job.job_rank()
+            ));
+        }
         // A loss fails only the groups that have the lost rank. In the others, ranks would go on waiting for this one.
         self.groups.iter().for_each(|comm| drop(comm.backend().group().fail(cause.clone())));
         model.replica.abandon_step();
@@ -145,7 +168,10 @@ impl<B: Buffer, S: Clone + PartialEq + Serialize + DeserializeOwned> Driver<B, S
         let stay = |&rank: &usize| !reports[rank].leaving;
         let closing = (0..reports.len()).filter(stay).count() < self.min_ranks();
         let members: Vec<_> = (0..reports.len()).filter(|rank| closing || stay(rank)).collect();
-        self.update_record(&reports, &members);
+        self.update_record(&reports);
+        if closing && all.rank() == 0 {
+            warn("too few ranks would remain after those that leave, so all end the training here");
+        }
         let strategy = model.replica.options().strategy;
         let seat = |rank| Some(Seat::new(strategy, members.binary_search(&rank).ok()?, members.len()));
         let (before, after): (Vec<_>, Vec<_>) = reports.iter().enumerate().map(|(r, own)| (own.seat, seat(r))).unzip();
@@ -160,17 +186,20 @@ impl<B: Buffer, S: Clone + PartialEq + Serialize + DeserializeOwned> Driver<B, S
         }
         if whole {
             self.hand_over(model, &all, &before, &after)?;
+        } else {
+            self.record.members = self.seated(&after);
+            self.record.reached = reports.iter().map(|report| report.steps).fold(self.record.reached, u64::max);
         }
         let (Some(comm), Some(seat)) = (comm, after[all.rank()]) else {
             // If a failure has kept its last step from reaching all its weights, it never will.
             self.unreported.take_if(|_| !is_usable);
-            self.depart(Phase::Ended);
+            self.depart(Phase::Ended(Ending::Left));
             return Ok(());
         };
         if whole {
             self.reconnect(model, &comm)?;
         } else {
-            self.fall_back(model, &comm, seat, reports.iter().map(|report| report.steps).max().unwrap_or(0))?;
+            self.fall_back(model, &comm, seat)?;
         }
         model.replica.refresh_wholes()?;
         self.phase = if closing { Phase::Closing } else { Phase::Training };
@@ -215,7 +244,7 @@ impl<B: Buffer, S: Clone + PartialEq + Serialize + DeserializeOwned> Driver<B, S
     }
 
     fn call_the_roll(&mut self, model: &mut Model<B>, all: &Communicator) -> Result<Vec<Report>> {
-        let saving = format!("{:?}", self.checkpoints.as_ref().map(|_| self.save_every));
+        let saving = format!("{:?} {}", self.checkpoints.as_ref().map(|_| self.save_every), std::any::type_name::<S>());
         let setup = model.replica.checksum_of_setup(&model.optimizer.states()?) ^ crc32fast::hash(saving.as_bytes());
         let (seat, steps) = (self.has_state.then(|| model.replica.seat()), model.replica.steps());
         let (leaving, saved, record) = (self.leaving, self.saved, self.record.clone());
@@ -225,7 +254,7 @@ impl<B: Buffer, S: Clone + PartialEq + Serialize + DeserializeOwned> Driver<B, S
         let first = reports.iter().position(|report| report.seat.is_some()).unwrap_or(0);
         if reports[first].setup != setup {
             return Err(DdpError::Disagreement {
-                what: "the model, the options, the optimizer or the saving of checkpoints",
+                what: "the model, the options, the optimizer, the state's type or the saving of checkpoints",
                 rank: self.job.job_rank(),
                 found: format!("the checksum {setup:08x}"),
                 other_rank: self.job.membership().ranks[first],
@@ -236,12 +265,23 @@ impl<B: Buffer, S: Clone + PartialEq + Serialize + DeserializeOwned> Driver<B, S
         Ok(reports)
     }
 
-    fn update_record(&mut self, reports: &[Report], members: &[usize]) {
+    fn update_record(&mut self, reports: &[Report]) {
         let Membership { generation, ranks, .. } = self.job.membership();
         let mut record = reports.iter().map(|report| &report.record).max().cloned().unwrap_or_default();
         record.ranks_lost.extend(record.members.iter().filter(|member| !ranks.contains(member)));
-        let members = members.iter().map(|&rank| ranks[rank]).collect();
-        self.record = Record { generation: *generation, members, ..record };
+        self.record = Record { generation: *generation, members: ranks.clone(), ..record };
+    }
+
+    /// The job ranks that have a seat.
+    fn seated(&self, seats: &[Option<Seat>]) -> Vec<usize> {
+        self.job
+            .membership()
+            .ranks
+            .iter()
+            .zip(seats)
+            .filter(|(_, seat)| seat.is_some())
+            .map(|(rank, _)| *rank)
+            .collect()
     }
 
     fn hand_over(
@@ -261,7 +301,7 @@ impl<B: Buffer, S: Clone + PartialEq + Serialize + DeserializeOwned> Driver<B, S
         all.broadcast_value(&mut counters, before.iter().position(Option::is_some).unwrap_or(0))?;
         let shares = model.replica.hand_over(all, &states, before, after)?;
         drop(states);
-        let handover = Handover { stays: after[all.rank()].is_some(), counters, shares };
+        let handover = Handover { stays: after[all.rank()].is_some(), members: self.seated(after), counters, shares };
         self.commit_among(all, model, Change::Handover(handover))?;
         // A rank that leaves must not be the only one to know that the vote has passed.
         Ok(all.barrier()?)
@@ -275,8 +315,8 @@ impl<B: Buffer, S: Clone + PartialEq + Serialize + DeserializeOwned> Driver<B, S
         Ok(model.replica.host().barrier()?)
     }
 
-    /// Goes back from step `reached` to the newest checkpoint.
-    fn fall_back(&mut self, model: &mut Model<B>, comm: &Communicator, seat: Seat, reached: u64) -> Result<()> {
+    /// Goes back to the newest checkpoint.
+    fn fall_back(&mut self, model: &mut Model<B>, comm: &Communicator, seat: Seat) -> Result<()> {
         let shard_lost = DdpError::ShardLost { lost: self.record.ranks_lost.clone() };
         self.has_state = false;
         if self.checkpoints.is_none() {
@@ -286,8 +326,7 @@ impl<B: Buffer, S: Clone + PartialEq + Serialize + DeserializeOwned> Driver<B, S
         take_seat(model, shares)?;
         self.reconnect(model, comm)?;
         let state = self.load(model)?.ok_or(shard_lost)?;
-        let steps = model.replica.steps();
-        self.record.steps_lost += reached.saturating_sub(steps);
+        let (reached, steps) = (self.record.reached, model.replica.steps());
         if comm.rank() == 0 {
             warn(&format!(
                 "a part of the model has no copy left after the loss of {}: going back from step {reached} to the \

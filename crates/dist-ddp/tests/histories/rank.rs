@@ -4,7 +4,9 @@ use std::path::Path;
 use std::sync::LazyLock;
 
 use dist_collectives::Communicator;
-use dist_ddp::{Buffer, Checkpoints, DdpError, HostBuffer, Next, Options, Parameter, Replica, Sampler, Trainer};
+use dist_ddp::{
+    Buffer, Checkpoints, DdpError, Ending, HostBuffer, Next, Options, Parameter, Replica, Sampler, Trainer,
+};
 use dist_transport::testing::Simulation;
 
 use crate::plan::Plan;
@@ -34,6 +36,7 @@ pub(crate) struct Life {
     pub(crate) moments: Vec<Moment>,
     /// Its weights, if it has seen the training to its end.
     pub(crate) last_weights: Option<Vec<f64>>,
+    pub(crate) ending: Option<Ending>,
     pub(crate) ranks_lost: Vec<usize>,
     pub(crate) steps_lost: u64,
     pub(crate) error: Option<DdpError>,
@@ -109,17 +112,18 @@ fn train(plan: &Plan, comm: &Communicator, folder: &Path, life: &mut Life) -> di
     life.began_to_train = true;
 
     let weights = || -> dist_ddp::Result<Vec<f64>> { Ok([a.to_vec()?, b.to_vec()?].concat()) };
-    let mut stopped = false;
+    let mut seen_last = Vec::new();
     while let Some(step) = trainer.step(|replica, (sampler, count)| {
         let membership = replica.comm().membership();
         life.attempts.push((membership.generation, membership.ranks.clone(), replica.steps()));
-        stopped = replica.steps() == STEPS;
-        if stopped {
+        if replica.steps() == STEPS {
+            seen_last = weights()?;
             return Ok(Next::Stop);
         }
         *count += 1;
         passes.add_scaled(1.0, &vec![1.0].into())?;
-        for examples in sampler.next_batch(replica.comm()).chunks(3) {
+        // The first communicator stands for the current one here.
+        for examples in sampler.next_batch(if *count % 2 == 0 { comm } else { replica.comm() }).chunks(3) {
             let (loss, mut gradient) = learn(&weights()?, examples);
             gradient.iter_mut().for_each(|part| *part *= replica.loss_scale(examples.len()));
             let of_b = gradient.split_off(LENGTHS[0]);
@@ -134,8 +138,8 @@ fn train(plan: &Plan, comm: &Communicator, folder: &Path, life: &mut Life) -> di
             trainer.leave();
         }
     }
-    let is_leaver = plan.leaver.is_some_and(|(rank, _)| rank == trainer.comm().job_rank());
-    life.last_weights = (stopped && trainer.steps() == STEPS && !is_leaver).then(weights).transpose()?;
+    life.ending = trainer.ending();
+    life.last_weights = (life.ending == Some(Ending::Stopped)).then_some(seen_last);
     (life.ranks_lost, life.steps_lost) = (trainer.ranks_lost().to_vec(), trainer.steps_lost());
     Ok(())
 }

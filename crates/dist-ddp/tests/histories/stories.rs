@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use dist_collectives::Communicator;
-use dist_ddp::{DdpError, HostBuffer, Next, Options, Parameter, Replica, Strategy, Trainer};
+use dist_ddp::{Checkpoints, DdpError, Ending, HostBuffer, Next, Options, Parameter, Replica, Strategy, Trainer};
 use dist_transport::testing::Simulation;
 
 use crate::judge::judge;
@@ -22,6 +22,7 @@ fn a_rank_leaves_after_the_next_step_with_nothing_lost_under_every_strategy() {
         for (rank, life) in lives.iter().enumerate() {
             let steps = if rank == leaver { 3 } else { STEPS as usize };
             assert!(life.error.is_none() && life.moments.len() == steps && life.ranks_lost.is_empty(), "{life:?}");
+            assert_eq!(life.ending, Some(if rank == leaver { Ending::Left } else { Ending::Stopped }));
             assert_eq!(life.attempts.len(), steps + usize::from(rank != leaver), "no work is done twice");
         }
     }
@@ -30,7 +31,7 @@ fn a_rank_leaves_after_the_next_step_with_nothing_lost_under_every_strategy() {
 #[test]
 fn where_too_few_would_remain_all_ranks_end_together() {
     let plan = Plan { leaver: Some((1, 3)), min_ranks: Some(3), ..Plan::unbroken(3, Strategy::FullShard) };
-    assert!(plan.run().iter().all(|life| life.error.is_none() && life.moments.len() == 3));
+    assert!(plan.run().iter().all(|life| life.ending == Some(Ending::TooFewRanks) && life.moments.len() == 3));
 }
 
 /// This covers a vote that some ranks pass and others fail, and the very last step.
@@ -83,6 +84,9 @@ fn misuse_is_refused_by_name() {
     Simulation::new(2).run(|backend| {
         let comm = Communicator::new(backend);
         says(trainer(&comm, 4, Options::default()).err(), "Options::fault_tolerant");
+        says(trainer(&comm.split(comm.rank(), 0).unwrap(), 4, tolerant()).err(), "not on a sub-group");
+        let one = Checkpoints::new(&comm, "000001-step-1");
+        says(trainer(&comm, 4, tolerant()).unwrap().with_checkpoints(one, 0).err(), "is one checkpoint");
         let mut trainer = trainer(&comm, 4, tolerant()).unwrap();
         let stops_alone = trainer.step(|replica, _| {
             says(replica.finish_step(0.1, |_, _| Ok(())).err(), "`finish_step` is not for a fault-tolerant model");
@@ -90,6 +94,12 @@ fn misuse_is_refused_by_name() {
         });
         says(stops_alone.err(), "rank 1 has Next::Stop, but rank 0 has Next::Step");
         says(trainer.step(|_, _| Ok(Next::Step)).err(), "has left the job");
+    });
+    Simulation::new(2).run(|backend| {
+        let (comm, w) = (Communicator::new(backend), Parameter::new("w", &[1], HostBuffer::from(vec![0f32])));
+        let replica = Replica::new(&comm, vec![w], tolerant()).unwrap();
+        let mut trainer = Trainer::new(replica, comm.rank(), &[], |_, _| Ok(())).unwrap();
+        says(trainer.step(|_, _| Ok(Next::Stop)).err(), "state must be the same on all ranks");
     });
 }
 

@@ -31,7 +31,8 @@ fn train(comm: &Communicator, options: Options, folder: &std::path::Path, story:
             return Ok(Next::Stop);
         }
         *batches += 1;
-        optimizer.set_learning_rate(0.02 / *batches as f64);
+        // This schedule has a memory, which a joiner and a checkpoint must have too.
+        optimizer.set_learning_rate(0.8 * optimizer.learning_rate());
         let rows = ddp.comm().share(ROWS);
         let input = random(*batches, "input", &[ROWS, 5])?.narrow(0, rows.start, rows.len())?;
         let extra = |x: &Tensor| (norm.forward_t(x, true)? - x.sqr()?)?.sqr()?.mean_all();

@@ -217,7 +217,8 @@ impl Group {
         &self.members().membership
     }
 
-    pub(super) fn is_whole_job(&self) -> bool {
+    /// Whether it is a generation of the job, and not a sub-group.
+    pub fn is_whole_job(&self) -> bool {
         self.members().id == self.membership().generation
     }
 

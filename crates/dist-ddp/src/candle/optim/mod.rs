@@ -33,7 +33,9 @@ pub trait Resumable {
     /// Turns from each variable whose id is a key to that key's value, with the same settings and fresh tensors.
     ///
     /// A trainer calls it when this rank's shares change, and then fills the tensors.
-    fn replace(&mut self, successors: &HashMap<TensorId, Var>) -> candle_core::Result<()>;
+    fn replace_vars(&mut self, _successors: &HashMap<TensorId, Var>) -> candle_core::Result<()> {
+        Err(DdpError::invalid("under sharding, a Trainer needs an optimizer that has Resumable::replace_vars").into())
+    }
 }
 
 /// candle's SGD has no state.
@@ -48,7 +50,7 @@ impl Resumable for candle_nn::SGD {
 
     fn set_steps(&mut self, _: &Var, _: u64) {}
 
-    fn replace(&mut self, successors: &HashMap<TensorId, Var>) -> candle_core::Result<()> {
+    fn replace_vars(&mut self, successors: &HashMap<TensorId, Var>) -> candle_core::Result<()> {
         let old = std::mem::replace(self, Self::empty(self.learning_rate())?);
         old.into_inner().iter().for_each(|var| self.push(successors.get(&var.id()).unwrap_or(var)));
         Ok(())
@@ -106,7 +108,7 @@ macro_rules! optimizer {
                 self.slots.0.entry(var.id()).and_modify(|slot| slot.steps = steps);
             }
 
-            fn replace(&mut self, successors: &HashMap<TensorId, Var>) -> candle_core::Result<()> {
+            fn replace_vars(&mut self, successors: &HashMap<TensorId, Var>) -> candle_core::Result<()> {
                 Ok(self.slots.replace(successors, self.params.moments())?)
             }
         }
