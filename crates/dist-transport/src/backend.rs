@@ -126,6 +126,12 @@ pub trait Backend: Any + Send + Sync {
         self.group().rejoin().map(JobBackend::shared)
     }
 
+    /// Where up to 32 members of the job's latest generation listen: what a new process needs in
+    /// [`Config::join`](crate::Config::join). There are none if no process can join.
+    fn join_addresses(&self) -> Vec<String> {
+        self.group().join_addresses()
+    }
+
     /// Watches ranks leave and join.
     fn changes(&self) -> Changes {
         self.group().changes()

@@ -23,12 +23,19 @@ pub struct Membership {
     pub joined: Vec<usize>,
 }
 
+impl Membership {
+    /// A process's rank in the group, if it is a member.
+    pub fn rank_of(&self, job_rank: usize) -> Option<usize> {
+        self.ranks.iter().position(|&member| member == job_rank)
+    }
+}
+
 /// A rank that has come or gone, by its job rank.
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 #[allow(missing_docs, reason = "each variant's doc explains its fields")]
 pub enum Change {
-    /// The rank was lost or ended cleanly, as `cause` says. This needs no `regroup`.
+    /// The rank is gone, which shows without a `regroup`. After a goodbye, `cause` is `ChannelClosed`.
     Left { rank: usize, cause: TransportError },
     /// A `regroup` has admitted the rank.
     Joined { rank: usize },

@@ -141,6 +141,10 @@ impl Dialer for Sockets {
         is_drained && self.switchboard.has_closed(peer) || self.exits.has_ended_in(peer, generation)
     }
 
+    fn contacts(&self) -> Vec<String> {
+        self.contacts.clone()
+    }
+
     fn reapply(&self, config: &Config) -> Application {
         let master = config.master_port.filter(|_| !config.torchrun_store);
         let master = master.map(|port| format!("[{}]:{port}", config.master_host()));

@@ -31,6 +31,8 @@ pub(crate) trait Fabric: Send + Sync {
     fn has_exited(&self, peer: usize, is_drained: bool, generation: u64) -> bool;
     /// How long ranks without a quorum wait for `has_exited` to change its answer.
     fn exit_news_time(&self) -> Duration;
+    /// Where a new process finds the job.
+    fn contacts(&self) -> Vec<String>;
     /// The way back into the job, for after this rank has left.
     fn reapply(&self, config: &Config) -> Option<Application>;
     /// Stops all background work; if `linger`, only once the peers have read what was sent, or a short time is up.

@@ -75,7 +75,7 @@ impl Members {
             all_shared_memory: shared.is_some() && job_ranks.iter().all(|&rank| roster.shared[rank] == shared),
             crowded: job_ranks.iter().any(|&rank| roster.crowded[rank]),
             made: Mutex::default(),
-            rank: job_ranks.iter().position(|&rank| rank == endpoint.rank()).expect("a rank is in its own groups"),
+            rank: membership.rank_of(endpoint.rank()).expect("a rank is in its own groups"),
             endpoint,
             presence,
             id,

@@ -37,6 +37,7 @@ pub(crate) trait Dialer: Send {
     fn open(&self, peer: usize, lane: Lane);
     fn install(&mut self, view: &Arc<View>, roster: &Arc<Roster>);
     fn has_exited(&mut self, peer: usize, is_drained: bool, generation: u64) -> bool;
+    fn contacts(&self) -> Vec<String>;
     fn reapply(&self, config: &Config) -> Application;
     /// This rank is out, and must no longer speak for the job.
     fn stand_down(&mut self);
@@ -156,6 +157,10 @@ impl Fabric for Arc<Monitor> {
     /// Enough for a launcher to kill a frozen rank and tell the other nodes.
     fn exit_news_time(&self) -> Duration {
         Duration::from_secs(3)
+    }
+
+    fn contacts(&self) -> Vec<String> {
+        self.dialer.lock().as_ref().map(|dialer| dialer.contacts()).unwrap_or_default()
     }
 
     fn reapply(&self, config: &Config) -> Option<Application> {

@@ -59,7 +59,7 @@ impl Group {
             }
             let has_news = || endpoint.succession.is_wanted() || endpoint.check_standing().is_err();
             if !config.elastic || !endpoint.news.wait_until(deadline, has_news) {
-                let lost = (0..view.next_rank).filter(|&rank| !view.contains(rank)).collect();
+                let lost = before.iter().copied().filter(|&rank| !view.contains(rank)).collect();
                 return Err(TransportError::TooFewRanks { ranks: view.ranks.len(), min_ranks: least, lost });
             }
             endpoint.next_generation(config.timeout)?;
@@ -82,6 +82,10 @@ impl Group {
         let endpoint = self.endpoint();
         endpoint.leave(false);
         endpoint.record(Failure { scope: Scope::Job {}, cause: Cause::Left { rank: endpoint.rank() } });
+    }
+
+    pub(crate) fn join_addresses(&self) -> Vec<String> {
+        self.endpoint().fabric.contacts()
     }
 
     pub(crate) fn rejoin(&self) -> Result<Self> {

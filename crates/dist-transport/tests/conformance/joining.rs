@@ -78,6 +78,21 @@ fn the_masters_port_outlives_rank_zero_and_a_newcomer_takes_its_seat() {
 }
 
 #[test]
+fn a_process_joins_at_any_members_address() {
+    static ADDRESSES: std::sync::OnceLock<Vec<String>> = std::sync::OnceLock::new();
+    fn member(backend: Arc<dyn Backend>) {
+        ADDRESSES.get_or_init(|| backend.join_addresses());
+        greet_all(&*grow_to(backend, 3));
+    }
+    job(2, Transport::Auto, member, |mut config| {
+        config.join = ADDRESSES.wait()[1..].to_vec();
+        let backend = connect(config).unwrap();
+        assert_eq!((backend.membership().rank_of(2), backend.membership().rank_of(3)), (Some(2), None));
+        greet_all(&*backend);
+    });
+}
+
+#[test]
 fn a_rank_leaves_and_rejoins() {
     fn member(backend: Arc<dyn Backend>) {
         greet_all(&*backend);

@@ -61,6 +61,10 @@ impl Fabric for Port {
         Duration::from_millis(20)
     }
 
+    fn contacts(&self) -> Vec<String> {
+        Vec::new()
+    }
+
     fn reapply(&self, _: &Config) -> Option<Application> {
         let (hub, beside) = (Arc::clone(&self.hub), self.hub.beside(self.rank));
         let is_alive = !hub.ranks[self.rank].has_crashed.load(SeqCst);
