@@ -109,6 +109,9 @@ impl Links {
         let peer = &self.peers[to];
         let mut outbox = peer.outbox.lock();
         let result = work(&mut outbox);
+        if outbox.is_empty() && self.group.is_in_large_job() {
+            outbox.clear();
+        }
         peer.backlogged.store(!outbox.is_empty(), Ordering::Release);
         let congested = outbox.streamed_replies() > self.max_reply_backlog;
         if congested != peer.congested.load(Ordering::Relaxed) {

@@ -43,6 +43,8 @@ pub(crate) enum Broken {
     Io(io::ErrorKind),
     #[error("it broke the protocol ({0})")]
     Garbled(&'static str),
+    #[error("it sent one rank over {0} MiB ahead of its receives, on many communicators at once")]
+    Flooded(u32),
 }
 
 pub(crate) enum Carrier {

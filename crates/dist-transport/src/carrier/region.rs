@@ -6,7 +6,7 @@
 //!
 //! Every accessor checks its index, so nothing that the peer writes can lead outside the mapping. Who may touch which
 //! bytes when is the business of `ring`. A peer that breaks those rules can change bytes while they are lent, which
-//! garbles them as a bad network would; no length or index is ever read from lent bytes.
+//! garbles them as a bad network would. So whoever parses lent bytes must copy a value out before checking it.
 #![allow(unsafe_code)]
 
 #[cfg(loom)]

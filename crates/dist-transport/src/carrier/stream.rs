@@ -24,11 +24,26 @@ pub(crate) struct Stream {
     /// `output[written..]` is the end of a frame that the pipe took only in part.
     output: Vec<u8>,
     written: usize,
+    is_frugal: bool,
 }
 
 impl Stream {
     pub(crate) fn new(pipe: Box<dyn Pipe>, max_payload: usize) -> Self {
-        Self { pipe, max_payload, input: Vec::new(), start: 0, end: 0, output: Vec::new(), written: 0 }
+        Self {
+            pipe,
+            max_payload,
+            input: Vec::new(),
+            start: 0,
+            end: 0,
+            output: Vec::new(),
+            written: 0,
+            is_frugal: false,
+        }
+    }
+
+    /// A stream that holds a buffer for a large frame only while it has such a frame.
+    pub(crate) fn frugal(self) -> Self {
+        Self { is_frugal: true, ..self }
     }
 
     pub(super) fn pipe(&self) -> &dyn Pipe {
@@ -72,6 +87,9 @@ impl Stream {
         }
         self.output.clear();
         self.written = 0;
+        if self.is_frugal {
+            self.output = Vec::new();
+        }
         true
     }
 
@@ -98,6 +116,10 @@ impl Stream {
         }
         take(&self.input[self.start + HEADER..self.start + total]);
         self.start += total;
+        if self.is_frugal && self.input.len() > READ_AHEAD {
+            self.input = self.input[self.start..self.end].to_vec();
+            (self.start, self.end) = (0, self.input.len());
+        }
         Ok(true)
     }
 
@@ -146,7 +168,7 @@ impl Stream {
         }
         if self.input.len() < wanted {
             // It grows twice at most, so that later frames never allocate.
-            let size = if wanted <= READ_AHEAD { READ_AHEAD } else { self.max_payload + 2 * HEADER };
+            let size = if wanted <= READ_AHEAD || self.is_frugal { READ_AHEAD } else { self.max_payload + 2 * HEADER };
             self.input.resize(size.max(wanted), 0);
         }
     }

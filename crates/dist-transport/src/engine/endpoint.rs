@@ -32,6 +32,9 @@ const FAILURES_KEPT: usize = 4096;
 /// The most characters of an abort's reason that reach the other ranks.
 const MAX_REASON: usize = 4096;
 
+/// In a job of more ranks, buffers kept for each peer would add up to too much.
+const LARGE_JOB: usize = 64;
+
 /// Each lane has links of its own, so that RPC and bulk data never queue behind each other.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(crate) enum Lane {
@@ -177,6 +180,10 @@ impl Endpoint {
         self.max_piece
     }
 
+    pub(super) fn is_large(&self) -> bool {
+        self.ranks().len() > LARGE_JOB
+    }
+
     pub(crate) fn roster(&self) -> Arc<Roster> {
         Arc::clone(&self.roster.lock())
     }
@@ -204,7 +211,8 @@ impl Endpoint {
     #[inline]
     pub(super) fn link(&self, peer: usize, lane: Lane) -> &Link {
         self.peers[peer].links[lane as usize].get_or_init(|| {
-            Box::new(Link::new(Arc::clone(&self.signals[lane as usize]), self.fabric.caretaker(peer, lane)))
+            let signal = Arc::clone(&self.signals[lane as usize]);
+            Box::new(Link::new(signal, self.fabric.caretaker(peer, lane), self.is_large()))
         })
     }
 

@@ -8,7 +8,7 @@ use crate::carrier::{Broken, Header};
 /// The cost of the pieces that a channel may have sent to one rank and that rank not yet have received. A piece costs
 /// its length and `PIECE_COST`. Receivers return credit a quarter at a time, so three quarters can be counted on.
 pub(super) const WINDOW: u32 = 2 << 20;
-const PIECE_COST: u32 = 64;
+pub(super) const PIECE_COST: u32 = 64;
 
 /// Counters are running totals of cost, and wrap.
 #[derive(Default)]
@@ -73,7 +73,7 @@ impl Flow {
     }
 
     pub(super) fn check_room(&self, header: Header) -> Result<(), Broken> {
-        if self.arrived.wrapping_sub(self.received) + header.len + PIECE_COST > WINDOW {
+        if self.parked_cost() + header.len + PIECE_COST > WINDOW {
             return Err(Broken::Garbled("it sent more than its credit"));
         }
         Ok(())
@@ -90,13 +90,18 @@ impl Flow {
         self.arrived = self.arrived.wrapping_add(bytes.len() as u32 + PIECE_COST);
     }
 
+    pub(super) fn parked_cost(&self) -> u32 {
+        self.arrived.wrapping_sub(self.received)
+    }
+
     /// The tag and length of the first parked piece.
     #[inline]
     pub(super) fn first_parked(&self) -> Option<(u64, u32)> {
         self.parked.front().copied()
     }
 
-    pub(super) fn unpark(&mut self, take: impl FnOnce(&[u8])) {
+    /// With `is_frugal`, the last piece takes the buffer with it.
+    pub(super) fn unpark(&mut self, is_frugal: bool, take: impl FnOnce(&[u8])) {
         let Some((_, len)) = self.first_parked() else { return };
         take(&self.parked_bytes[self.parked_start..][..len as usize]);
         self.parked.pop_front();
@@ -105,6 +110,9 @@ impl Flow {
         if self.parked.is_empty() {
             self.parked_bytes.clear();
             self.parked_start = 0;
+            if is_frugal {
+                (self.parked, self.parked_bytes) = Default::default();
+            }
         }
     }
 

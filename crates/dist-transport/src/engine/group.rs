@@ -250,6 +250,11 @@ impl Group {
         self.members().crowded
     }
 
+    /// Whether the job has so many ranks that a buffer for one of them should be given back as soon as it is empty.
+    pub fn is_in_large_job(&self) -> bool {
+        self.endpoint().is_large()
+    }
+
     /// The most bytes in one piece: a power of two from 16 to 256 KiB, the same on all ranks.
     #[inline]
     pub fn max_piece(&self) -> usize {

@@ -46,9 +46,9 @@ impl Wake for Bell {
 }
 
 impl Link {
-    pub(crate) fn new(signal: Arc<Signal>, caretaker: Waker) -> Self {
+    pub(crate) fn new(signal: Arc<Signal>, caretaker: Waker, is_frugal: bool) -> Self {
         let bell = Arc::new(Bell { signal, caretaker, needs_care: false.into() });
-        Self { state: Mutex::default(), waker: Arc::clone(&bell).into(), bell }
+        Self { state: Mutex::new(State { is_frugal, ..State::default() }), waker: Arc::clone(&bell).into(), bell }
     }
 
     /// Gives `true` to the one caller that should ask for a carrier.
@@ -61,6 +61,9 @@ impl Link {
         let mut state = self.state.lock();
         match carrier {
             _ if state.broken.is_some() => {}
+            Ok(Carrier::Stream(stream)) if state.is_frugal => {
+                _ = state.carrier.get_or_insert(Carrier::Stream(stream.frugal()))
+            }
             Ok(carrier) => drop(state.carrier.get_or_insert(carrier)),
             Err(broken) => state.broken = Some(broken),
         }
@@ -195,7 +198,10 @@ impl Link {
 
     /// Drops what a closed channel holds, and gives the cost of all that it sent.
     pub(crate) fn forget(&self, channel: u64) -> u32 {
-        self.state.lock().flows.remove(&channel).map_or(0, |flow| flow.sent())
+        let state = &mut *self.state.lock();
+        let flow = state.flows.remove(&channel).unwrap_or_default();
+        state.parked -= flow.parked_cost();
+        flow.sent()
     }
 
     /// The payload sent and received so far.

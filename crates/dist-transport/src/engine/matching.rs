@@ -1,12 +1,14 @@
 //! What happens under a link's lock: matching frames to channels, credit, and parking what belongs to others.
 
-use super::flow::{ByChannel, Flow};
+use super::flow::{ByChannel, Flow, PIECE_COST};
 use crate::carrier::{Broken, Carrier, Header};
 
 /// In place of a channel: a frame that only returns credit, to the channel in its tag.
 const CREDIT_ONLY: u64 = 0;
 /// The most channels that a peer can have pieces waiting on.
 const MAX_CHANNELS: usize = 1 << 16;
+/// The most that all of them together can have parked. To make the peer wait instead would tie channels to each other.
+const MAX_PARKED: u32 = 256 << 20;
 
 /// Which channel a piece is on, and which transfer it is part of. Pieces of two transfers never interleave.
 #[derive(Clone, Copy)]
@@ -70,6 +72,10 @@ pub(super) struct State {
     /// Once set, nothing more arrives.
     pub broken: Option<Broken>,
     pub flows: ByChannel<Flow>,
+    /// The cost of what all flows have parked.
+    pub parked: u32,
+    /// Buffers are given back as soon as they are empty.
+    pub is_frugal: bool,
     /// A thread may be asleep for this link, so any progress must notify.
     pub watched: bool,
     /// Some flow's credit found no room.
@@ -122,7 +128,8 @@ impl State {
                 if !sink.accepts(tag, len as usize) {
                     return Ok(Received::Other { tag, len: len as usize });
                 }
-                flow.unpark(|bytes| sink.take(tag, bytes));
+                flow.unpark(self.is_frugal, |bytes| sink.take(tag, bytes));
+                self.parked -= len + PIECE_COST;
                 len
             } else {
                 let (Some(carrier), None) = (&mut self.carrier, &self.broken) else { return Ok(Received::NotYet) };
@@ -171,7 +178,14 @@ impl State {
             } else {
                 let flow = self.flows.entry(id).or_default();
                 flow.check_room(header)?;
-                carrier.lend(header, |bytes| flow.park(header.tag, bytes))?
+                let parked = self.parked + header.len + PIECE_COST;
+                if parked > MAX_PARKED {
+                    return Err(Broken::Flooded(MAX_PARKED >> 20));
+                }
+                carrier.lend(header, |bytes| {
+                    flow.park(header.tag, bytes);
+                    self.parked = parked;
+                })?
             };
             if !whole {
                 break;

@@ -46,6 +46,7 @@ pub use record::Signature;
 pub use sequence::{Call, IN_FLIGHT, Sequence};
 pub(crate) use waits::Stuck;
 pub use waits::{Awaiting, Busy};
+pub(crate) use watch::BEATS;
 
 pub use crate::carrier::MAX_PARTS;
 pub use crate::log::{name_ranks, panic_message, warn};

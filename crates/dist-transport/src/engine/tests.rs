@@ -117,4 +117,6 @@ fn a_peer_that_breaks_the_protocol_is_lost() {
     assert!(error_after(1, &frame(7, 0).repeat(40_000)).contains("more than its credit"));
     let many: Vec<u8> = (1..70_000).flat_map(|channel| frame(super::mix(0, channel), 0)).collect();
     assert!(error_after(2, &many).contains("too many channels"));
+    let piece = |number: u64| [frame(super::mix(0, number / 7), 256 << 10), vec![0; 256 << 10]].concat();
+    assert!(error_after(1, &(0..1024).map(piece).collect::<Vec<_>>().concat()).contains("over 256 MiB ahead"));
 }

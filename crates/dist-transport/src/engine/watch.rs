@@ -15,9 +15,13 @@ use crate::launcher::Report;
 use crate::wire::Wire;
 
 /// Heartbeats in one heartbeat timeout.
-const BEATS: u32 = 8;
+pub(crate) const BEATS: u32 = 8;
 /// How long a broken link waits for the control lane to say why, before it is the reason itself.
 const VERDICT_TIME: Duration = Duration::from_millis(700);
+
+/// Each round looks at every peer, and each peer's heartbeat may start one. In a large job the thread therefore rests
+/// between rounds, so that they take a fixed share of a core and not one that grows with the square of the job.
+const REST_PER_PEER: Duration = Duration::from_micros(1);
 
 /// The thread's own state.
 pub(super) struct Watch {
@@ -93,6 +97,9 @@ impl Watch {
                 return;
             }
             meant_to_wake = [next_verdict, stop_by].into_iter().flatten().fold(next_beat, Instant::min);
+            if self.endpoint.is_large() {
+                std::thread::sleep(REST_PER_PEER * self.peers.len() as u32);
+            }
             listener.sleep(Some(meant_to_wake));
         }
     }
@@ -204,7 +211,7 @@ impl Watch {
             return self.release(peer);
         }
         let wait = match broken {
-            Some(Broken::Garbled(_) | Broken::Unusable(_)) => Duration::ZERO,
+            Some(Broken::Garbled(_) | Broken::Unusable(_) | Broken::Flooded(_)) => Duration::ZERO,
             Some(_) => VERDICT_TIME,
             None => return,
         };

@@ -59,6 +59,13 @@ pub enum StartError {
     #[error("rank {rank} needs up to {needed} open files, but its limit is {limit}; raise it with `ulimit -n`")]
     TooFewFiles { rank: usize, needed: u64, limit: u64 },
 
+    /// The ranks on one host could together pass a limit of its kernel, which is called `name`.
+    #[error(
+        "the ranks on the host of rank {rank} need up to {needed} {what}, but {name} allows {limit}; \
+         raise that, or put fewer ranks on the host"
+    )]
+    OverLimit { rank: usize, needed: u64, what: String, name: String, limit: u64 },
+
     /// A running job turned this process away. That job goes on.
     #[error("this process cannot join the job: {reason}")]
     JoinRefused { reason: String },
@@ -80,6 +87,7 @@ impl StartError {
             | Self::StaleRank { rank, .. }
             | Self::WrongSecret { rank, .. }
             | Self::NoSharedMemory { rank, .. }
+            | Self::OverLimit { rank, .. }
             | Self::TooFewFiles { rank, .. } => Some(*rank),
         }
     }
@@ -99,4 +107,5 @@ wire_enum!(StartError {
     9 => TooFewFiles { rank, needed, limit },
     10 => JoinRefused { reason },
     11 => JobGone { addresses },
+    20 => OverLimit { rank, needed, what, name, limit },
 });

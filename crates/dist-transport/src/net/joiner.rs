@@ -25,7 +25,7 @@ use super::proof::Key;
 use super::pulse::{WARN_AFTER, pause_after};
 use super::seek::{self, CONNECT_TIMEOUT, Miss};
 use super::watch::Watch;
-use super::{Meeting, StartError, Switchboard, address, files, fresh_token, member, system};
+use super::{Meeting, StartError, Switchboard, address, fresh_token, limits, member, system};
 use crate::agreement::{Applicant, View};
 use crate::config::{Config, MAX_RANKS, Transport, split_address};
 use crate::error::{Result, TransportError};
@@ -72,7 +72,7 @@ impl Joiner<'_> {
         let (job, scope) = self.find_job()?;
         let listed = job.members.iter().map(|&rank| job.entries[rank].to_string());
         self.contacts = self.config.join.iter().cloned().chain(listed).collect();
-        files::make_room(self.config.rank, job.members.len() + 1).map_err(|error| Miss::Final(error.into()))?;
+        limits::make_room(self.config.rank, job.members.len() + 1).map_err(|error| Miss::Final(error.into()))?;
         let mut lines = Vec::new();
         for &rank in &job.members {
             let (line, _) = self.call_member(&job.entries[rank], scope).map_err(|miss| match miss {

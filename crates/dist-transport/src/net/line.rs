@@ -1,7 +1,9 @@
 //! A non-blocking socket that carries start-up's messages, each behind its length as a `u32`.
 
+use std::collections::VecDeque;
 use std::io::{self, ErrorKind, Read};
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::sync::Arc;
 use std::time::Instant;
 
 use socket2::{Domain, SockAddr, Socket, Type};
@@ -22,7 +24,9 @@ pub(super) struct Line {
     /// The challenge and response, until it is done.
     proof: Option<Box<Proof>>,
     inbox: Vec<u8>,
-    outbox: Vec<u8>,
+    /// Frames are shared, as the master sends the whole directory to every rank. `written` bytes of the first have left.
+    outbox: VecDeque<Arc<[u8]>>,
+    written: usize,
     /// A failed write. Reading reports it, after whatever the other side said before it left.
     broken: Option<io::Error>,
     descriptor: Option<OwnedFd>,
@@ -44,14 +48,16 @@ impl Line {
             socket.set_tcp_nodelay(true)?;
         }
         let mut line = Self::trusting(socket, local)?;
-        line.proof = Some(Box::new(Proof::start(key, role, &mut line.outbox)?));
-        line.flush();
+        let mut greeting = Vec::new();
+        line.proof = Some(Box::new(Proof::start(key, role, &mut greeting)?));
+        line.send_frame(greeting.into());
         Ok(line)
     }
 
     fn trusting(socket: Socket, local: bool) -> io::Result<Self> {
         socket.set_nonblocking(true)?;
-        Ok(Self { socket, local, proof: None, inbox: Vec::new(), outbox: Vec::new(), broken: None, descriptor: None })
+        let (inbox, outbox) = Default::default();
+        Ok(Self { socket, local, proof: None, inbox, outbox, written: 0, broken: None, descriptor: None })
     }
 
     pub(super) fn socket(&self) -> &Socket {
@@ -82,9 +88,10 @@ impl Line {
             if !self.fill(wanted)? {
                 return Ok(false);
             }
-            let fed = self.proof.as_mut().map_or(Ok(()), |proof| proof.feed(&self.inbox, &mut self.outbox));
+            let mut reply = Vec::new();
+            let fed = self.proof.as_mut().map_or(Ok(()), |proof| proof.feed(&self.inbox, &mut reply));
             self.inbox.clear();
-            self.flush();
+            self.send_frame(reply.into());
             fed?;
         }
         self.proof = None;
@@ -107,12 +114,12 @@ impl Line {
 
     /// Queues a message, and writes what fits. A failure shows when the line is next read.
     pub(super) fn send(&mut self, message: &impl Wire) {
-        self.send_frame(&frame(message));
+        self.send_frame(frame(message));
     }
 
     /// Like [`Self::send`], for a message that [`frame`] has encoded.
-    pub(super) fn send_frame(&mut self, frame: &[u8]) {
-        self.outbox.extend_from_slice(frame);
+    pub(super) fn send_frame(&mut self, frame: Arc<[u8]>) {
+        self.outbox.extend(Some(frame).filter(|frame| !frame.is_empty()));
         self.flush();
     }
 
@@ -120,20 +127,21 @@ impl Line {
     pub(super) fn send_with(&mut self, message: &impl Wire, descriptor: BorrowedFd<'_>) -> io::Result<()> {
         let frame = frame(message);
         let sent = system::send_with_descriptor(&self.socket, &frame, descriptor)?;
-        self.send_frame(&frame[sent..]);
+        self.send_frame(frame[sent..].into());
         Ok(())
     }
 
     /// Writes what fits, and says whether nothing is left.
     pub(super) fn flush(&mut self) -> bool {
-        while !self.outbox.is_empty() {
-            match self.socket.send_with_flags(&self.outbox, libc::MSG_NOSIGNAL) {
-                Ok(sent) => drop(self.outbox.drain(..sent)),
+        while let Some(frame) = self.outbox.front() {
+            match self.socket.send_with_flags(&frame[self.written..], libc::MSG_NOSIGNAL) {
+                Ok(sent) if self.written + sent < frame.len() => self.written += sent,
+                Ok(_) => (_, self.written) = (self.outbox.pop_front(), 0),
                 Err(error) if error.kind() == ErrorKind::Interrupted => {}
                 Err(error) if is_pending(&error) => return false,
                 Err(error) => {
                     self.broken.get_or_insert(error);
-                    self.outbox.clear();
+                    (self.outbox, self.written) = Default::default();
                 }
             }
         }
@@ -145,6 +153,17 @@ impl Line {
         while !self.flush() && Instant::now() < deadline {
             let mut watch = Watch::default();
             watch.writable(self);
+            watch.until(deadline);
+            watch.wait();
+        }
+    }
+
+    /// Writes what is queued and drops what comes, until the other side hangs up or the deadline passes.
+    pub(super) fn await_end(&mut self, deadline: Instant) {
+        while self.fill(MAX_MESSAGE).is_ok() && Instant::now() < deadline {
+            self.flush();
+            let mut watch = Watch::default();
+            self.watch(&mut watch);
             watch.until(deadline);
             watch.wait();
         }
@@ -180,10 +199,10 @@ impl AsFd for Line {
 }
 
 /// A message behind its length.
-pub(super) fn frame(message: &impl Wire) -> Vec<u8> {
+pub(super) fn frame(message: &impl Wire) -> Arc<[u8]> {
     let mut body = Vec::new();
     message.put(&mut body);
-    [&(body.len() as u32).to_le_bytes(), body.as_slice()].concat()
+    [&(body.len() as u32).to_le_bytes(), body.as_slice()].concat().into()
 }
 
 /// Starts a connection without waiting for it. A Unix listener whose queue is full gives `WouldBlock`.

@@ -17,7 +17,7 @@ use super::operator::{Directory, Operator};
 use super::proof::Key;
 use super::pulse::{Pulse, patience};
 use super::watch::Watch;
-use super::{Meeting, Roster, Switchboard, Token, address, fresh_token, interface, system};
+use super::{Meeting, Roster, Switchboard, Token, address, fresh_token, interface, limits, system};
 use crate::agreement::View;
 use crate::config::{Config, Transport};
 use crate::error::{Result, TransportError};
@@ -105,8 +105,7 @@ impl Member<'_> {
         let (listeners, entry, obstacle) = match listen(self.config, ip, scope) {
             Ok(listening) => listening,
             Err(error) => {
-                self.report(Failure::Lost { rank, reason: format!("it cannot listen on {ip}: {error}") });
-                return Err(self.next().err().unwrap_or_else(out_of_turn));
+                return Err(self.give_up(Failure::Lost { rank, reason: format!("it cannot listen on {ip}: {error}") }));
             }
         };
         self.line.send(&ToMaster::Listening { entry });
@@ -116,6 +115,7 @@ impl Member<'_> {
         if entries.len() != world_size {
             return Err(out_of_turn());
         }
+        limits::check_host(rank, &entries).map_err(|error| self.give_up(error.into()))?;
         let operator = Operator::new(rank, key, Directory { job, entries, scope }, door);
         let mut mesh = Mesh::start(rank, operator, obstacle);
 
@@ -159,6 +159,12 @@ impl Member<'_> {
         if !std::mem::replace(&mut self.told_failure, true) {
             self.line.send(&ToMaster::Failed { failure });
         }
+    }
+
+    /// Reports a failure, and gives the job's first.
+    fn give_up(&mut self, failure: Failure) -> Failure {
+        self.report(failure);
+        self.next().err().unwrap_or_else(out_of_turn)
     }
 
     /// Waits for the master to open the next round.

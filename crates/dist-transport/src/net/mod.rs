@@ -22,9 +22,9 @@ mod dial;
 mod door;
 mod error;
 mod exits;
-mod files;
 mod interface;
 mod joiner;
+mod limits;
 mod line;
 mod lobby;
 mod master;
@@ -49,7 +49,8 @@ mod watch;
 use std::net::TcpStream;
 use std::os::fd::OwnedFd;
 use std::os::unix::net::UnixStream;
-use std::time::Instant;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
 
 pub use self::error::StartError;
 pub(crate) use self::exits::Exits;
@@ -88,13 +89,30 @@ pub(crate) enum Connection {
 pub(crate) fn meet(config: &Config) -> Result<Meeting> {
     let started = Instant::now();
     config.validate()?;
-    files::make_room(config.rank, config.world_size)?;
+    limits::check_heartbeats(config)?;
+    limits::make_room(config.rank, config.world_size).inspect_err(|error| _ = send_regrets(config, error))?;
+    let (line, master) = reach_master(config, started)?;
+    member::attend(config, started, line, master)
+}
+
+/// The line to the master, which rank 0 first starts.
+fn reach_master(config: &Config, started: Instant) -> Result<(line::Line, Option<Arc<master::Master>>)> {
     let join = member::introduce(config)?;
     if config.rank != 0 {
-        return member::attend(config, started, seek::find_master(config, started, join)?, None);
+        return Ok((seek::find_master(config, started, join)?, None));
     }
-    let (master, line) = master::Master::start(config, started, join)?;
-    member::attend(config, started, line, Some(master))
+    master::Master::start(config, started, join).map(|(master, line)| (line, Some(master)))
+}
+
+/// Tells the ranks that come at about the same time why this one cannot start. They would wait for it otherwise.
+fn send_regrets(config: &Config, error: &StartError) -> Result<()> {
+    const PATIENCE: Duration = Duration::from_secs(2);
+    let (mut line, master) = reach_master(&Config { timeout: PATIENCE, ..config.clone() }, Instant::now())?;
+    line.send(&messages::ToMaster::Failed { failure: error.clone().into() });
+    // To hang up on the master's unread answer would reset the connection, and might lose the message.
+    line.await_end(Instant::now() + PATIENCE);
+    drop(master);
+    Ok(())
 }
 
 /// A name that nothing else has.

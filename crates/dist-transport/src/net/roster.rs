@@ -25,14 +25,7 @@ wire_struct!(Roster { hosts, shared, crowded, seats, max_piece });
 
 impl Roster {
     pub(crate) fn new(hosts: Vec<usize>, shared: Vec<Option<usize>>, crowded: Vec<bool>) -> Self {
-        // A link's shared memory holds 16 pieces, so they shrink as more ranks share a host.
-        let max_piece = match places(shared.iter().flatten()).max().map_or(0, |last| last + 1) {
-            0..=1 => 256 << 10,
-            2..=4 => 128 << 10,
-            5..=8 => 64 << 10,
-            9..=16 => 32 << 10,
-            _ => 16 << 10,
-        };
+        let max_piece = max_piece(places(shared.iter().flatten()).max().map_or(0, |last| last + 1));
         Self { seats: places(hosts.iter()).collect(), hosts, shared, crowded, max_piece }
     }
 
@@ -83,6 +76,17 @@ impl Roster {
         [self.hosts.len(), self.shared.len(), self.crowded.len(), self.seats.len()] == [ranks; 4]
             && self.max_piece.is_power_of_two()
             && (16 << 10..=256 << 10).contains(&self.max_piece)
+    }
+}
+
+/// A link's shared memory holds 16 pieces, so they shrink as more ranks are `sharing` memory on a host.
+pub(super) fn max_piece(sharing: usize) -> usize {
+    match sharing {
+        0..=1 => 256 << 10,
+        2..=4 => 128 << 10,
+        5..=8 => 64 << 10,
+        9..=16 => 32 << 10,
+        _ => 16 << 10,
     }
 }
 

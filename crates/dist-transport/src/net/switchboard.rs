@@ -105,7 +105,7 @@ impl Switchboard {
         self.entries.extend_from_slice(&entries);
         if !entries.is_empty() {
             // This raises the soft limit. A link that then cannot be opened says so itself.
-            let _ = super::files::make_room(self.rank, view.ranks.len());
+            let _ = super::limits::make_room(self.rank, view.ranks.len());
         }
         self.roster.clone_from(roster);
         self.orders.lock().generations.push((Arc::clone(view), Arc::clone(roster), entries));

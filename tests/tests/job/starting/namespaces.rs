@@ -223,3 +223,19 @@ fn after_a_minute_ranks_say_whom_they_wait_for() {
     alone.wait_for("s for rank 0 at host0:29501: Connection refused");
     expect_job(early.into_iter().chain([rank(0, 1), rank(1, 3)]), &[0, 0, 1, 1], "tcp");
 }
+
+#[test]
+#[ignore = "needs root"]
+fn links_share_ports_and_a_host_with_too_few_is_named_by_all() {
+    let network = Network::new(2);
+    let job = |last_port: usize| {
+        network.host(1).run(&format!("echo 40001 {last_port} > /proc/sys/net/ipv4/ip_local_port_range"));
+        start(&network, &[[0; 12], [1; 12]].concat(), &format!("MASTER_ADDR=host0 DIST_TRANSPORT=tcp {SECRET}"))
+    };
+    let ranks = job(40_059);
+    ranks
+        .into_iter()
+        .for_each(|rank| rank.fails_with("need up to 60 ports, but net.ipv4.ip_local_port_range allows 59"));
+    // Host 1 dials 210 control links alone.
+    expect_job(job(40_060), &[[0; 12], [1; 12]].concat(), "tcp");
+}

@@ -130,9 +130,18 @@ fn the_limit_on_open_files_is_raised_or_reported_at_the_start() {
 }
 
 #[test]
-fn sixty_four_ranks_start_within_the_usual_limit_on_open_files() {
-    let job = Job::new(64);
-    expect_job((0..64).map(|rank| job.rank_after("ulimit -n 1024", rank, "")), &[0; 64], "shm");
+fn a_rank_with_too_few_files_tells_the_others() {
+    for short in [0, 1] {
+        let job = Job::new(2);
+        let ranks = [job.rank(1 - short, ""), job.rank_after("ulimit -n 24", short, "")];
+        ranks.into_iter().for_each(|rank| rank.fails_with(&format!("rank {short} needs up to")));
+    }
+}
+
+#[test]
+fn a_job_with_too_many_heartbeats_is_refused_before_it_meets() {
+    let rank = Job::new(20_001).rank(7, "");
+    rank.fails_with("DIST_HEARTBEAT_TIMEOUT: with 20001 ranks it must be at least 32 seconds");
 }
 
 #[test]

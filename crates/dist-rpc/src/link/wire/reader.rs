@@ -47,7 +47,8 @@ impl<'a> Reader<'a> {
             object: self.u64()?,
             name: {
                 let len = self.count(MAX_NAME, "a name that is too long")?;
-                str::from_utf8(self.bytes(len)?).map_err(|_| "a name that is not UTF-8")?.to_owned().into()
+                // Copied before it is checked, since a faulty peer can still write to the memory that it lies in.
+                String::from_utf8(self.bytes(len)?.to_vec()).map_err(|_| "a name that is not UTF-8")?.into()
             },
         })
     }

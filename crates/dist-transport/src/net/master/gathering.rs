@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::net::{IpAddr, SocketAddr};
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use super::guests::{Guests, Refusal};
@@ -251,7 +252,7 @@ impl Gathering {
 
     fn tell_all(&mut self, message: &ToMember) {
         let frame = frame(message);
-        self.seats.values_mut().for_each(|seat| seat.line.send_frame(&frame));
+        self.seats.values_mut().for_each(|seat| seat.line.send_frame(Arc::clone(&frame)));
     }
 
     /// Sends the last message. Rank 0 hears it last, since its process may end as soon as it has.
@@ -259,7 +260,7 @@ impl Gathering {
         let (frame, deadline) = (frame(message), Instant::now() + patience(&self.config));
         let mut others = self.seats.split_off(&1);
         for seats in [&mut others, &mut self.seats] {
-            seats.values_mut().for_each(|seat| seat.line.send_frame(&frame));
+            seats.values_mut().for_each(|seat| seat.line.send_frame(Arc::clone(&frame)));
             seats.values_mut().for_each(|seat| seat.line.drain(deadline));
         }
     }

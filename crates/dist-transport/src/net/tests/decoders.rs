@@ -27,7 +27,7 @@ fn damaged(bytes: &[u8], (changes, cut): &Damage) -> Vec<u8> {
 }
 
 fn encoded(message: &impl Wire) -> Vec<u8> {
-    line::frame(message).split_off(4)
+    line::frame(message)[4..].to_vec()
 }
 
 /// A message survives the trip, and whatever damaged bytes decode to has exactly those bytes as its encoding. A list
@@ -54,6 +54,7 @@ fn failures() -> Vec<Failure> {
         StartError::NotAMaster { address: text(), reason: text() },
         StartError::NoSharedMemory { rank: 1, reason: text() },
         StartError::TooFewFiles { rank: 1, needed: 2, limit: 3 },
+        StartError::OverLimit { rank: 1, needed: 3, what: text(), name: text(), limit: 2 },
     ];
     let others = [
         Failure::Lost { rank: 1, reason: text() },
@@ -135,10 +136,10 @@ proptest! {
 
     #[test]
     fn frames_on_a_line(damage in damage()) {
-        let whole = line::frame(&roster());
+        let whole = line::frame(&roster()).to_vec();
         let bytes = damaged(&whole, &damage);
         let (mut writer, mut reader) = line::Line::pair().unwrap();
-        writer.send_frame(&bytes);
+        writer.send_frame(bytes[..].into());
         writer.socket().shutdown(std::net::Shutdown::Write).unwrap();
         match reader.receive::<Roster>() {
             Ok(roster) => prop_assert!(bytes.starts_with(&line::frame(&roster.unwrap()))),
