@@ -7,6 +7,7 @@ use crate::layout::Layout;
 const KIB: usize = 1 << 10;
 const MIB: usize = 1 << 20;
 const ANY: usize = usize::MAX;
+const FEW_PEERS: usize = 16;
 
 /// The groups that a rule is for.
 #[derive(Debug, Clone, Copy)]
@@ -31,6 +32,8 @@ struct Rule {
     most_ranks: usize,
     /// Of the whole buffer.
     most_bytes: usize,
+    /// What `most_bytes` gains for each peer beyond `FEW_PEERS`.
+    growth: usize,
     choice: Choice,
 }
 
@@ -48,11 +51,17 @@ const fn rule(
         group,
         most_ranks,
         most_bytes,
+        growth: 0,
         choice: Choice { algorithm, piece_bytes, depth, bypass_cache: false },
     }
 }
 
 impl Rule {
+    /// For a logarithmic plan. The plan for larger buffers takes a step for each peer, and so pays later the more there are.
+    const fn growing(self, growth: usize) -> Self {
+        Self { growth, ..self }
+    }
+
     const fn bypassing_cache(self) -> Self {
         Self { choice: Choice { bypass_cache: true, ..self.choice }, ..self }
     }
@@ -60,7 +69,7 @@ impl Rule {
 
 /// Figures are microseconds a call, from `cargo xtask bench --algorithm NAME` on two cores of an Ice Lake Xeon. Rules
 /// marked *model* are for groups larger than that machine can time. They follow from the plans' steps and bytes, with
-/// a message taken to cost as much as 8 KiB do.
+/// a message taken to cost as much as 8 KiB do. `plan/cost` checks them for large groups.
 #[rustfmt::skip]
 const RULES: &[Rule] = &[
     //   operations    group              ranks bytes      algorithm          piece      depth
@@ -93,12 +102,12 @@ const RULES: &[Rule] = &[
     // On 4 hosts of 2 ranks, two-level reaches 95% of a 1 Gbit/s link at depth 3, and 80% at depth 2.
     rule(&[Allreduce], Group::Hosts,      16,   32 * KIB,  TwoLevelTree,      256 * KIB, 0),
     rule(&[Allreduce], Group::Hosts,      16,   ANY,       TwoLevel,          256 * KIB, 3),
-    rule(&[Allreduce], Group::Hosts,      ANY,  256 * KIB, TwoLevelTree,      256 * KIB, 0),
+    rule(&[Allreduce], Group::Hosts,      ANY,  256 * KIB, TwoLevelTree,      256 * KIB, 0).growing(4 * KIB),
     rule(&[Allreduce], Group::Hosts,      ANY,  ANY,       TwoLevel,          256 * KIB, 3),
     rule(&[Allreduce], Group::Any,        16,   32 * KIB,  RecursiveDoubling, 256 * KIB, 0),
     rule(&[Allreduce], Group::Any,        16,   4 * KIB,   Star,              256 * KIB, 0),
     rule(&[Allreduce], Group::Any,        16,   ANY,       ScatterGather,     256 * KIB, 1),
-    rule(&[Allreduce], Group::Any,        ANY,  256 * KIB, RecursiveDoubling, 256 * KIB, 0),
+    rule(&[Allreduce], Group::Any,        ANY,  256 * KIB, RecursiveDoubling, 256 * KIB, 0).growing(4 * KIB),
     rule(&[Allreduce], Group::Any,        ANY,  4 * KIB,   Star,              256 * KIB, 0),
     rule(&[Allreduce], Group::Any,        ANY,  ANY,       ScatterGather,     256 * KIB, 1),
 
@@ -110,11 +119,11 @@ const RULES: &[Rule] = &[
     rule(&[Reduce, Broadcast], Group::Any,   2,   ANY,       Direct,       256 * KIB, 0),
     rule(&[Reduce, Broadcast], Group::Hosts, 16,  256 * KIB, TwoLevelTree, 256 * KIB, 0),
     rule(&[Reduce, Broadcast], Group::Hosts, 16,  ANY,       TwoLevel,     256 * KIB, 0),
-    rule(&[Reduce, Broadcast], Group::Hosts, ANY, 2 * MIB,   TwoLevelTree, 256 * KIB, 0),
+    rule(&[Reduce, Broadcast], Group::Hosts, ANY, 2 * MIB,   TwoLevelTree, 256 * KIB, 0).growing(16 * KIB),
     rule(&[Reduce, Broadcast], Group::Hosts, ANY, ANY,       TwoLevel,     256 * KIB, 0),
     rule(&[Reduce, Broadcast], Group::Any,   16,  256 * KIB, Tree,         64 * KIB,  0),
     rule(&[Reduce, Broadcast], Group::Any,   16,  ANY,       Chain,        64 * KIB,  0),
-    rule(&[Reduce, Broadcast], Group::Any,   ANY, 2 * MIB,   Tree,         64 * KIB,  0),
+    rule(&[Reduce, Broadcast], Group::Any,   ANY, 2 * MIB,   Tree,         64 * KIB,  0).growing(16 * KIB),
     rule(&[Reduce, Broadcast], Group::Any,   ANY, ANY,       Chain,        64 * KIB,  0),
     rule(&[Reduce],            Group::Any,   ANY, ANY,       Direct,       256 * KIB, 0),
 
@@ -124,8 +133,8 @@ const RULES: &[Rule] = &[
     rule(&[AllGather, AllToAll],       Group::Shm,   2,   ANY,       Direct,            32 * KIB,  1).bypassing_cache(),
     // Model, as for allreduce.
     rule(&[AllGather, ReduceScatter],  Group::Any,   3,   32 * KIB,  Direct,            256 * KIB, 1),
-    rule(&[AllGather],                 Group::Any,   ANY, 64 * KIB,  Dissemination,     256 * KIB, 0),
-    rule(&[ReduceScatter],             Group::Any,   ANY, 8 * KIB,   RecursiveDoubling, 256 * KIB, 0),
+    rule(&[AllGather],                 Group::Any,   ANY, 64 * KIB,  Dissemination,     256 * KIB, 0).growing(12 * KIB),
+    rule(&[ReduceScatter],             Group::Any,   ANY, 8 * KIB,   RecursiveDoubling, 256 * KIB, 0).growing(2 * KIB),
     rule(&[AllGather, ReduceScatter],  Group::Hosts, ANY, ANY,       TwoLevel,          256 * KIB, 3),
     // A reduce-scatter on two ranks at 1 and 16 MiB: 94 and 3,090; in pieces of 16 KiB, 95 and 3,330.
     rule(&[AllGather, ReduceScatter],  Group::Any,   ANY, ANY,       Direct,            256 * KIB, 1),
@@ -133,7 +142,7 @@ const RULES: &[Rule] = &[
 
     // Model, as for broadcast.
     rule(&[Scan, ExclusiveScan], Group::Any, 3,   ANY,       Chain,             64 * KIB, 0),
-    rule(&[Scan, ExclusiveScan], Group::Any, ANY, 128 * KIB, RecursiveDoubling, 64 * KIB, 0),
+    rule(&[Scan, ExclusiveScan], Group::Any, ANY, 128 * KIB, RecursiveDoubling, 64 * KIB, 0).growing(24 * KIB),
     rule(&[Scan, ExclusiveScan], Group::Any, ANY, ANY,       Chain,             64 * KIB, 0),
 
     rule(&[Barrier], Group::Any, ANY, ANY, Dissemination, 64 * KIB, 0),
@@ -150,6 +159,12 @@ pub(crate) struct Facts<'a> {
 }
 
 impl Facts<'_> {
+    /// Peers are hosts, or on one host its ranks.
+    fn most_bytes(&self, rule: &Rule) -> usize {
+        let peers = if self.layout.hosts() > 1 { self.layout.hosts() } else { self.ranks };
+        rule.most_bytes + rule.growth * peers.saturating_sub(FEW_PEERS)
+    }
+
     fn fit(&self, rule: &Rule) -> bool {
         let one_crowded_host = self.crowded && self.layout.hosts() == 1;
         self.ranks <= rule.most_ranks
@@ -185,8 +200,9 @@ impl Selector {
             let fitting = RULES.iter().filter(|rule| rule.operations.contains(&operation) && facts.fit(rule));
             // Last, where only a call that forces them gets to, come all of the operation's algorithms.
             let untuned = |&algorithm| (ANY, Choice { algorithm, piece_bytes: ANY, depth: 1, bypass_cache: false });
-            let rules =
-                fitting.map(|rule| (rule.most_bytes, rule.choice)).chain(operation.algorithms().iter().map(untuned));
+            let rules = fitting
+                .map(|rule| (facts.most_bytes(rule), rule.choice))
+                .chain(operation.algorithms().iter().map(untuned));
             let capped = |choice: Choice| Choice { piece_bytes: choice.piece_bytes.min(facts.max_piece), ..choice };
             rules.map(|(most_bytes, choice)| (most_bytes, capped(choice))).collect()
         }))

@@ -6,6 +6,8 @@
 
 #[cfg(test)]
 mod check;
+#[cfg(test)]
+mod cost;
 mod direct;
 mod doubling;
 mod scan;
