@@ -2,7 +2,7 @@
 
 use std::num::NonZeroU32;
 
-use crate::{Flags, Result, gpu, shell, training_suites};
+use crate::{Flags, Result, gpu, scale, shell, training_suites, valgrind};
 
 const USAGE: &str = "\
 Usage: cargo xtask integration [FLAGS]
@@ -14,6 +14,9 @@ With no flag, runs the multi-process tests.
   --model        the larger jobs of the regrouping protocol's model checker
   --histories N  N simulated training jobs with seeded crashes, freezes, partitions and joins; --processes runs real
                  ones, --namespaces also partitions those, and --seed S gives the first job's seed
+  --soak MINUTES mixed work for that long, on a fifth of a core; memory, threads and open files must stay flat
+  --scale        measures start-up, files, threads and memory on 4, 16 and 64 processes
+  --valgrind     some of the multi-process tests under valgrind's memcheck (needs valgrind)
   --namespaces   jobs that span hosts, which are network namespaces (needs root and iproute2)
   --launchers    jobs under torchrun, mpirun, mpiexec and srun (needs root; installs them from conda-forge and with apt)
   --large        collectives past 4 GiB, and a rank's processor time in a long wait (needs 9 GiB)
@@ -38,6 +41,8 @@ const SUITES: &[Suite] = &[
             "test --package dist-collectives --test collectives -- --ignored --test-threads 1",
         ))
     }),
+    ("--scale", scale::measure),
+    ("--valgrind", valgrind::run),
     ("--oracle", training_suites::oracle),
     ("--memory", training_suites::memory),
     ("--finetune", training_suites::finetune),
@@ -62,6 +67,9 @@ pub(crate) fn run(mut flags: Flags) -> Result {
         flags.finish()?;
         let is_real = processes || across_hosts;
         return if is_real { seeded("histories::", jobs, seed, across_hosts) } else { simulated_histories(jobs, seed) };
+    }
+    if let Some(minutes) = flags.value("--soak")? {
+        return flags.finish().and_then(|()| scale::soak(minutes));
     }
     let chosen: Vec<_> = SUITES.iter().filter(|(flag, _)| flags.switch(flag)).collect();
     flags.finish()?;

@@ -10,9 +10,11 @@ mod flags;
 mod gpu;
 mod integration;
 mod package;
+mod scale;
 mod shell;
 mod train;
 mod training_suites;
+mod valgrind;
 
 use std::process::ExitCode;
 

@@ -1,0 +1,18 @@
+//! The suites behind `docs/scaling.md`.
+
+use std::num::NonZeroU32;
+
+use crate::{Result, shell};
+
+const TEST: &str = "test --package dist-tests --test scale --";
+
+pub(crate) fn measure() -> Result {
+    let test = || shell::cargo(&format!("{TEST} --quiet --nocapture --ignored figures::"));
+    ["4", "16", "64"].into_iter().try_for_each(|ranks| shell::run(test().env("SCALE_RANKS", ranks)))
+}
+
+/// A job over shared memory and one over TCP, side by side.
+pub(crate) fn soak(minutes: NonZeroU32) -> Result {
+    let mut test = shell::cargo(&format!("{TEST} --nocapture --test-threads 2 soak::"));
+    shell::run(test.env("SOAK_MINUTES", minutes.to_string()))
+}
