@@ -23,6 +23,7 @@ impl Detector {
     /// Watches a rank that runs on `thread`.
     pub(super) fn add(&mut self, endpoint: Arc<Endpoint>, thread: ThreadId) {
         self.ranks.push((endpoint, Some(thread)));
+        self.ranks.sort_by_key(|(endpoint, _)| endpoint.rank());
     }
 
     pub(super) fn note_end(&mut self, thread: ThreadId) {
