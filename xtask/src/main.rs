@@ -29,7 +29,7 @@ Usage: cargo xtask TASK [FLAGS]
   train         train a small language model on several processes
   bench         time the collectives, alone or beside MPI and PyTorch
   gpu           build the program that checks and times real GPUs, and run it if there are any
-  integration   run the multi-process tests
+  integration   run the multi-process tests, or one of the slower suites
   ci            run every check that CI runs
   package       make the packages, and use them and the git repository from outside the checkout
   features      check every feature alone and with all the others

@@ -12,6 +12,15 @@
 //! # }
 //! # Ok::<(), dist::Error>(())
 //! ```
+//!
+//! | To | Start at | Feature |
+//! |---|---|---|
+//! | run collectives | `Communicator` | `collectives`, on by default |
+//! | train a model | `ddp` | `ddp`, on by default; `candle`, `burn` or `cuda` for a framework |
+//! | call functions on other ranks | `RpcAgent` | `rpc`, on by default |
+//! | run collectives on GPUs | `NcclBackend` | `nccl` |
+//! | go on without a lost rank | [`Backend::regroup`] | |
+//! | test on several ranks | [`testing`] | |
 
 mod error;
 
