@@ -65,7 +65,9 @@ impl Drop for Yielded {
         state.pool.want_place_back();
         let blocked = |state: &mut crate::state::State| !state.pool.can_resume() && state.stopped().is_none();
         if blocked(&mut state) && core.place.wait_while_for(&mut state, blocked, RESUME_PATIENCE).timed_out() {
-            tracing::warn!(target: "dist", "a handler goes on beyond the pool's size; does it hold a lock across a call?");
+            dist_transport::engine::warn(
+                "a handler goes on beyond the pool's size; does it hold a lock across a call?",
+            );
         }
         state.pool.resume();
         HAS_PLACE.set(true);

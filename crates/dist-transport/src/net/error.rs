@@ -66,7 +66,7 @@ pub enum StartError {
     )]
     OverLimit { rank: usize, needed: u64, what: String, name: String, limit: u64 },
 
-    /// A running job turned this process away. That job goes on.
+    /// A running job turned this process away, or did not admit it in time. That job goes on.
     #[error("this process cannot join the job: {reason}")]
     JoinRefused { reason: String },
 

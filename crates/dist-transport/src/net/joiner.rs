@@ -48,8 +48,8 @@ pub(crate) fn join(config: &mut Config) -> Result<Meeting> {
         };
         let (waited, addresses) = (started.elapsed(), joiner.config.join.join(", "));
         if waited >= joiner.config.timeout {
-            let call = format!("joining the job at {addresses} ({reason})");
-            return Err(TransportError::Timeout { call, waited, late: Vec::new() });
+            let reason = format!("the job at {addresses} did not admit it within {waited:.1?}: {reason}");
+            return Err(StartError::JoinRefused { reason }.into());
         } else if joiner.answered.elapsed() >= GONE_AFTER {
             return Err(StartError::JobGone { addresses }.into());
         }

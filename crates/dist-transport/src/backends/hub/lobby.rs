@@ -11,7 +11,7 @@ use parking_lot::{Condvar, Mutex};
 use super::Hub;
 use crate::agreement::{Applicant, View};
 use crate::engine::{Failure, Group};
-use crate::error::{Result, TransportError};
+use crate::error::Result;
 use crate::net::{Roster, StartError};
 
 /// How often a waiting process looks whether the job is still there.
@@ -68,18 +68,11 @@ impl Hub {
         let group = waiting.remove(&token).and_then(|guest| guest.group);
         drop(waiting);
         self.endpoints().for_each(|(_, endpoint)| endpoint.remove_applicant(token));
-        group
-            .unwrap_or_else(|| {
-                Err(match is_gone {
-                    true => StartError::JobGone { addresses: "the simulator".to_owned() }.into(),
-                    false => TransportError::Timeout {
-                        call: "joining".to_owned(),
-                        waited: started.elapsed(),
-                        late: Vec::new(),
-                    },
-                })
-            })?
-            .settle_in()
+        let error = match is_gone {
+            true => StartError::JobGone { addresses: "the simulator".to_owned() },
+            false => StartError::JoinRefused { reason: "the job did not regroup in time".to_owned() },
+        };
+        group.ok_or(error)??.settle_in()
     }
 
     /// Makes a generation's newcomers, if no other member has, before `member` can tell them anything.
