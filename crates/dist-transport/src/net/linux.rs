@@ -1,4 +1,5 @@
 //! What the crate asks of Linux. `portable.rs` has the same functions for other systems.
+#![allow(unsafe_code)]
 
 use std::ffi::OsStr;
 use std::fs;
@@ -82,10 +83,13 @@ pub(super) fn receive_with_descriptor(
 
 /// Moves this thread to another of its cores, if it has one. Its affinity ends up as it was.
 pub(crate) fn change_core() {
-    use rustix::thread::{sched_getaffinity, sched_getcpu, sched_setaffinity};
+    use rustix::thread::{sched_getaffinity, sched_setaffinity};
     let Ok(allowed) = sched_getaffinity(None) else { return };
     let mut others = allowed;
-    others.unset(sched_getcpu().min(CpuSet::MAX_CPU - 1));
+    // rustix would look for the vDSO where the kernel put it, and crash under valgrind, which unmaps it.
+    // SAFETY: the call takes no arguments, and touches none of the program's memory.
+    let Ok(core) = usize::try_from(unsafe { libc::sched_getcpu() }) else { return };
+    others.unset(core.min(CpuSet::MAX_CPU - 1));
     if sched_setaffinity(None, &others).is_ok() {
         let _ = sched_setaffinity(None, &allowed);
     }
