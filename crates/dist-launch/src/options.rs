@@ -33,7 +33,7 @@ pub(crate) struct Options {
     pub(crate) elastic: bool,
 
     /// Replacements in a row for one rank, none of which stayed in the job for a minute
-    #[arg(long, value_name = "N", default_value_t = 10, help_heading = "Losing ranks")]
+    #[arg(long, value_name = "N", default_value_t = 10, requires = "elastic", help_heading = "Losing ranks")]
     pub(crate) max_replacements: u32,
 
     /// Time between asking ranks to stop and killing them
