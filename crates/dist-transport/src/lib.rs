@@ -20,6 +20,7 @@ mod backend;
 mod backends;
 mod carrier;
 mod config;
+mod copy;
 #[doc(hidden)]
 pub mod engine;
 mod error;

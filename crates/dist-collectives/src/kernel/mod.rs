@@ -146,7 +146,7 @@ impl<'a> Kernel<'a> {
         unsafe {
             match self.conversion(into.is_partial, from.is_partial) {
                 Some(convert) => convert(into.start, from.start, from.start, len, self.context),
-                None => ptr::copy_nonoverlapping(from.start, into.start, len * self.size(into.is_partial)),
+                None => dist_transport::engine::copy_raw(from.start, into.start, len * self.size(into.is_partial)),
             }
         }
     }

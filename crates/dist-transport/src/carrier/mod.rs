@@ -16,6 +16,8 @@ pub(crate) use region::Layout;
 pub(crate) use shared::SharedMemory;
 pub(crate) use stream::Stream;
 
+use crate::copy::copy;
+
 /// The most slices that one frame can be gathered from.
 pub const MAX_PARTS: usize = 64;
 
@@ -94,7 +96,7 @@ impl Carrier {
     #[inline]
     pub(crate) fn copy_to(&mut self, dst: &mut [u8]) -> Result<bool, Broken> {
         match self {
-            Self::Shared(shared) => shared.lend(|bytes| dst.copy_from_slice(bytes)).map(|()| true),
+            Self::Shared(shared) => shared.lend(|bytes| copy(bytes, dst)).map(|()| true),
             Self::Stream(stream) => stream.copy_to(dst),
         }
     }

@@ -70,6 +70,7 @@ mod real {
     use memmap2::{MmapOptions, MmapRaw};
 
     use super::{INLINE_BYTES, Layout, PAGE, Place, SIDE_WORDS, SLOT_BYTES, SLOT_WORDS};
+    use crate::copy::copy_raw;
 
     pub(in crate::carrier) struct Region {
         map: MmapRaw,
@@ -104,7 +105,7 @@ mod real {
             for part in parts {
                 assert!(part.len() <= room);
                 // SAFETY: the range lies inside the place, and `&mut self` rules out a slice lent from this mapping.
-                unsafe { self.map.as_mut_ptr().add(offset).copy_from_nonoverlapping(part.as_ptr(), part.len()) };
+                unsafe { copy_raw(part.as_ptr(), self.map.as_mut_ptr().add(offset), part.len()) };
                 (offset, room) = (offset + part.len(), room - part.len());
             }
         }

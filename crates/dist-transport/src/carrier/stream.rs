@@ -4,6 +4,7 @@ use std::io::IoSlice;
 
 use super::pipe::{Pipe, ready};
 use super::{Broken, Header, MAX_PARTS};
+use crate::copy::copy;
 
 const HEADER: usize = 24;
 /// How much is read while the next frame is unknown: a small frame in one call, but little of a large one, which is
@@ -128,7 +129,7 @@ impl Stream {
         let held = (self.end - self.start).min(total) - HEADER;
         if held > READ_AHEAD || held == dst.len() {
             let header = Header { len: dst.len() as u32, ..Header::default() };
-            return self.lend(header, |bytes| dst.copy_from_slice(bytes));
+            return self.lend(header, |bytes| copy(bytes, dst));
         }
         dst[..held].copy_from_slice(&self.input[self.start + HEADER..][..held]);
         let (mut filled, mut retries) = (held, RETRIES);

@@ -4,6 +4,7 @@ use std::collections::{HashMap, VecDeque};
 use std::hash::{BuildHasherDefault, Hasher};
 
 use crate::carrier::{Broken, Header};
+use crate::copy::append;
 
 /// The cost of the pieces that a channel may have sent to one rank and that rank not yet have received. A piece costs
 /// its length and `PIECE_COST`. Receivers return credit a quarter at a time, so three quarters can be counted on.
@@ -85,7 +86,7 @@ impl Flow {
             self.parked_bytes.drain(..self.parked_start);
             self.parked_start = 0;
         }
-        self.parked_bytes.extend_from_slice(bytes);
+        append(&mut self.parked_bytes, bytes);
         self.parked.push_back((tag, bytes.len() as u32));
         self.arrived = self.arrived.wrapping_add(bytes.len() as u32 + PIECE_COST);
     }

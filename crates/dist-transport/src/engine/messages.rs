@@ -8,6 +8,7 @@ use super::failure::{Cause, Failure, Scope};
 use super::matching::{Received, Sent, Sink, Turn};
 use super::timeline::Event;
 use super::wait::{Blocked, Deadline, Wait};
+use crate::copy::copy;
 use crate::error::{Result, TransportError};
 
 /// A tag's low bits are the length, and its high byte is the kind.
@@ -139,7 +140,7 @@ impl Sink for Part<'_> {
     }
 
     fn take(&mut self, _: u64, bytes: &[u8]) {
-        self.1.copy_from_slice(bytes);
+        copy(bytes, self.1);
     }
 
     fn buffer(&mut self) -> Option<&mut [u8]> {

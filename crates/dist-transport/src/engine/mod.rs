@@ -49,6 +49,7 @@ pub use waits::{Awaiting, Busy};
 pub(crate) use watch::BEATS;
 
 pub use crate::carrier::MAX_PARTS;
+pub use crate::copy::{append, copy_raw};
 pub use crate::log::{name_ranks, panic_message, warn};
 
 /// Folds `value` into `hash`. Every rank must get the same result, so this is no `std` hasher.

@@ -16,6 +16,7 @@ use super::notice::Notice;
 use super::record::{MAX_UNCONFIRMED, Signature};
 use super::timeline::Event;
 use super::wait::{Blocked, Deadline, Wait};
+use crate::copy::copy;
 use crate::error::{Result, TransportError};
 
 /// A send never waits for the receiver's program while, counting it, at most this many pieces to that rank are
@@ -103,7 +104,7 @@ impl<F: FnOnce(&[u8])> Sink for Piece<'_, F> {
     #[inline]
     fn take(&mut self, _: u64, bytes: &[u8]) {
         match (&mut self.buffer, self.take.take()) {
-            (Some(buffer), _) => buffer.copy_from_slice(bytes),
+            (Some(buffer), _) => copy(bytes, buffer),
             (None, take) => take.into_iter().for_each(|take| take(bytes)),
         }
     }
