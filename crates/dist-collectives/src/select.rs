@@ -76,8 +76,8 @@ const RULES: &[Rule] = &[
 
     // Two ranks. At 64 KiB, 1 MiB and 16 MiB: 7.0, 116 and 3,050; in pieces of 32 KiB at depth 1, 7.1, 133 and 4,201.
     rule(&[Allreduce], Group::Shm,        2,    ANY,       Direct,            128 * KIB, 0),
-    // At 1 and 16 MiB: direct 298 and 5,822, or at depth 1, 331 and 7,887; scatter-gather 307 and 6,918. But on a
-    // Zen 3 EPYC, direct takes 1,070 and 17,200, and scatter-gather 440 and 9,700; at 256 KiB, 240 and 290.
+    // At 1 and 16 MiB: direct 298 and 5,822, or at depth 1, 331 and 7,887; scatter-gather 307 and 6,918. On a
+    // Zen 3 EPYC, direct takes 400 and 8,600, and scatter-gather 416 and 8,300, and 6% less than direct at 128 MiB.
     rule(&[Allreduce], Group::Loopback,   2,    512 * KIB, Direct,            256 * KIB, 0),
     rule(&[Allreduce], Group::Loopback,   2,    ANY,       ScatterGather,     256 * KIB, 1),
     // A real link has a delay to cover.

@@ -1,4 +1,4 @@
-//! Frames over a byte pipe: a header of 24 little-endian bytes (channel, tag, credit, length), then the payload.
+//! Frames over a byte pipe: 24 little-endian bytes (channel, tag, credit, length), padding, then the payload.
 
 use std::io::IoSlice;
 
@@ -6,7 +6,10 @@ use super::pipe::{Pipe, ready};
 use super::{Broken, Header, MAX_PARTS};
 use crate::copy::copy;
 
-const HEADER: usize = 24;
+/// The kernel's copies have the slow case that `crate::copy` describes. A socket's buffer often starts on a page, and a
+/// large allocation 16 bytes into one. So the header is padded, and frames are read to a little way into `input`.
+const HEADER: usize = 96;
+const SKEW: usize = 128;
 /// How much is read while the next frame is unknown: a small frame in one call, but little of a large one, which is
 /// better read to where it belongs.
 const READ_AHEAD: usize = 8 * 1024;
@@ -117,7 +120,7 @@ impl Stream {
         }
         take(&self.input[self.start + HEADER..self.start + total]);
         self.start += total;
-        if self.is_frugal && self.input.len() > READ_AHEAD {
+        if self.is_frugal && self.input.len() > SKEW + READ_AHEAD {
             self.input = self.input[self.start..self.end].to_vec();
             (self.start, self.end) = (0, self.input.len());
         }
@@ -163,14 +166,14 @@ impl Stream {
     }
 
     fn make_room(&mut self, wanted: usize) {
-        if self.start > 0 {
-            self.input.copy_within(self.start..self.end, 0);
-            (self.start, self.end) = (0, self.end - self.start);
-        }
-        if self.input.len() < wanted {
+        if self.input.len() < SKEW + wanted {
             // It grows twice at most, so that later frames never allocate.
             let size = if wanted <= READ_AHEAD || self.is_frugal { READ_AHEAD } else { self.max_payload + 2 * HEADER };
-            self.input.resize(size.max(wanted), 0);
+            self.input.resize(SKEW + size.max(wanted), 0);
+        }
+        if self.start != SKEW {
+            self.input.copy_within(self.start..self.end, SKEW);
+            (self.start, self.end) = (SKEW, SKEW + self.end - self.start);
         }
     }
 }
@@ -190,7 +193,7 @@ fn encode(header: Header) -> [u8; HEADER] {
     bytes[..8].copy_from_slice(&header.channel.to_le_bytes());
     bytes[8..16].copy_from_slice(&header.tag.to_le_bytes());
     bytes[16..20].copy_from_slice(&header.credit.to_le_bytes());
-    bytes[20..].copy_from_slice(&header.len.to_le_bytes());
+    bytes[20..24].copy_from_slice(&header.len.to_le_bytes());
     bytes
 }
 

@@ -95,7 +95,7 @@ proptest! {
             if let Ok(Some(header)) = stream.peek() {
                 stream.lend(header, |bytes| assert_eq!(bytes.len(), header.len as usize)).unwrap();
             }
-            prop_assert!(stream.input.len() <= MAX + 2 * HEADER);
+            prop_assert!(stream.input.len() <= SKEW + MAX + 2 * HEADER);
         }
     }
 }

@@ -110,7 +110,7 @@ fn error_after(index: usize, bytes: &[u8]) -> String {
 
 #[test]
 fn a_peer_that_breaks_the_protocol_is_lost() {
-    let frame = |channel: u64, len: u32| [&channel.to_le_bytes()[..], &[0; 12], &len.to_le_bytes()].concat();
+    let frame = |channel: u64, len: u32| [&channel.to_le_bytes()[..], &[0; 12], &len.to_le_bytes(), &[0; 72]].concat();
     assert!(error_after(0, &[0xff; 4]).contains("makes no sense"));
     assert!(error_after(0, &[1, 0, 0, 0, 99]).contains("makes no sense"));
     assert!(error_after(1, &frame(7, u32::MAX)).contains("a frame is too long"));
