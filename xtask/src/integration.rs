@@ -14,6 +14,7 @@ With no flag, runs the multi-process tests.
   --model        the larger jobs of the regrouping protocol's model checker
   --histories N  N simulated training jobs with seeded crashes, freezes, partitions and joins; --processes runs real
                  ones, --namespaces also partitions those, and --seed S gives the first job's seed
+  --training N   N seeded models and jobs, each held to one process; --seed S gives the first one's seed
   --soak MINUTES mixed work for that long, on a fifth of a core; memory, threads and open files must stay flat
   --scale        measures start-up, files, threads and memory on 4, 16 and 64 processes
   --valgrind     some of the multi-process tests under valgrind's memcheck (needs valgrind)
@@ -67,6 +68,10 @@ pub(crate) fn run(mut flags: Flags) -> Result {
         flags.finish()?;
         let is_real = processes || across_hosts;
         return if is_real { seeded("histories::", jobs, seed, across_hosts) } else { simulated_histories(jobs, seed) };
+    }
+    if let Some(cases) = flags.value("--training")? {
+        let seed = flags.value("--seed")?.unwrap_or(0);
+        return flags.finish().and_then(|()| training_suites::properties(cases, seed));
     }
     if let Some(minutes) = flags.value("--soak")? {
         return flags.finish().and_then(|()| scale::soak(minutes));

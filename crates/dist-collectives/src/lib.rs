@@ -31,7 +31,7 @@ mod select;
 mod signature;
 
 pub use collectives::Collectives;
-pub use communicator::{Batch, Communicator, Mesh, Pending};
+pub use communicator::{Batch, Communicator, Mesh, Pending, calls_of_this_thread};
 pub use element::{Element, ElementType};
 pub use error::{CollectiveError, Result};
 pub use half::{bf16, f16};

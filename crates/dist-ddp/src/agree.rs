@@ -1,6 +1,8 @@
 //! Making one rank's finding known to all, so that none goes on, or waits, alone.
 
-use dist_collectives::Communicator;
+use std::collections::BTreeMap;
+
+use dist_collectives::{Communicator, ReduceOp};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
@@ -42,13 +44,47 @@ where
 }
 
 /// Fails unless the values, each given with its rank, are equal.
-pub(crate) fn check_equal<T>(what: &'static str, values: impl IntoIterator<Item = (usize, T)>) -> Result<()>
+pub(crate) fn check_equal<T>(what: &str, values: impl IntoIterator<Item = (usize, T)>) -> Result<()>
 where
     T: PartialEq + ToString,
 {
     let mut values = values.into_iter();
     let Some((other_rank, expected)) = values.next() else { return Ok(()) };
     values.find(|(_, value)| *value != expected).map_or(Ok(()), |(rank, found)| {
-        Err(DdpError::Disagreement { what, rank, found: found.to_string(), other_rank, expected: expected.to_string() })
+        let (what, found, expected) = (what.to_owned(), found.to_string(), expected.to_string());
+        Err(DdpError::Disagreement { what, rank, found, other_rank, expected })
+    })
+}
+
+/// The lowest of the ranks' numbers, if any has one.
+pub(crate) fn lowest(comm: &Communicator, own: Option<usize>) -> Result<Option<usize>> {
+    let lowest = comm.allreduce_scalar(own.map_or(u64::MAX, |own| own as u64), ReduceOp::Min)?;
+    Ok((lowest < u64::MAX).then_some(lowest as usize))
+}
+
+/// What ranks must agree on, by the words in which an error names it.
+pub(crate) type Settings = BTreeMap<String, String>;
+
+/// The first setting in which `own` differs from that of `root`: its name, this rank's value and the root's.
+pub(crate) fn difference(comm: &Communicator, own: &Settings, root: usize) -> Result<Option<[String; 3]>> {
+    const LONGEST: usize = 200;
+    let mut reference = if comm.rank() == root { own.clone() } else { Settings::new() };
+    comm.broadcast_value(&mut reference, root)?;
+    let name = own.keys().chain(reference.keys()).filter(|name| own.get(*name) != reference.get(*name)).min();
+    let value =
+        |of: &Settings, name| of.get(name).map_or("missing".into(), |value| value.chars().take(LONGEST).collect());
+    Ok(name.map(|name| [name.clone(), value(own, name), value(&reference, name)]))
+}
+
+/// The lowest rank whose settings are not rank 0's, and their [`difference`].
+pub(crate) fn first_difference(comm: &Communicator, own: &Settings) -> Result<Option<(usize, [String; 3])>> {
+    let differences = comm.all_gather_values(&difference(comm, own, 0)?)?;
+    Ok(differences.into_iter().enumerate().find_map(|(rank, difference)| Some((rank, difference?))))
+}
+
+/// Fails on every rank unless all have rank 0's settings.
+pub(crate) fn check_same(comm: &Communicator, own: &Settings) -> Result<()> {
+    first_difference(comm, own)?.map_or(Ok(()), |(rank, [what, found, expected])| {
+        Err(DdpError::Disagreement { what, rank, found, other_rank: 0, expected })
     })
 }

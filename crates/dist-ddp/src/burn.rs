@@ -11,13 +11,15 @@ use burn::tensor::{DType, Gradients, Tensor, TensorData};
 use dist_collectives::{Communicator, ElementType};
 
 use crate::agree::if_all_succeed;
-use crate::replica::Role;
-use crate::{Buffer, DdpError, Hook, HostBuffer, Memory, Options, Parameter, Replica, Result, Step, Strategy, Update};
+use crate::model::Role;
+use crate::{Buffer, DdpError, HostBuffer, Options, Parameter, Replica, Result, Step, Strategy, Update};
 
 /// Trains a Burn module on all ranks as if it were one. Its methods are those of candle's `Ddp`.
 ///
 /// Float parameters are matched across ranks by their paths, such as `layers.0.weight`. Those that require no
-/// gradient are frozen, or buffers. Every rank keeps the whole model, so save it with Burn's records, on rank 0.
+/// gradient are frozen, or buffers. Fields that hold one `Param` are tied.
+///
+/// Every rank keeps the whole model, so save it with Burn's records, on rank 0.
 #[derive(Debug)]
 pub struct Ddp {
     replica: Replica<HostBuffer>,
@@ -29,25 +31,26 @@ impl Ddp {
     /// Checks that all ranks have the same module, and gives it rank 0's values. Collective.
     ///
     /// The sharding strategies, local SGD and DiLoCo are refused.
-    pub fn new<M: Module>(comm: &Communicator, module: &mut M, mut options: Options) -> Result<Self> {
-        let mut describe = || {
-            if options.strategy != Strategy::NoShard
-                || matches!(options.hook, Hook::LocalSgd { .. } | Hook::DiLoCo { .. })
-            {
+    pub fn new<M: Module>(comm: &Communicator, module: &mut M, options: Options) -> Result<Self> {
+        let describe = || {
+            if options.strategy != Strategy::NoShard || options.hook.trains_alone() {
                 return Err(DdpError::invalid("Burn models cannot be sharded, nor use local SGD or DiLoCo"));
             }
-            let (mut parameters, mut copies) = (Vec::new(), BTreeMap::new());
-            visit(module, |name, param| {
-                let data = param.values()?;
-                let copy = to_host(&data)?;
-                parameters.push(Parameter::new(name, &data.shape()[..], copy.clone()));
-                copies.insert(name.to_owned(), copy);
+            let (mut parameters, mut copies) = (BTreeMap::<String, Parameter<_>>::new(), BTreeMap::new());
+            visit_fields(module, |first, path, param| {
+                if let Some(tied) = parameters.get_mut(first) {
+                    tied.spec.aliases.push(path.to_owned());
+                } else {
+                    let data = param.values()?;
+                    let copy = copies.entry(first.to_owned()).insert_entry(to_host(&data)?).get().clone();
+                    parameters.insert(first.to_owned(), Parameter::new(first, &data.shape()[..], copy));
+                }
                 if !param.requires_gradient() {
-                    options = options.clone().freeze(name);
+                    parameters.entry(first.to_owned()).and_modify(|frozen| frozen.spec.role = Role::Frozen);
                 }
                 Ok(())
             })?;
-            Ok((parameters, copies))
+            Ok((parameters.into_values().collect(), copies))
         };
         let (parameters, copies) = if_all_succeed(comm, describe())?;
         let ddp = Self { replica: Replica::new(comm, parameters, options)?, copies };
@@ -73,16 +76,22 @@ impl Ddp {
     /// Adds a micro-batch to the next [`step`](Self::step), without communicating.
     pub fn accumulate<M: Module>(&mut self, module: &M, loss: Tensor<1>, weight: usize) -> Result<()> {
         let value = loss.clone().try_into_scalar::<f64>().map_err(framework)?;
-        let mut gradients = loss.mul_scalar(self.replica.loss_scale(weight)).backward();
-        let mut found = HashMap::new();
-        visit(module, |name, param| {
-            found.insert(name.to_owned(), param.take_gradient(&mut gradients)?.as_ref().map(to_host).transpose()?);
+        // The weight comes in once the gradients are `f32`, where it cannot overflow them.
+        let (mut gradients, mut found) = (loss.backward(), HashMap::<String, Option<HostBuffer>>::new());
+        visit_fields(module, |first, _, param| {
+            let sum = found.entry(first.to_owned()).or_default();
+            match (param.take_gradient(&mut gradients)?.as_ref().map(to_host).transpose()?, &*sum) {
+                (Some(gradient), Some(sum)) => sum.add_scaled(1.0, &gradient)?,
+                (Some(gradient), None) => *sum = Some(gradient),
+                (None, _) => {}
+            }
             Ok(())
         })?;
         if found.len() != self.copies.len() || !self.copies.keys().all(|name| found.contains_key(name)) {
             return Err(another_module());
         }
-        self.replica.accumulate(self.copies.keys().map(|name| found.remove(name).flatten()).collect(), value, weight)
+        let gradients = self.copies.keys().map(|name| found.remove(name).flatten()).collect();
+        self.replica.accumulate_scaled(gradients, self.replica.loss_scale(weight), value, weight)
     }
 
     /// A [`step`](Self::step) with only what has been accumulated, which may be nothing. Collective.
@@ -94,9 +103,8 @@ impl Ddp {
     ) -> Result<Step> {
         self.download(module, is_buffer)?;
         let optimize = |rate, updates| apply(&self.copies, module, optimizer, rate, updates);
-        let step = self.replica.finish_step(learning_rate, optimize)?;
-        self.upload(module, is_buffer)?;
-        Ok(step)
+        let step = self.replica.finish_step(learning_rate, optimize);
+        self.upload(module, is_buffer).and(step)
     }
 
     /// Ends a loop in which ranks have different numbers of batches, by taking the others' steps. Collective.
@@ -113,7 +121,7 @@ impl Ddp {
     }
 
     fn copies_of(&self, wanted: fn(Role) -> bool) -> HashMap<&str, &HostBuffer> {
-        let specs = self.replica.specs().iter().zip(self.copies.values());
+        let specs = self.replica.model.specs.iter().zip(self.copies.values());
         specs.filter(|(spec, _)| wanted(spec.role)).map(|(spec, copy)| (spec.name.as_str(), copy)).collect()
     }
 
@@ -158,7 +166,8 @@ fn apply<M: Module>(
         updates.into_iter().map(|update| (names[update.index].as_str(), update.gradient)).collect();
     let mut gradients = GradientsParams::new();
     visit(module, |name, param| means.get(name).map_or(Ok(()), |mean| param.set_gradient(mean, &mut gradients)))?;
-    *module = optimizer.step(learning_rate, module.clone(), gradients);
+    // Burn's optimizer updates only the first of the fields that hold one `Param`.
+    *module = optimizer.step(learning_rate, module.clone(), gradients).map(&mut Replace(HashMap::new()));
     Ok(())
 }
 
@@ -198,20 +207,25 @@ impl<const D: usize> AnyParam for Param<Tensor<D>> {
 }
 
 /// Calls `action` with each float parameter and its path. One that is tied comes up once, under its first path.
-fn visit<M: Module>(module: &M, action: impl FnMut(&str, &dyn AnyParam) -> Result<()>) -> Result<()> {
-    let mut visitor = Visitor { path: Vec::new(), seen: Default::default(), action, outcome: Ok(()) };
+fn visit<M: Module>(module: &M, mut action: impl FnMut(&str, &dyn AnyParam) -> Result<()>) -> Result<()> {
+    visit_fields(module, |first, path, param| if first == path { action(path, param) } else { Ok(()) })
+}
+
+/// Calls `action` with each field that holds a float parameter: the parameter's first path, and the field's own.
+fn visit_fields<M: Module>(module: &M, action: impl FnMut(&str, &str, &dyn AnyParam) -> Result<()>) -> Result<()> {
+    let mut visitor = Visitor { path: Vec::new(), first_paths: HashMap::new(), action, outcome: Ok(()) };
     module.visit(&mut visitor);
     visitor.outcome
 }
 
 struct Visitor<F> {
     path: Vec<String>,
-    seen: std::collections::HashSet<ParamId>,
+    first_paths: HashMap<ParamId, String>,
     action: F,
     outcome: Result<()>,
 }
 
-impl<F: FnMut(&str, &dyn AnyParam) -> Result<()>> ModuleVisitor for Visitor<F> {
+impl<F: FnMut(&str, &str, &dyn AnyParam) -> Result<()>> ModuleVisitor for Visitor<F> {
     fn enter_module(&mut self, name: &str, _: &str) {
         self.path.push(name.to_owned());
     }
@@ -221,20 +235,25 @@ impl<F: FnMut(&str, &dyn AnyParam) -> Result<()>> ModuleVisitor for Visitor<F> {
     }
 
     fn visit_float<const D: usize>(&mut self, param: &Param<Tensor<D>>) {
-        if self.outcome.is_ok() && self.seen.insert(param.id) {
-            self.outcome = (self.action)(&self.path.join("."), param);
+        if self.outcome.is_ok() {
+            let path = self.path.join(".");
+            self.outcome =
+                (self.action)(self.first_paths.entry(param.id).or_insert_with(|| path.clone()), &path, param);
         }
     }
 }
 
-/// Gives parameters new tensors. Those with one id get the same.
+/// Gives parameters new tensors. All fields with one id get the same: the new one, or else that of the first.
 struct Replace(HashMap<ParamId, Box<dyn Any>>);
 
 impl ModuleMapper for Replace {
     fn map_float<const D: usize>(&mut self, param: Param<Tensor<D>>) -> Param<Tensor<D>> {
         match self.0.get(&param.id).and_then(|tensor| tensor.downcast_ref::<Tensor<D>>()) {
             Some(tensor) => param.map(|_| tensor.clone()),
-            None => param,
+            None => {
+                self.0.insert(param.id, Box::new(param.val()));
+                param
+            }
         }
     }
 }
@@ -252,8 +271,7 @@ fn element_type(dtype: DType) -> Result<ElementType> {
 }
 
 fn host_zeros(dtype: DType, len: usize) -> Result<HostBuffer> {
-    let element_type = element_type(dtype)?;
-    Ok(HostBuffer::new(Memory::zeros(element_type, &[len])?, element_type, len))
+    HostBuffer::zeroed(element_type(dtype)?, &[len])
 }
 
 fn to_host(data: &TensorData) -> Result<HostBuffer> {

@@ -1,5 +1,6 @@
 //! The crate's one error.
 
+use std::fmt::Display;
 use std::io;
 use std::path::{Path, PathBuf};
 
@@ -11,6 +12,18 @@ use dist_transport::engine::name_ranks;
 pub type Result<T, E = DdpError> = std::result::Result<T, E>;
 
 pub(crate) type BoxedError = Box<dyn std::error::Error + Send + Sync>;
+
+const FUSED: &str = "candle's fused rms_norm, layer_norm, softmax_last_dim and rope have no backward pass: use \
+                     rms_norm_slow, layer_norm_slow, softmax and rope_slow";
+
+/// The first few of any number of names.
+pub(crate) fn list(names: impl IntoIterator<Item: Display, IntoIter: ExactSizeIterator>) -> String {
+    const SHOWN: usize = 3;
+    let names = names.into_iter();
+    let more = names.len().saturating_sub(SHOWN);
+    let shown = names.take(SHOWN).map(|name| format!("`{name}`")).collect::<Vec<_>>().join(", ");
+    if more > 0 { format!("{shown} and {more} more") } else { shown }
+}
 
 /// Why a training call failed.
 #[derive(Debug, thiserror::Error)]
@@ -40,15 +53,40 @@ pub enum DdpError {
 
     /// A setting that must be the same everywhere is not. Every rank gets this error.
     #[error("ranks disagree on {what}: rank {rank} has {found}, but rank {other_rank} has {expected}")]
-    Disagreement { what: &'static str, rank: usize, found: String, other_rank: usize, expected: String },
+    Disagreement { what: String, rank: usize, found: String, other_rank: usize, expected: String },
 
-    /// Trainable parameters got no gradient on any rank. Every rank gets this error, and the step is not taken.
+    /// Of the `trainable` parameters, these got no gradient on any rank. Every rank gets this error, and the step is
+    /// not taken.
     #[error(
-        "no rank has a gradient for `{}`: use layers that pass gradients on (candle's fast layer norm, softmax and \
-         rope do not), or see Options::freeze and Options::allow_unused",
-        parameters.join("`, `")
+        "no rank has a gradient for {} of the {trainable} trainable parameters ({}): {}",
+        parameters.len(),
+        list(parameters),
+        if 2 * parameters.len() > *trainable {
+            format!("the likely cause is a layer that passes no gradient on. {FUSED}")
+        } else {
+            format!("if they are meant to rest, see Options::freeze and Options::allow_unused. If not: {FUSED}")
+        }
     )]
-    NoGradient { parameters: Vec<String> },
+    NoGradient { parameters: Vec<String>, trainable: usize },
+
+    /// The gradient of `what` is not the slope of the loss. The step is not taken.
+    #[error(
+        "a part of the gradient of {what} is lost in the backward pass. {FUSED}. If the model stops gradients on \
+         purpose, with `detach`, set Options::check_gradients(false)"
+    )]
+    CutGradient { what: String },
+
+    /// A gradient is infinite or NaN, and has been for `steps` steps. Every rank gets this error, and the step is not
+    /// taken.
+    #[error(
+        "the gradient of `{parameter}` is infinite or NaN{}",
+        if *steps > 1 {
+            format!(", and has been for {steps} steps in a row: check the data, and lower the learning rate")
+        } else {
+            ": check the data and the learning rate, or skip such steps with Options::skip_non_finite".into()
+        }
+    )]
+    NonFiniteGradient { parameter: String, steps: u32 },
 
     /// A rank's copy of a parameter differs from most others. Every rank gets this error.
     #[error("the replicas have drifted apart: parameter `{parameter}` differs on rank {rank}")]
@@ -64,6 +102,10 @@ pub enum DdpError {
     /// A checkpoint is damaged, or belongs to another model. Nothing was loaded from it.
     #[error("cannot load {}: {reason}", path.display())]
     BadCheckpoint { path: PathBuf, reason: String },
+
+    /// Another job saves its checkpoints in this folder.
+    #[error("another job is saving checkpoints in {}: end that job, or give this one a folder of its own", path.display())]
+    FolderInUse { path: PathBuf },
 
     /// The operating system refused something.
     #[error("cannot {action}: {source}")]
@@ -127,5 +169,31 @@ impl DdpError {
     /// For `map_err`: says that doing `verb` to `path` failed.
     pub(crate) fn io(verb: &str, path: &Path) -> impl Fn(io::Error) -> Self {
         move |source| Self::Io { action: format!("{verb} {}", path.display()), source }
+    }
+}
+
+#[cfg(feature = "candle")]
+mod candle {
+    use candle_core::Error;
+
+    use super::DdpError;
+
+    /// Our errors cross candle's code inside its I/O variant, the only one that keeps a foreign error's type and text.
+    impl From<DdpError> for Error {
+        fn from(error: DdpError) -> Self {
+            Self::Io(std::io::Error::other(error))
+        }
+    }
+
+    /// Unwraps an error of ours that has passed through candle, such as a lost rank in a unit's `forward`.
+    impl From<Error> for DdpError {
+        fn from(error: Error) -> Self {
+            match error {
+                Error::Io(error) => {
+                    error.downcast().unwrap_or_else(|error| Self::Framework(Box::new(Error::Io(error))))
+                }
+                other => Self::Framework(Box::new(other)),
+            }
+        }
     }
 }

@@ -33,34 +33,40 @@
 //! ```
 
 mod agree;
+mod announce;
 mod buffer;
 #[cfg(feature = "burn")]
 pub mod burn;
 #[cfg(feature = "candle")]
 pub mod candle;
 mod checkpoint;
+mod context;
 mod error;
-mod hooks;
-mod host;
+#[cfg(feature = "candle")]
+mod gradient_check;
+mod model;
+mod optim;
 mod options;
 mod random;
+mod reduce;
 mod replica;
 mod sampler;
-mod seat;
-mod successor;
+mod shard;
+mod step;
 mod together;
 mod trainer;
 
-pub use buffer::Buffer;
-pub use checkpoint::{Checkpoints, export_weights};
-use dist_collectives::share;
-pub use error::{DdpError, Result};
-pub use host::HostBuffer;
+pub use buffer::{Buffer, HostBuffer};
 #[doc(hidden)]
-pub use host::{Heap, Memory};
+pub use buffer::{Heap, Memory};
+pub use checkpoint::{Checkpoints, export_weights};
+pub use error::{DdpError, Result};
+pub use model::Parameter;
+pub use optim::{OptimizerState, Update};
 pub use options::{Hook, Options, Strategy};
 pub use random::seed_for;
-pub use replica::{OptimizerState, Parameter, Replica, Step, Update};
+pub use replica::Replica;
 pub use sampler::Sampler;
+pub use step::Step;
 pub use together::{StopSignal, rank_zero_first, weighted_mean};
 pub use trainer::{Ending, Next, Trainer};

@@ -1,9 +1,14 @@
 //! How a model is trained across ranks.
 
+use std::collections::{BTreeSet, HashSet};
+
+use serde::Serialize;
+
+use crate::agree::Settings;
 use crate::{DdpError, Result};
 
 /// What each rank keeps of the model. All strategies take the same steps, up to rounding.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize)]
 #[non_exhaustive]
 pub enum Strategy {
     /// Everything: plain DDP.
@@ -39,15 +44,15 @@ impl Strategy {
 
 /// What travels between replicas, for links that are too slow for whole gradients.
 ///
-/// The first step of training always sends whole gradients under `F16`, `Bf16` and `PowerSgd`. `F16` and `Bf16` also
-/// work between the groups of [`Strategy::HybridShard`]; everything else needs [`Strategy::NoShard`].
-#[derive(Clone, Copy, Debug, Default, PartialEq)]
+/// `F16` and `Bf16` also work between the groups of [`Strategy::HybridShard`]; everything else needs
+/// [`Strategy::NoShard`].
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize)]
 #[non_exhaustive]
 pub enum Hook {
     /// The gradients as they are.
     #[default]
     None,
-    /// The gradients rounded to `f16`. A step in which one overflows is skipped.
+    /// The gradients rounded to `f16`. A bucket that overflows is sent again, whole.
     F16,
     /// The gradients rounded to `bf16`.
     Bf16,
@@ -74,13 +79,20 @@ pub enum Hook {
     },
 }
 
+impl Hook {
+    /// Whether ranks train alone between averages of their weights.
+    pub(crate) fn trains_alone(self) -> bool {
+        matches!(self, Self::LocalSgd { .. } | Self::DiLoCo { .. })
+    }
+}
+
 /// The settings of a training run. All ranks must use the same, which is checked.
 ///
 /// ```
 /// use dist_ddp::{Options, Strategy};
 /// let options = Options::default().strategy(Strategy::FullShard).max_grad_norm(1.0).freeze("embedding.*");
 /// ```
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Serialize)]
 #[must_use]
 pub struct Options {
     pub(crate) strategy: Strategy,
@@ -91,8 +103,9 @@ pub struct Options {
     pub(crate) overlap: bool,
     pub(crate) bucket_bytes: usize,
     pub(crate) fault_tolerant: bool,
-    frozen: Vec<String>,
-    buffers: Vec<String>,
+    pub(crate) check_gradients: bool,
+    freeze: Patterns,
+    buffer: Patterns,
 }
 
 impl Default for Options {
@@ -106,8 +119,9 @@ impl Default for Options {
             overlap: true,
             bucket_bytes: 4 << 20,
             fault_tolerant: false,
-            frozen: Vec::new(),
-            buffers: Vec::new(),
+            check_gradients: true,
+            freeze: Patterns::default(),
+            buffer: Patterns::default(),
         }
     }
 }
@@ -128,7 +142,8 @@ impl Options {
         Self { max_grad_norm: Some(norm), ..self }
     }
 
-    /// Makes all ranks skip a step in which any has an infinite or NaN gradient. It costs a pass over the gradients.
+    /// Makes all ranks skip a step in which any has an infinite or NaN gradient, up to nine in a row. By default such
+    /// a step is an error.
     pub fn skip_non_finite(self, skip_non_finite: bool) -> Self {
         Self { skip_non_finite, ..self }
     }
@@ -136,6 +151,13 @@ impl Options {
     /// Lets a trainable parameter have no gradient on any rank, which leaves it as it is. By default that is an error.
     pub fn allow_unused(self, allow_unused: bool) -> Self {
         Self { allow_unused, ..self }
+    }
+
+    /// Whether the first steps of a candle model look for layers that cut a gradient in part. Default: on.
+    ///
+    /// A `detach` on the way from a trained parameter to the loss looks the same, so a model that has one turns it off.
+    pub fn check_gradients(self, check_gradients: bool) -> Self {
+        Self { check_gradients, ..self }
     }
 
     /// Whether a background thread reduces gradients and gathers weights while the model's units compute. Default: on.
@@ -158,7 +180,7 @@ impl Options {
 
     /// Leaves the parameters that match `pattern` untrained. `*` stands for any text. It must match at least one.
     pub fn freeze(mut self, pattern: impl Into<String>) -> Self {
-        self.frozen.push(pattern.into());
+        self.freeze.add(pattern.into());
         self
     }
 
@@ -167,28 +189,31 @@ impl Options {
     ///
     /// Integer tensors, and names that end in `running_mean` or `running_var`, are buffers without this.
     pub fn buffer(mut self, pattern: impl Into<String>) -> Self {
-        self.buffers.push(pattern.into());
+        self.buffer.add(pattern.into());
         self
     }
 
     pub(crate) fn is_frozen(&self, name: &str) -> bool {
-        self.frozen.iter().any(|pattern| matches(pattern, name))
+        self.freeze.matches(name)
     }
 
     pub(crate) fn is_buffer(&self, name: &str) -> bool {
-        let patterns = self.buffers.iter().map(String::as_str);
-        patterns.chain(["*running_mean", "*running_var"]).any(|pattern| matches(pattern, name))
+        self.buffer.matches(name) || name.ends_with("running_mean") || name.ends_with("running_var")
     }
 
-    pub(crate) fn needs_grad_norm(&self) -> bool {
-        self.skip_non_finite || self.max_grad_norm.is_some() || self.hook == Hook::F16
+    pub(crate) fn skips_non_finite(&self) -> bool {
+        self.skip_non_finite || self.max_grad_norm.is_some()
+    }
+
+    pub(crate) fn settings(&self) -> Settings {
+        let Ok(serde_json::Value::Object(fields)) = serde_json::to_value(self) else { unreachable!("it is a struct") };
+        fields.into_iter().map(|(name, value)| (format!("Options::{name}"), value.to_string())).collect()
     }
 
     /// Refuses what cannot work on `ranks` ranks and a model with these parameters.
-    pub(crate) fn check(&self, ranks: usize, names: &[&str]) -> Result<()> {
+    pub(crate) fn check(&self, ranks: usize, names: &HashSet<&str>) -> Result<()> {
         let refuse = |reason: String| Err(DdpError::invalid(reason));
-        let mut patterns = self.frozen.iter().chain(&self.buffers);
-        if let Some(pattern) = patterns.find(|pattern| !names.iter().any(|name| matches(pattern, name))) {
+        if let Some(pattern) = self.freeze.unmatched(names).or_else(|| self.buffer.unmatched(names)) {
             return refuse(format!("the pattern `{pattern}` matches no parameter"));
         }
         if let Some(norm) = self.max_grad_norm.filter(|norm| norm.is_nan() || *norm <= 0.0) {
@@ -213,6 +238,28 @@ impl Options {
             (Strategy::NoShard, _) | (_, Hook::None) | (Strategy::HybridShard { .. }, Hook::F16 | Hook::Bf16) => Ok(()),
             (strategy, hook) => refuse(format!("the hook {hook:?} does not work with {strategy:?}")),
         }
+    }
+}
+
+/// Whole names are looked up, since a program may give one for each of thousands of parameters.
+#[derive(Clone, Debug, Default, Serialize)]
+struct Patterns {
+    names: BTreeSet<String>,
+    wildcards: BTreeSet<String>,
+}
+
+impl Patterns {
+    fn add(&mut self, pattern: String) {
+        if pattern.contains('*') { &mut self.wildcards } else { &mut self.names }.insert(pattern);
+    }
+
+    fn matches(&self, name: &str) -> bool {
+        self.names.contains(name) || self.wildcards.iter().any(|pattern| matches(pattern, name))
+    }
+
+    fn unmatched(&self, names: &HashSet<&str>) -> Option<&String> {
+        let wildcard = || self.wildcards.iter().find(|pattern| !names.iter().any(|name| matches(pattern, name)));
+        self.names.iter().find(|name| !names.contains(name.as_str())).or_else(wildcard)
     }
 }
 
@@ -251,7 +298,7 @@ mod tests {
             (new().hook(Hook::F16).strategy(Strategy::FullShard), "F16 does not work with FullShard"),
         ];
         for (options, expected) in cases {
-            let error = options.check(4, &["w"]).unwrap_err().to_string();
+            let error = options.check(4, &["w"].into()).unwrap_err().to_string();
             assert!(error.contains(expected), "{error}");
         }
     }

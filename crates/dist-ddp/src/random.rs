@@ -12,6 +12,11 @@ pub(crate) fn derive(seed: u64, label: u64) -> u64 {
     Random(Random(seed).bits() ^ label).bits()
 }
 
+/// A number that no other call gives, in this process or any other.
+pub(crate) fn unpredictable() -> u64 {
+    std::hash::BuildHasher::hash_one(&std::hash::RandomState::new(), ())
+}
+
 /// SplitMix64.
 pub(crate) struct Random(pub(crate) u64);
 
@@ -21,6 +26,12 @@ impl Random {
         let bits = (self.0 ^ (self.0 >> 30)).wrapping_mul(0xbf58_476d_1ce4_e5b9);
         let bits = (bits ^ (bits >> 27)).wrapping_mul(0x94d0_49bb_1331_11eb);
         bits ^ (bits >> 31)
+    }
+
+    /// Goes on as if `count` numbers had been drawn.
+    #[cfg(feature = "candle")]
+    pub(crate) fn skip(&mut self, count: u64) {
+        self.0 = self.0.wrapping_add(count.wrapping_mul(GOLDEN_GAMMA));
     }
 
     /// From 0 up to, but without, 1.

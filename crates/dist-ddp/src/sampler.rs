@@ -1,13 +1,16 @@
 //! Which examples each rank works on.
 
+use std::collections::BTreeMap;
 use std::num::NonZeroUsize;
 use std::ops::Range;
 
-use dist_collectives::Communicator;
+use dist_collectives::{Communicator, share};
 use serde::{Deserialize, Serialize};
+use serde_json::Value;
 
+use crate::context::{self, Order};
 use crate::random::derive;
-use crate::{DdpError, Result, successor};
+use crate::{DdpError, Result};
 
 /// Deals out the examples of a data set, one global batch at a time.
 ///
@@ -15,6 +18,8 @@ use crate::{DdpError, Result, successor};
 /// the epoch. A global batch is the next stretch of that stream, and may run over the end of an epoch, so nothing is
 /// padded or dropped. None of this depends on the number of ranks: a sampler that is saved in a checkpoint carries on
 /// at any world size. It keeps no list, so a data set may have any length.
+///
+/// All ranks must make the same sampler and draw every batch from it, which each step checks.
 ///
 /// ```
 /// # fn run(comm: &dist_collectives::Communicator) -> dist_ddp::Result<()> {
@@ -46,20 +51,33 @@ impl Sampler {
 
     /// This rank's batches for an evaluation, in which the ranks together see each example exactly once.
     ///
-    /// `batch` counts this rank's examples only. Ranks may get different numbers of batches, or none.
+    /// `batch` counts this rank's examples only. Ranks may get different numbers of batches, or none. Those in
+    /// `join` are left out.
     pub fn evaluation(
         comm: &Communicator,
         examples: usize,
         batch: usize,
     ) -> Result<impl Iterator<Item = Range<usize>> + use<>> {
         let batch = positive(batch, "a batch")?.get();
-        let Range { start, end } = successor::of(comm).share(examples);
+        let (mut rank, mut ranks) = (comm.rank(), comm.world_size());
+        context::for_each_model(comm, |comm, model| {
+            (rank, ranks) = match &model.active {
+                Some(active) => (active.partition_point(|&other| other < comm.rank()), active.len()),
+                None => (comm.rank(), comm.world_size()),
+            };
+            model.evaluators = ranks;
+        });
+        let Range { start, end } = share(examples, rank, ranks);
         Ok((start..end).step_by(batch).map(move |first| first..end.min(first.saturating_add(batch))))
     }
 
     /// This rank's [`share`](dist_collectives::share) of the next global batch. It does not communicate.
     pub fn next_batch(&mut self, comm: &Communicator) -> Vec<usize> {
-        let own = successor::of(comm).share(self.global_batch.get());
+        let mut own = comm.share(self.global_batch.get());
+        context::for_each_model(comm, |comm, model| {
+            own = comm.share(self.global_batch.get());
+            model.batches.deal(self.order(), self.position);
+        });
         let batch = own.map(|offset| self.example_at(self.position + offset as u64)).collect();
         self.position += self.global_batch.get() as u64;
         batch
@@ -73,6 +91,54 @@ impl Sampler {
     /// The epoch in which the next batch starts, counted from 0.
     pub fn epoch(&self) -> u64 {
         self.position / self.examples.get() as u64
+    }
+
+    pub(crate) fn order(&self) -> Order {
+        Order { examples: self.examples, global_batch: self.global_batch, seed: self.seed }
+    }
+
+    /// Carries on in another order. The error says why that would skip or repeat examples.
+    ///
+    /// With `restart_epoch`, the next epoch begins instead.
+    pub(crate) fn continued(&self, order: Order, restart_epoch: bool) -> Result<Self, String> {
+        let (old, new) = (self.examples.get() as u64, order.examples.get() as u64);
+        let (epoch, dealt) = (self.position / old, self.position % old);
+        let keeps_order = order.seed == self.seed && (old == new || (self.seed.is_none() && dealt < new));
+        let (epoch, dealt) = match dealt == 0 || keeps_order {
+            true => (epoch, dealt),
+            false if restart_epoch => (epoch + 1, 0),
+            false => {
+                return Err(format!(
+                    "its Sampler is in the middle of an epoch of {}, and this run asks for {order}, which would skip \
+                     or repeat examples: ask for the same, or begin a new epoch with Checkpoints::restart_epoch",
+                    self.order()
+                ));
+            }
+        };
+        let Order { examples, global_batch, seed } = order;
+        Ok(Self { examples, global_batch, seed, position: epoch.saturating_mul(new).saturating_add(dealt) })
+    }
+
+    /// The samplers anywhere in a state of the user's, by their JSON pointers.
+    pub(crate) fn all_in(state: &Value) -> BTreeMap<String, Self> {
+        let (mut found, mut rest) = (BTreeMap::new(), vec![(String::new(), state)]);
+        while let Some((path, value)) = rest.pop() {
+            let is_nested = |value: &Value| value.is_object() || value.is_array();
+            match value {
+                Value::Object(fields) => match Self::deserialize(value) {
+                    Ok(sampler) if fields.len() == 4 => drop(found.insert(path, sampler)),
+                    _ => rest.extend(fields.iter().filter(|(_, field)| is_nested(field)).map(|(name, field)| {
+                        (format!("{path}/{}", name.replace('~', "~0").replace('/', "~1")), field)
+                    })),
+                },
+                Value::Array(items) => {
+                    let nested = items.iter().enumerate().filter(|(_, item)| is_nested(item));
+                    rest.extend(nested.map(|(index, item)| (format!("{path}/{index}"), item)));
+                }
+                _ => {}
+            }
+        }
+        found
     }
 
     fn example_at(&self, position: u64) -> usize {

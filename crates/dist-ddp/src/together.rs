@@ -1,20 +1,30 @@
 //! The small things that the ranks of a training loop do together.
+//!
+//! While a rank waits in one of them, it serves its shares of the models that were made from the same communicator.
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 
-use dist_collectives::{Communicator, ReduceOp};
+use dist_collectives::Communicator;
 
 use crate::agree::if_all_succeed;
-use crate::{DdpError, Result};
+use crate::announce::Call;
+use crate::{DdpError, Result, context};
 
 /// The mean of a metric over all ranks, each counted by its `weight`: its number of examples or tokens. Collective.
 ///
 /// The value of a rank with weight 0 is ignored, NaN too. If all weights are 0, the mean is NaN.
 pub fn weighted_mean(comm: &Communicator, value: f64, weight: usize) -> Result<f64> {
-    let mut sums = if weight == 0 { [0.0; 2] } else { [value * weight as f64, weight as f64] };
-    comm.allreduce(&mut sums, ReduceOp::Sum)?;
-    Ok(sums[0] / sums[1])
+    let announced = context::announce(comm, Call::WeightedMean, [value.to_bits(), weight as u64])?;
+    Ok(mean_of(announced.numbers.into_iter().flatten()))
+}
+
+/// The mean of values, each given as its bits and its weight.
+pub(crate) fn mean_of(all: impl Iterator<Item = [u64; 2]>) -> f64 {
+    let weighted = all.filter(|[_, weight]| *weight > 0).map(|[bits, weight]| (f64::from_bits(bits), weight as f64));
+    let (sum, total) =
+        weighted.fold((0.0, 0.0), |(sum, total), (value, weight)| (sum + value * weight, total + weight));
+    sum / total
 }
 
 /// Runs `work` on rank 0 and then on the others, so that a download or a cache is made only once. Collective.
@@ -24,12 +34,15 @@ pub fn rank_zero_first<T, E>(comm: &Communicator, work: impl FnOnce() -> Result<
 where
     E: From<DdpError> + std::fmt::Display,
 {
+    let comm = &context::current(comm);
+    let tell =
+        |outcome| context::announce(comm, Call::RankZeroFirst, [0; 2]).and_then(|_| if_all_succeed(comm, outcome));
     if comm.rank() != 0 {
-        if_all_succeed(comm, Ok(()))?;
+        tell(Ok(()))?;
         return work();
     }
     let outcome = work();
-    let told = if_all_succeed(comm, outcome.as_ref().map(drop).map_err(|error| DdpError::invalid(error.to_string())));
+    let told = tell(outcome.as_ref().map(drop).map_err(|error| DdpError::invalid(error.to_string())));
     let value = outcome?;
     told?;
     Ok(value)
@@ -69,8 +82,7 @@ impl StopSignal {
 
     /// Whether any rank has had a signal. Collective: all ranks get the same answer.
     pub fn should_stop(&self, comm: &Communicator) -> Result<bool> {
-        let mut received = [u8::from(self.received())];
-        comm.allreduce(&mut received, ReduceOp::Max)?;
-        Ok(received == [1])
+        let announced = context::announce(comm, Call::ShouldStop, [self.received().into(), 0])?;
+        Ok(announced.numbers.into_iter().flatten().any(|[received, _]| received == 1))
     }
 }

@@ -68,11 +68,39 @@ fn frozen_weights_buffers_and_uneven_inputs_stay_equal() {
         ddp.check_replicas(&model).unwrap();
         assert_eq!(weights(&model.frozen), frozen);
         assert_ne!(weights(&model.tied[0]), trained);
+        assert_eq!(weights(&model.tied[1]), weights(&model.tied[0]));
         assert!(model.norm.running_mean.value().abs().sum().into_scalar::<f32>() > 0.0);
 
         model.norm.beta = model.norm.beta.map(|beta| beta + comm.rank() as f32);
         let error = ddp.check_replicas(&model).unwrap_err();
         assert!(matches!(&error, DdpError::Diverged { rank: 1, parameter } if parameter == "norm.beta"), "{error}");
+    });
+}
+
+#[derive(Module, Debug)]
+struct Twice {
+    layers: Vec<Linear>,
+}
+
+#[test]
+fn two_fields_that_hold_one_parameter_train_as_one_field_used_twice_and_answer_to_both_names() {
+    on_two_processes(|comm| {
+        let device = Device::flex().autodiff();
+        let layer = LinearConfig::new(2, 2).init(&device);
+        let train = |fields: usize, options: Options| {
+            let (mut model, mut optimizer) = (Twice { layers: vec![layer.clone(); fields] }, SgdConfig::new().init());
+            let mut ddp = Ddp::new(comm, &mut model, options).unwrap();
+            for step in 0..3 {
+                let x = Tensor::<2>::from_data([[step as f32, comm.rank() as f32]], &device);
+                let loss = model.layers[fields - 1].forward(model.layers[0].forward(x)).square().mean();
+                ddp.step(&mut model, &mut optimizer, 0.1, loss, 1).unwrap();
+            }
+            model.layers[fields - 1].weight.val().into_data()
+        };
+        let _ = (layer.weight.val(), layer.bias.as_ref().map(|bias| bias.val()));
+        train(2, Options::default()).assert_approx_eq::<f32>(&train(1, Options::default()), Default::default());
+        let frozen = train(2, Options::default().freeze("layers.1.weight"));
+        assert_eq!(frozen, train(1, Options::default().freeze("layers.0.weight")));
     });
 }
 

@@ -49,7 +49,6 @@ fn train(comm: &Communicator, args: &Args, has_begun: &mut bool) -> Result<()> {
         let is_one_checkpoint = folder.join("manifest.json").exists();
         ensure!(!is_one_checkpoint, "--checkpoint takes the folder that holds the checkpoints, not one of them");
         trainer = trainer.with_checkpoints(Checkpoints::new(comm, folder).keep_last(2), args.save_every)?;
-        ensure!(trainer.state().examples() == windows, "the checkpoint was trained on a text of another length");
     }
 
     let signal = StopSignal::install()?;
@@ -59,9 +58,6 @@ fn train(comm: &Communicator, args: &Args, has_begun: &mut bool) -> Result<()> {
     // After a failure, the trainer runs this closure again on the ranks that are left.
     while let Some(step) = trainer.step(|ddp, optimizer, sampler| {
         let fate = Fate::at_start_of_step(ddp, args)?;
-        if sampler.examples() != windows {
-            return Err("the job trains on a text of another length".into());
-        }
         if ddp.steps() >= args.steps || signal.should_stop(ddp.comm())? {
             fate.meet()?;
             // Rank 0 writes alone. Where weights are sharded, the others lend it theirs from within their next call.

@@ -14,6 +14,16 @@ use crate::select::Choice;
 use crate::signature::Request;
 use crate::{Algorithm, CollectiveError, Operation, ReduceOp, Result};
 
+thread_local! {
+    static CALLS: std::cell::Cell<u64> = const { std::cell::Cell::new(0) };
+}
+
+/// How many collective calls this thread has made, which tells whether some code of the user's communicates.
+#[doc(hidden)]
+pub fn calls_of_this_thread() -> u64 {
+    CALLS.get()
+}
+
 /// A call that has begun.
 pub(super) struct Running<'a, 'call> {
     pub(super) call: &'a mut Call<'call>,
@@ -52,6 +62,7 @@ impl Communicator {
         request: &Request<'_>,
         body: impl FnOnce(&mut Running<'_, '_>, &Kernel<'_>, &mut Lists) -> Result<R>,
     ) -> Result<R> {
+        CALLS.set(CALLS.get() + 1);
         let mut state = self.take_turn()?;
         let State { sequence, scratch, lists } = &mut *state;
         (0..self.shared.queue.take_dropped()).for_each(|_| sequence.refuse());

@@ -19,6 +19,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::Duration;
 
+pub use call::calls_of_this_thread;
 use dist_transport::Backend;
 use dist_transport::engine::{Messages, Origin, Sequence};
 pub use groups::Mesh;
@@ -171,6 +172,11 @@ impl Communicator {
     /// The backend beneath.
     pub fn backend(&self) -> &Arc<dyn Backend> {
         &self.shared.backend
+    }
+
+    /// Whether `other` is a handle on the same order of calls: a clone, and no [`duplicate`](Self::duplicate).
+    pub fn is_same(&self, other: &Self) -> bool {
+        Arc::ptr_eq(&self.shared, &other.shared)
     }
 
     /// A handle on which each call may take `timeout`, in place of `DIST_TIMEOUT`.

@@ -1,15 +1,16 @@
 //! Batch normalisation over the global batch.
 
-use candle_core::{CpuStorage, CustomOp1, DType, Device, Layout, ModuleT, Result, Shape, Tensor, Var, bail};
+use candle_core::{DType, Device, ModuleT, Result, Tensor, Var, bail};
 use candle_nn::{BatchNorm, BatchNormConfig, VarBuilder};
 use dist_collectives::{Communicator, ReduceOp};
 
-use crate::{DdpError, successor};
+use super::collectives::{TensorCollectives, training_ranks};
+use crate::DdpError;
 
 /// Batch normalisation with the statistics of all ranks' batches together, in the forward and the backward pass.
 ///
 /// It has the tensors of candle's `BatchNorm`, under the same names. In training it is collective on `comm`: all
-/// ranks must run it equally often, on at least one example each, which rules out `Ddp::join`. In the work of a
+/// ranks must run it equally often, on at least one example each, which rules out `Ddp::join`. Under a
 /// [`Trainer`](super::Trainer) whose model was made from `comm`, it uses the ranks that train at the time.
 #[derive(Clone, Debug)]
 pub struct SyncBatchNorm {
@@ -31,7 +32,7 @@ impl SyncBatchNorm {
         if input.dims().get(1) != Some(&features) {
             bail!("SyncBatchNorm has {features} features, but its input has the shape {:?}", input.dims())
         }
-        let comm = successor::of(&self.comm);
+        let comm = training_ranks(&self.comm)?;
         let own_count = input.elem_count() / features.max(1);
         let mut counts = vec![0; comm.world_size()];
         comm.all_gather(&[own_count as u64], &mut counts).map_err(DdpError::from)?;
@@ -47,7 +48,7 @@ impl SyncBatchNorm {
         let wide = if input.dtype() == DType::F64 { DType::F64 } else { DType::F32 };
         let mean_of = |rows: &Tensor| {
             let sums = rows.sum_keepdim(1)?.to_device(&Device::Cpu)?.to_dtype(DType::F64)?;
-            (sums.apply_op1(SumOverRanks(comm.clone()))? / count as f64)?.to_dtype(wide)?.to_device(rows.device())
+            (comm.allreduce_tensor(&sums, ReduceOp::Sum)? / count as f64)?.to_dtype(wide)?.to_device(rows.device())
         };
         let by_feature = input.to_dtype(wide)?.transpose(0, 1)?;
         let rows = by_feature.reshape((features, own_count))?;
@@ -74,25 +75,5 @@ impl SyncBatchNorm {
 impl ModuleT for SyncBatchNorm {
     fn forward_t(&self, input: &Tensor, train: bool) -> Result<Tensor> {
         if train { self.forward_train(input) } else { self.local.forward_t(input, false) }
-    }
-}
-
-/// Every rank's loss depends on the sum, so each term's gradient is the sum of the ranks' gradients.
-struct SumOverRanks(Communicator);
-
-impl CustomOp1 for SumOverRanks {
-    fn name(&self) -> &'static str {
-        "dist-sum-over-ranks"
-    }
-
-    fn cpu_fwd(&self, storage: &CpuStorage, layout: &Layout) -> Result<(CpuStorage, Shape)> {
-        let Some((start, end)) = layout.contiguous_offsets() else { bail!("the sums are not contiguous") };
-        let mut sums = storage.as_slice::<f64>()?[start..end].to_vec();
-        self.0.allreduce(&mut sums, ReduceOp::Sum).map_err(DdpError::from)?;
-        Ok((CpuStorage::F64(sums), layout.shape().clone()))
-    }
-
-    fn bwd(&self, _: &Tensor, _: &Tensor, gradient: &Tensor) -> Result<Option<Tensor>> {
-        gradient.contiguous()?.apply_op1_no_bwd(self).map(Some)
     }
 }

@@ -1,23 +1,23 @@
 //! Building a model of units, without ever holding all of a sharded one.
 
 use std::cell::Cell;
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, HashMap};
 use std::sync::{Arc, OnceLock};
 
-use candle_core::{DType, Device, Shape, Tensor};
+use candle_core::{DType, Device, Shape, Tensor, TensorId};
 use candle_nn::var_builder::SimpleBackend;
 use candle_nn::{Init, VarBuilder};
 use dist_collectives::Communicator;
 use parking_lot::Mutex;
 
-use super::device::Link;
+use super::ddp::{Ddp, untie};
+use super::device::{DeviceComm, buffer_of, dtype, element_type, fresh_variable};
 use super::graph::Graph;
-use super::memory::{buffer_of, dtype, element_type};
-use super::unit::{Definition, Form, at_prefix, fresh_variable};
-use super::{Ddp, Unit};
+use super::unit::{Definition, Form, Unit, at_prefix};
 use crate::agree::if_all_succeed;
-use crate::replica::{Role, Spec, builders};
-use crate::{DdpError, Options, Parameter, Replica, Result, Strategy};
+use crate::model::{Role, Spec};
+use crate::replica::builders;
+use crate::{DdpError, Options, Replica, Result, Strategy};
 
 impl Ddp {
     /// Builds a model whose parts may be [`Unit`]s, and distributes it. Collective.
@@ -25,6 +25,8 @@ impl Ddp {
     /// `model` gets its tensors from the `VarBuilder` that it is given. Their first values come from rank 0's
     /// `source`: pretrained weights from a file, or [`seeded`](super::seeded) ones. What is in no unit, or also used
     /// outside one, stays whole on every rank. The model is on the device of `source`.
+    ///
+    /// If `source` is a `VarMap`'s, the weights that stay whole are that map's own variables.
     pub fn build<M>(
         comm: &Communicator,
         source: VarBuilder,
@@ -32,7 +34,7 @@ impl Ddp {
         model: impl FnOnce(VarBuilder, &Units) -> candle_core::Result<M>,
     ) -> Result<(Self, M)> {
         let builders = &builders(comm, &options)?;
-        let link = Link::open(builders, source.device(), &options)?;
+        let among = DeviceComm::open(builders, source.device(), &options)?;
         let inline = options.strategy == Strategy::NoShard && (!options.overlap || comm.world_size() == 1);
         let registry = Registry { source, options: options.clone(), entries: Mutex::default() };
         let units = Units { registry: &registry, inline, count: Cell::new(0), graph: Arc::default() };
@@ -40,16 +42,30 @@ impl Ddp {
         let model = if_all_succeed(builders, model.map_err(DdpError::from))?;
 
         let entries = std::mem::take(&mut *registry.entries.lock());
-        let parameter = |Entry { spec, whole, .. }: &Entry| {
-            let spec = Spec { resident: whole.is_some(), ..spec.clone() };
-            Ok(Parameter { spec, values: whole.as_ref().map(buffer_of).transpose()? })
+        let tensors = entries.values().map(|Entry { spec, whole, .. }| (spec.clone(), whole.clone()));
+        let (parameters, wholes) = if_all_succeed(builders, untie(tensors))?;
+
+        let named = |entry: &Entry| Some((entry.whole.as_ref()?.id(), entry.spec.name.clone()));
+        let (seen, replaced) = (Mutex::new(entries.values().filter_map(named).collect()), Mutex::new(Vec::new()));
+        let load = |spec: &Spec| {
+            let values = registry.load(spec, entries[&spec.name].init)?;
+            check_untied(&mut seen.lock(), &values, &spec.name)?;
+            replaced.lock().extend((spec.role == Role::Trained).then(|| (values.id(), spec.name.clone())));
+            buffer_of(&values)
         };
-        let parameters = if_all_succeed(builders, entries.values().map(parameter).collect())?;
-        let load = |spec: &Spec| buffer_of(&registry.load(spec, entries[&spec.name].init)?);
-        let replica = Replica::with_loader(comm, &link, parameters, options, load)?;
-        let wholes = entries.into_values().map(|entry| entry.whole).collect();
-        Ok((Self::from_graph(units.graph, Graph::new(replica, wholes, units.count.get()))?, model))
+        let graph = Graph::new(Replica::build(comm, &among, parameters, options, &load)?, wholes, units.count.get());
+        let graph = units.graph.get_or_init(|| Arc::new(graph));
+        Ok((Self::from_graph(graph.clone(), replaced.into_inner())?, model))
     }
+}
+
+/// Only rank 0 gets to see that two sharded weights are one variable of the source, and by then it is too late.
+fn check_untied(seen: &mut HashMap<TensorId, String>, values: &Tensor, name: &str) -> Result<()> {
+    seen.insert(values.id(), name.to_owned()).map_or(Ok(()), |twin| {
+        Err(DdpError::invalid(format!(
+            "`{twin}` and `{name}` are one variable, which sharding would untie: have both layers ask for one name"
+        )))
+    })
 }
 
 /// Makes the units of a model, inside [`Ddp::build`].
@@ -57,7 +73,7 @@ pub struct Units<'a> {
     registry: &'a Registry<'a>,
     inline: bool,
     count: Cell<usize>,
-    graph: Arc<OnceLock<Graph>>,
+    graph: Arc<OnceLock<Arc<Graph>>>,
 }
 
 impl Units<'_> {
@@ -72,13 +88,21 @@ impl Units<'_> {
     ) -> candle_core::Result<Unit<M>> {
         let (index, prefix, dtype) = (self.count.replace(self.count.get() + 1), vb.prefix(), vb.dtype());
         let module = constructor(at_prefix(self.registry.var_builder(Some(index), dtype), &prefix))?;
-        let form = match self.registry.options.strategy.shards_weights() {
-            true => Form::Sharded(Box::new(constructor)),
-            false if self.inline => Form::Inline(module),
-            false => Form::Whole(module),
-        };
-        let device = self.registry.source.device().clone();
-        Ok(Unit(Arc::new(Definition { index, prefix, dtype, device, form, graph: self.graph.clone() })))
+        let Registry { options, source, .. } = self.registry;
+        Ok(Unit(Arc::new(Definition {
+            index,
+            prefix,
+            dtype,
+            device: source.device().clone(),
+            form: if options.strategy.shards_weights() {
+                Form::Sharded(Box::new(constructor))
+            } else {
+                Form::Whole(module)
+            },
+            is_inline: self.inline,
+            is_unchecked: options.check_gradients.into(),
+            graph: self.graph.clone(),
+        })))
     }
 }
 
@@ -101,8 +125,10 @@ impl Registry<'_> {
     }
 
     fn load(&self, spec: &Spec, init: Init) -> Result<Tensor> {
-        let values = self.source.get_with_hints_dtype(&spec.shape[..], &spec.name, init, dtype(spec.element_type)?)?;
-        Ok(fresh_variable(&values.to_device(self.source.device())?)?)
+        let dtype = dtype(spec.element_type)?;
+        let values = self.source.get_with_hints_dtype(&spec.shape[..], &spec.name, init, dtype)?;
+        let values = values.to_dtype(dtype)?.to_device(self.source.device())?;
+        Ok(if values.is_variable() { values } else { fresh_variable(&values)? })
     }
 
     fn get(&self, wanted: Spec, init: Init, unit: Option<usize>) -> Result<Tensor> {
@@ -112,7 +138,7 @@ impl Registry<'_> {
         if (&spec.shape, spec.element_type) != (&wanted.shape, wanted.element_type) {
             return Err(DdpError::invalid(format!("the model asks for `{}` in two shapes or types", spec.name)));
         }
-        spec.units.extend(unit.filter(|unit| !spec.units.contains(unit)));
+        spec.units.extend(unit.filter(|unit| spec.units.last() != Some(unit)));
 
         let role = spec.role_under(&self.options);
         if unit.is_some() && self.options.strategy.shards_weights() && role != Role::Buffer {

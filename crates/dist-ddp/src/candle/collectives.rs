@@ -1,9 +1,18 @@
-//! Collectives on tensors.
+//! Collectives on tensors, and their backward passes.
+//!
+//! Every rank's loss may depend on every rank's input. So an input's gradient is the sum of what all ranks' results pass
+//! back to it, which is again a collective: the *adjoint*.
 
-use candle_core::{DType, Tensor};
-use dist_collectives::{Communicator, ReduceOp, bf16, f16};
+use std::sync::atomic::{AtomicU64, Ordering};
 
-use crate::{DdpError, Result, share};
+use candle_core::{CpuStorage, CudaStorage, CustomOp2, DType, Layout, Shape, Tensor};
+use dist_collectives::{Communicator, ReduceOp, bf16, f16, share};
+
+use super::backward::{Anchor, Meaning, Pass};
+use super::device::Output;
+use crate::agree::check_equal;
+use crate::random::derive;
+use crate::{DdpError, Result, context};
 
 /// Evaluates `$body` with `$values` as a `Vec` of the elements of `$tensor`.
 macro_rules! with_elements {
@@ -22,7 +31,10 @@ macro_rules! with_elements {
     };
 }
 
-/// A [`Communicator`]'s collectives on tensors. Each gives a new tensor, through which no gradient flows.
+/// A [`Communicator`]'s collectives on tensors. Each gives a new tensor.
+///
+/// Gradients flow back through all of them, where the reduction is a sum or a mean. That too is collective: if one rank's
+/// loss depends on a result, every rank's must, and all must compute their losses in the same order.
 pub trait TensorCollectives {
     /// The element-wise reduction of all ranks' tensors.
     fn allreduce_tensor(&self, tensor: &Tensor, op: ReduceOp) -> Result<Tensor>;
@@ -36,44 +48,77 @@ pub trait TensorCollectives {
 
 impl TensorCollectives for Communicator {
     fn allreduce_tensor(&self, tensor: &Tensor, op: ReduceOp) -> Result<Tensor> {
-        check_same_shape(self, tensor.dims())?;
-        with_elements!(tensor, mut values => {
-            self.allreduce(&mut values, op)?;
-            Ok(Tensor::from_vec(values, tensor.shape(), tensor.device())?)
-        })
+        record(self, tensor, tensor.dims(), |_| Operation::Allreduce(op))
     }
 
     fn broadcast_tensor(&self, tensor: &Tensor, root: usize) -> Result<Tensor> {
-        check_same_shape(self, tensor.dims())?;
-        with_elements!(tensor, mut values => {
-            self.broadcast(&mut values, root)?;
-            Ok(Tensor::from_vec(values, tensor.shape(), tensor.device())?)
-        })
+        record(self, tensor, tensor.dims(), |_| Operation::Broadcast(root))
     }
 
     fn all_gather_tensor(&self, tensor: &Tensor) -> Result<Tensor> {
-        let (rows, row_shape) = split_rows(tensor);
-        check_same_shape(self, row_shape)?;
-        let mut rows = [rows as u64];
-        self.allreduce(&mut rows, ReduceOp::Sum)?;
-        with_elements!(tensor, values => {
-            let mut whole = Vec::new();
-            self.all_gather_uneven(&values, &mut whole)?;
-            Ok(Tensor::from_vec(whole, [&[rows[0] as usize], row_shape].concat(), tensor.device())?)
-        })
+        record(self, tensor, split_rows(tensor).1, Operation::AllGather)
     }
 
     fn reduce_scatter_tensor(&self, tensor: &Tensor, op: ReduceOp) -> Result<Tensor> {
-        check_same_shape(self, tensor.dims())?;
-        let (rows, row_shape) = split_rows(tensor);
-        let rows_of = |rank| share(rows, rank, self.world_size()).len();
-        let row_len: usize = row_shape.iter().product();
-        let counts: Vec<_> = (0..self.world_size()).map(|rank| rows_of(rank) * row_len).collect();
-        with_elements!(tensor, values => {
-            let mut part = vec![Default::default(); counts[self.rank()]];
-            self.reduce_scatter_uneven(&values, &counts, &mut part, op)?;
-            Ok(Tensor::from_vec(part, [&[rows_of(self.rank())], row_shape].concat(), tensor.device())?)
+        let shares = |ranks| (0..ranks).map(|rank| share(split_rows(tensor).0, rank, ranks).len()).collect();
+        record(self, tensor, tensor.dims(), |rows| Operation::ReduceScatter(shares(rows.len()), op))
+    }
+}
+
+/// Those that take a list have each rank's number of rows in it.
+#[derive(Clone)]
+enum Operation {
+    Allreduce(ReduceOp),
+    Broadcast(usize),
+    /// The sum on this rank, and zeros on the others.
+    SumTo(usize),
+    AllGather(Vec<usize>),
+    ReduceScatter(Vec<usize>, ReduceOp),
+}
+
+impl Operation {
+    fn run(&self, comm: &Communicator, tensor: &Tensor) -> Result<Tensor> {
+        let row_shape = split_rows(tensor).1;
+        let with_rows = |rows: usize| [&[rows], row_shape].concat();
+        with_elements!(tensor, mut values => {
+            let mut result = Vec::new();
+            let (result, shape) = match self {
+                Self::Allreduce(op) => comm.allreduce(&mut values, *op).map(|()| (values, tensor.dims().to_vec()))?,
+                Self::Broadcast(root) => comm.broadcast(&mut values, *root).map(|()| (values, tensor.dims().to_vec()))?,
+                Self::SumTo(root) => {
+                    comm.reduce(&mut values, ReduceOp::Sum, *root)?;
+                    result.resize(values.len(), Default::default());
+                    (if comm.rank() == *root { values } else { result }, tensor.dims().to_vec())
+                }
+                Self::AllGather(rows) => {
+                    comm.all_gather_uneven(&values, &mut result)?;
+                    (result, with_rows(rows.iter().sum()))
+                }
+                Self::ReduceScatter(rows, op) => {
+                    let counts: Vec<_> = rows.iter().map(|rows| rows * row_shape.iter().product::<usize>()).collect();
+                    result.resize(counts[comm.rank()], Default::default());
+                    comm.reduce_scatter_uneven(&values, &counts, &mut result, *op)?;
+                    (result, with_rows(rows[comm.rank()]))
+                }
+            };
+            Ok(Tensor::from_vec(result, shape, tensor.device())?)
         })
+    }
+
+    /// The operation that gives the input's gradient from the result's, and what to divide that by.
+    fn adjoint(&self) -> Result<(Self, usize)> {
+        match self.clone() {
+            same @ Self::Allreduce(ReduceOp::Sum | ReduceOp::Mean) => Ok((same, 1)),
+            Self::Broadcast(root) => Ok((Self::SumTo(root), 1)),
+            Self::SumTo(root) => Ok((Self::Broadcast(root), 1)),
+            Self::AllGather(rows) => Ok((Self::ReduceScatter(rows, ReduceOp::Sum), 1)),
+            Self::ReduceScatter(rows, ReduceOp::Sum) => Ok((Self::AllGather(rows), 1)),
+            Self::ReduceScatter(rows, ReduceOp::Mean) => Ok((Self::AllGather(rows.clone()), rows.len())),
+            Self::Allreduce(op) | Self::ReduceScatter(_, op) => Err(DdpError::invalid(format!(
+                "the loss depends on a reduction of tensors by {op}, which has no gradient: detach its input, or use \
+                 all_gather_tensor and reduce the result"
+            ))),
+        }
     }
 }
 
@@ -82,8 +127,116 @@ fn split_rows(tensor: &Tensor) -> (usize, &[usize]) {
     tensor.dims().split_first().map_or((1, &[]), |(rows, row_shape)| (*rows, row_shape))
 }
 
-/// The collectives compare only lengths, which would let a 2 by 3 tensor meet a 3 by 2 one.
-fn check_same_shape(comm: &Communicator, shape: &[usize]) -> Result<()> {
-    let shapes = comm.all_gather_values(&format!("{shape:?}"))?;
-    crate::agree::check_equal("a tensor's shape", shapes.into_iter().enumerate())
+/// The ranks that `comm` stands for, unless some of them can take part in no forward pass.
+pub(super) fn training_ranks(comm: &Communicator) -> Result<Communicator> {
+    let mut any_joined = false;
+    context::for_each_model(comm, |_, model| any_joined |= model.active.is_some());
+    if any_joined {
+        return Err(DdpError::invalid(
+            "a rank in `join` cannot take part in SyncBatchNorm or a collective on tensors: give all ranks equally \
+             many batches",
+        ));
+    }
+    Ok(context::current(comm))
+}
+
+/// Runs an operation, which is given each rank's number of rows, and puts it into the graph if any rank's input is in one.
+///
+/// The collectives compare only lengths, which would let a 2 by 3 tensor meet a 3 by 2 one. So ranks compare `shape`.
+fn record(
+    comm: &Communicator,
+    input: &Tensor,
+    shape: &[usize],
+    operation: impl FnOnce(Vec<usize>) -> Operation,
+) -> Result<Tensor> {
+    static SERIAL: AtomicU64 = AtomicU64::new(0);
+    let (comm, is_tracked) = (training_ranks(comm)?, input.track_op() && input.dtype().is_float());
+    let digest = shape.iter().fold(0, |digest, len| derive(digest, *len as u64));
+    let own = [digest, split_rows(input).0 as u64, is_tracked.into(), SERIAL.fetch_add(1, Ordering::Relaxed)];
+    let mut all = vec![[0; 4]; comm.world_size()];
+    comm.all_gather(&own, all.as_flattened_mut())?;
+    if all.iter().any(|[digest, ..]| *digest != all[0][0]) {
+        check_equal("a tensor's shape", comm.all_gather_values(&format!("{shape:?}"))?.into_iter().enumerate())?;
+    }
+    let operation = operation(all.iter().map(|[_, rows, ..]| *rows as usize).collect());
+    let result = operation.run(&comm, &input.detach())?;
+    if all.iter().all(|[_, _, is_tracked, _]| *is_tracked == 0) {
+        return Ok(result);
+    }
+    let anchor = Anchor::new(input.device(), Meaning::Collective)?;
+    let (variable, result) = (anchor.0.clone(), Output::taking(&result));
+    Ok(input.apply_op2(&variable, Recorded { comm, operation, serial: all[0][3], result, _anchor: anchor })?)
+}
+
+/// A collective in a graph. Its anchor has the backward pass reach it also on a rank whose own input is in none.
+struct Recorded {
+    comm: Communicator,
+    operation: Operation,
+    /// The same on all ranks.
+    serial: u64,
+    result: Output,
+    _anchor: Anchor,
+}
+
+impl Recorded {
+    fn backward(&self, gradient: &Tensor) -> Result<Tensor> {
+        let (comm, pass) = (&self.comm, Pass::current());
+        let (adjoint, divisor) = self.operation.adjoint()?;
+        let own = pass.as_ref().map_or(1.0, |pass| pass.factor());
+        let mut all = vec![[0; 2]; comm.world_size()];
+        comm.all_gather(&[self.serial, own.to_bits()], all.as_flattened_mut())?;
+        if let Some(rank) = all.iter().position(|[serial, _]| *serial != all[0][0]) {
+            return Err(DdpError::invalid(format!(
+                "the backward passes of rank 0 and rank {rank} have come to different collectives on tensors: use \
+                 their results in the same order on all ranks"
+            )));
+        }
+
+        // Each rank's gradients have a scale of their own, so they travel in the largest.
+        let largest = all.iter().map(|[_, factor]| f64::from_bits(*factor)).fold(0.0, f64::max);
+        let wide = if gradient.dtype() == DType::F64 { DType::F64 } else { DType::F32 };
+        let times = |tensor: Tensor, factor: f64| match factor == 1.0 || factor.is_nan() || tensor.elem_count() == 0 {
+            true => Ok(tensor),
+            false => tensor * factor,
+        };
+        let sum = adjoint.run(comm, &times(gradient.to_dtype(wide)?, own / largest)?)?;
+        let own = pass.map_or(1.0, |pass| pass.join_collective(comm, largest));
+        Ok(times(sum, largest / own / divisor as f64)?.to_dtype(gradient.dtype())?)
+    }
+}
+
+impl CustomOp2 for Recorded {
+    fn name(&self) -> &'static str {
+        "dist-collective"
+    }
+
+    fn cpu_fwd(
+        &self,
+        _: &CpuStorage,
+        _: &Layout,
+        _: &CpuStorage,
+        _: &Layout,
+    ) -> candle_core::Result<(CpuStorage, Shape)> {
+        self.result.cpu()
+    }
+
+    fn cuda_fwd(
+        &self,
+        _: &CudaStorage,
+        _: &Layout,
+        _: &CudaStorage,
+        _: &Layout,
+    ) -> candle_core::Result<(CudaStorage, Shape)> {
+        self.result.cuda()
+    }
+
+    fn bwd(
+        &self,
+        input: &Tensor,
+        _: &Tensor,
+        _: &Tensor,
+        gradient: &Tensor,
+    ) -> candle_core::Result<(Option<Tensor>, Option<Tensor>)> {
+        Ok((Some(self.backward(gradient)?.reshape(input.shape())?), None))
+    }
 }

@@ -1,25 +1,32 @@
 //! The handle that a training loop holds.
 
 use std::collections::{BTreeMap, HashMap};
-use std::sync::{Arc, OnceLock, PoisonError};
+use std::sync::atomic::Ordering;
+use std::sync::{Arc, PoisonError};
 use std::time::Duration;
 
 use candle_core::{Device, Tensor, TensorId, Var};
 use candle_nn::{Optimizer, VarMap};
 use dist_collectives::Communicator;
+use dist_transport::engine::warn;
 use parking_lot::MutexGuard;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
-use super::Resumable;
-use super::device::{Link, TensorBuffer};
+use super::backward::backward;
+use super::device::{DeviceComm, TensorBuffer, buffer_of, element_type};
 use super::graph::Graph;
-use super::memory::buffer_of;
+use super::optim::Resumable;
 use super::variables::Variables;
 use crate::agree::if_all_succeed;
-use crate::replica::builders;
-use crate::trainer::Model;
-use crate::{Checkpoints, DdpError, Options, Parameter, Replica, Result, Step};
+use crate::announce::Call;
+use crate::error::BoxedError;
+use crate::model::Spec;
+use crate::reduce::Purpose;
+use crate::replica::{HasReplica, builders, check_gradients};
+use crate::together::mean_of;
+use crate::trainer::Parts;
+use crate::{Checkpoints, DdpError, OptimizerState, Options, Parameter, Replica, Result, Step};
 
 /// Trains a candle model on all ranks as if it were one, under any [`Strategy`](crate::Strategy).
 ///
@@ -27,7 +34,7 @@ use crate::{Checkpoints, DdpError, Options, Parameter, Replica, Result, Step};
 /// made from [`parameters`](Self::parameters); a sharding strategy needs one that treats each element by itself, as
 /// SGD and AdamW do.
 pub struct Ddp {
-    graph: Arc<OnceLock<Graph>>,
+    pub(super) graph: Arc<Graph>,
     variables: Variables,
     /// The replica's, where it can be lent.
     comm: Communicator,
@@ -43,18 +50,26 @@ impl Ddp {
 
     /// As [`new`](Self::new). Such a model has no units, so under any strategy each rank keeps all weights.
     pub fn with_options(comm: &Communicator, varmap: &VarMap, options: Options) -> Result<Self> {
-        let vars = varmap.data().lock().unwrap_or_else(PoisonError::into_inner).clone();
-        let builders = &builders(comm, &options)?;
-        let (parameters, wholes) = if_all_succeed(builders, untie(vars.into_iter().collect()))?;
-        let link = Link::open(builders, if_all_succeed(builders, device_of(&wholes))?, &options)?;
-        Self::from_graph(Arc::default(), Graph::new(Replica::with_link(comm, &link, parameters, options)?, wholes, 0))
+        let vars: BTreeMap<_, _> =
+            varmap.data().lock().unwrap_or_else(PoisonError::into_inner).clone().into_iter().collect();
+        let described = |(name, var): (String, Var)| {
+            let of = element_type(var.dtype()).map_err(|error| DdpError::invalid(format!("`{name}`: {error}")))?;
+            Ok((Spec::new(name, var.dims(), of), Some(var.into_inner())))
+        };
+        let (builders, tensors) =
+            (&builders(comm, &options)?, vars.into_iter().map(described).collect::<Result<Vec<_>>>());
+        let (parameters, wholes) = if_all_succeed(builders, tensors.and_then(untie))?;
+        let among = DeviceComm::open(builders, if_all_succeed(builders, device_of(&wholes))?, &options)?;
+        let replica = Replica::build(comm, &among, parameters, options, &|_| unreachable!("all are whole"))?;
+        Self::from_graph(Arc::new(Graph { varmap: Some(varmap.clone()), ..Graph::new(replica, wholes, 0) }), Vec::new())
     }
 
-    pub(super) fn from_graph(shared: Arc<OnceLock<Graph>>, mut graph: Graph) -> Result<Self> {
-        let replica = graph.replica.get_mut();
-        let (variables, comm) = (Variables::new(replica, &graph.wholes)?, replica.comm().clone());
-        shared.get_or_init(|| graph);
-        Ok(Self { graph: shared, variables, comm })
+    /// `replaced` has the ids and names of variables that only gave the model its first values.
+    pub(super) fn from_graph(graph: Arc<Graph>, replaced: Vec<(TensorId, String)>) -> Result<Self> {
+        let replica = graph.replica.lock();
+        let (variables, comm) = (Variables::new(&graph, &replica.model, replaced)?, replica.comm().clone());
+        drop(replica);
+        Ok(Self { graph, variables, comm })
     }
 
     /// The ranks that train, for calls of your own. Under a [`Trainer`](super::Trainer) they change between steps.
@@ -62,17 +77,39 @@ impl Ddp {
         &self.comm
     }
 
-    /// The variables for this rank's optimizer: the trainable parameters, or its flat shares of them.
+    /// The variables for this rank's optimizer: the model's own, or its flat shares of those that no rank keeps whole.
     pub fn parameters(&self) -> Vec<Var> {
         self.parameters_where(|_, _| true)
     }
 
-    /// Those of the [`parameters`](Self::parameters) whose name and whole shape pass a test.
+    /// Those of the [`parameters`](Self::parameters) whose name and whole shape pass a test. A tied one passes if any
+    /// of its names does.
     pub fn parameters_where(&self, mut test: impl FnMut(&str, &[usize]) -> bool) -> Vec<Var> {
-        let specs = &self.graph().specs;
-        let chosen =
-            self.variables.trained.iter().filter(|(index, _)| test(&specs[**index].name, &specs[**index].shape));
-        chosen.map(|(_, var)| var.clone()).collect()
+        let mut passes = |spec: &Spec| spec.names().any(|name| test(name, &spec.shape));
+        self.variables
+            .all()
+            .filter(|(index, _)| passes(&self.graph.specs[*index]))
+            .map(|(_, var)| var.clone())
+            .collect()
+    }
+
+    /// Fails, naming a parameter, if the gradient of `loss` is not its slope: if some layer cuts a part of it off.
+    ///
+    /// It computes `loss` about eight times, at weights that it then puts back, so that should use the same few examples
+    /// each time and no dropout. Where it cannot tell, as in half precision, it warns. Collective.
+    pub fn check_gradients<E: Into<BoxedError>>(&mut self, mut loss: impl FnMut() -> Result<Tensor, E>) -> Result<()> {
+        // A trainer's own check is running the work that has this call.
+        if self.replica().reducer.purpose != Purpose::Training {
+            return Ok(());
+        }
+        let is_clear = check_gradients(self, None, &mut |ddp| {
+            ddp.accumulate(&loss().map_err(|error| DdpError::unboxed(error.into()))?, 1)?;
+            Ok(!ddp.graph.is_rough.load(Ordering::Relaxed))
+        })?;
+        if !is_clear && self.comm.rank() == 0 {
+            warn("check_gradients cannot tell: it needs a loss that is the same twice, in f32 and without pooling");
+        }
+        Ok(())
     }
 
     /// Runs the backward pass of `loss`, averages the gradients over all ranks, and steps `optimizer`. Collective.
@@ -89,42 +126,46 @@ impl Ddp {
     ///
     /// It does not communicate unless weights are sharded.
     pub fn accumulate(&mut self, loss: &Tensor, weight: usize) -> Result<()> {
-        self.graph().backward(loss, weight, false)
+        backward(&self.graph, loss, weight, false)
     }
 
     /// Adds this rank's last micro-batch of a step. Its gradients travel while the backward pass is still running.
     pub fn accumulate_last(&mut self, loss: &Tensor, weight: usize) -> Result<()> {
-        self.graph().backward(loss, weight, true)
+        backward(&self.graph, loss, weight, true)
     }
 
     /// A [`step`](Self::step) with only what has been accumulated, which may be nothing. Collective.
     pub fn finish_step(&mut self, optimizer: &mut impl Optimizer) -> Result<Step> {
         let learning_rate = optimizer.learning_rate();
-        self.replica().finish_step(learning_rate, |_, updates| self.variables.apply(optimizer, updates))
+        let step = self.replica().finish_step(learning_rate, |_, updates| self.variables.apply(optimizer, updates));
+        self.graph.strangers.lock().clear();
+        step
     }
 
     /// Ends a loop in which ranks have different numbers of batches. Collective.
     ///
-    /// A rank that has run out takes the others' steps, at their learning rate, until all have come here. It takes
-    /// part in nothing else, so the loop must make no other collective call.
+    /// A rank that has run out takes the others' steps, at their learning rate, until all have come here. It also takes
+    /// part in their `should_stop`, `weighted_mean`, `save`, `barrier`, `weights` and `check_replicas`.
     pub fn join(&mut self, optimizer: &mut impl Optimizer) -> Result<()> {
-        self.replica().join(|learning_rate, updates| {
+        let optimize = |learning_rate, updates| {
             optimizer.set_learning_rate(learning_rate);
             self.variables.apply(optimizer, updates)
-        })
+        };
+        self.replica().join_with(optimize, || self.variables.known_states())
     }
 
     /// Waits for all ranks, and meanwhile serves the weights of the units that they still run. Collective.
     ///
-    /// Call it after forward passes that not all ranks make alike, before any other collective.
+    /// Call it after forward passes that not all ranks make alike, before a collective call on a `Communicator`.
     pub fn barrier(&mut self) -> Result<()> {
         self.replica().barrier()
     }
 
-    /// Ends an evaluation: a [`barrier`](Self::barrier), then the [`weighted_mean`](crate::weighted_mean). Collective.
+    /// The [`weighted_mean`](crate::weighted_mean) over the ranks that train, as at the end of an evaluation. Collective.
     pub fn weighted_mean(&mut self, value: f64, weight: usize) -> Result<f64> {
-        self.barrier()?;
-        crate::weighted_mean(self.replica().host(), value, weight)
+        let announced = self.replica().reducer.announce(Call::WeightedMean, [value.to_bits(), weight as u64])?;
+        self.replica().synchronize()?;
+        Ok(mean_of(announced.numbers.into_iter().flatten()))
     }
 
     /// Fails, naming a parameter and a rank, if the ranks' copies of the model are not the same. Collective.
@@ -136,12 +177,12 @@ impl Ddp {
 
     /// A copy of the whole model on every rank, however it is sharded. Collective.
     pub fn weights(&mut self) -> Result<HashMap<String, Tensor>> {
-        self.barrier()?;
-        let graph = self.graph();
+        self.replica().begin_call(Call::Weights)?;
+        let graph = &self.graph;
         let copy = |whole: &Option<Tensor>| whole.as_ref().map(|whole| whole.detach().copy()).transpose();
         let mut tensors = graph.wholes.iter().map(copy).collect::<candle_core::Result<Vec<_>>>()?;
         for unit in (0..graph.units.len()).filter(|&unit| graph.is_sharded(unit)) {
-            for (index, buffer) in self.replica().gather(unit, None)? {
+            for (index, buffer) in self.replica().reducer.gather(unit, None)? {
                 tensors[index] = Some(buffer.parts().0.detach());
             }
         }
@@ -150,25 +191,45 @@ impl Ddp {
         Ok(named.flat_map(|(spec, tensor)| spec.names().map(|name| (name.to_owned(), tensor.clone()))).collect())
     }
 
-    /// Saves the weights, the optimizer, the step count and rank 0's `state`, such as its sampler. Collective.
+    /// Saves the weights, the optimizer, the step count and `state`, such as the sampler. Collective.
     pub fn save<S>(&mut self, checkpoints: &mut Checkpoints, optimizer: &impl Resumable, state: &S) -> Result<()>
     where
         S: Serialize + DeserializeOwned + PartialEq,
     {
-        self.replica().save(checkpoints, &self.variables.states(optimizer)?, state)
+        self.replica().check_no_trainer("save")?;
+        self.replica().write(checkpoints, self.variables.states(optimizer), None, state)
     }
 
-    /// Loads the newest checkpoint, if there is one, and gives the state that was saved with it. Collective.
+    /// Loads the newest checkpoint, if there is one, and gives the state to carry on with. Collective.
+    ///
+    /// `fresh` is the state of a new run. Where its [`Sampler`](crate::Sampler)s differ from those that the saved run
+    /// began with, they win: only the position is kept, unless that would skip or repeat examples, which is an error.
+    pub fn resume<S>(&mut self, checkpoints: &mut Checkpoints, optimizer: &mut impl Resumable, fresh: S) -> Result<S>
+    where
+        S: Serialize + DeserializeOwned,
+    {
+        self.fill(optimizer, |replica, states| replica.resume(checkpoints, states, fresh))
+    }
+
+    /// Loads the newest checkpoint, if there is one, and gives its state just as it was saved. Collective.
     ///
     /// It may come from any number of ranks and any strategy. If it is damaged or does not fit, nothing changes.
     pub fn load<S>(&mut self, checkpoints: &mut Checkpoints, optimizer: &mut impl Resumable) -> Result<Option<S>>
     where
         S: DeserializeOwned,
     {
+        self.fill(optimizer, |replica, states| replica.load(checkpoints, states))
+    }
+
+    fn fill<R>(
+        &self,
+        optimizer: &mut impl Resumable,
+        read: impl FnOnce(&mut Replica<TensorBuffer>, &mut [OptimizerState<TensorBuffer>]) -> Result<R>,
+    ) -> Result<R> {
         let mut states = self.variables.states(optimizer)?;
-        let state = self.replica().load(checkpoints, &mut states)?;
-        states.iter().for_each(|loaded| optimizer.set_steps(&self.variables.trained[&loaded.index], loaded.steps));
-        Ok(state)
+        let outcome = read(&mut self.replica(), &mut states)?;
+        states.iter().for_each(|loaded| optimizer.set_steps(self.variables.get(loaded.index), loaded.steps));
+        Ok(outcome)
     }
 
     /// The steps since the start of training, skipped ones and those before a loaded checkpoint too.
@@ -181,24 +242,26 @@ impl Ddp {
         self.replica().communication_time()
     }
 
-    fn graph(&self) -> &Graph {
-        self.graph.get().expect("it is set before a Ddp is made")
-    }
-
     fn replica(&self) -> MutexGuard<'_, Replica<TensorBuffer>> {
-        self.graph().replica.lock()
+        self.graph.replica.lock()
     }
 
     /// Lends the core the replica and the optimizer together.
-    pub(super) fn with_model<R>(
+    pub(super) fn with_parts<R>(
         &mut self,
         optimizer: &mut (impl Optimizer + Resumable),
-        work: impl FnOnce(&mut Model<TensorBuffer>) -> R,
+        work: impl FnOnce(&mut Parts<TensorBuffer>) -> R,
     ) -> R {
-        let replica = &mut *self.graph.get().expect("it is set before a Ddp is made").replica.lock();
-        let outcome = work(&mut Model { replica, optimizer: &mut (&mut self.variables, optimizer) });
+        let replica = &mut *self.graph.replica.lock();
+        let outcome = work(&mut Parts { replica, optimizer: &mut (&mut self.variables, optimizer) });
         self.comm = replica.comm().clone();
         outcome
+    }
+}
+
+impl HasReplica<TensorBuffer> for Ddp {
+    fn with_replica<R>(&mut self, work: impl FnOnce(&mut Replica<TensorBuffer>) -> R) -> R {
+        work(&mut self.replica())
     }
 }
 
@@ -214,17 +277,24 @@ fn device_of(tensors: &[Option<Tensor>]) -> Result<&Device> {
 
 type Untied = (Vec<Parameter<TensorBuffer>>, Vec<Option<Tensor>>);
 
-/// One parameter for each variable, under the first of its names.
-fn untie(vars: BTreeMap<String, Var>) -> Result<Untied> {
+/// One parameter for each variable, under the first of its names. They come in the order of those.
+pub(super) fn untie(tensors: impl IntoIterator<Item = (Spec, Option<Tensor>)>) -> Result<Untied> {
     let (mut parameters, mut wholes) = (Vec::<Parameter<_>>::new(), Vec::new());
     let mut seen = HashMap::<TensorId, usize>::new();
-    for (name, var) in vars {
-        match *seen.entry(var.id()).or_insert(parameters.len()) {
-            first if first < parameters.len() => parameters[first].spec.aliases.push(name),
+    for (spec, whole) in tensors {
+        match whole.as_ref().map(|whole| *seen.entry(whole.id()).or_insert(parameters.len())) {
+            Some(first) if first < parameters.len() => {
+                let Spec { aliases, units, .. } = &mut parameters[first].spec;
+                aliases.push(spec.name);
+                units.extend(spec.units);
+                units.sort_unstable();
+                units.dedup();
+            }
             _ => {
-                let values = buffer_of(&var).map_err(|error| DdpError::invalid(format!("`{name}`: {error}")))?;
-                parameters.push(Parameter::new(name, var.dims(), values));
-                wholes.push(Some(var.into_inner()));
+                let values = whole.as_ref().map(buffer_of).transpose();
+                let values = values.map_err(|error| DdpError::invalid(format!("`{}`: {error}", spec.name)))?;
+                parameters.push(Parameter { spec: Spec { resident: whole.is_some(), ..spec }, values });
+                wholes.push(whole);
             }
         }
     }

@@ -1,109 +1,70 @@
-//! Backward passes, and the way of their gradients to the core.
+//! What a `Ddp` shares with its units and its backward passes.
 
-use std::collections::{HashMap, VecDeque};
+use std::collections::HashMap;
+use std::sync::atomic::AtomicBool;
 
-use candle_core::backend::{BackendDevice, BackendStorage};
-use candle_core::backprop::GradStore;
-use candle_core::{CpuStorage, CudaStorage, CustomOp1, DType, Layout, Shape, Tensor, TensorId};
+use candle_core::{Tensor, TensorId};
+use candle_nn::VarMap;
 use parking_lot::Mutex;
 
 use super::device::TensorBuffer;
-use super::memory::buffer_of;
-use crate::replica::{Role, Spec};
-use crate::{DdpError, Replica, Result};
+use crate::Replica;
+use crate::model::{Role, Spec, members_of_units};
 
-/// What a `Ddp` shares with its units. No lock is held while candle computes.
+/// No lock is held while candle computes.
 pub(super) struct Graph {
     pub(super) replica: Mutex<Replica<TensorBuffer>>,
     pub(super) specs: Vec<Spec>,
-    /// The variables that every rank keeps whole, by parameter index.
+    /// The variables that every rank keeps whole, by parameter index, and the other way round.
     pub(super) wholes: Vec<Option<Tensor>>,
-    /// Each unit's parameters.
-    pub(super) units: Vec<Vec<usize>>,
-    /// The unit of each call whose result is alive, by the variable that stands for the call in the caller's graph.
-    pub(super) calls: Mutex<HashMap<TensorId, usize>>,
-    /// The units that the backward pass has yet to reach, in order.
-    upcoming: Mutex<VecDeque<usize>>,
+    pub(super) index_of: HashMap<TensorId, usize>,
+    /// This rank's shares of the other trained parameters.
+    pub(super) shares: Mutex<HashMap<TensorId, usize>>,
+    /// Each unit's parameters, and whether any of them must be gathered.
+    pub(super) units: Vec<(Vec<usize>, bool)>,
+    /// Variables that are in this step's losses and not in the model, each as an error would name it.
+    pub(super) strangers: Mutex<HashMap<TensorId, String>>,
+    /// Where the model's variables came from, for the names of those that were added later.
+    pub(super) varmap: Option<VarMap>,
+    /// Whether a backward pass has met what no numerical check can judge.
+    pub(super) is_rough: AtomicBool,
+    /// Whether gradients may overflow.
+    pub(super) has_f16: AtomicBool,
+    /// The steps in which fused norms have been looked for.
+    pub(super) searched_steps: Mutex<Vec<u64>>,
 }
 
 impl Graph {
-    pub(super) fn new(replica: Replica<TensorBuffer>, wholes: Vec<Option<Tensor>>, unit_count: usize) -> Self {
-        let specs = replica.specs().to_vec();
-        let members = |unit| (0..specs.len()).filter(|&index| specs[index].units.contains(&unit)).collect();
-        let units = (0..unit_count).map(members).collect();
-        Self { replica: Mutex::new(replica), specs, wholes, units, calls: Mutex::default(), upcoming: Mutex::default() }
-    }
-
-    /// Adds the gradients of `loss` to the step in progress.
-    pub(super) fn backward(&self, loss: &Tensor, weight: usize, last: bool) -> Result<()> {
-        if loss.elem_count() != 1 {
-            return Err(DdpError::invalid(format!("the loss must be one number, not of shape {:?}", loss.dims())));
+    pub(super) fn new(mut replica: Replica<TensorBuffer>, wholes: Vec<Option<Tensor>>, unit_count: usize) -> Self {
+        replica.verifier.distrust_optimizer();
+        let specs = replica.model.specs.to_vec();
+        let mut members = members_of_units(&specs);
+        members.resize(unit_count, Vec::new());
+        let is_sharded = |members: &[usize]| members.iter().any(|&index| !specs[index].resident);
+        Self {
+            has_f16: replica.model.trains_f16().into(),
+            replica: Mutex::new(replica),
+            units: members.into_iter().map(|members| (members.clone(), is_sharded(&members))).collect(),
+            index_of: wholes.iter().enumerate().filter_map(|(index, it)| Some((it.as_ref()?.id(), index))).collect(),
+            shares: Mutex::default(),
+            strangers: Mutex::default(),
+            varmap: None,
+            is_rough: AtomicBool::new(false),
+            searched_steps: Mutex::default(),
+            specs,
+            wholes,
         }
-        let value = loss.detach().to_dtype(DType::F64)?.sum_all()?.to_scalar()?;
-
-        // The graph tells beforehand which gradients will come, so that a bucket can leave with its last one.
-        let variables: Vec<_> = loss.sorted_nodes().into_iter().filter(|n| n.is_variable()).map(Tensor::id).collect();
-        let upcoming: VecDeque<_> = variables.iter().filter_map(|id| self.calls.lock().get(id).copied()).collect();
-        let variables: std::collections::HashSet<_> = variables.into_iter().collect();
-        let wholes = self.wholes.iter().enumerate().filter_map(|(index, whole)| Some((index, whole.clone()?)));
-        let direct: Vec<_> = wholes.filter(|(_, whole)| variables.contains(&whole.id())).collect();
-        let mut awaited = vec![0; self.specs.len()];
-        let in_units = upcoming.iter().flat_map(|&unit| &self.units[unit]);
-        in_units.chain(direct.iter().map(|(index, _)| index)).for_each(|&index| awaited[index] += 1);
-        *self.upcoming.lock() = upcoming;
-
-        let scale = self.replica.lock().loss_scale(weight);
-        let seed = loss.ones_like()?.affine(scale, 0.0)?;
-        self.replica.lock().begin_backward(value, weight, awaited, last)?;
-        self.deliver(&direct, &mut backward_from(loss, &seed)?)?;
-        self.replica.lock().end_backward()
     }
 
-    /// Moves the gradients of `weights`, each given with its parameter's index, out of `gradients`.
-    pub(super) fn deliver(&self, weights: &[(usize, Tensor)], gradients: &mut GradStore) -> Result<()> {
-        let mut take = |(index, weight): &(usize, Tensor)| {
-            let gradient = gradients.remove(weight).filter(|_| self.specs[*index].role == Role::Trained);
-            // Detached, it no longer keeps alive the tensors that it was computed from.
-            Ok((*index, gradient.map(|gradient| buffer_of(&gradient.contiguous()?.detach())).transpose()?))
-        };
-        let taken = weights.iter().map(&mut take).collect::<Result<Vec<_>>>()?;
-        self.replica.lock().deliver(taken.into_iter())
-    }
-
-    /// Notes that the backward pass has reached its next unit, and tells which one it will have to gather after that.
-    pub(super) fn advance(&self) -> Option<usize> {
-        let mut upcoming = self.upcoming.lock();
-        upcoming.pop_front();
-        upcoming.iter().copied().find(|&unit| self.is_sharded(unit))
-    }
-
-    /// Whether `unit` has parameters that must be gathered.
     pub(super) fn is_sharded(&self, unit: usize) -> bool {
-        self.units[unit].iter().any(|&index| !self.specs[index].resident)
-    }
-}
-
-/// A backward pass from `output`, whose own gradient is `gradient` in place of candle's ones.
-pub(super) fn backward_from(output: &Tensor, gradient: &Tensor) -> candle_core::Result<GradStore> {
-    output.apply_op1(Seed(gradient.clone()))?.backward()
-}
-
-struct Seed(Tensor);
-
-impl CustomOp1 for Seed {
-    fn name(&self) -> &'static str {
-        "dist-seed"
+        self.units[unit].1
     }
 
-    fn cpu_fwd(&self, _: &CpuStorage, _: &Layout) -> candle_core::Result<(CpuStorage, Shape)> {
-        Ok((CpuStorage::F32(vec![0.0]), ().into()))
+    pub(super) fn is_trained(&self, index: usize) -> bool {
+        self.specs[index].role == Role::Trained
     }
 
-    fn cuda_fwd(&self, storage: &CudaStorage, _: &Layout) -> candle_core::Result<(CudaStorage, Shape)> {
-        Ok((storage.device().zeros_impl(&().into(), DType::F32)?, ().into()))
-    }
-
-    fn bwd(&self, _: &Tensor, _: &Tensor, _: &Tensor) -> candle_core::Result<Option<Tensor>> {
-        Ok(Some(self.0.clone()))
+    pub(super) fn trained_in(&self, unit: usize) -> impl Iterator<Item = usize> {
+        self.units[unit].0.iter().copied().filter(|&index| self.is_trained(index))
     }
 }

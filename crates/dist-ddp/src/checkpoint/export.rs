@@ -1,29 +1,32 @@
 //! From a checkpoint to one file of weights.
 
-use std::fs;
+use std::fs::{self, File};
+use std::io::BufWriter;
 use std::path::Path;
 
-use super::folder;
-use super::manifest::{Manifest, WEIGHTS};
-use super::read::{Checkpoint, verify};
-use super::write::{TensorWriter, sync_folder};
+use super::background::wait_for_saves;
+use super::manifest::WEIGHTS;
+use super::read::Checkpoint;
+use super::storage::{self, sync_folder};
+use super::write::TensorWriter;
+use crate::random::unpredictable;
 use crate::{DdpError, Result};
 
 const CHUNK_BYTES: usize = 1 << 20;
 
 /// Writes the weights of a checkpoint, or of the newest in a folder, to one safetensors file, under the model's names.
 ///
-/// One process does this alone, in a megabyte of memory. `file` is replaced only once the new one is complete.
+/// One process does this alone, in a megabyte of memory, once the saves that it has under way have ended. `file` is
+/// replaced only when the new one is complete.
 pub fn export_weights(folder: impl AsRef<Path>, file: impl AsRef<Path>) -> Result<()> {
-    let (checkpoints, file) = (folder.as_ref(), file.as_ref());
-    let name =
-        folder::newest(checkpoints)?.ok_or_else(|| DdpError::bad_checkpoint(checkpoints, "it has no checkpoint"))?;
-    let source = checkpoints.join(name);
-    let manifest = Manifest::read(&source)?;
-    verify(&source, &manifest, 0, 1)?;
-    let checkpoint = Checkpoint::open(&source, manifest)?;
+    let (folder, file) = (folder.as_ref(), file.as_ref());
+    wait_for_saves(folder)?;
+    let storage = storage::open(folder.to_owned());
+    let name = storage.newest()?.ok_or_else(|| DdpError::bad_checkpoint(folder, "it has no checkpoint"))?;
+    let checkpoint = Checkpoint::open(&storage, name, 0, 1)?;
 
-    let partial = file.with_added_extension("partial");
+    // Several ranks may be exporting to the same file.
+    let partial = file.with_added_extension(format!("{:08x}.partial", unpredictable() as u32));
     let written =
         write(&checkpoint, &partial).and_then(|()| fs::rename(&partial, file).map_err(DdpError::io("write", file)));
     if written.is_err() {
@@ -42,7 +45,11 @@ fn write(checkpoint: &Checkpoint, file: &Path) -> Result<()> {
     }
     tensors.sort_by_key(|(_, entry, _)| std::cmp::Reverse(entry.dtype.bitsize()));
 
-    let mut writer = TensorWriter::create(file, tensors.iter().map(|&(name, entry, _)| (name, entry)))?;
+    let sink = Box::new(BufWriter::new(File::create_new(file).map_err(DdpError::io("create", file))?));
+    // Python's loaders refuse a file without it.
+    let metadata = [("format".to_owned(), "pt".to_owned())].into();
+    let mut writer =
+        TensorWriter::new(sink, file, tensors.iter().map(|&(name, entry, _)| (name, entry)), Some(metadata))?;
     let mut chunk = vec![0; CHUNK_BYTES];
     for (_, entry, source) in tensors {
         let len = entry.bytes().unwrap_or(0);

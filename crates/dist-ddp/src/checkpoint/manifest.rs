@@ -1,22 +1,32 @@
 //! `manifest.json`, which says what a checkpoint holds and where. The manual's page on checkpoints has the format.
 
 use std::collections::BTreeMap;
-use std::io::Write;
-use std::path::Path;
-use std::{fmt, fs};
+use std::{fmt, io};
 
 use dist_collectives::ElementType;
 use safetensors::Dtype;
 use serde::de::IgnoredAny;
 use serde::{Deserialize, Serialize};
+use serde_json::value::RawValue;
 
+use super::state::Requested;
 use crate::{DdpError, Result};
 
-const MANIFEST: &str = "manifest.json";
-const VERSION: u64 = 1;
+pub(super) const MANIFEST: &str = "manifest.json";
+/// That which is written. All earlier ones are read too.
+const VERSION: u64 = 2;
+
+pub(super) fn shard_file(rank: usize) -> String {
+    format!("rank-{rank}.safetensors")
+}
+
+pub(super) fn is_part_of_a_checkpoint(file: &str) -> bool {
+    let rank = file.strip_prefix("rank-").and_then(|rest| rest.strip_suffix(".safetensors"));
+    file == MANIFEST || rank.is_some_and(|rank| rank.parse::<usize>().is_ok())
+}
 
 /// What the names of the model's own tensors start with.
-pub(crate) const WEIGHTS: &str = "model/";
+pub(super) const WEIGHTS: &str = "model/";
 
 #[derive(Debug, Serialize, Deserialize)]
 pub(super) struct Manifest {
@@ -33,10 +43,20 @@ pub(crate) struct Contents {
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub(crate) learning_rate: Option<f64>,
     pub(crate) tensors: BTreeMap<String, TensorEntry>,
-    pub(crate) state: serde_json::Value,
+    /// Kept as text, so that how deep it may be does not depend on how deep it lies here.
+    pub(crate) state: Box<RawValue>,
+    /// `None` in format 1.
+    #[serde(default)]
+    pub(crate) requested: Option<Requested>,
+    /// Each rank's, if they are not all `state`.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub(crate) states_by_rank: Vec<Box<RawValue>>,
+    /// Each rank's, if they are not all `optimizer_steps`.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub(crate) optimizer_steps_by_rank: Vec<BTreeMap<String, u64>>,
 }
 
-#[derive(Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, Serialize, Deserialize)]
 pub(crate) struct TensorEntry {
     pub(crate) dtype: Dtype,
     pub(crate) shape: Vec<usize>,
@@ -53,42 +73,44 @@ pub(super) struct ShardEntry {
     pub(super) starts: BTreeMap<String, usize>,
 }
 
-/// The file's outer layer, which every version keeps.
+/// The file's outer layer, which every version keeps. All but `checkpoint` is on the first line.
 #[derive(Deserialize)]
-struct Envelope<T> {
+pub(super) struct Envelope<T> {
     version: u64,
+    /// What the checkpoint was saved as. `None` in format 1.
+    pub(super) name: Option<String>,
     /// Of all lines but the first.
     crc32: u32,
     checkpoint: T,
 }
 
+pub(super) type Header = Envelope<IgnoredAny>;
+
+impl Header {
+    /// `None` unless it is that of a checkpoint.
+    pub(super) fn from_first_line(line: &str) -> Option<Self> {
+        serde_json::from_str(&format!("{line} null}}")).ok()
+    }
+}
+
 impl Manifest {
-    /// Writes the manifest into `folder`, durably.
-    pub(super) fn write(&self, folder: &Path) -> Result<()> {
-        let path = folder.join(MANIFEST);
-        let write = || {
-            let rest = serde_json::to_string_pretty(self)? + "}\n";
-            let first_line = format!(r#"{{"version": {VERSION}, "crc32": {}, "checkpoint":"#, checksum(&rest));
-            let mut file = fs::File::create(&path)?;
-            file.write_all(format!("{first_line}\n{rest}").as_bytes())?;
-            file.sync_all()
-        };
-        write().map_err(DdpError::io("write", &path))
+    pub(super) fn to_text(&self, name: &str) -> io::Result<String> {
+        let rest = serde_json::to_string_pretty(self)? + "}\n";
+        let crc32 = checksum(&rest);
+        Ok(format!("{{\"version\": {VERSION}, \"name\": \"{name}\", \"crc32\": {crc32}, \"checkpoint\":\n{rest}"))
     }
 
-    pub(super) fn read(folder: &Path) -> Result<Self> {
-        let path = folder.join(MANIFEST);
-        let refuse = |reason: String| DdpError::bad_checkpoint(&path, reason);
-        let damaged = |error| refuse(format!("it was cut off or altered: {error}"));
-        let text = fs::read_to_string(&path).map_err(|error| refuse(error.to_string()))?;
-        let Envelope::<IgnoredAny> { version, crc32, .. } = serde_json::from_str(&text).map_err(damaged)?;
-        if version != VERSION {
-            return Err(refuse(format!("its format has version {version}, and this release reads version {VERSION}")));
+    pub(super) fn from_text(text: &str) -> io::Result<Self> {
+        let damaged = |error| io::Error::other(format!("it was cut off or altered: {error}"));
+        let Header { version, crc32, .. } = serde_json::from_str(text).map_err(damaged)?;
+        if !(1..=VERSION).contains(&version) {
+            let reason = format!("its format has version {version}, and this release reads versions 1 to {VERSION}");
+            return Err(io::Error::other(reason));
         }
         if text.split_once('\n').map(|(_, rest)| checksum(rest)) != Some(crc32) {
-            return Err(refuse("it was altered: its checksum is wrong".into()));
+            return Err(io::Error::other("it was altered: its checksum is wrong"));
         }
-        serde_json::from_str::<Envelope<Self>>(&text).map(|envelope| envelope.checkpoint).map_err(damaged)
+        serde_json::from_str::<Envelope<Self>>(text).map(|envelope| envelope.checkpoint).map_err(damaged)
     }
 }
 

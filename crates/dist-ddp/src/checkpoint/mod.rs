@@ -1,49 +1,66 @@
 //! Checkpoints that all ranks write together, and any number of ranks can read.
 
+mod background;
 mod export;
-mod folder;
 mod manifest;
 mod read;
+mod state;
+mod storage;
+mod tensors;
 mod write;
 
+use std::ffi::OsString;
 use std::num::NonZeroUsize;
 use std::path::PathBuf;
+use std::sync::Arc;
 
+use background::Saving;
+pub(crate) use background::report_lost_checkpoint;
 use dist_collectives::{Communicator, Pending};
-use dist_transport::engine::warn;
 pub use export::export_weights;
-use manifest::Manifest;
-pub(crate) use manifest::{Contents, TensorEntry, WEIGHTS};
+pub(crate) use manifest::Contents;
+use manifest::{MANIFEST, Manifest, shard_file};
 use read::Checkpoint;
+use serde::{Deserialize, Serialize};
+pub(crate) use state::{Requested, from_json, to_json};
+use storage::Storage;
+pub(crate) use storage::{Locks, Writer};
+pub(crate) use tensors::Tensors;
 
 use crate::agree::{all_succeed, from_rank_zero, if_all_succeed};
-use crate::{Buffer, HostBuffer, Memory, Result};
+use crate::{Buffer, DdpError, HostBuffer, Result};
 
 const _: () = assert!(cfg!(target_endian = "little"), "tensors are saved as they lie in memory");
 
 /// Consecutive elements of a flattened tensor, from `start`.
 pub(crate) struct Piece<B> {
-    pub(crate) name: String,
-    pub(crate) start: usize,
-    pub(crate) values: B,
+    name: String,
+    start: usize,
+    values: B,
 }
 
-/// The folder of a run's checkpoints, which all ranks must see. `Ddp::save` and `Ddp::load` take it.
+/// The folder of a run's checkpoints, which all ranks must see. `Ddp::save` and `Ddp::resume` take it.
 ///
 /// A checkpoint appears only once all of it is on the disk, so a kill or a full disk leaves the earlier ones usable.
-/// One job at a time may save in a folder.
+/// From its first save on, a job has the folder to itself: another that would save there is refused.
+///
+/// # Panics
+/// When it is dropped, if a save in the background has failed and no call has returned that error.
 #[derive(Debug)]
 pub struct Checkpoints {
-    store: Store,
-    comm: Communicator,
-    in_background: bool,
+    settings: SaveSettings,
+    storage: Arc<dyn Storage>,
+    job_rank: usize,
+    pub(crate) restart_epoch: bool,
     saving: Option<Pending<Result<()>>>,
 }
 
-#[derive(Clone, Debug)]
-struct Store {
-    folder: PathBuf,
+/// All that a rank in `join` needs in order to take part in a save.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub(crate) struct SaveSettings {
+    folder: OsString,
     keep: Option<NonZeroUsize>,
+    in_background: bool,
 }
 
 impl Checkpoints {
@@ -51,14 +68,18 @@ impl Checkpoints {
     ///
     /// To load an older checkpoint than the newest, name that checkpoint's own folder.
     pub fn new(comm: &Communicator, folder: impl Into<PathBuf>) -> Self {
-        let store = Store { folder: folder.into(), keep: None };
-        Self { store, comm: comm.duplicate(), in_background: false, saving: None }
+        Self::with_settings(comm, SaveSettings { folder: folder.into().into(), ..Default::default() })
     }
 
-    /// After each save, deletes all but the newest `count` checkpoints. 0, the default, keeps all.
+    pub(crate) fn with_settings(comm: &Communicator, settings: SaveSettings) -> Self {
+        let storage = storage::open(settings.folder.clone().into());
+        Self { settings, storage, job_rank: comm.job_rank(), restart_epoch: false, saving: None }
+    }
+
+    /// After each save, deletes all but the newest `count` of the checkpoints saved here. 0, the default, keeps all.
     #[must_use]
     pub fn keep_last(mut self, count: usize) -> Self {
-        self.store.keep = NonZeroUsize::new(count);
+        self.settings.keep = NonZeroUsize::new(count);
         self
     }
 
@@ -67,7 +88,14 @@ impl Checkpoints {
     /// The next save, load or [`wait`](Self::wait) waits for it and returns its error.
     #[must_use]
     pub fn in_background(mut self, in_background: bool) -> Self {
-        self.in_background = in_background;
+        self.settings.in_background = in_background;
+        self
+    }
+
+    /// Lets a run resume in the middle of an epoch with another data set or seed, by beginning the next epoch.
+    #[must_use]
+    pub fn restart_epoch(mut self, restart_epoch: bool) -> Self {
+        self.restart_epoch = restart_epoch;
         self
     }
 
@@ -76,68 +104,82 @@ impl Checkpoints {
         self.saving.take().map_or(Ok(()), |saving| saving.wait()?)
     }
 
-    pub(crate) fn check_can_save(&self) -> Result<()> {
-        folder::check_can_save(&self.store.folder)
+    pub(crate) fn settings(&self) -> &SaveSettings {
+        &self.settings
     }
 
-    /// Saves and loads with the ranks of `comm` from now on. No save may be under way.
-    pub(crate) fn reconnect(&mut self, comm: &Communicator) {
-        self.comm = comm.duplicate();
+    /// Takes the folder before the first save. Only rank 0 calls it.
+    pub(crate) fn lock(&self, writer: &Writer) -> Result<()> {
+        self.storage.lock(writer)
     }
 
-    pub(crate) fn save<B: Buffer>(&mut self, contents: Contents, pieces: Vec<Piece<B>>) -> Result<()> {
-        self.wait()?;
-        if !self.in_background {
-            return self.store.save(&self.comm, contents, Ok(pieces));
+    /// No save may be under way. Collective.
+    pub(crate) fn save<B: Buffer>(
+        &mut self,
+        comm: &Communicator,
+        writer: Writer,
+        contents: Contents,
+        pieces: Vec<Piece<B>>,
+    ) -> Result<()> {
+        let save = Save { storage: self.storage.clone(), keep: self.settings.keep, writer, contents };
+        let saving = Saving::new(self.settings.folder.as_ref());
+        if !self.settings.in_background {
+            return saving.end(save.run(comm, Ok(pieces)));
         }
-        let (store, copies) = (self.store.clone(), pieces.into_iter().map(copy_to_heap).collect());
-        self.saving = Some(self.comm.submit(move |comm| Ok(store.save(comm, contents, copies))));
+        let copies = pieces.into_iter().map(copy_to_heap).collect();
+        self.saving = Some(comm.submit(move |comm| Ok(saving.end(save.run(comm, copies)))));
         Ok(())
     }
 
-    /// The newest checkpoint. The ranks share the work of verifying it.
-    pub(crate) fn open_newest(&mut self) -> Result<Option<Checkpoint>> {
+    /// The newest checkpoint. The ranks share the work of verifying it. Collective.
+    pub(crate) fn open_newest(&mut self, comm: &Communicator) -> Result<Option<Checkpoint>> {
         self.wait()?;
-        let Some(name) = from_rank_zero(&self.comm, || folder::newest(&self.store.folder))? else { return Ok(None) };
-        let path = self.store.folder.join(name);
-        let verified = Manifest::read(&path).and_then(|manifest| {
-            read::verify(&path, &manifest, self.comm.rank(), self.comm.world_size()).map(|()| manifest)
-        });
-        let manifest = if_all_succeed(&self.comm, verified)?;
-        if_all_succeed(&self.comm, Checkpoint::open(&path, manifest)).map(Some)
+        let Some(name) = from_rank_zero(comm, || self.storage.newest())? else { return Ok(None) };
+        if_all_succeed(comm, Checkpoint::open(&self.storage, name, comm.rank(), comm.world_size())).map(Some)
     }
 }
 
 impl Drop for Checkpoints {
     fn drop(&mut self) {
         if let Err(error) = self.wait() {
-            // Nobody is left to return it to, and a lost checkpoint must not go unnoticed.
-            warn(&format!("rank {} lost its last checkpoint: {error}", self.comm.job_rank()));
+            report_lost_checkpoint(self.job_rank, &error);
         }
     }
 }
 
-impl Store {
-    fn save<B: Buffer>(&self, comm: &Communicator, contents: Contents, pieces: Result<Vec<Piece<B>>>) -> Result<()> {
-        let generation = comm.membership().generation;
-        let name = from_rank_zero(comm, || folder::begin(&self.folder, contents.steps, generation))?;
-        let partial = folder::partial_path(&self.folder, &name, generation);
-        let written = pieces.and_then(|pieces| write::write_shard(&folder::shard_path(&partial, comm.rank()), pieces));
-        let committed = all_succeed(comm, written).and_then(|shards| {
-            from_rank_zero(comm, || folder::commit(&self.folder, &name, &partial, &Manifest { contents, shards }))
-        });
+struct Save {
+    storage: Arc<dyn Storage>,
+    keep: Option<NonZeroUsize>,
+    writer: Writer,
+    contents: Contents,
+}
+
+impl Save {
+    fn run<B: Buffer>(self, comm: &Communicator, pieces: Result<Vec<Piece<B>>>) -> Result<()> {
+        let Self { storage, keep, writer, contents } = self;
+        let draft = from_rank_zero(comm, || storage.begin(&writer, contents.steps))?;
+        let path = |file: &str| storage.path(&draft.working_name).join(file);
+        let create = |file: &str| storage.create(&draft, file).map_err(DdpError::io("create", &path(file)));
+        let file = shard_file(comm.rank());
+        let written = pieces.and_then(|pieces| write::write_shard(create(&file)?, &path(&file), pieces));
+        let commit = |shards| {
+            let (mut sink, text) = (create(MANIFEST)?, Manifest { contents, shards }.to_text(&draft.name));
+            let written = text.and_then(|text| sink.write_all(text.as_bytes())).and_then(|()| sink.finish());
+            written.map_err(DdpError::io("write", &path(MANIFEST)))?;
+            storage.commit(&writer, &draft)
+        };
+        let committed = all_succeed(comm, written).and_then(|shards| from_rank_zero(comm, || commit(shards)));
         if committed.is_err() && comm.rank() == 0 {
-            // Gives a full disk its room back. If this fails too, the next save tries again.
-            let _ = std::fs::remove_dir_all(&partial);
+            // If this fails too, the next save tries again.
+            let _ = storage.discard(&draft);
         }
         committed?;
-        from_rank_zero(comm, || self.keep.map_or(Ok(()), |keep| folder::prune(&self.folder, keep.get())))
+        from_rank_zero(comm, || keep.map_or(Ok(()), |keep| storage.prune(keep.get())))
     }
 }
 
 fn copy_to_heap<B: Buffer>(Piece { name, start, values }: Piece<B>) -> Result<Piece<HostBuffer>> {
-    let (element_type, len) = (values.element_type(), values.len());
-    let copy = HostBuffer::new(Memory::zeros(element_type, &[len])?, element_type, len);
+    let copy = HostBuffer::zeroed(values.element_type(), &[values.len()])?;
     values.read(|bytes| copy.write(|target| target.copy_from_slice(bytes)))??;
     Ok(Piece { name, start, values: copy })
 }

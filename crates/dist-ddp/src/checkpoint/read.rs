@@ -1,25 +1,30 @@
 //! Reading any stretch of any tensor out of a checkpoint, straight into its place.
 
+use std::cell::RefCell;
 use std::collections::HashMap;
-use std::fs::File;
-use std::io::{self, BufRead, BufReader, Read};
+use std::io;
 use std::ops::Range;
-use std::os::unix::fs::FileExt;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
+use std::sync::Arc;
 
 use safetensors::tensor::Metadata;
 
 use super::Piece;
-use super::folder::shard_path;
-use super::manifest::{Contents, Manifest, ShardEntry};
+use super::manifest::{Contents, MANIFEST, Manifest, ShardEntry, shard_file};
+use super::storage::{Source, Storage};
 use crate::{Buffer, DdpError, Result};
 
-/// A checkpoint whose shards have the right checksums and cover each tensor exactly.
+/// A checkpoint may have more shards than a process may have open files.
+const MOST_OPEN: usize = 64;
+
+/// A checkpoint whose shards cover each tensor exactly.
 pub(crate) struct Checkpoint {
-    folder: PathBuf,
+    storage: Arc<dyn Storage>,
+    name: String,
     contents: Contents,
     /// Each tensor's stretches, in order.
     stretches: HashMap<String, Vec<Stretch>>,
+    open: RefCell<HashMap<usize, Box<dyn Source>>>,
 }
 
 /// Where some bytes of a tensor lie.
@@ -29,25 +34,23 @@ struct Stretch {
     offset: u64,
 }
 
-/// Checks the length and the checksum of every `step`th shard from `first`.
-pub(super) fn verify(folder: &Path, manifest: &Manifest, first: usize, step: usize) -> Result<()> {
-    manifest.shards.iter().enumerate().skip(first).step_by(step).try_for_each(|(shard, entry)| {
-        let path = shard_path(folder, shard);
-        verify_shard(&path, entry).map_err(|error| DdpError::bad_checkpoint(&path, error))
-    })
+fn read_manifest(source: &dyn Source) -> io::Result<Manifest> {
+    let mut bytes = vec![0; source.len()? as usize];
+    source.read_at(&mut bytes, 0)?;
+    Manifest::from_text(str::from_utf8(&bytes).map_err(io::Error::other)?)
 }
 
-fn verify_shard(path: &Path, entry: &ShardEntry) -> io::Result<()> {
-    let file = File::open(path)?;
-    let bytes = file.metadata()?.len();
+fn verify(source: &dyn Source, entry: &ShardEntry) -> io::Result<()> {
+    const CHUNK: u64 = 1 << 18;
+    let bytes = source.len()?;
     if bytes != entry.bytes {
         return Err(io::Error::other(format!("it has {bytes} bytes, but was saved with {}", entry.bytes)));
     }
-    let (mut reader, mut checksum) = (BufReader::with_capacity(1 << 18, file), crc32fast::Hasher::new());
-    while let chunk @ [_, ..] = reader.fill_buf()? {
+    let (mut chunk, mut checksum) = (vec![0; CHUNK as usize], crc32fast::Hasher::new());
+    for offset in (0..bytes).step_by(CHUNK as usize) {
+        let chunk = &mut chunk[..CHUNK.min(bytes - offset) as usize];
+        source.read_at(chunk, offset)?;
         checksum.update(chunk);
-        let len = chunk.len();
-        reader.consume(len);
     }
     if checksum.finalize() != entry.crc32 {
         return Err(io::Error::other("it was altered: its checksum is wrong"));
@@ -56,26 +59,39 @@ fn verify_shard(path: &Path, entry: &ShardEntry) -> io::Result<()> {
 }
 
 /// A shard's header, and where its data starts.
-fn read_header(path: &Path) -> io::Result<(Metadata, u64)> {
-    let (mut file, mut len) = (File::open(path)?, [0; 8]);
-    file.read_exact(&mut len)?;
-    let len = u64::from_le_bytes(len);
-    let header: Metadata = serde_json::from_reader(BufReader::new((&file).take(len)))?;
-    let data_start = len.saturating_add(8);
-    if data_start.checked_add(header.data_len() as u64) != Some(file.metadata()?.len()) {
-        return Err(io::Error::other("its header does not fit its length"));
-    }
-    Ok((header, data_start))
+fn read_header(source: &dyn Source) -> io::Result<(Metadata, u64)> {
+    let (mut len, bytes) = ([0; 8], source.len()?);
+    let misfit = || io::Error::other("its header does not fit its length");
+    source.read_at(&mut len, 0)?;
+    let data_start = u64::from_le_bytes(len).checked_add(8).filter(|start| *start <= bytes).ok_or_else(misfit)?;
+    let mut json = vec![0; data_start as usize - 8];
+    source.read_at(&mut json, 8)?;
+    let header: Metadata = serde_json::from_slice(&json)?;
+    if header.data_len() as u64 == bytes - data_start { Ok((header, data_start)) } else { Err(misfit()) }
 }
 
 impl Checkpoint {
-    /// Finds all pieces in shards that have been verified.
-    pub(super) fn open(folder: &Path, Manifest { contents, shards }: Manifest) -> Result<Self> {
+    /// Finds all pieces. Of the shards, it verifies every `step`th from `first`, and other ranks the rest.
+    pub(super) fn open(storage: &Arc<dyn Storage>, name: String, first: usize, step: usize) -> Result<Self> {
+        let folder = &storage.path(&name);
+        let manifest = storage.open(&name, MANIFEST).and_then(|source| read_manifest(&*source));
+        let Manifest { contents, shards } =
+            manifest.map_err(|error| DdpError::bad_checkpoint(&folder.join(MANIFEST), error))?;
+        for (file, entry) in
+            shards.iter().enumerate().skip(first).step_by(step).map(|(n, entry)| (shard_file(n), entry))
+        {
+            let verified = storage.open(&name, &file).and_then(|source| verify(&*source, entry));
+            verified.map_err(|error| DdpError::bad_checkpoint(&folder.join(file), error))?;
+        }
+
         let mut stretches: HashMap<_, Vec<Stretch>> =
             contents.tensors.keys().map(|n| (n.clone(), Vec::new())).collect();
         for (shard, entry) in shards.iter().enumerate() {
-            let path = shard_path(folder, shard);
-            let (header, data_start) = read_header(&path).map_err(|error| DdpError::bad_checkpoint(&path, error))?;
+            let path = folder.join(shard_file(shard));
+            // Where a header is unreadable, the checksum tells better why.
+            let header = storage.open(&name, &shard_file(shard));
+            let header = header.and_then(|it| read_header(&*it).or_else(|error| verify(&*it, entry).and(Err(error))));
+            let (header, data_start) = header.map_err(|error| DdpError::bad_checkpoint(&path, error))?;
             for (name, start) in &entry.starts {
                 let mut add = || {
                     let (tensor, found) = (contents.tensors.get(name)?, stretches.get_mut(name)?);
@@ -97,15 +113,19 @@ impl Checkpoint {
                 return Err(DdpError::bad_checkpoint(folder, format!("its shards do not add up to `{name}`")));
             }
         }
-        Ok(Self { folder: folder.to_owned(), contents, stretches })
+        Ok(Self { storage: storage.clone(), name, contents, stretches, open: RefCell::default() })
     }
 
     pub(crate) fn contents(&self) -> &Contents {
         &self.contents
     }
 
+    fn path(&self) -> PathBuf {
+        self.storage.path(&self.name)
+    }
+
     pub(crate) fn refuse(&self, reason: String) -> DdpError {
-        DdpError::bad_checkpoint(&self.folder, reason)
+        DdpError::bad_checkpoint(&self.path(), reason)
     }
 
     /// Fills pieces of tensors that the checkpoint has, with the same type and shape.
@@ -116,14 +136,27 @@ impl Checkpoint {
     }
 
     pub(super) fn read_bytes(&self, name: &str, start: usize, target: &mut [u8]) -> Result<()> {
-        for Stretch { in_tensor, shard, offset } in &self.stretches[name] {
-            let (from, to) = (in_tensor.start.max(start), in_tensor.end.min(start + target.len()));
-            if from < to {
-                let (path, offset) = (shard_path(&self.folder, *shard), offset + (from - in_tensor.start) as u64);
-                let read = File::open(&path)
-                    .and_then(|file| file.read_exact_at(&mut target[from - start..to - start], offset));
-                read.map_err(DdpError::io("read", &path))?;
-            }
+        let (stretches, end) = (&self.stretches[name], start + target.len());
+        let skipped = stretches.partition_point(|stretch| stretch.in_tensor.end <= start);
+        for Stretch { in_tensor, shard, offset } in stretches[skipped..].iter().take_while(|s| s.in_tensor.start < end)
+        {
+            let (from, to) = (in_tensor.start.max(start), in_tensor.end.min(end));
+            let read =
+                self.read_at(*shard, &mut target[from - start..to - start], offset + (from - in_tensor.start) as u64);
+            read.map_err(|error| DdpError::io("read", &self.path().join(shard_file(*shard)))(error))?;
+        }
+        Ok(())
+    }
+
+    fn read_at(&self, shard: usize, target: &mut [u8], offset: u64) -> io::Result<()> {
+        let mut open = self.open.borrow_mut();
+        if let Some(source) = open.get(&shard) {
+            return source.read_at(target, offset);
+        }
+        let source = self.storage.open(&self.name, &shard_file(shard))?;
+        source.read_at(target, offset)?;
+        if open.len() < MOST_OPEN {
+            open.insert(shard, source);
         }
         Ok(())
     }

@@ -1,28 +1,33 @@
 //! Writing safetensors files one tensor at a time, durably.
 
-use std::fs::File;
-use std::io::{self, BufWriter, Write};
-use std::path::{Path, PathBuf};
+use std::collections::HashMap;
+use std::io;
+use std::path::Path;
 
 use safetensors::tensor::{Metadata, TensorInfo};
 
 use super::Piece;
 use super::manifest::{ShardEntry, TensorEntry};
+use super::storage::Sink;
 use crate::{Buffer, DdpError, Result};
 
-pub(super) struct TensorWriter {
-    path: PathBuf,
-    file: BufWriter<File>,
+pub(super) struct TensorWriter<'a> {
+    sink: Box<dyn Sink>,
+    path: &'a Path,
     checksum: crc32fast::Hasher,
     bytes: u64,
 }
 
-impl TensorWriter {
+impl<'a> TensorWriter<'a> {
     /// Writes the header. The tensors' bytes must follow in the same order: the widest type first, to keep all aligned.
-    pub(super) fn create<'a>(path: &Path, tensors: impl Iterator<Item = (&'a str, &'a TensorEntry)>) -> Result<Self> {
-        let header = header(tensors).map_err(DdpError::io("write", path))?;
-        let file = BufWriter::new(File::create(path).map_err(DdpError::io("create", path))?);
-        let mut writer = Self { path: path.to_owned(), file, checksum: crc32fast::Hasher::new(), bytes: 0 };
+    pub(super) fn new<'t>(
+        sink: Box<dyn Sink>,
+        path: &'a Path,
+        tensors: impl Iterator<Item = (&'t str, &'t TensorEntry)>,
+        metadata: Option<HashMap<String, String>>,
+    ) -> Result<Self> {
+        let header = header(tensors, metadata).map_err(DdpError::io("write", path))?;
+        let mut writer = Self { sink, path, checksum: crc32fast::Hasher::new(), bytes: 0 };
         writer.write(&(header.len() as u64).to_le_bytes())?;
         writer.write(&header)?;
         Ok(writer)
@@ -31,17 +36,20 @@ impl TensorWriter {
     pub(super) fn write(&mut self, bytes: &[u8]) -> Result<()> {
         self.checksum.update(bytes);
         self.bytes += bytes.len() as u64;
-        self.file.write_all(bytes).map_err(DdpError::io("write", &self.path))
+        self.sink.write_all(bytes).map_err(DdpError::io("write", self.path))
     }
 
     /// Waits until the file is on the disk, and gives its length and checksum.
-    pub(super) fn finish(mut self) -> Result<(u64, u32)> {
-        self.file.flush().and_then(|()| self.file.get_ref().sync_all()).map_err(DdpError::io("write", &self.path))?;
+    pub(super) fn finish(self) -> Result<(u64, u32)> {
+        self.sink.finish().map_err(DdpError::io("write", self.path))?;
         Ok((self.bytes, self.checksum.finalize()))
     }
 }
 
-fn header<'a>(tensors: impl Iterator<Item = (&'a str, &'a TensorEntry)>) -> io::Result<Vec<u8>> {
+fn header<'a>(
+    tensors: impl Iterator<Item = (&'a str, &'a TensorEntry)>,
+    metadata: Option<HashMap<String, String>>,
+) -> io::Result<Vec<u8>> {
     let (mut infos, mut end) = (Vec::new(), 0usize);
     for (name, entry) in tensors {
         let start = end;
@@ -49,26 +57,24 @@ fn header<'a>(tensors: impl Iterator<Item = (&'a str, &'a TensorEntry)>) -> io::
         let info = TensorInfo { dtype: entry.dtype, shape: entry.shape.clone(), data_offsets: (start, end) };
         infos.push((name.to_owned(), info));
     }
-    let mut header = serde_json::to_vec(&Metadata::new(None, infos).map_err(io::Error::other)?)?;
+    let mut header = serde_json::to_vec(&Metadata::new(metadata, infos).map_err(io::Error::other)?)?;
     header.resize(header.len().next_multiple_of(8), b' ');
     Ok(header)
 }
 
 /// Writes one rank's pieces.
-pub(super) fn write_shard<B: Buffer>(path: &Path, mut pieces: Vec<Piece<B>>) -> Result<ShardEntry> {
+pub(super) fn write_shard<B: Buffer>(
+    sink: Box<dyn Sink>,
+    path: &Path,
+    mut pieces: Vec<Piece<B>>,
+) -> Result<ShardEntry> {
     pieces.retain(|piece| piece.values.len() > 0);
     pieces.sort_by_key(|piece| std::cmp::Reverse(piece.values.element_type().size()));
     let entry = |piece: &Piece<B>| TensorEntry::new(piece.values.element_type(), vec![piece.values.len()], Vec::new());
     let entries = pieces.iter().map(entry).collect::<Result<Vec<_>>>()?;
 
-    let mut writer = TensorWriter::create(path, pieces.iter().map(|piece| piece.name.as_str()).zip(&entries))?;
+    let mut writer = TensorWriter::new(sink, path, pieces.iter().map(|piece| piece.name.as_str()).zip(&entries), None)?;
     pieces.iter().try_for_each(|piece| piece.values.read(|bytes| writer.write(bytes))?)?;
     let (bytes, crc32) = writer.finish()?;
     Ok(ShardEntry { bytes, crc32, starts: pieces.into_iter().map(|piece| (piece.name, piece.start)).collect() })
-}
-
-/// Makes the names in a folder survive a power cut.
-pub(super) fn sync_folder(folder: &Path) -> Result<()> {
-    let folder = if folder.as_os_str().is_empty() { Path::new(".") } else { folder };
-    File::open(folder).and_then(|opened| opened.sync_all()).map_err(DdpError::io("sync", folder))
 }

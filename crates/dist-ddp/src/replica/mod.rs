@@ -1,40 +1,29 @@
 //! One rank's part in training a model that is known only as named buffers.
 //!
-//! A step has three phases, each with its file: `backward` adds up this rank's gradients and sends them off in
-//! buckets, `exchange` averages them, and `step` weighs, clips and applies the means. `handover` moves the
-//! model to other ranks.
+//! A [`Replica`] holds the parts and calls them in order: for a `step`, for a `checkpoint`, and for a `gradient_check`.
 
-mod background;
-mod backward;
-mod exchange;
-mod handover;
-mod model;
-mod setup;
-mod shards;
-mod state;
+mod checkpoint;
+#[cfg(feature = "candle")]
+mod gradient_check;
 mod step;
 
-use std::ops::Range;
 use std::sync::Arc;
 use std::time::Duration;
 
-use background::{Background, Job};
-use dist_collectives::{Collectives, Communicator, ElementType};
-use exchange::Exchange;
-pub(crate) use handover::{Progress, Shares};
-use model::Bucket;
-pub use model::Parameter;
-pub(crate) use model::{Role, Spec, gradient_type};
+use dist_collectives::{Collectives, Communicator};
 #[cfg(feature = "candle")]
-pub(crate) use setup::builders;
-use shards::Gathered;
-pub use state::OptimizerState;
+pub(crate) use gradient_check::check_gradients;
 pub(crate) use step::Prepared;
-pub use step::{Step, Update};
 
-use crate::hooks::LocalSteps;
-use crate::seat::Seat;
-use crate::{Buffer, DdpError, Options, Result, share};
+use crate::agree::from_rank_zero;
+use crate::announce::Call;
+use crate::checkpoint::{Locks, Requested};
+use crate::context::Context;
+use crate::model::{Groups, Loader, Model, Snapshot};
+use crate::random::unpredictable;
+use crate::reduce::{LocalSgd, Reducer};
+use crate::step::{Skips, Verifier};
+use crate::{Buffer, DdpError, Options, Parameter, Result};
 
 /// The framework-free core of training: one rank's replica, or shard, of a model.
 ///
@@ -59,33 +48,94 @@ use crate::{Buffer, DdpError, Options, Result, share};
 pub struct Replica<B: Buffer> {
     /// All ranks, for the user's own calls.
     comm: Communicator,
-    /// All ranks, for the caller's thread only.
-    world: Arc<B::Comm>,
-    /// A handle on each group that it communicates in.
-    groups: Vec<Communicator>,
-    options: Options,
-    specs: Arc<[Spec]>,
-    buckets: Arc<[Bucket]>,
-    seat: Seat,
-    /// The parameters that this rank keeps whole.
-    wholes: Vec<Option<B>>,
-    /// Its shares of those that are sharded.
-    shares: Vec<Option<B>>,
-    /// Whether the shares are newer than the whole copies of the same parameters.
-    wholes_are_stale: bool,
-    exchange: Background<Exchange<B>>,
-    prefetch: Option<(usize, Job<Gathered<B>>)>,
-    local_steps: Option<LocalSteps<B>>,
-    current: backward::Accumulator<B>,
-    steps: u64,
-    /// The weight of the last step, over all ranks: the best guess at this one's.
-    expected_weight: u64,
+    pub(crate) options: Options,
+    pub(crate) context: Arc<Context>,
+    pub(crate) groups: Arc<Groups<B::Comm>>,
+    pub(crate) model: Model<B>,
+    pub(crate) reducer: Reducer<B>,
+    pub(crate) local_sgd: Option<LocalSgd<B>>,
+    /// The model's buffers before the step in progress.
+    pub(crate) snapshot: Snapshot<B>,
+    pub(crate) skips: Skips,
+    pub(crate) verifier: Verifier,
+    /// What the program has asked for when it resumed, or made its trainer.
+    pub(crate) requested: Requested,
+    pub(crate) job: u64,
+    pub(crate) locks: Locks,
+}
+
+/// Something that holds a replica, and lends it between two runs of the user's code.
+pub(crate) trait HasReplica<B: Buffer> {
+    fn with_replica<R>(&mut self, work: impl FnOnce(&mut Replica<B>) -> R) -> R;
+}
+
+/// Whether this process has joined a running job, and `comm` is the group that admitted it.
+pub(crate) fn is_joiner(comm: &Communicator) -> bool {
+    comm.membership().joined.contains(&comm.job_rank())
+}
+
+/// The ranks that make a model together: all of `comm`, or a joiner by itself, whose peers are busy training.
+pub(crate) fn builders(comm: &Communicator, options: &Options) -> Result<Communicator> {
+    if options.fault_tolerant && !is_joiner(comm) && !comm.membership().joined.is_empty() {
+        return Err(DdpError::invalid(
+            "this group has admitted new ranks, which wait for a running Trainer: leave regrouping to the Trainer",
+        ));
+    }
+    Ok(if options.fault_tolerant && is_joiner(comm) { comm.sub_group(vec![comm.rank()])? } else { comm.clone() })
 }
 
 impl<B: Buffer> Replica<B> {
+    /// Checks that all ranks have the same parameters and options, and gives them rank 0's values. Collective.
+    pub fn new(comm: &B::Comm, parameters: Vec<Parameter<B>>, options: Options) -> Result<Self> {
+        let builders = builders(comm.host(), &options)?;
+        let alone = (builders.world_size() < comm.host().world_size()).then(|| B::reconnect(comm, &builders));
+        Self::build(comm.host(), alone.transpose()?.as_ref().unwrap_or(comm), parameters, options, &|spec| {
+            Err(DdpError::invalid(format!("parameter `{}` has no values", spec.name)))
+        })
+    }
+
+    /// As [`new`](Self::new), where `among` joins the [`builders`] of `comm` on the model's device.
+    pub(crate) fn build(
+        comm: &Communicator,
+        among: &B::Comm,
+        parameters: Vec<Parameter<B>>,
+        options: Options,
+        load: &Loader<B>,
+    ) -> Result<Self> {
+        let has_values = !(options.fault_tolerant && is_joiner(comm));
+        let model = Model::distribute(among, parameters, &options, has_values.then_some(load))?;
+        let groups = Arc::new(Groups::new(among, options.strategy)?);
+        let context = Context::new(comm, !options.fault_tolerant);
+        let whole_weights = model.all_trained().map(|(index, values)| (index, values.clone()));
+        Ok(Self {
+            comm: comm.clone(),
+            reducer: Reducer::new(&model, &groups, &options, &context, None)?,
+            local_sgd: LocalSgd::new(&groups.world, options.hook, whole_weights)?,
+            snapshot: Snapshot::new(&groups.world, &model)?,
+            skips: Skips::default(),
+            verifier: Verifier::default(),
+            requested: Requested::default(),
+            job: from_rank_zero(groups.host(), || Ok(unpredictable()))?,
+            locks: Locks::default(),
+            options,
+            context,
+            groups,
+            model,
+        })
+    }
+
+    /// Trains with the ranks of `comm` from now on. Its shares must be those of its shard there. Collective.
+    pub(crate) fn reconnect(&mut self, comm: &Communicator) -> Result<()> {
+        self.comm = comm.clone();
+        self.context.regroup(comm);
+        self.groups = Arc::new(Groups::new(&B::reconnect(&self.groups.world, comm)?, self.options.strategy)?);
+        self.reducer = Reducer::new(&self.model, &self.groups, &self.options, &self.context, Some(&self.reducer))?;
+        Ok(())
+    }
+
     /// The parameters' names, sorted.
     pub fn names(&self) -> impl ExactSizeIterator<Item = &str> {
-        self.specs.iter().map(|spec| spec.name.as_str())
+        self.model.specs.iter().map(|spec| spec.name.as_str())
     }
 
     /// The ranks that train, for calls of your own. Under a [`Trainer`](crate::Trainer) they change between steps.
@@ -95,68 +145,33 @@ impl<B: Buffer> Replica<B> {
 
     /// The steps since the start of training, skipped ones and those before a loaded checkpoint too.
     pub fn steps(&self) -> u64 {
-        self.steps
+        self.reducer.progress.steps
     }
 
     /// How long the calling thread has communicated or waited for other ranks. What overlap hid is not counted.
     pub fn communication_time(&self) -> Duration {
-        self.exchange.blocked
+        self.reducer.communication_time()
     }
 
     /// Waits for all ranks, and meanwhile gives them this rank's shares of the units that they run. Collective.
     pub fn barrier(&mut self) -> Result<()> {
-        self.drop_prefetch()?;
-        self.exchange.run(|exchange| exchange.shards.as_mut().map_or(Ok(()), |shards| shards.serve()))?;
-        self.exchange.timed(|| self.world.host().barrier())?;
-        self.synchronize()
-    }
-
-    /// On a device, a call that fails spoils its buffers and only a later call says so. This is that call.
-    pub(crate) fn synchronize(&mut self) -> Result<()> {
-        self.exchange.run(|exchange| exchange.synchronize())
+        self.begin_call(Call::Barrier)
     }
 
     /// Compares a checksum of each parameter among the ranks that keep a copy of it. Collective.
     pub fn check_replicas(&mut self) -> Result<()> {
-        self.barrier()?;
-        let checksum = |index: usize| {
-            let values = self.wholes[index].as_ref().or(self.shares[index].as_ref());
-            values.map_or(Ok(0), |values| values.read(crc32fast::hash))
-        };
-        let own = (0..self.specs.len()).map(checksum).collect::<Result<Vec<_>>>()?;
-        let ranks = self.host().world_size();
-        let mut all = vec![0; own.len() * ranks];
-        self.host().all_gather(&own, &mut all)?;
-        for (index, spec) in self.specs.iter().enumerate() {
-            let stride = if spec.resident { 1 } else { self.seat.group_size };
-            for first in 0..stride {
-                let copies: Vec<_> = (first..ranks).step_by(stride).map(|r| (r, all[r * own.len() + index])).collect();
-                if let Some(rank) = odd_one_out(&copies) {
-                    return Err(DdpError::Diverged { rank, parameter: spec.name.clone() });
-                }
-            }
-        }
-        Ok(())
+        self.begin_call(Call::CheckReplicas)?;
+        self.model.check_replicas(&self.groups, |_| true)
     }
 
-    pub(crate) fn specs(&self) -> &[Spec] {
-        &self.specs
+    /// Waits until all ranks are in `call`, and all their transfers have ended well.
+    pub(crate) fn begin_call(&mut self, call: Call) -> Result<()> {
+        self.reducer.announce(call, [0; 2])?;
+        self.synchronize()
     }
 
-    pub(crate) fn options(&self) -> &Options {
-        &self.options
-    }
-
-    pub(crate) fn seat(&self) -> Seat {
-        self.seat
-    }
-
-    pub(crate) fn groups(&self) -> &[Communicator] {
-        &self.groups
-    }
-
-    pub(crate) fn zeros(&self, element_type: ElementType, len: usize) -> Result<B> {
-        B::zeros(&self.world, element_type, &[len])
+    pub(crate) fn synchronize(&mut self) -> Result<()> {
+        self.reducer.communicate(|| self.groups.synchronize())
     }
 
     /// Refuses a call that would change or save the model behind a trainer's back.
@@ -168,51 +183,6 @@ impl<B: Buffer> Replica<B> {
             false => Ok(()),
         }
     }
-
-    pub(crate) fn host(&self) -> &Communicator {
-        self.world.host()
-    }
-
-    /// What this rank's optimizer works on: the parameter, or this rank's share of it. `None` unless it is trained.
-    pub(crate) fn trained(&self, index: usize) -> Option<&B> {
-        let values = self.shares[index].as_ref().or(self.wholes[index].as_ref());
-        values.filter(|_| self.specs[index].role == Role::Trained)
-    }
-
-    /// The parameters of `unit` that no rank keeps whole. Starts to gather those of `next`.
-    #[cfg_attr(not(feature = "candle"), expect(dead_code, reason = "only candle's models have units"))]
-    pub(crate) fn gather(&mut self, unit: usize, next: Option<usize>) -> Result<Gathered<B>> {
-        let gathered = match self.prefetch.take_if(|(fetched, _)| *fetched == unit) {
-            Some((_, job)) => self.exchange.wait(job)?,
-            None => {
-                self.drop_prefetch()?;
-                self.exchange.run(|exchange| exchange.shards()?.gather(unit))?
-            }
-        };
-        if let Some(next) = next.filter(|_| self.options.overlap) {
-            self.prefetch = Some((next, self.exchange.start(move |exchange| exchange.shards()?.gather(next))));
-        }
-        Ok(gathered)
-    }
-
-    fn drop_prefetch(&mut self) -> Result<()> {
-        self.prefetch.take().map_or(Ok(()), |(_, job)| self.exchange.wait(job).map(drop))
-    }
-
-    /// Of `len` elements that are the same on several ranks, those that this rank checks or saves for them all.
-    fn own_part(&self, len: usize, sharded: bool) -> Range<usize> {
-        let stride = if sharded { self.seat.group_size } else { 1 };
-        share(len, self.host().rank() / stride, self.host().world_size() / stride)
-    }
-}
-
-/// The rank whose checksum the fewest others have, the highest in a tie, unless all have the same.
-fn odd_one_out(copies: &[(usize, u32)]) -> Option<usize> {
-    if copies.iter().all(|copy| copy.1 == copies[0].1) {
-        return None;
-    }
-    let votes = |checksum| copies.iter().filter(|copy| copy.1 == checksum).count();
-    copies.iter().rev().min_by_key(|copy| votes(copy.1)).map(|copy| copy.0)
 }
 
 impl<B: Buffer> std::fmt::Debug for Replica<B> {
@@ -220,7 +190,7 @@ impl<B: Buffer> std::fmt::Debug for Replica<B> {
         f.debug_struct("Replica")
             .field("comm", &self.comm)
             .field("options", &self.options)
-            .field("steps", &self.steps)
+            .field("steps", &self.steps())
             .finish_non_exhaustive()
     }
 }

@@ -1,62 +1,83 @@
-//! The end of a step: agreeing on what it weighs and whether to take it, and taking it.
+//! A step, in order: the mean gradient, the decision, the optimizer, and the ranks' copies brought up to date.
 
-use dist_collectives::{Collectives, ElementType, ReduceOp, f16};
+use std::sync::Arc;
 
-use super::backward::Accumulator;
-use super::{Replica, Role};
-use crate::agree::check_equal;
+use super::Replica;
+use crate::announce::Call;
 use crate::buffer::broadcast;
-use crate::hooks::Meeting;
-use crate::{Buffer, DdpError, Result, Strategy};
-
-/// What a step did. It is the same on all ranks, but for the last two fields where ranks train alone between averages.
-#[derive(Clone, Copy, Debug, PartialEq)]
-#[non_exhaustive]
-pub struct Step {
-    /// The weighted mean of the loss over all ranks and micro-batches, before the update. NaN if `weight` is 0.
-    pub loss: f64,
-    /// The examples or tokens of all ranks.
-    pub weight: u64,
-    /// The L2 norm of the mean gradient before clipping, if clipping or skipping needed it.
-    pub grad_norm: Option<f64>,
-    /// Whether the optimizer was left out, because the gradient was not finite or there was nothing to learn from.
-    pub skipped: bool,
-}
-
-/// One parameter's part of a step, for the optimizer.
-#[derive(Clone, Debug)]
-#[non_exhaustive]
-pub struct Update<B> {
-    /// The parameter's place in [`Replica::names`].
-    pub index: usize,
-    /// What to change: the parameter, or this rank's share of it.
-    pub values: B,
-    /// The mean gradient of those values, clipped. It is `f32` for a half-precision parameter.
-    pub gradient: B,
-}
+use crate::reduce::{Average, Means};
+use crate::step::{Checks, Norm, Skips, Tally};
+use crate::{Buffer, DdpError, OptimizerState, Result, Step, Strategy, Update};
 
 /// A step that needs nothing more from other ranks, and has changed no parameter yet.
 pub(crate) struct Prepared<B> {
-    step: Step,
+    pub(crate) step: Step,
     learning_rate: f64,
-    updates: Vec<Update<B>>,
+    pub(super) updates: Vec<Update<B>>,
     own_weight: u64,
+    checks: Checks,
+    skips: Skips,
 }
 
-/// What all ranks together brought to a step.
-struct Tally {
-    weight: u64,
-    loss: f64,
-    /// That of the ranks that have not run out of data, if there are any.
-    learning_rate: Option<f64>,
-    used: Vec<u8>,
-    /// The lowest rank that had examples, whose buffers are the freshest.
-    first_with_data: Option<usize>,
-    /// Synchronised batch norm may have passed a discarded rank's NaN on to the others.
-    any_discarded: bool,
+/// The mean gradient, before any decision.
+pub(super) struct Reduced<B> {
+    pub(super) tally: Tally,
+    /// Their gradients have yet to be multiplied by `scale`.
+    pub(super) updates: Vec<Update<B>>,
+    pub(super) scale: f64,
+    weights: Arc<[u64]>,
+}
+
+impl<B> Reduced<B> {
+    fn weight(&self) -> u64 {
+        self.weights.iter().copied().fold(0, u64::saturating_add)
+    }
+
+    pub(super) fn loss(&self) -> f64 {
+        self.tally.loss / self.weight() as f64
+    }
 }
 
 impl<B: Buffer> Replica<B> {
+    /// What to multiply the gradients of the mean loss of `weight` examples or tokens by.
+    ///
+    /// It is the batch's weight over a rank's mean weight in the last step. So gradients keep their usual size, and
+    /// need no correction afterwards while all steps weigh the same. Multiply `f16` gradients only once they are `f32`.
+    pub fn loss_scale(&self, weight: usize) -> f64 {
+        self.reducer.loss_scale(weight)
+    }
+
+    /// Adds a micro-batch to the step: the gradients of its `loss` times [`loss_scale`](Self::loss_scale).
+    ///
+    /// `loss` is the mean over `weight` examples or tokens. The buffers are averaged in place, and so overwritten.
+    pub fn accumulate(&mut self, gradients: Vec<Option<B>>, loss: f64, weight: usize) -> Result<()> {
+        self.accumulate_scaled(gradients, 1.0, loss, weight)
+    }
+
+    /// The same, for gradients that have yet to be multiplied by `factor`.
+    pub(crate) fn accumulate_scaled(
+        &mut self,
+        gradients: Vec<Option<B>>,
+        factor: f64,
+        loss: f64,
+        weight: usize,
+    ) -> Result<()> {
+        let count = self.model.specs.len();
+        if gradients.len() != count {
+            return Err(DdpError::invalid(format!("got {} gradients for {count} parameters", gradients.len())));
+        }
+        for (spec, gradient) in self.model.specs.iter().zip(&gradients) {
+            if let Some(wrong) = gradient.as_ref().filter(|g| g.len() != spec.len() || !g.element_type().is_float()) {
+                let (name, len, found, of) = (&spec.name, spec.len(), wrong.len(), wrong.element_type());
+                return Err(DdpError::invalid(format!("`{name}` needs a gradient of {len} floats, not {found} {of}")));
+            }
+        }
+        self.reducer.count(loss, weight, false)?;
+        self.reducer.begin_backward(vec![1; count], false);
+        self.reducer.deliver(gradients.into_iter().enumerate(), factor)?;
+        self.reducer.end_backward()
+    }
+
     /// Averages what the ranks have accumulated, and has `optimize` apply it at the given learning rate. Collective.
     ///
     /// A rank may have accumulated nothing. Parameters without a gradient on any rank are left out.
@@ -66,185 +87,178 @@ impl<B: Buffer> Replica<B> {
         optimize: impl FnOnce(f64, Vec<Update<B>>) -> Result<()>,
     ) -> Result<Step> {
         self.check_no_trainer("finish_step")?;
-        let step = self.step_with(Some(learning_rate), optimize)?;
-        Ok(step.expect("this rank is still training"))
+        self.take_step(Some(learning_rate), optimize)
     }
 
-    /// For a rank that has run out of data: takes the others' steps until all have come here. Collective.
+    /// For a rank that has run out of data: does as the others do until all have come here. Collective.
     ///
-    /// `optimize` gets the learning rate of the ranks that still train. Afterwards all replicas are equal.
-    pub fn join(&mut self, mut optimize: impl FnMut(f64, Vec<Update<B>>) -> Result<()>) -> Result<()> {
-        self.check_no_trainer("join")?;
-        self.check_between_steps()?;
-        while self.step_with(None, &mut optimize)?.is_some() {}
-        self.meet()?;
-        self.synchronize()
+    /// `optimize` gets the learning rate of the ranks that still train. Afterwards all replicas are equal. If the others
+    /// save meanwhile, it has no optimizer state to add: for that, see [`join_with`](Self::join_with).
+    pub fn join(&mut self, optimize: impl FnMut(f64, Vec<Update<B>>) -> Result<()>) -> Result<()> {
+        self.join_with(optimize, || Ok(Vec::new()))
     }
 
-    /// `learning_rate` is `None` on a rank that has joined, and the step is `None` once all have.
-    fn step_with(
+    /// As [`join`](Self::join), where `states` gives what this rank would pass to [`save`](Self::save).
+    pub fn join_with(
+        &mut self,
+        mut optimize: impl FnMut(f64, Vec<Update<B>>) -> Result<()>,
+        mut states: impl FnMut() -> Result<Vec<OptimizerState<B>>>,
+    ) -> Result<()> {
+        self.check_no_trainer("join")?;
+        self.reducer.check_between_steps()?;
+        let mut checkpoints = None;
+        loop {
+            let announced = self.reducer.announce(Call::Join, [0; 2])?;
+            match announced.call {
+                Call::Join => break,
+                Call::Step => drop(self.take_step(None, &mut optimize)?),
+                Call::Save => self.save_for_others(&announced, &mut checkpoints, states())?,
+                Call::CheckReplicas => {
+                    self.synchronize().and_then(|()| self.model.check_replicas(&self.groups, |_| true))?
+                }
+                _ => {}
+            }
+        }
+        self.average()?;
+        self.synchronize()?;
+        checkpoints.map_or(Ok(()), |mut checkpoints| checkpoints.wait())
+    }
+
+    /// `learning_rate` is `None` on a rank that has joined.
+    fn take_step(
         &mut self,
         learning_rate: Option<f64>,
         optimize: impl FnOnce(f64, Vec<Update<B>>) -> Result<()>,
-    ) -> Result<Option<Step>> {
-        let Some(prepared) = self.prepare(learning_rate)? else { return Ok(None) };
+    ) -> Result<Step> {
+        let prepared = self.prepare(learning_rate).or_else(|error| {
+            self.snapshot.undo_step(&self.model, true)?;
+            Err::<_, DdpError>(error)
+        })?;
         let step = self.apply(prepared, optimize)?;
-        self.refresh_wholes()?;
-        if self.is_time_to_meet() {
-            self.meet()?;
+        self.complete()?;
+        if self.is_average_due() {
+            self.average()?;
         }
-        Ok(Some(step))
+        self.snapshot.update(&self.model)?;
+        Ok(step)
+    }
+
+    /// Ends the step's passes. Collective.
+    pub(super) fn reduce(&mut self, learning_rate: Option<f64>) -> Result<Reduced<B>> {
+        let (own, Means { gradients, scale, weights }) = self.reducer.finish()?;
+        let checks = self.verifier.wishes(&self.model);
+        let tally =
+            self.reducer.communicate(|| Tally::new(self.groups.host(), &self.context, own, learning_rate, checks))?;
+        let update = |(index, mean): (usize, Option<B>)| {
+            let (gradient, values) = (mean.filter(|_| tally.used[index] == 1)?, self.model.trained(index)?.clone());
+            Some(Update { index, values, gradient })
+        };
+        let updates = gradients.into_iter().enumerate().filter_map(update).collect();
+        Ok(Reduced { tally, updates, scale, weights })
     }
 
     /// All of a step that comes before the optimizer. Of the model, only buffers change. Collective.
-    pub(crate) fn prepare(&mut self, learning_rate: Option<f64>) -> Result<Option<Prepared<B>>> {
-        let own = self.send_the_rest()?;
-        let means = self.exchange.run(|exchange| exchange.finish(self.steps))?;
-        let tally = self.tally(&own, learning_rate)?;
-        let Some(learning_rate) = tally.learning_rate else { return Ok(None) };
-        self.check_all_used(&tally)?;
-
-        let update = |(index, mean): (usize, Option<B>)| {
-            let (gradient, values) = (mean.filter(|_| tally.used[index] == 1)?, self.trained(index)?.clone());
-            Some(Update { index, values, gradient })
-        };
-        let updates: Vec<_> = means.into_iter().enumerate().filter_map(update).collect();
-
-        // The losses were scaled for a step of the expected weight.
-        let alone = self.local_steps.is_some();
-        let weight = if alone { own.weight * self.host().world_size() as u64 } else { tally.weight };
-        let mut factor = self.expected_weight as f64 / weight as f64;
-        let needs_norm = weight > 0 && (self.options.needs_grad_norm() || tally.any_discarded);
-        let grad_norm = if needs_norm { Some(factor * self.norm(&updates)?) } else { None };
-        if let (Some(norm), Some(max)) = (grad_norm, self.options.max_grad_norm) {
-            factor *= (max / (norm + 1e-6)).min(1.0);
+    pub(crate) fn prepare(&mut self, learning_rate: Option<f64>) -> Result<Prepared<B>> {
+        let reduced = self.reduce(learning_rate)?;
+        let (weight, loss) = (reduced.weight(), reduced.loss());
+        let Reduced { tally, updates, scale, weights } = reduced;
+        let Self { model, groups, options, .. } = self;
+        if weight > 0 && !options.allow_unused {
+            tally.check_all_used(&model.specs)?;
         }
 
-        // An optimizer gets each gradient in its parameter's type, in which it must be finite too.
-        let has_f16 = self.specs.iter().any(|spec| spec.role == Role::Trained && spec.element_type == ElementType::F16);
-        let overflows = |norm: f64| has_f16 && norm.min(self.options.max_grad_norm.unwrap_or(norm)) > f16::MAX.to_f64();
-        let skipped = weight == 0 || grad_norm.is_some_and(|norm| !norm.is_finite() || overflows(norm));
-        if !skipped && factor != 1.0 {
-            updates.iter().try_for_each(|update| update.gradient.scale(factor))?;
+        let (own_weight, is_alone) = (weights[groups.host().rank()], options.hook.trains_alone());
+        let has_examples = if is_alone { own_weight > 0 } else { weight > 0 };
+        let (norm, skips) = self.reducer.communicate(|| {
+            let norm = has_examples.then(|| Norm::new(model, groups, options, &updates, scale)).transpose()?;
+            let skips = self.skips.after(model, groups, options, norm.as_ref(), tally.any_discarded)?;
+            Ok((norm, skips))
+        })?;
+        let factor = norm.as_ref().filter(|norm| norm.non_finite.is_none()).map(|norm| norm.factor);
+        match factor {
+            Some(1.0) => {}
+            Some(factor) => updates.iter().try_for_each(|update| update.gradient.scale(factor))?,
+            None => self.snapshot.undo_step(model, has_examples)?,
         }
-        if !alone {
-            self.share_buffers(tally.first_with_data.unwrap_or(0))?;
+        if !is_alone {
+            self.share_buffers(weights.iter().position(|weight| *weight > 0))?;
         }
-        let step = Step { loss: tally.loss / tally.weight as f64, weight: tally.weight, grad_norm, skipped };
-        Ok(Some(Prepared { step, learning_rate, updates, own_weight: own.weight }))
+        let step = Step { loss, weight, grad_norm: norm.map(|norm| norm.value), skipped: factor.is_none() };
+        let learning_rate = tally.learning_rate.unwrap_or(0.0);
+        Ok(Prepared { step, learning_rate, updates, own_weight, checks: tally.checks, skips })
     }
 
-    /// Takes a step without communicating. [`refresh_wholes`](Self::refresh_wholes) must follow.
+    /// Takes a step without communicating. [`complete`](Self::complete) must follow.
     pub(crate) fn apply(
         &mut self,
-        Prepared { step, learning_rate, updates, own_weight }: Prepared<B>,
+        Prepared { step, learning_rate, updates, own_weight, checks, skips }: Prepared<B>,
         optimize: impl FnOnce(f64, Vec<Update<B>>) -> Result<()>,
     ) -> Result<Step> {
-        if !step.skipped {
-            self.follow_wholes()?;
-            optimize(learning_rate, updates)?;
-            self.wholes_are_stale = self.options.strategy != Strategy::NoShard;
+        if step.skipped {
+            // Ranks that train alone skip alone, and must all be there for the checks.
+            self.verifier.run::<B>(checks, 0.0, Vec::new(), |_| Ok(()))?;
+        } else {
+            self.model.follow_wholes()?;
+            self.verifier.run(checks, learning_rate, updates, |updates| optimize(learning_rate, updates))?;
+            self.model.wholes_are_stale = self.options.strategy != Strategy::NoShard;
         }
-        self.local_steps.iter_mut().for_each(|local| local.count(own_weight));
-        self.steps += 1;
+        self.reducer.end_step(!step.skipped)?;
+        self.local_sgd.iter_mut().for_each(|local| local.count(if step.skipped { 0 } else { own_weight }));
+        self.context.lock().batches.count_step();
+        self.skips = skips;
+        self.reducer.progress.steps += 1;
         if step.weight > 0 {
-            self.expected_weight = step.weight;
+            self.reducer.progress.expected_weight = step.weight;
         }
         Ok(step)
     }
 
+    /// Checks what the optimizer has done, and gives the other ranks the new shares. Collective.
+    pub(crate) fn complete(&mut self) -> Result<()> {
+        let is_alone = self.options.hook.trains_alone();
+        let verified = self.reducer.communicate(|| self.verifier.finish(&self.model, &self.groups, is_alone));
+        // After an error that all ranks have, a program that goes on must still find their copies alike.
+        let has_peers = verified.as_ref().err().is_none_or(|error| error.transport_error().is_none());
+        verified.and(if has_peers { self.refresh_wholes() } else { Ok(()) })
+    }
+
     /// Brings the whole copies up to date with the shares, if those have changed. Collective.
     pub(crate) fn refresh_wholes(&mut self) -> Result<()> {
-        if self.wholes_are_stale {
-            self.exchange.run(|exchange| exchange.shards.as_ref().map_or(Ok(()), |all| all.refresh(&self.wholes)))?;
+        if self.model.wholes_are_stale {
+            self.reducer.refresh(&self.model.wholes)?;
             if self.options.fault_tolerant {
                 self.synchronize()?;
             }
-            self.wholes_are_stale = false;
+            self.model.wholes_are_stale = false;
         }
         Ok(())
     }
 
-    fn tally(&mut self, own: &Accumulator<B>, learning_rate: Option<f64>) -> Result<Tally> {
-        let comm = self.world.host();
-        let report =
-            [own.weight, own.loss.to_bits(), learning_rate.is_some().into(), learning_rate.map_or(0, f64::to_bits)];
-        let (mut reports, mut used) = (vec![[0; 4]; comm.world_size()], own.used.clone());
-        used.push(own.discarded.into());
-        self.exchange.timed(|| {
-            comm.all_gather(&report, reports.as_flattened_mut())?;
-            comm.allreduce(&mut used, ReduceOp::Max)
-        })?;
-        if self.options.fault_tolerant {
-            // The share of the batch that a rank which stops would have had would be skipped in silence.
-            let next =
-                reports.iter().map(|[_, _, training, _]| if *training == 1 { "Next::Step" } else { "Next::Stop" });
-            check_equal("what comes next", next.enumerate())?;
-        }
-        let training = reports.iter().enumerate().filter(|(_, [_, _, training, _])| *training == 1);
-        let mut rates = training.map(|(rank, [.., rate])| (rank, f64::from_bits(*rate)));
-        check_equal("the learning rate", rates.clone())?;
-        let weight = reports.iter().map(|[weight, ..]| weight).sum();
-        let loss = reports.iter().map(|[_, loss, ..]| f64::from_bits(*loss)).sum();
-        let first_with_data = reports.iter().position(|[weight, ..]| *weight > 0);
-        let (learning_rate, any_discarded) = (rates.next().map(|(_, rate)| rate), used.pop() == Some(1));
-        Ok(Tally { weight, loss, learning_rate, used, first_with_data, any_discarded })
+    pub(crate) fn is_average_due(&self) -> bool {
+        self.local_sgd.as_ref().is_some_and(|local| local.is_due())
     }
 
-    fn check_all_used(&self, tally: &Tally) -> Result<()> {
-        let unused =
-            self.specs.iter().zip(&tally.used).filter(|(spec, used)| spec.role == Role::Trained && **used == 0);
-        let parameters: Vec<_> = unused.map(|(spec, _)| spec.name.clone()).collect();
-        if self.options.allow_unused || tally.weight == 0 || parameters.is_empty() {
-            return Ok(());
-        }
-        Err(DdpError::NoGradient { parameters })
+    /// Makes the replicas equal where ranks train alone between averages. Collective.
+    pub(super) fn average(&mut self) -> Result<()> {
+        self.prepare_average()?.map_or(Ok(()), |average| self.apply_average(average))
     }
 
-    /// The norm of the whole gradient. Each rank reads a part, so that all decide on the same number.
-    fn norm(&mut self, updates: &[Update<B>]) -> Result<f64> {
-        let mut squares = [0.0];
-        for Update { gradient, .. } in updates {
-            let part = if self.local_steps.is_some() { 0..gradient.len() } else { self.own_part(gradient.len(), true) };
-            squares[0] += gradient.slice(part).sum_of_squares()?;
-        }
-        if self.local_steps.is_none() {
-            self.exchange.timed(|| self.world.host().allreduce(&mut squares, ReduceOp::Sum))?;
-        }
-        Ok(squares[0].sqrt())
+    /// `None` unless ranks have trained alone since the last average. Of the model, only buffers change. Collective.
+    pub(crate) fn prepare_average(&mut self) -> Result<Option<Average<B>>> {
+        let Some(local) = self.local_sgd.as_ref().filter(|local| local.steps > 0) else { return Ok(None) };
+        let average = self.reducer.communicate(|| local.average(&self.groups.replicas))?;
+        self.share_buffers(average.first_with_data)?;
+        Ok(Some(average))
     }
 
-    pub(crate) fn is_time_to_meet(&self) -> bool {
-        self.local_steps.as_ref().is_some_and(|local| local.is_time_to_meet())
+    pub(crate) fn apply_average(&mut self, average: Average<B>) -> Result<()> {
+        self.local_sgd.as_mut().map_or(Ok(()), |local| local.take_outer_step(average))?;
+        self.snapshot.update(&self.model)
     }
 
-    /// Makes the replicas equal where ranks train alone between averages.
-    pub(super) fn meet(&mut self) -> Result<()> {
-        self.prepare_meeting()?.map_or(Ok(()), |meeting| self.apply_meeting(meeting))
-    }
-
-    /// `None` unless ranks have trained alone since they last met. Of the model, only buffers change. Collective.
-    pub(crate) fn prepare_meeting(&mut self) -> Result<Option<Meeting<B>>> {
-        let Some(local) = self.local_steps.as_ref().filter(|local| local.steps > 0) else { return Ok(None) };
-        let meeting = self.exchange.timed(|| local.meet(&self.world))?;
-        self.share_buffers(meeting.first_with_data.unwrap_or(0))?;
-        Ok(Some(meeting))
-    }
-
-    pub(crate) fn apply_meeting(&mut self, meeting: Meeting<B>) -> Result<()> {
-        self.local_steps.as_mut().map_or(Ok(()), |local| local.take_outer_step(meeting))
-    }
-
-    /// Where a sharded parameter is also kept whole, the model may have been given new values there.
-    pub(super) fn follow_wholes(&self) -> Result<()> {
-        self.wholes.iter().zip(&self.shares).try_for_each(|pair| match pair {
-            (Some(whole), Some(own)) => own.copy_from(&whole.slice(self.seat.share(whole.len()))),
-            _ => Ok(()),
-        })
-    }
-
-    fn share_buffers(&mut self, root: usize) -> Result<()> {
-        let buffers: Vec<_> = self.buffers().cloned().collect();
-        self.exchange.timed(|| buffers.iter().try_for_each(|buffer| broadcast(&*self.world, buffer, root)))
+    /// The buffers of the lowest rank that had examples are the freshest.
+    fn share_buffers(&mut self, first_with_data: Option<usize>) -> Result<()> {
+        let (world, root) = (&self.groups.world, first_with_data.unwrap_or(0));
+        self.reducer.communicate(|| self.model.buffers().try_for_each(|buffer| broadcast(world, buffer, root)))
     }
 }

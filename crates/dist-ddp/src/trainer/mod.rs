@@ -1,18 +1,22 @@
 //! Training that carries on when ranks are lost, leave or join.
 //!
-//! `driver` makes each change of the model a transaction, and `recovery` brings a new group to one state. This file
-//! is their face for a bare [`Replica`], as `candle::Trainer` is for a candle model.
+//! `driver` makes each change of the model a transaction, and brings a new group to one state. [`Training`] runs the
+//! user's work around that, for any kind of model. `bare` is its face for a [`Replica`](crate::Replica), as
+//! `candle::Trainer` is for a candle model.
 
+mod bare;
 mod driver;
-mod recovery;
 
-use dist_collectives::Communicator;
-pub(crate) use driver::{Driver, Model, Optimize, Turn};
+pub use bare::Trainer;
+use driver::Turn;
+pub(crate) use driver::{Driver, Parts};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
-use crate::replica::gradient_type;
-use crate::{Buffer, Checkpoints, OptimizerState, Replica, Result, Step, Update, successor};
+use crate::checkpoint::report_lost_checkpoint;
+use crate::error::BoxedError;
+use crate::replica::{HasReplica, Prepared};
+use crate::{Buffer, Checkpoints, DdpError, Result, Step};
 
 /// What a trainer is to do once the work that it was given has returned. All ranks must say the same.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -36,187 +40,108 @@ pub enum Ending {
     TooFewRanks,
 }
 
-/// Whether this process has joined a running job, and `comm` is the group that admitted it.
-pub(crate) fn is_joiner(comm: &Communicator) -> bool {
-    comm.membership().joined.contains(&comm.job_rank())
+/// The user's work on a model of the kind `M`.
+pub(crate) type Work<'a, M, S> = dyn FnMut(&mut M, &mut S) -> Result<Next, BoxedError> + 'a;
+
+/// A model together with its optimizer.
+pub(crate) trait Trainable<B: Buffer>: Sized {
+    fn with_parts<R>(&mut self, work: impl FnOnce(&mut Parts<B>) -> R) -> R;
+
+    /// Checks the gradient of the first step, for which it may `run` the work again. Collective.
+    fn check_gradients(&mut self, _: &Prepared<B>, _run: &mut dyn FnMut(&mut Self) -> Result<()>) -> Result<()> {
+        Ok(())
+    }
 }
 
-/// Trains a [`Replica`] so that each step is applied once, whichever ranks are lost, leave or join meanwhile.
-///
-/// It owns all that a step changes: the replica, the optimizer's buffers, and a state `S` of your own that is the same
-/// on all ranks, such as a [`Sampler`](crate::Sampler). The replica needs
-/// [`Options::fault_tolerant`](crate::Options::fault_tolerant), and the communicator of the whole job.
-///
-/// ```
-/// # fn run(comm: &dist_collectives::Communicator) -> dist_ddp::Result<()> {
-/// use dist_ddp::{Buffer, HostBuffer, Next, Options, Parameter, Replica, Sampler, Trainer};
-///
-/// let parameters = vec![Parameter::new("w", &[2], HostBuffer::from(vec![1.0f32, 2.0]))];
-/// let replica = Replica::new(comm, parameters, Options::default().fault_tolerant(true))?;
-/// let mut trainer = Trainer::new(replica, Sampler::new(1000, 32, 0)?, &[], |update, _| {
-///     update.values.add_scaled(-0.1, &update.gradient)
-/// })?;
-/// while let Some(step) = trainer.step(|replica, sampler| {
-///     if sampler.epoch() == 3 {
-///         return Ok(Next::Stop);
-///     }
-///     let examples = sampler.next_batch(replica.comm());
-///     let (loss, gradient) = (0.25, HostBuffer::from(vec![0.5f32, -0.5]));
-///     gradient.scale(replica.loss_scale(examples.len()))?;
-///     replica.accumulate(vec![Some(gradient)], loss, examples.len())?;
-///     Ok(Next::Step)
-/// })? {
-///     println!("step {} had a loss of {}", trainer.steps(), step.loss);
-/// }
-/// # Ok(()) }
-/// ```
-pub struct Trainer<B: Buffer, S> {
-    replica: Replica<B>,
-    optimizer: ByRule<B>,
-    driver: Driver<B, S>,
+impl<B: Buffer, M: Trainable<B>> HasReplica<B> for M {
+    fn with_replica<R>(&mut self, work: impl FnOnce(&mut crate::Replica<B>) -> R) -> R {
+        self.with_parts(|parts| work(parts.replica))
+    }
 }
 
-impl<B: Buffer, S: Clone + PartialEq + Serialize + DeserializeOwned> Trainer<B, S> {
-    /// A trainer whose optimizer updates one parameter at a time, by `rule`. It does not communicate.
-    ///
-    /// For each parameter, the optimizer has a buffer of zeros for each name in `moments`. Its `steps` include the
-    /// update that `rule` is called for.
-    pub fn new(
-        replica: Replica<B>,
-        state: S,
-        moments: &[&'static str],
-        rule: impl FnMut(&Update<B>, &OptimizerState<B>) -> Result<()> + Send + 'static,
-    ) -> Result<Self> {
-        let mut optimizer = ByRule { moments: moments.to_vec(), states: Vec::new(), rule: Box::new(rule) };
-        optimizer.follow(&replica)?;
-        Ok(Self { driver: Driver::new(&replica, &optimizer, state)?, replica, optimizer })
+pub(crate) struct Training<M, B: Buffer, S> {
+    pub(crate) model: M,
+    pub(crate) driver: Driver<B, S>,
+    /// [`Self::end`], whose bounds a `Drop` could have only if every type that holds this one had them too.
+    on_drop: fn(&mut Self),
+}
+
+impl<M: Trainable<B>, B: Buffer, S: Clone + PartialEq + Serialize + DeserializeOwned> Training<M, B, S> {
+    pub(crate) fn new(mut model: M, state: S) -> Result<Self> {
+        Ok(Self { driver: model.with_parts(|parts| Driver::new(parts, state))?, model, on_drop: Self::end })
     }
 
-    /// Resumes from the newest checkpoint, and saves at the end and every `every` steps. Collective.
-    ///
-    /// If there is no checkpoint yet, the first step saves one. It is what the job goes back to if a shard is lost.
-    /// With an `every` of 0, there are no saves but that one and the last.
-    pub fn with_checkpoints(mut self, checkpoints: Checkpoints, every: u64) -> Result<Self> {
-        let mut model = Model { replica: &mut self.replica, optimizer: &mut self.optimizer };
-        self.driver.resume(&mut model, checkpoints, every)?;
-        Ok(self)
+    pub(crate) fn resume(&mut self, checkpoints: Checkpoints, every: u64) -> Result<()> {
+        self.model.with_parts(|parts| self.driver.resume(parts, checkpoints, every))
     }
 
-    /// Runs `work`, and takes a step with the gradients that it has accumulated. Collective.
-    ///
-    /// After a failure it regroups, undoes what `work` did to the state and to the model's buffers, and runs it again.
-    /// So all collective calls belong in `work`, on [`Replica::comm`].
-    ///
-    /// It gives `None` after [`Next::Stop`] or [`leave`](Self::leave). With that, or with an error, this rank has left
-    /// the job, and can communicate no more.
-    pub fn step(
-        &mut self,
-        mut work: impl FnMut(&mut Replica<B>, &mut S) -> Result<Next, Box<dyn std::error::Error + Send + Sync>>,
-    ) -> Result<Option<Step>> {
-        let mut model = Model { replica: &mut self.replica, optimizer: &mut self.optimizer };
+    pub(crate) fn step(&mut self, work: &mut Work<M, S>) -> Result<Option<Step>> {
         loop {
-            match self.driver.begin(&mut model)? {
+            match self.model.with_parts(|parts| self.driver.begin(parts))? {
                 Turn::Report(step) => return Ok(step),
-                Turn::Work(mut state) => {
-                    let now = model.replica.comm().clone();
-                    let next = successor::during(&self.driver.first, now, || work(model.replica, &mut state));
-                    self.driver.end(&mut model, next, state)?;
+                Turn::Work => {
+                    if let Err(error) = self.attempt(work) {
+                        self.model.with_parts(|parts| self.driver.survive(parts, error))?;
+                    }
                 }
             }
         }
     }
 
-    /// Has this rank hand its part to the others after the next step, so that nothing is lost.
-    ///
-    /// If too few would remain, all ranks end the training there.
-    pub fn leave(&mut self) {
-        self.driver.leaving = true;
+    /// Runs the work, and does what it says.
+    fn attempt(&mut self, work: &mut Work<M, S>) -> Result<()> {
+        let Self { model, driver, .. } = self;
+        let mut state = driver.state.clone();
+        if run(model, work, &mut state)? == Next::Stop {
+            return model.with_parts(|parts| driver.stop(parts));
+        }
+        let (prepared, learning_rate) = model.with_parts(|parts| {
+            let learning_rate = parts.optimizer.learning_rate();
+            (parts.replica.prepare(learning_rate), learning_rate)
+        });
+        let prepared = prepared?;
+        if !prepared.step.skipped && std::mem::take(&mut driver.is_first_step) {
+            let set = |model: &mut M, rate: Option<f64>| {
+                model.with_parts(|parts| rate.into_iter().for_each(|rate| parts.optimizer.set_learning_rate(rate)));
+            };
+            model.check_gradients(&prepared, &mut |model| {
+                set(model, driver.learning_rate_before());
+                run(model, work, &mut driver.state.clone()).map(drop)
+            })?;
+            set(model, learning_rate);
+        }
+        model.with_parts(|parts| driver.step(parts, prepared, state))
     }
 
-    /// The ranks that train now, for their numbers. Collective calls belong in the work of a [`step`](Self::step).
-    pub fn comm(&self) -> &Communicator {
-        self.replica.comm()
-    }
-
-    /// Why `step` has given `None`, once it has.
-    pub fn ending(&self) -> Option<Ending> {
-        self.driver.ending()
-    }
-
-    /// The state after the last step. A joiner has the job's once its first step has returned.
-    pub fn state(&self) -> &S {
-        &self.driver.state
-    }
-
-    /// The steps since the start of training.
-    pub fn steps(&self) -> u64 {
-        self.replica.steps()
-    }
-
-    /// The job ranks that the job has lost so far, without those that left on purpose.
-    pub fn ranks_lost(&self) -> &[usize] {
-        &self.driver.record.ranks_lost
-    }
-
-    /// The steps that the job has had to take again, because it went back to a checkpoint.
-    pub fn steps_lost(&self) -> u64 {
-        self.driver.record.steps_lost
-    }
-}
-
-type Rule<B> = dyn FnMut(&Update<B>, &OptimizerState<B>) -> Result<()> + Send;
-
-/// An optimizer that is only a rule. Its learning rate is the rule's own business.
-struct ByRule<B> {
-    moments: Vec<&'static str>,
-    /// By rising index.
-    states: Vec<OptimizerState<B>>,
-    rule: Box<Rule<B>>,
-}
-
-impl<B> ByRule<B> {
-    fn place(&self, index: usize) -> usize {
-        self.states.partition_point(|state| state.index < index)
+    /// A loop that is left by `break` or `?` ends as one that says `Next::Stop` or, on some ranks only, calls `leave`.
+    fn end(&mut self) {
+        if !self.driver.begin_to_drop() {
+            return;
+        }
+        loop {
+            match self.model.with_parts(|parts| self.driver.begin(parts)) {
+                Ok(Turn::Report(Some(_))) => {}
+                Err(error) if self.driver.has_checkpoints() => {
+                    return report_lost_checkpoint(self.driver.job_rank(), &error);
+                }
+                _ => return,
+            }
+        }
     }
 }
 
-impl<B: Buffer> Optimize<B> for ByRule<B> {
-    fn learning_rate(&self) -> f64 {
-        0.0
-    }
-
-    fn set_learning_rate(&mut self, _: f64) {}
-
-    fn apply(&mut self, updates: Vec<Update<B>>) -> Result<()> {
-        updates.iter().try_for_each(|update| {
-            let place = self.place(update.index);
-            self.states[place].steps += 1;
-            (self.rule)(update, &self.states[place])
-        })
-    }
-
-    fn states(&self) -> Result<Vec<OptimizerState<B>>> {
-        Ok(self.states.clone())
-    }
-
-    fn set_steps(&mut self, index: usize, steps: u64) {
-        let place = self.place(index);
-        self.states[place].steps = steps;
-    }
-
-    fn follow(&mut self, replica: &Replica<B>) -> Result<()> {
-        let fresh = |(index, values): (usize, &B)| {
-            let zeros = |&name| Ok((name, replica.zeros(gradient_type(values.element_type()), values.len())?));
-            Ok(OptimizerState::new(index, self.moments.iter().map(zeros).collect::<Result<_>>()?))
-        };
-        let trained = (0..replica.specs().len()).filter_map(|index| Some((index, replica.trained(index)?)));
-        self.states = trained.map(fresh).collect::<Result<_>>()?;
-        Ok(())
-    }
+fn run<B: Buffer, M: Trainable<B>, S>(model: &mut M, work: &mut Work<M, S>, state: &mut S) -> Result<Next> {
+    let context = model.with_replica(|replica| replica.context.clone());
+    context.lock().batches.in_work = true;
+    let next = work(model, state);
+    context.lock().batches.in_work = false;
+    next.map_err(DdpError::unboxed)
 }
 
-impl<B: Buffer, S> std::fmt::Debug for Trainer<B, S> {
-    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        f.debug_struct("Trainer").field("replica", &self.replica).finish_non_exhaustive()
+impl<M, B: Buffer, S> Drop for Training<M, B, S> {
+    fn drop(&mut self) {
+        if !std::thread::panicking() {
+            (self.on_drop)(self);
+        }
     }
 }

@@ -92,7 +92,7 @@ fn misuse_is_refused_by_name() {
             says(replica.finish_step(0.1, |_, _| Ok(())).err(), "`finish_step` is not for a fault-tolerant model");
             Ok(if replica.comm().rank() == 1 { Next::Stop } else { Next::Step })
         });
-        says(stops_alone.err(), "rank 1 has Next::Stop, but rank 0 has Next::Step");
+        says(stops_alone.err(), "rank 1 has Next::Stop, but rank 0 has a step");
         says(trainer.step(|_, _| Ok(Next::Step)).err(), "has left the job");
     });
     Simulation::new(2).run(|backend| {

@@ -11,6 +11,7 @@ use crate::common::*;
 
 pub(crate) fn names_in(folder: &Path) -> Vec<String> {
     let mut names: Vec<_> = folder.read_dir().unwrap().map(|e| e.unwrap().file_name().into_string().unwrap()).collect();
+    names.retain(|name| !name.starts_with(".dist-lock-"));
     names.sort();
     names
 }
@@ -69,33 +70,33 @@ fn a_checkpoint_from_4_ranks_loads_on_1_3_and_7_under_any_strategy_bit_for_bit()
 #[test]
 fn a_resumed_run_is_the_unbroken_run_to_the_bit() -> Result {
     let diloco = Hook::DiLoCo { period: 3, learning_rate: 0.7, momentum: 0.9 };
-    let cases = strategies(4).map(under).into_iter().chain([Options::default().hook(diloco)]);
+    let hooks = [diloco, Hook::LocalSgd { period: 2 }, Hook::PowerSgd { matrix_rank: 1, warm_up: 1 }];
+    let cases = strategies(4).map(under).into_iter().chain(hooks.map(|hook| Options::default().hook(hook)));
     for (options, dtype) in cases.flat_map(|options| [(options.clone(), DType::F32), (options, DType::F16)]) {
-        let (folder, is_local) = (tempfile::tempdir()?, format!("{options:?}").contains("DiLoCo"));
-        // Ranks that train alone have optimizers of their own, of which a checkpoint keeps only one.
-        let momentum = if is_local { 0.0 } else { 0.9 };
-        let train = |last_step, resumes| {
+        let (folder, other) = (tempfile::tempdir()?, tempfile::tempdir()?);
+        let train = |folder: &Path, last_step, resumes| {
             on_ranks(4, |comm| {
                 let (mut ddp, layer) = Ddp::build(comm, seeded(0, dtype), options.clone(), |vb, units| {
-                    units.wrap(vb, |vb| Layer::new(5, 3, vb))
+                    units.wrap(vb, |vb| Layer::new(5, 6, vb))
                 })?;
-                let mut optimizer = Sgd::new(ddp.parameters(), ParamsSgd { lr: 0.01, momentum, ..Default::default() })?;
-                let mut checkpoints = Checkpoints::new(comm, folder.path());
-                let saved = if resumes { ddp.load(&mut checkpoints, &mut optimizer)? } else { None };
+                let mut optimizer =
+                    Sgd::new(ddp.parameters(), ParamsSgd { lr: 0.01, momentum: 0.9, ..Default::default() })?;
+                let mut checkpoints = Checkpoints::new(comm, folder);
+                let mut sampler = ddp.resume(&mut checkpoints, &mut optimizer, Sampler::new(20, 7, 0)?)?;
                 assert_eq!(ddp.steps(), if resumes { 3 } else { 0 });
-                let mut sampler = saved.unwrap_or(Sampler::new(20, 7, 0)?);
                 while ddp.steps() < last_step {
                     let rows: Vec<_> = sampler.next_batch(comm).into_iter().map(|row| row as u32).collect();
                     let x = random(0, "input", &[20, 5])?.index_select(&Tensor::new(&rows[..], &Device::Cpu)?, 0)?;
                     ddp.step(&mut optimizer, &x.to_dtype(dtype)?.apply(&layer)?.sqr()?.mean_all()?, rows.len())?;
+                    if ddp.steps() % 3 == 0 {
+                        ddp.save(&mut checkpoints, &optimizer, &sampler)?;
+                    }
                 }
-                ddp.save(&mut checkpoints, &optimizer, &sampler)?;
                 Ok(ddp.weights()?)
             })
         };
-        let (unbroken, _, resumed) = (train(9, false), train(3, false), train(9, true));
-        let tolerance = if is_local && dtype == DType::F16 { 1e-2 } else { 0.0 };
-        assert_close(&resumed[3], &unbroken[3], tolerance, (&options, dtype));
+        let (unbroken, _) = (train(other.path(), 9, false), train(folder.path(), 3, false));
+        assert_close(&train(folder.path(), 9, true)[3], &unbroken[3], 0.0, (&options, dtype));
     }
     Ok(())
 }

@@ -2,6 +2,7 @@
 
 use std::collections::HashMap;
 use std::ops::Range;
+use std::sync::Mutex;
 
 use candle_core::{DType, Module, Tensor, Var};
 use candle_nn::{Init, Linear, Optimizer, ParamsAdamW, VarBuilder, VarMap};
@@ -17,7 +18,16 @@ pub(crate) const ADAM: ParamsAdamW = ParamsAdamW { lr: 0.01, beta1: 0.9, beta2: 
 
 /// Runs `rank` on simulated ranks, none of which may fail.
 pub(crate) fn on_ranks<T: Send>(ranks: usize, rank: impl Fn(&Communicator) -> Result<T> + Sync) -> Vec<T> {
-    Simulation::new(ranks).run(|backend| rank(&Communicator::new(backend)).unwrap_or_else(|error| panic!("{error}")))
+    // Not generic, so that the simulator is compiled once and not for each test.
+    fn simulate(ranks: usize, rank: &(dyn Fn(&Communicator) + Sync)) {
+        Simulation::new(ranks).run(|backend| rank(&Communicator::new(backend)));
+    }
+    let outcomes: Vec<_> = (0..ranks).map(|_| Mutex::new(None)).collect();
+    simulate(ranks, &|comm| {
+        let outcome = rank(comm).unwrap_or_else(|error| panic!("{error}"));
+        *outcomes[comm.rank()].lock().unwrap() = Some(outcome);
+    });
+    outcomes.into_iter().map(|outcome| outcome.into_inner().unwrap().unwrap()).collect()
 }
 
 /// Every strategy, the hybrid one with the smallest groups of several ranks.
@@ -182,4 +192,8 @@ pub(crate) fn assert_says<T, E: ToString>(result: std::result::Result<T, E>, exp
 
 pub(crate) fn bytes_sent(comm: &Communicator) -> u64 {
     comm.backend().counters().bytes_sent
+}
+
+pub(crate) fn setting(name: &str, default: u64) -> u64 {
+    std::env::var(name).map_or(default, |text| text.parse().unwrap_or_else(|_| panic!("{name} must be a number")))
 }

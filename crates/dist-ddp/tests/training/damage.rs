@@ -57,7 +57,7 @@ fn a_cut_altered_or_missing_file_is_refused_by_name_on_every_rank_and_nothing_ch
         (load_changed(3, manifest, edit(|bytes| bytes.truncate(200)))?, "manifest.json: it was cut off"),
         (load_changed(3, manifest, |path| Ok(fs::remove_file(path)?))?, "manifest.json: No such file"),
         (load_changed(3, manifest, replace(r#""steps": 3"#, r#""steps": 4"#))?, "manifest.json: it was altered"),
-        (load_changed(3, manifest, replace(r#""version": 1"#, r#""version": 2"#))?, "has version 2"),
+        (load_changed(3, manifest, replace(r#""version": 1"#, r#""version": 3"#))?, "has version 3"),
     ];
     for (outcomes, expected) in cases {
         assert!(outcomes.iter().any(|outcome| matches!(outcome, Err(DdpError::BadCheckpoint { .. }))));

@@ -2,12 +2,21 @@
 
 mod checkpoints;
 mod common;
+mod cuts;
 mod damage;
+mod folders;
+mod gradients;
 mod hooks;
 mod loops;
 mod mistakes;
 mod optimizers;
 mod oracle;
+mod property;
+mod resuming;
+mod skipping;
 mod steps;
+mod together;
 mod trainer;
 mod units;
+mod variables;
+mod ways;

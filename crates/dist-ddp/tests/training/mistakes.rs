@@ -29,7 +29,10 @@ fn models_that_differ_fail_on_every_rank_naming_the_parameter() {
             assert!(error.to_string().contains(expected) && error.rank() == Some(2), "{error}");
         }
         let options = Options::default().allow_unused(comm.rank() == 1);
-        assert_says(Ddp::with_options(comm, &zeros(&[first])?, options), "disagree on the options: rank 1");
+        assert_says(
+            Ddp::with_options(comm, &zeros(&[first])?, options),
+            "disagree on Options::allow_unused: rank 1 has true",
+        );
         assert_says(Ddp::new(comm, &VarMap::new()), "no trainable parameter");
         let unsupported = zeros(&[("a", &[4], if comm.rank() == 1 { DType::I16 } else { DType::F32 })])?;
         assert_says(Ddp::new(comm, &unsupported), "`a`: i16 tensors are not supported");
@@ -62,7 +65,10 @@ fn a_layer_that_cuts_gradients_is_an_error_that_names_what_it_cut_off() {
             let hidden = random(0, "input", &[2, 5])?.apply(&first)?;
 
             let cut = candle_nn::ops::softmax_last_dim(&hidden)?.apply(&last)?.sum_all()?;
-            assert_says(ddp.step(&mut optimizer, &cut, 2), "no rank has a gradient for `first.bias`, `first.weight`:");
+            assert_says(
+                ddp.step(&mut optimizer, &cut, 2),
+                "2 of the 4 trainable parameters (`first.bias`, `first.weight`):",
+            );
             assert_close(&weights_of(&varmap), &before, 0.0, strategy);
             ddp.step(&mut optimizer, &hidden.apply(&last)?.sum_all()?, 2)?;
             Ok(())
@@ -101,22 +107,6 @@ fn different_learning_rates_are_refused() {
 }
 
 #[test]
-fn an_optimizer_of_whole_variables_is_refused_under_sharding() {
-    fn check<O: Optimizer>(config: impl Fn() -> O::Config + Sync) {
-        on_ranks(1, |comm| {
-            let varmap = zeros(&[("w", &[4], DType::F32)])?;
-            let mut ddp = Ddp::with_options(comm, &varmap, under(Strategy::ShardGradOp))?;
-            let mut optimizer = O::new(varmap.all_vars(), config())?;
-            assert_says(ddp.step(&mut optimizer, &varmap.all_vars()[0].sum_all()?, 1), "Ddp::parameters");
-            Ok(())
-        });
-    }
-    check::<SGD>(|| 0.1);
-    check::<candle_nn::AdamW>(|| ADAM);
-    check::<AdamW>(|| ADAM);
-}
-
-#[test]
 fn units_refuse_what_would_lose_or_falsify_a_gradient() {
     on_ranks(1, |comm| {
         let input = random(0, "input", &[64, 5])?;
@@ -132,11 +122,15 @@ fn units_refuse_what_would_lose_or_falsify_a_gradient() {
         assert_says(unit.forward(&input)?.sum_all()?.backward(), "through Ddp::step");
         let dropped = unit.call(&input, |layer, x| candle_nn::ops::dropout(&layer.forward(x)?, 0.5))?;
         assert_says(ddp.step(&mut optimizer, &dropped.sum_all()?, 1), "unit `layer` gave another result");
-        assert_says(ddp.finish_step(&mut optimizer), "failed half way");
 
         let (mut optimizer, mut ddp, (unit, outside)) = build()?;
         let smuggled = unit.call(&input, move |layer, x| layer.forward(x)?.broadcast_add(&outside))?;
         assert_says(ddp.step(&mut optimizer, &smuggled.sum_all()?, 1), "neither its input nor from its VarBuilder");
+
+        let has_no_backward =
+            unit.call(&input, |layer, x| layer.forward(x)?.reshape((1, 1, 64, 4))?.avg_pool2d_with_stride(2, 1))?;
+        assert_says(ddp.step(&mut optimizer, &has_no_backward.sum_all()?, 1), "backward not supported");
+        assert_says(ddp.finish_step(&mut optimizer), "failed half way");
         Ok(())
     });
 }

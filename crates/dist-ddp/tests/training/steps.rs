@@ -356,7 +356,6 @@ fn a_gradient_that_only_f32_can_hold_skips_the_step_of_an_f16_model() {
             let (mut optimizer, w) = (SGD::new(ddp.parameters(), 1.0)?, varmap.all_vars().remove(0));
             let loss = |gradient: f64| w.to_dtype(DType::F32)?.sum_all()? * gradient;
             ddp.step(&mut optimizer, &loss(1.0)?, 100)?;
-            // The step before scales this one's loss by a hundredth, so the backward pass stays within `f16`.
             let step = ddp.step(&mut optimizer, &loss(100_000.0)?, 1)?;
             assert!(step.skipped && step.grad_norm.is_some_and(f64::is_finite), "{step:?} {strategy:?}");
             assert_eq!(numbers(&w), [-1.0]);

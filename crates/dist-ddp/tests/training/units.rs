@@ -13,17 +13,6 @@ use dist_ddp::{Sampler, Strategy};
 use crate::common::*;
 
 #[test]
-fn a_sharded_optimizer_holds_only_its_share() {
-    for (strategy, copies) in strategies(4).into_iter().zip([4, 1, 1, 2]) {
-        let held = on_ranks(4, |comm| {
-            Ok(Run::new(comm, under(strategy))?.ddp.parameters().iter().map(|var| var.elem_count()).sum::<usize>())
-        });
-        assert_eq!(held.iter().sum::<usize>(), copies * 233, "{strategy:?}");
-        assert!(held.iter().all(|count| count.abs_diff(copies * 233 / 4) <= 8), "{held:?}");
-    }
-}
-
-#[test]
 fn evaluation_counts_each_example_once_with_uneven_numbers_of_batches() -> Result {
     let alone = Alone::new()?;
     for (examples, strategy) in [3, 9].into_iter().flat_map(|examples| strategies(4).map(|s| (examples, s))) {

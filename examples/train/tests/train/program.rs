@@ -77,7 +77,8 @@ fn the_loss_falls_alike_on_any_number_of_ranks_and_across_a_checkpoint() {
     assert_eq!(resume(1, "no-shard", "30")["loss"], Value::Null);
 
     let other_text = finish(start(2, &["--checkpoint", folder.path().to_str().unwrap()]));
-    assert_eq!(other_text.stderr, b"error: the checkpoint was trained on a text of another length\n");
+    let refusal = String::from_utf8_lossy(&other_text.stderr);
+    assert!(refusal.contains("which would skip or repeat examples") && refusal.lines().count() == 1, "{refusal}");
 
     let one = std::fs::read_dir(folder.path()).unwrap().next().unwrap().unwrap().path();
     let refused = finish(start(2, &["--text", TEXT, "--checkpoint", one.to_str().unwrap()]));

@@ -29,8 +29,9 @@ pub(super) fn scale(target: &Tensor, factor: f64) -> Result<()> {
     if target.elem_count() == 0 { Ok(()) } else { assign(target, &(target.to_dtype(wide(target.dtype()))? * factor)?) }
 }
 
-pub(super) fn sum_of_squares(values: &Tensor) -> Result<f64> {
-    if values.elem_count() == 0 { Ok(0.0) } else { values.to_dtype(DType::F64)?.sqr()?.sum_all()?.to_scalar() }
+pub(super) fn sum_of_squares(tensors: &[Tensor]) -> Result<f64> {
+    let mut sums = tensors.iter().filter(|it| it.elem_count() > 0).map(|it| it.to_dtype(DType::F64)?.sqr()?.sum_all());
+    sums.next().map_or(Ok(0.0), |first| sums.try_fold(first?, |total, sum| total + sum?)?.to_scalar())
 }
 
 /// Whether two tensors of one shape differ anywhere. Two NaNs do not.
@@ -48,7 +49,7 @@ mod tests {
 
     use super::*;
     use crate::Buffer;
-    use crate::candle::memory::buffer_of;
+    use crate::candle::device::buffer_of;
 
     const FLOATS: [DType; 4] = [DType::F16, DType::BF16, DType::F32, DType::F64];
 
@@ -68,7 +69,7 @@ mod tests {
                 let other = tensor(&[0.25, 2.0, -8.0][..len], other_type);
                 let (part, buffer) = (ours.narrow(0, 1, len).unwrap(), buffer_of(&theirs).unwrap().slice(1..1 + len));
 
-                assert_eq!(sum_of_squares(&part).unwrap(), buffer.sum_of_squares().unwrap());
+                assert_eq!(sum_of_squares(std::slice::from_ref(&part)).unwrap(), buffer.sum_of_squares().unwrap());
                 add_scaled(&part, -0.5, &other).and_then(|()| scale(&part, 4.0)).unwrap();
                 buffer.add_scaled(-0.5, &buffer_of(&other).unwrap()).and_then(|()| buffer.scale(4.0)).unwrap();
                 assert_eq!(values(&ours), values(&theirs));

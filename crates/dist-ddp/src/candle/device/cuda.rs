@@ -7,13 +7,13 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use candle_core::cuda_backend::CudaStorageSlice;
-use candle_core::{CpuStorage, CudaDevice, CudaStorage, Device, InplaceOp1, Layout};
+use candle_core::{CpuStorage, CudaStorage, Device, InplaceOp1, Layout};
 use dist_collectives::{Communicator, Element};
 use dist_nccl::cudarc::driver::CudaViewMut;
-use dist_nccl::{AsNcclBackend, NcclBackend, NcclCommunicator, NcclError, gpu_ordinal};
+use dist_nccl::{NcclBackend, NcclError, gpu_ordinal};
 
 use super::TensorBuffer;
-use super::link::{Exclusive, Shared, misplaced};
+use super::comm::{Exclusive, Shared, misplaced};
 use crate::agree::if_all_succeed;
 use crate::{DdpError, Result};
 
@@ -32,18 +32,6 @@ pub fn cuda(comm: &Communicator) -> Result<(Device, Communicator)> {
     let (device, stream) = if_all_succeed(comm, own())?;
     let backend = NcclBackend::with_options(comm.backend().clone(), dist_nccl::NcclOptions::default().stream(stream))?;
     Ok((device, Communicator::new(Arc::new(backend))))
-}
-
-pub(super) fn communicator(comm: &Communicator, device: &CudaDevice) -> Result<NcclCommunicator> {
-    let context = device.cuda_stream().context().clone();
-    let nccl = comm.backend().as_nccl_backend().map(NcclBackend::communicator);
-    // The per-thread stream would be another one on the thread that sends the gradients.
-    let fits = |nccl: &&NcclCommunicator| {
-        Arc::ptr_eq(nccl.stream().context(), &context) && device.cuda_stream() != context.per_thread_stream()
-    };
-    let unfit =
-        || DdpError::invalid("a model on a GPU needs the device and the communicator that `candle::cuda` gives");
-    nccl.filter(fits).cloned().ok_or_else(unfit)
 }
 
 /// Evaluates `$body` with `$slice` as the `CudaSlice` in a `CudaStorageSlice`.

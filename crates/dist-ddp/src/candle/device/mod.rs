@@ -4,25 +4,39 @@
 //! NCCL's; only `read` and `write`, for checkpoints and checks, copy to the host.
 
 mod arithmetic;
+mod comm;
 #[cfg(feature = "cuda")]
 mod cuda;
-mod link;
+mod memory;
 
 use std::ops::Range;
 
 pub(super) use arithmetic::{assign, differ};
-use candle_core::{Device, Tensor, Var};
+use candle_core::{Device, Shape, Tensor, Var};
+pub(super) use comm::DeviceComm;
+use comm::{Exclusive, Shared};
 #[cfg(feature = "cuda")]
 pub use cuda::cuda;
 use dist_collectives::{Communicator, Element, ElementType};
-pub(super) use link::Link;
-use link::{Exclusive, Shared};
 
-use super::memory::{dtype, tensor_of};
+pub(super) use memory::{Output, dtype, element_type, fresh_variable};
+
 use crate::{Buffer, HostBuffer, Memory, Result};
 
 #[derive(Clone, Debug)]
 pub(super) struct TensorBuffer(pub(super) HostBuffer<Tensor>);
+
+/// A buffer on the memory of `tensor`, which must be contiguous.
+pub(super) fn buffer_of(tensor: &Tensor) -> Result<TensorBuffer> {
+    memory::offsets(tensor.layout())?;
+    Ok(TensorBuffer(HostBuffer::new(tensor.clone(), element_type(tensor.dtype())?, tensor.elem_count())))
+}
+
+/// A tensor on the memory of `buffer`, outside any graph.
+pub(super) fn tensor_of(buffer: &TensorBuffer, shape: impl Into<Shape>) -> Result<Tensor> {
+    let (memory, range) = buffer.parts();
+    Ok(memory.detach().flatten_all()?.narrow(0, range.start, range.len())?.reshape(shape.into())?)
+}
 
 impl TensorBuffer {
     /// The tensor, and which of its elements this buffer covers.
@@ -34,7 +48,7 @@ impl TensorBuffer {
         self.parts().0.device().is_cpu()
     }
 
-    fn flat(&self) -> Result<Tensor> {
+    pub(super) fn flat(&self) -> Result<Tensor> {
         tensor_of(self, self.len())
     }
 
@@ -48,14 +62,14 @@ impl TensorBuffer {
 }
 
 impl Buffer for TensorBuffer {
-    type Comm = Link;
+    type Comm = DeviceComm;
 
-    fn reconnect(comm: &Link, host: &Communicator) -> Result<Link> {
-        Link::start(host, &comm.device)
+    fn reconnect(comm: &DeviceComm, host: &Communicator) -> Result<DeviceComm> {
+        DeviceComm::start(host, &comm.device)
     }
 
     /// A variable, for the reason that `Memory::zeros` gives.
-    fn zeros(comm: &Link, element_type: ElementType, shape: &[usize]) -> Result<Self> {
+    fn zeros(comm: &DeviceComm, element_type: ElementType, shape: &[usize]) -> Result<Self> {
         let tensor = Var::zeros(shape, dtype(element_type)?, &comm.device)?.into_inner();
         Ok(Self(HostBuffer::new(tensor, element_type, shape.iter().product())))
     }
@@ -88,7 +102,14 @@ impl Buffer for TensorBuffer {
     }
 
     fn sum_of_squares(&self) -> Result<f64> {
-        if self.is_on_cpu() { self.0.sum_of_squares() } else { Ok(arithmetic::sum_of_squares(&self.flat()?)?) }
+        Self::total_of_squares(std::slice::from_ref(self))
+    }
+
+    fn total_of_squares(buffers: &[Self]) -> Result<f64> {
+        match buffers.iter().all(Self::is_on_cpu) {
+            true => buffers.iter().map(|buffer| buffer.0.sum_of_squares()).sum(),
+            false => Ok(arithmetic::sum_of_squares(&buffers.iter().map(Self::flat).collect::<Result<Vec<_>>>()?)?),
+        }
     }
 
     fn read<R>(&self, look: impl FnOnce(&[u8]) -> R) -> Result<R> {

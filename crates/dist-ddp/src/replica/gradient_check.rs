@@ -1,0 +1,142 @@
+//! The gradient check of a whole model, whose loss is that of all ranks together.
+
+use dist_collectives::ReduceOp;
+
+use super::{HasReplica, Prepared, Replica};
+use crate::announce::Call;
+use crate::buffer::checksum;
+use crate::gradient_check::{Function, Value, Verdict, check};
+use crate::model::Snapshot;
+use crate::reduce::Purpose;
+use crate::{Buffer, DdpError, Result, Strategy};
+
+/// Fails on every rank if the gradient that `run` accumulates is cut, and tells whether it could be judged. Collective.
+///
+/// `run` has `prepared` a step already, or else is run once more first. It gives whether its graph is smooth enough.
+pub(crate) fn check_gradients<B: Buffer, M: HasReplica<B>>(
+    holder: &mut M,
+    prepared: Option<&Prepared<B>>,
+    run: &mut dyn FnMut(&mut M) -> Result<bool>,
+) -> Result<bool> {
+    let buffers = holder.with_replica(|replica| {
+        replica.begin_call(Call::CheckGradients)?;
+        replica.reducer.check_between_steps()?;
+        replica.model.follow_wholes()?;
+        Snapshot::new(&replica.groups.world, &replica.model)
+    })?;
+    let mut loss = Loss { holder, run, indices: Vec::new() };
+    let verdict = loss.judge(prepared);
+    let Loss { holder, indices, .. } = loss;
+    holder.with_replica(|replica| {
+        replica.reducer.purpose = Purpose::Training;
+        replica.model.wholes_are_stale = replica.options.strategy != Strategy::NoShard;
+        buffers.restore(&replica.model)?;
+        let has_peers = verdict
+            .as_ref()
+            .err()
+            .is_none_or(|error| !replica.options.fault_tolerant && error.transport_error().is_none());
+        let refreshed = if has_peers { replica.refresh_wholes() } else { Ok(()) };
+        match verdict.and_then(|verdict| refreshed.map(|()| verdict))? {
+            Verdict::Cut(place) => {
+                Err(DdpError::CutGradient { what: format!("`{}`", replica.model.specs[indices[place]].name) })
+            }
+            other => Ok(other == Verdict::Sound),
+        }
+    })
+}
+
+struct Loss<'a, M> {
+    holder: &'a mut M,
+    run: &'a mut dyn FnMut(&mut M) -> Result<bool>,
+    /// The parameters that have a gradient. The others may be kept from training by a `detach`.
+    indices: Vec<usize>,
+}
+
+struct Evaluated<B> {
+    value: Value,
+    gradients: Vec<(usize, B)>,
+    scale: f64,
+}
+
+impl<M> Loss<'_, M> {
+    fn judge<B: Buffer>(&mut self, prepared: Option<&Prepared<B>>) -> Result<Verdict>
+    where
+        M: HasReplica<B>,
+    {
+        let first = match prepared {
+            Some(prepared) => {
+                self.indices = prepared.updates.iter().map(|update| update.index).collect();
+                prepared.step.loss
+            }
+            None => {
+                self.holder.with_replica(|replica| replica.snapshot.update(&replica.model))?;
+                let Evaluated { value, gradients, .. } = self.evaluate(Purpose::ExactGradients)?;
+                self.indices = gradients.into_iter().map(|(index, _)| index).collect();
+                value.value
+            }
+        };
+        if first.is_nan() {
+            return Ok(Verdict::Unclear);
+        }
+        let tensors: Vec<_> = self.holder.with_replica(|Replica { model, .. }| {
+            let own = |&index: &usize| {
+                Some((model.trained(index)?.clone(), model.shard.share(model.specs[index].len()).start))
+            };
+            self.indices.iter().filter_map(own).collect()
+        });
+        check(self, &tensors, first)
+    }
+
+    fn evaluate<B: Buffer>(&mut self, purpose: Purpose) -> Result<Evaluated<B>>
+    where
+        M: HasReplica<B>,
+    {
+        // Work that sets weights by hand has undone the trial's.
+        let checksums = |replica: &Replica<B>| {
+            let watched = replica.model.all_trained().filter(|_| purpose == Purpose::ExactGradients);
+            watched.map(|(_, values)| checksum(values)).collect::<Result<Vec<_>>>()
+        };
+        let before = self.holder.with_replica(|replica| {
+            replica.model.wholes_are_stale = replica.options.strategy != Strategy::NoShard;
+            replica.refresh_wholes()?;
+            replica.snapshot.restore(&replica.model)?;
+            replica.reducer.purpose = purpose;
+            checksums(replica)
+        })?;
+        let is_smooth = (self.run)(self.holder)?;
+        self.holder.with_replica(|replica| {
+            let reduced = replica.reduce(None)?;
+            replica.model.follow_wholes()?;
+            let is_fit = is_smooth && checksums(replica)? == before;
+            let is_fit = replica.groups.host().allreduce_scalar(u8::from(is_fit), ReduceOp::Min)? == 1;
+            let value = if is_fit { reduced.loss() } else { f64::NAN };
+            let gradients = reduced.updates.into_iter().map(|update| (update.index, update.gradient)).collect();
+            Ok(Evaluated { value: Value { value, magnitude: value.abs() }, gradients, scale: reduced.scale })
+        })
+    }
+}
+
+impl<B: Buffer, M: HasReplica<B>> Function<B> for Loss<'_, M> {
+    fn value(&mut self) -> Result<Value> {
+        Ok(self.evaluate(Purpose::LossOnly)?.value)
+    }
+
+    fn gradients(&mut self) -> Result<(Value, Vec<Option<B>>, f64)> {
+        let Evaluated { value, gradients, scale } = self.evaluate(Purpose::ExactGradients)?;
+        let mut by_place = vec![None; self.indices.len()];
+        for (index, gradient) in gradients {
+            self.indices.binary_search(&index).into_iter().for_each(|place| by_place[place] = Some(gradient.clone()));
+        }
+        Ok((value, by_place, scale))
+    }
+
+    /// Each replica has found the same sums, but for ranks that train alone and so have weights of their own.
+    fn sum(&mut self, numbers: &mut [f64]) -> Result<()> {
+        self.holder.with_replica(|Replica { groups, model, .. }| {
+            groups.host().allreduce(numbers, ReduceOp::Sum)?;
+            let replicas = (groups.host().world_size() / model.shard.count) as f64;
+            numbers.iter_mut().for_each(|number| *number /= replicas);
+            Ok(())
+        })
+    }
+}

@@ -1,0 +1,380 @@
+//! From a failure, or a rank that joins or leaves, to a new group in which all ranks have the same state.
+//!
+//! Any call here may fail because one more rank is lost. Recovery then starts again, so no rank gives up what it has
+//! before a vote says that it may.
+
+use std::time::{Duration, Instant};
+
+use dist_collectives::{CollectiveError, Communicator, ReduceOp};
+use dist_transport::engine::{name_ranks, warn};
+use dist_transport::{Membership, TransportError};
+use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
+
+use super::{Change, Driver, Parts, Phase, groups_of};
+use crate::agree::difference;
+use crate::model::Shard;
+use crate::optim::check_fits;
+use crate::reduce::Progress;
+use crate::shard::{Resharding, Shares};
+use crate::step::Skips;
+use crate::trainer::Ending;
+use crate::{Buffer, DdpError, OptimizerState, Replica, Result, Strategy};
+
+/// A failure that comes back this often without a rank being lost, such as ranks that wait for each other, is final.
+const MAX_FRUITLESS_REGROUPS: u32 = 3;
+
+/// What has happened to the job. Of two histories, the later is the greater.
+#[derive(Clone, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub(crate) struct History {
+    generation: u64,
+    pub(crate) steps_lost: u64,
+    /// The step that the job is going back from, or 0.
+    reached: u64,
+    /// The job ranks that train, and those that have yet to hand their part over.
+    members: Vec<usize>,
+    pub(crate) ranks_lost: Vec<usize>,
+}
+
+impl History {
+    pub(super) fn first(membership: &Membership) -> Self {
+        Self { generation: membership.generation, members: membership.ranks.clone(), ..Self::default() }
+    }
+
+    /// Ends going back, at a checkpoint of `steps`.
+    pub(super) fn count_lost_steps(&mut self, steps: u64) {
+        self.steps_lost += std::mem::take(&mut self.reached).saturating_sub(steps);
+    }
+}
+
+/// What each rank tells the others.
+#[derive(Serialize, Deserialize)]
+struct Report {
+    /// `None` unless it has the job's state.
+    shard: Option<Shard>,
+    steps: u64,
+    leaving: bool,
+    job: u64,
+    saved: Option<u64>,
+    history: History,
+}
+
+/// All of the job's state but its tensors.
+#[derive(Serialize, Deserialize)]
+struct Counters<S> {
+    progress: Progress,
+    skips: Skips,
+    /// The steps since the last average, where ranks train alone.
+    local_steps: u64,
+    learning_rate: Option<f64>,
+    optimizer_steps: Vec<u64>,
+    state: S,
+}
+
+/// What a rank has been given for its place in the new group.
+pub(super) struct Handover<B, S> {
+    stays: bool,
+    /// The job ranks that train afterwards.
+    members: Vec<usize>,
+    counters: Counters<S>,
+    /// `None` if it keeps its shard.
+    shares: Option<Shares<B>>,
+}
+
+impl<B: Buffer, S> Handover<B, S> {
+    /// Tells whether this rank has a part of the model now.
+    pub(super) fn apply(
+        self,
+        parts: &mut Parts<B>,
+        state: &mut S,
+        history: &mut History,
+        had_state: bool,
+    ) -> Result<bool> {
+        let Self { stays, members, counters, shares } = self;
+        history.members = members;
+        if let Some(shares) = shares {
+            take_shard(parts, shares)?;
+            let states = parts.optimizer.states()?.into_iter().zip(counters.optimizer_steps);
+            states.for_each(|(of, steps)| parts.optimizer.set_steps(of.index, steps));
+        }
+        parts.replica.reducer.progress = counters.progress;
+        if !had_state {
+            parts.replica.skips = counters.skips;
+            parts.replica.local_sgd.iter_mut().for_each(|local| local.take_over(counters.local_steps));
+            counters.learning_rate.into_iter().for_each(|rate| parts.optimizer.set_learning_rate(rate));
+            *state = counters.state;
+        }
+        Ok(stays)
+    }
+}
+
+fn take_shard<B: Buffer>(parts: &mut Parts<B>, shares: Shares<B>) -> Result<()> {
+    if parts.replica.options.strategy == Strategy::NoShard {
+        return Ok(());
+    }
+    let contents = shares.install(&mut parts.replica.model);
+    parts.optimizer.follow(&parts.replica.groups.world, &parts.replica.model)?;
+    let states = parts.optimizer.states()?;
+    check_fits(&parts.replica.model, &states)?;
+    states.iter().flat_map(|of| &of.buffers).zip(contents).try_for_each(|((_, buffer), new)| buffer.copy_from(&new))
+}
+
+fn resharding<'a, B: Buffer>(replica: &'a Replica<B>, optimizer: &'a [OptimizerState<B>]) -> Resharding<'a, B> {
+    let outer = replica.local_sgd.iter().flat_map(|local| local.outer_state());
+    Resharding::new(&replica.groups.world, &replica.model, optimizer, outer)
+}
+
+impl<B: Buffer, S: Clone + PartialEq + Serialize + DeserializeOwned> Driver<B, S> {
+    /// Gets ready to regroup if that can help, and otherwise leaves the job.
+    pub(in crate::trainer) fn survive(&mut self, parts: &mut Parts<B>, error: DdpError) -> Result<()> {
+        let Some(cause) = self.survivable_cause(&error).filter(|_| self.phase != Phase::Failed) else {
+            self.depart(parts, Phase::Failed);
+            return Err(error);
+        };
+        if error.transport_error().is_none() {
+            warn(&format!(
+                "rank {} takes an error for a result of \"{cause}\", and goes on: {error}",
+                self.job.job_rank()
+            ));
+        }
+        // A loss fails only the groups that have the lost rank. In the others, ranks would go on waiting for this one.
+        self.groups.iter().for_each(|comm| drop(comm.backend().group().fail(cause.clone())));
+        parts.replica.reducer.abandon_step();
+        (self.phase, self.failure) = (Phase::MustRegroup, Some(cause));
+        Ok(())
+    }
+
+    fn survivable_cause(&self, error: &DdpError) -> Option<TransportError> {
+        let cause = match error {
+            // The user's code may have wrapped our error, and a rank that is out may find that its files are gone.
+            DdpError::Framework(_) | DdpError::Io { .. } | DdpError::FolderInUse { .. } => {
+                let failure = self.groups.iter().find_map(|comm| comm.backend().group().check().err());
+                failure.or_else(|| self.goodbye_within(Duration::ZERO))
+            }
+            other => other.transport_error().cloned(),
+        };
+        cause.filter(|cause| cause.is_survivable() || matches!(cause, TransportError::Excluded { .. }))
+    }
+
+    /// The goodbye of a rank that trains, if there has been one or comes within `wait`.
+    pub(super) fn goodbye_within(&self, wait: Duration) -> Option<TransportError> {
+        let (mut changes, deadline) = (self.job.changes(), Instant::now() + wait);
+        let mut news = std::iter::from_fn(|| changes.next_timeout(deadline.saturating_duration_since(Instant::now())));
+        news.find_map(|change| match change {
+            dist_transport::Change::Left { rank, cause: cause @ TransportError::ChannelClosed { .. } } => {
+                self.history.members.contains(&rank).then_some(cause)
+            }
+            _ => None,
+        })
+    }
+
+    pub(super) fn recover(&mut self, parts: &mut Parts<B>) -> Result<()> {
+        self.is_first_step = false;
+        if self.phase == Phase::MustRegroup {
+            self.wait_for_save()?;
+            self.regroup(parts).inspect_err(|_| self.phase = Phase::Failed)?;
+        }
+        // Sub-groups pair up whatever a joiner's program has made of its first communicator.
+        let all = self.job.sub_group((0..self.job.world_size()).collect())?;
+        self.groups = vec![all.clone()];
+        self.settle(parts, &all)?;
+        let reports = self.exchange_reports(parts, &all)?;
+
+        let stay = |&rank: &usize| !reports[rank].leaving;
+        let closing = (0..reports.len()).filter(stay).count() < self.min_ranks();
+        let members: Vec<_> = (0..reports.len()).filter(|rank| closing || stay(rank)).collect();
+        self.update_history(&reports);
+        if closing && all.rank() == 0 {
+            warn("too few ranks would remain after those that leave, so all end the training here");
+        }
+        let strategy = parts.replica.options.strategy;
+        let shard = |rank| Some(Shard::new(strategy, members.binary_search(&rank).ok()?, members.len()));
+        let (before, after): (Vec<_>, Vec<_>) =
+            reports.iter().enumerate().map(|(r, own)| (own.shard, shard(r))).unzip();
+        // Made before the vote, so that a rank which fails in that can wake those that have passed it.
+        let comm = after[all.rank()].map(|_| self.job.sub_group(members)).transpose()?;
+        self.groups.extend(comm.clone());
+
+        let whole = before.iter().flatten().next().is_some_and(|one| one.all().all(|s| before.contains(&Some(s))));
+        let model = &mut parts.replica.model;
+        let is_usable = self.has_state && !model.wholes_are_stale;
+        if is_usable {
+            model.follow_wholes()?;
+        }
+        // A rank that stays makes its whole copies again from the shares.
+        model.wholes_are_stale |= comm.is_some();
+        if whole {
+            self.hand_over(parts, &all, &before, &after)?;
+        } else {
+            self.history.members = self.with_shards(&after);
+            self.history.reached = reports.iter().map(|report| report.steps).fold(self.history.reached, u64::max);
+        }
+        let (Some(comm), Some(shard)) = (comm, after[all.rank()]) else {
+            // If a failure has kept its last step from reaching all its weights, it never will.
+            self.unreported.take_if(|_| !is_usable);
+            self.depart(parts, Phase::Ended(Ending::Left));
+            return Ok(());
+        };
+        if whole {
+            self.reconnect(parts, &comm)?;
+        } else {
+            self.fall_back(parts, &comm, shard)?;
+        }
+        parts.replica.refresh_wholes()?;
+        self.phase = if closing { Phase::Closing } else { Phase::Training };
+        Ok(())
+    }
+
+    fn min_ranks(&self) -> usize {
+        self.job.backend().group().config().min_ranks.unwrap_or(1).max(1)
+    }
+
+    fn regroup(&mut self, parts: &mut Parts<B>) -> Result<()> {
+        let failure = self.failure.take();
+        self.job = match self.job.regroup() {
+            Err(out @ CollectiveError::Transport(TransportError::Excluded { .. })) => {
+                self.undo(parts)?;
+                parts.replica.locks.release();
+                (self.version, self.has_state, self.unreported) = (0, false, None);
+                let job = (!self.leaving && !self.is_dropped)
+                    .then(|| self.job.rejoin().ok())
+                    .flatten()
+                    .ok_or_else(|| out.clone())?;
+                warn(&format!("{out}; it has joined again as rank {}", job.job_rank()));
+                job
+            }
+            other => other?,
+        };
+        if let Some(failure) = failure.filter(|_| self.job.membership().left.is_empty()) {
+            self.fruitless_regroups += 1;
+            if self.fruitless_regroups >= MAX_FRUITLESS_REGROUPS {
+                return Err(CollectiveError::from(failure).into());
+            }
+        }
+        Ok(())
+    }
+
+    /// Applies the prepared change if any rank has, and otherwise drops it.
+    fn settle(&mut self, parts: &mut Parts<B>, all: &Communicator) -> Result<()> {
+        let mut newest = [self.version];
+        all.allreduce(&mut newest, ReduceOp::Max)?;
+        if newest == [self.version + 1] {
+            self.apply(parts)?;
+            parts.replica.verifier.finish_alone()?;
+        }
+        self.has_state &= newest == [self.version];
+        [self.version] = newest;
+        self.undo(parts)
+    }
+
+    fn exchange_reports(&mut self, parts: &mut Parts<B>, all: &Communicator) -> Result<Vec<Report>> {
+        let (shard, steps) = (self.has_state.then_some(parts.replica.model.shard), parts.replica.steps());
+        let (leaving, saved, history, job) = (self.leaving, self.saved, self.history.clone(), parts.replica.job);
+        let reports = all.all_gather_values(&Report { shard, steps, leaving, job, saved, history })?;
+        let first = reports.iter().position(|report| report.shard.is_some()).unwrap_or(0);
+        parts.replica.job = reports[first].job;
+        if !self.job.membership().joined.is_empty() || reports.iter().any(|report| report.shard.is_none()) {
+            self.check_like(parts, all, first)?;
+        }
+        self.saved = reports.iter().filter(|report| report.shard.is_some()).map(|report| report.saved).min().flatten();
+        Ok(reports)
+    }
+
+    /// A joiner that is not like rank `first` fails alone. To the others, it is one more rank that has left.
+    fn check_like(&self, parts: &Parts<B>, all: &Communicator, first: usize) -> Result<()> {
+        let mut settings = self.settings(parts)?;
+        settings.extend(parts.replica.options.settings());
+        settings.extend(parts.replica.model.specs.iter().map(|spec| (format!("`{}`", spec.name), spec.describe())));
+        let difference = difference(all, &settings, first)?;
+
+        // As bytes, so that a state of another type spoils no call for the others.
+        let mut state = Vec::new();
+        ciborium::into_writer(&self.state, &mut state).map_err(|error| DdpError::invalid(error.to_string()))?;
+        all.broadcast_value(&mut state, first)?;
+        let of_type = ciborium::from_reader::<S, _>(&state[..]).err();
+        let of_type = of_type.map(|_| ["the type of the Trainer's state", "one", "another"].map(String::from));
+
+        difference.or(of_type).map_or(Ok(()), |[what, found, expected]| {
+            let (rank, other_rank) = (self.job.job_rank(), self.job.membership().ranks[first]);
+            Err(DdpError::Disagreement { what, rank, found, other_rank, expected })
+        })
+    }
+
+    fn update_history(&mut self, reports: &[Report]) {
+        let Membership { generation, ranks, .. } = self.job.membership();
+        let mut history = reports.iter().map(|report| &report.history).max().cloned().unwrap_or_default();
+        history.ranks_lost.extend(history.members.iter().filter(|member| !ranks.contains(member)));
+        self.history = History { generation: *generation, members: ranks.clone(), ..history };
+    }
+
+    /// The job ranks that have a shard.
+    fn with_shards(&self, shards: &[Option<Shard>]) -> Vec<usize> {
+        self.job
+            .membership()
+            .ranks
+            .iter()
+            .zip(shards)
+            .filter(|(_, shard)| shard.is_some())
+            .map(|(rank, _)| *rank)
+            .collect()
+    }
+
+    fn hand_over(
+        &mut self,
+        parts: &mut Parts<B>,
+        all: &Communicator,
+        before: &[Option<Shard>],
+        after: &[Option<Shard>],
+    ) -> Result<()> {
+        let states = parts.optimizer.states()?;
+        let mut counters = Counters {
+            progress: parts.replica.reducer.progress,
+            skips: parts.replica.skips,
+            local_steps: parts.replica.local_sgd.as_ref().map_or(0, |local| local.steps),
+            learning_rate: parts.optimizer.learning_rate(),
+            optimizer_steps: states.iter().map(|of| of.steps).collect(),
+            state: self.state.clone(),
+        };
+        all.broadcast_value(&mut counters, before.iter().position(Option::is_some).unwrap_or(0))?;
+        let shares = resharding(parts.replica, &states).run(all, before, after)?;
+        drop(states);
+        let handover =
+            Handover { stays: after[all.rank()].is_some(), members: self.with_shards(after), counters, shares };
+        self.commit_among(all, parts, Change::Handover(handover))?;
+        // A rank that leaves must not be the only one to know that the vote has passed.
+        Ok(all.barrier()?)
+    }
+
+    fn reconnect(&mut self, parts: &mut Parts<B>, comm: &Communicator) -> Result<()> {
+        parts.replica.reconnect(comm)?;
+        self.groups.extend(groups_of(parts.replica));
+        if let Some(checkpoints) = self.checkpoints.as_ref().filter(|_| comm.rank() == 0) {
+            // The folder's holder may be gone. If this fails, the next save says so to all ranks.
+            let _ = checkpoints.lock(&parts.replica.writer());
+        }
+        // No rank may wait in one of those groups for another that has not made it, and so could not fail it.
+        Ok(parts.replica.groups.host().barrier()?)
+    }
+
+    /// Goes back to the newest checkpoint.
+    fn fall_back(&mut self, parts: &mut Parts<B>, comm: &Communicator, shard: Shard) -> Result<()> {
+        let shard_lost = DdpError::ShardLost { lost: self.history.ranks_lost.clone() };
+        self.has_state = false;
+        if self.checkpoints.is_none() {
+            return Err(shard_lost);
+        }
+        let shares = resharding(parts.replica, &parts.optimizer.states()?).zeros(shard)?;
+        take_shard(parts, shares)?;
+        self.reconnect(parts, comm)?;
+        let state = self.load(parts)?.ok_or(shard_lost)?;
+        let (reached, steps) = (self.history.reached, parts.replica.steps());
+        if comm.rank() == 0 {
+            warn(&format!(
+                "a part of the model has no copy left after the loss of {}: going back from step {reached} to the \
+                 checkpoint of step {steps}",
+                name_ranks(&self.history.ranks_lost)
+            ));
+        }
+        self.commit(parts, Change::Loaded(state)).map(drop)
+    }
+}
