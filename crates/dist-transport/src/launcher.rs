@@ -1,15 +1,16 @@
-//! The lines that a rank and its launcher exchange over two pipes. This is no public interface.
+//! What `distrun` shares with its ranks: how settings are read, and the lines that they exchange over two pipes. This
+//! is no public interface.
 //!
 //! A rank writes [`Report`]s to `DIST_REPORT_FD`, and reads [`Exited`] from `DIST_EXITS_FD`. Ranks are job ranks.
 //! `Display` and `FromStr` give and take a line without its end.
 
 use std::fmt;
-use std::fs::OpenOptions;
+use std::fs::File;
 use std::io::Write;
-use std::os::unix::fs::{FileTypeExt, OpenOptionsExt};
 use std::str::FromStr;
 
 use crate::config::Config;
+pub use crate::config::{Variables, is_loopback, parse_address, pipe_variables, unsized_thread_pools};
 use crate::error::TransportError;
 
 /// The most bytes in a line, with its end. Linux writes that many to a pipe whole or not at all.
@@ -21,6 +22,10 @@ pub const MAX_LINE: usize = 4096;
 pub enum Report {
     /// A failure has reached this rank, so that the launcher can tell the first cause from its victims.
     Blames { culprit: usize, message: String },
+    /// A call has failed because of that rank, though the program can go on. It explains an exit that follows soon.
+    Suspects { culprit: usize, message: String },
+    /// The program has gone on after that.
+    Recovers,
     /// This process begins to meet the job's first ranks, which takes all of them.
     Starting,
     /// This process has become a member, under this rank.
@@ -36,10 +41,7 @@ pub enum Report {
 impl Report {
     /// Writes the report to the launcher's pipe, without waiting. Tells whether that worked.
     pub fn send(&self, config: &Config) -> bool {
-        let Some(descriptor) = config.report_fd else { return false };
-        // A program in between may have closed the descriptor, so it is opened by name and checked to be a pipe.
-        let pipe = OpenOptions::new().append(true).custom_flags(libc::O_NONBLOCK).open(format!("/dev/fd/{descriptor}"));
-        let pipe = pipe.ok().filter(|pipe| pipe.metadata().is_ok_and(|about| about.file_type().is_fifo()));
+        let pipe = config.report_fd.and_then(|pipe| pipe.open(File::options().append(true)));
         pipe.is_some_and(|mut pipe| pipe.write_all(format!("{self}\n").as_bytes()).is_ok())
     }
 }
@@ -54,9 +56,11 @@ pub(crate) fn blame(config: &Config, error: &TransportError) {
 impl fmt::Display for Report {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         // Leaves room for the first word, a number and the line's end.
-        let fitting = |text: &str| text[..text.floor_char_boundary(MAX_LINE - 32)].replace('\n', " ");
+        let fitting = |text: &str| text[..text.floor_char_boundary(MAX_LINE - 40)].replace('\n', " ");
         match self {
             Self::Blames { culprit, message } => write!(f, "blames {culprit} {}", fitting(message)),
+            Self::Suspects { culprit, message } => write!(f, "suspects {culprit} {}", fitting(message)),
+            Self::Recovers => write!(f, "recovers"),
             Self::Starting => write!(f, "starting"),
             Self::Member { rank } => write!(f, "member {rank}"),
             Self::Contacts { addresses } => {
@@ -74,13 +78,19 @@ impl FromStr for Report {
     type Err = Garbled;
 
     fn from_str(line: &str) -> Result<Self, Garbled> {
-        if line == "starting" {
-            return Ok(Self::Starting);
+        match line {
+            "starting" => return Ok(Self::Starting),
+            "recovers" => return Ok(Self::Recovers),
+            _ => {}
         }
         Ok(match split(line)? {
             ("blames", rest) => {
                 let (culprit, message) = split(rest)?;
                 Self::Blames { culprit: number(culprit)?, message: message.to_owned() }
+            }
+            ("suspects", rest) => {
+                let (culprit, message) = split(rest)?;
+                Self::Suspects { culprit: number(culprit)?, message: message.to_owned() }
             }
             ("member", rank) => Self::Member { rank: number(rank)? },
             ("contacts", addresses) => Self::Contacts { addresses: addresses.to_owned() },
@@ -136,6 +146,8 @@ mod tests {
     fn each_line_reads_back_as_it_was_written() {
         for (report, line) in [
             (Report::Blames { culprit: 12, message: "it is late".into() }, "blames 12 it is late"),
+            (Report::Suspects { culprit: 1, message: "it is full".into() }, "suspects 1 it is full"),
+            (Report::Recovers, "recovers"),
             (Report::Starting, "starting"),
             (Report::Member { rank: 4 }, "member 4"),
             (Report::Contacts { addresses: "a:1,[::1]:2".into() }, "contacts a:1,[::1]:2"),

@@ -3,10 +3,10 @@
 //! Launchers nest (`srun` starts `torchrun`, `mpirun` starts its daemons with `srun`), and the outer one's variables
 //! leak through. So the innermost family that is present supplies every field, and the others are not read.
 
-use super::hostlist::first_host;
 use super::variables::Variables;
-use super::{Config, MAX_RANKS, invalid};
+use super::{Config, MAX_RANKS, invalid, is_loopback, process, slurm};
 use crate::error::Result;
+use crate::log::warn;
 
 /// The port that torchrun uses when it is given none.
 const DEFAULT_PORT: u16 = 29500;
@@ -50,15 +50,24 @@ impl Launcher {
         }
     }
 
-    fn single_host(self, variables: &Variables<'_>, world_size: usize) -> Result<bool> {
-        let (name, when_single) = match self {
-            Self::Plain => ("LOCAL_WORLD_SIZE", world_size),
-            Self::OpenMpi => ("OMPI_COMM_WORLD_LOCAL_SIZE", world_size),
-            Self::Pmi => ("MPI_LOCALNRANKS", world_size),
-            Self::Slurm => ("SLURM_STEP_NUM_NODES", 1),
-            Self::Kubernetes => return Ok(false),
+    /// How many ranks this host has, if the launcher says.
+    fn local_ranks(self, variables: &Variables<'_>) -> Result<Option<usize>> {
+        let name = match self {
+            Self::Plain => "LOCAL_WORLD_SIZE",
+            Self::OpenMpi => "OMPI_COMM_WORLD_LOCAL_SIZE",
+            Self::Pmi => "MPI_LOCALNRANKS",
+            Self::Slurm => return slurm::local_ranks(variables),
+            Self::Kubernetes => return Ok(None),
         };
-        Ok(variables.number(name, 1..=MAX_RANKS)? == Some(when_single))
+        variables.number(name, 1..=MAX_RANKS)
+    }
+
+    /// Whether all ranks are on one host, if the launcher says.
+    fn single_host(self, variables: &Variables<'_>, world_size: usize) -> Result<Option<bool>> {
+        Ok(match self {
+            Self::Slurm => variables.number("SLURM_STEP_NUM_NODES", 1..=MAX_RANKS)?.map(|nodes| nodes == 1),
+            _ => self.local_ranks(variables)?.map(|ranks| ranks == world_size),
+        })
     }
 
     /// The launcher's own name for this attempt of the job.
@@ -70,11 +79,8 @@ impl Launcher {
             // Hydra names no job, but one proxy process starts all the ranks of a host. A container may hide that
             // process, so it is looked for only when there is no port to meet at.
             Self::Pmi => (config.single_host && config.master_port.is_none())
-                .then(|| format!("mpiexec-{}", crate::net::ancestor_without("MPI_LOCALNRANKS"))),
-            Self::Slurm => {
-                let restarts = variables.number("SLURM_RESTART_COUNT", ANY_ID)?.unwrap_or(0);
-                slurm_step(variables)?.map(|(job, step)| format!("slurm-{job}.{step}-{restarts}"))
-            }
+                .then(|| format!("mpiexec-{}", process::ancestor_without("MPI_LOCALNRANKS"))),
+            Self::Slurm => slurm::run_id(variables)?,
         })
     }
 
@@ -82,6 +88,7 @@ impl Launcher {
         match self {
             Self::OpenMpi => "add `-x MASTER_ADDR=HOST` to mpirun, where HOST is the first host of the job",
             Self::Pmi => "add `-genv MASTER_ADDR HOST` to mpiexec, where HOST is the first host of the job",
+            Self::Slurm => "unset it, and the step's first node is taken",
             _ => "set it on every rank to the name or address of rank 0's host (localhost if there is only one host)",
         }
     }
@@ -101,8 +108,13 @@ pub(super) fn read(variables: &Variables<'_>, config: &mut Config) -> Result<()>
     let (rank, world_size) = launcher.names();
     let missing = |name, other| invalid(name, format!("has no value, though {other} is set"));
     config.world_size = variables.number(world_size, 1..=MAX_RANKS)?.ok_or_else(|| missing(world_size, rank))?;
+    if launcher == Launcher::Slurm && config.world_size > 1 && slurm::is_typed_into_shell(variables)? {
+        let tasks = std::mem::replace(&mut config.world_size, 1);
+        warn(&format!("this program runs alone: it was started in the shell of `srun --pty`, not as one of {tasks} tasks"));
+        return Ok(());
+    }
     config.rank = variables.number(rank, 0..=config.world_size - 1)?.ok_or_else(|| missing(rank, world_size))?;
-    config.single_host = launcher.single_host(variables, config.world_size)?;
+    config.single_host = launcher.single_host(variables, config.world_size)? == Some(true);
     config.master_port = variables.port("MASTER_PORT")?;
     config.torchrun_store =
         launcher == Launcher::Plain && variables.switch("TORCHELASTIC_USE_AGENT_STORE")?.unwrap_or(false);
@@ -123,43 +135,44 @@ fn read_as_joiner(variables: &Variables<'_>, config: &mut Config) -> Result<()> 
 
 fn read_master(launcher: Launcher, variables: &Variables<'_>, config: &mut Config) -> Result<()> {
     match variables.text("MASTER_ADDR")? {
+        // The nodes of distrun and torchrun may all be on one host, but those of the other launchers are hosts.
+        Some(address)
+            if is_loopback(&address)
+                && launcher != Launcher::Plain
+                && launcher.single_host(variables, config.world_size)? == Some(false) =>
+        {
+            let cure = launcher.how_to_name_the_master();
+            return Err(invalid("MASTER_ADDR", format!("is {address}, which the job's other hosts cannot reach; {cure}")));
+        }
         Some(address) => config.master_addr = address,
         None if config.single_host || config.world_size == 1 => {}
-        None if launcher == Launcher::Slurm => config.master_addr = slurm_master(variables)?,
+        None if launcher == Launcher::Slurm => config.master_addr = slurm::master(variables)?,
         None => return Err(invalid("MASTER_ADDR", format!("is not set; {}", launcher.how_to_name_the_master()))),
     }
     // Ranks of one host that know their job's name need no port, so any number of such jobs can run at once.
     let needs_port = !(config.single_host && config.run_id.is_some());
     if config.master_port.is_none() && needs_port {
-        let step = if launcher == Launcher::Slurm { slurm_step(variables)? } else { None };
-        config.master_port = Some(step.map_or(DEFAULT_PORT, slurm_port));
+        let port = if launcher == Launcher::Slurm { slurm::port(variables)? } else { None };
+        config.master_port = Some(port.unwrap_or(DEFAULT_PORT));
     }
     Ok(())
 }
 
-const ANY_ID: std::ops::RangeInclusive<usize> = 0..=u32::MAX as usize;
-
-/// The step's first node. Only `--distribution=arbitrary` puts rank 0 elsewhere, and no variable then says where.
-fn slurm_master(variables: &Variables<'_>) -> Result<String> {
-    if let (Some(node), Some(ranks)) = (variables.number("SLURM_NODEID", ANY_ID)?, variables.text("SLURM_GTIDS")?)
-        && (node == 0) != ranks.split(',').any(|rank| rank == "0")
-    {
-        let reason = "is not set, and rank 0 is not on the step's first node; set it to the name of rank 0's node";
-        return Err(invalid("MASTER_ADDR", reason));
-    }
-    let name = "SLURM_STEP_NODELIST";
-    let host = variables.parse(name, "a host list such as gpu[08-10,15]", first_host)?;
-    host.ok_or_else(|| invalid(name, "is not set, and neither is MASTER_ADDR"))
-}
-
-/// The ids of the job and the step.
-fn slurm_step(variables: &Variables<'_>) -> Result<Option<(usize, usize)>> {
-    Ok(variables.number("SLURM_JOB_ID", ANY_ID)?.zip(variables.number("SLURM_STEP_ID", ANY_ID)?))
-}
-
-/// A port from 20000 to 28998: below the ephemeral range and torchrun's port. The modulus is prime, so neither 8,999
-/// jobs in a row nor as many steps of one job share a port.
-fn slurm_port((job, step): (usize, usize)) -> u16 {
-    const PORTS: usize = 8999;
-    20_000 + ((job % PORTS * 97 + step % PORTS) % PORTS) as u16
+/// This rank's share of its host's cores, at least 1, or `None` for a program that no launcher started.
+pub(super) fn core_share(variables: &Variables<'_>) -> Result<Option<usize>> {
+    let Some(launcher) = Launcher::detect(variables) else { return Ok(None) };
+    let (rank, world_size) = launcher.names();
+    let ranks = match launcher.local_ranks(variables)? {
+        None if variables.text("MASTER_ADDR")?.is_some_and(|host| is_loopback(&host)) => {
+            variables.number(world_size, 1..=MAX_RANKS)?
+        }
+        ranks => ranks,
+    };
+    let ranks = ranks.unwrap_or(1);
+    let usable = std::thread::available_parallelism().map_or(1, usize::from);
+    // A launcher that pins its ranks has divided its own cores among them. A quota, the ranks still share.
+    let has_quota = process::allowed_cores("self").is_some_and(|allowed| usable < allowed);
+    let of_launcher = process::allowed_cores(process::ancestor_without(rank)).filter(|_| !has_quota);
+    let given = if launcher == Launcher::Slurm { slurm::cores_per_rank(variables, ranks)? } else { None };
+    Ok(Some(given.unwrap_or(of_launcher.unwrap_or(usable) / ranks).clamp(1, usable)))
 }

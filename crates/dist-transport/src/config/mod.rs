@@ -1,16 +1,27 @@
 //! A rank's settings, and the one place that reads them from the environment.
 
+mod host;
 mod hostlist;
 mod launcher;
+mod pipe;
+mod process;
+mod slurm;
 #[cfg(test)]
 mod tests;
+mod threads;
 mod variables;
 
 use std::fmt;
 use std::path::PathBuf;
 use std::time::{Duration, Instant};
 
-use self::variables::Variables;
+pub(crate) use self::host::split_address;
+pub use self::host::{is_loopback, parse_address};
+pub(crate) use self::pipe::LauncherPipe;
+pub use self::pipe::pipe_variables;
+pub use self::threads::unsized_thread_pools;
+pub use self::variables::Variables;
+pub(crate) use self::variables::clean;
 use crate::error::{Result, TransportError};
 
 /// The most ranks that a job can have.
@@ -107,9 +118,9 @@ pub struct Config {
     /// `rank` and `world_size` are then ignored.
     pub join: Vec<String>,
     /// The pipe on which the launcher wants to hear whom this rank blames for a failure (`DIST_REPORT_FD`).
-    pub(crate) report_fd: Option<usize>,
+    pub(crate) report_fd: Option<LauncherPipe>,
     /// The pipe on which the launcher says which ranks have ended (`DIST_EXITS_FD`).
-    pub(crate) exits_fd: Option<usize>,
+    pub(crate) exits_fd: Option<LauncherPipe>,
 }
 
 impl Default for Config {
@@ -146,19 +157,20 @@ impl Config {
     ///
     /// [`TransportError::InvalidSetting`] names a variable that is malformed, or missing beside those that are set.
     pub fn from_env() -> Result<Self> {
-        Self::from_variables(&Variables::new(&|name| std::env::var_os(name)))
+        Self::from_variables(&Variables::of_process())
     }
 
     /// Reads only the `DIST_` settings, for a launcher, which is not a rank of whatever started it.
     #[doc(hidden)]
     pub fn settings_from_env() -> Result<Self> {
-        Self::settings(&Variables::new(&|name| std::env::var_os(name)))
+        Self::settings(&Variables::of_process())
     }
 
     fn from_variables(variables: &Variables<'_>) -> Result<Self> {
         let mut config = Self::settings(variables)?;
         let addresses = variables.text("DIST_JOIN")?;
-        config.join = addresses.iter().flat_map(|list| list.split(',')).map(|one| one.trim().to_owned()).collect();
+        config.join = addresses.iter().flat_map(|list| list.split(',')).map(|one| clean(one).to_owned()).collect();
+        config.join.retain(|address| !address.is_empty());
         launcher::read(variables, &mut config)?;
         config.validate().map(|()| config)
     }
@@ -169,12 +181,12 @@ impl Config {
             transport: variables.transport("DIST_TRANSPORT")?.unwrap_or(defaults.transport),
             timeout: variables.seconds("DIST_TIMEOUT")?.unwrap_or(defaults.timeout),
             heartbeat_timeout: variables.seconds("DIST_HEARTBEAT_TIMEOUT")?.unwrap_or(defaults.heartbeat_timeout),
-            secret: variables.secret("DIST_SECRET")?,
+            secret: variables.value("DIST_SECRET")?,
             interface: variables.text("DIST_INTERFACE")?,
-            timeline: variables.path("DIST_TIMELINE"),
+            timeline: variables.file("DIST_TIMELINE")?,
             reproducible: variables.switch("DIST_REPRODUCIBLE")?.unwrap_or(defaults.reproducible),
-            report_fd: variables.number("DIST_REPORT_FD", 0..=i32::MAX as usize)?,
-            exits_fd: variables.number("DIST_EXITS_FD", 0..=i32::MAX as usize)?,
+            report_fd: LauncherPipe::read(variables, "DIST_REPORT")?,
+            exits_fd: LauncherPipe::read(variables, "DIST_EXITS")?,
             min_ranks: variables.number("DIST_MIN_RANKS", 1..=MAX_RANKS)?,
             elastic: variables.switch("DIST_ELASTIC")?.unwrap_or(defaults.elastic),
             ..defaults
@@ -222,10 +234,7 @@ impl Config {
     }
 
     fn validate_master(&self) -> Result<()> {
-        let host = self.master_host();
-        let is_name = host.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"-._".contains(&byte));
-        let is_ipv6 = host.split('%').next().is_some_and(|ip| ip.parse::<std::net::Ipv6Addr>().is_ok());
-        if host.is_empty() || host.len() > MAX_NAME || !(is_name || is_ipv6) {
+        if !host::is_valid(self.master_host()) {
             let reason = format!("expected a host name or an IP address, without a port, not {:?}", self.master_addr);
             return Err(invalid("MASTER_ADDR", reason));
         }
@@ -246,21 +255,10 @@ impl Config {
         Ok(())
     }
 
-    /// The master's name or address, without the brackets that an IPv6 address may have.
+    /// The master's name or address, in its usual spelling.
     pub(crate) fn master_host(&self) -> &str {
-        unbracketed(&self.master_addr)
+        host::canonical(&self.master_addr)
     }
-}
-
-fn unbracketed(host: &str) -> &str {
-    host.strip_prefix('[').and_then(|rest| rest.strip_suffix(']')).unwrap_or(host)
-}
-
-/// The parts of `host:port` or `[ipv6]:port`, which is the value of the setting `name`.
-pub(crate) fn split_address<'a>(name: &str, address: &'a str) -> Result<(&'a str, u16)> {
-    let parts = address.rsplit_once(':').and_then(|(host, port)| Some((unbracketed(host), port.parse().ok()?)));
-    let parts = parts.filter(|(host, _)| !host.is_empty());
-    parts.ok_or_else(|| invalid(name, format!("expected host:port, not {address:?}")))
 }
 
 impl fmt::Debug for Config {

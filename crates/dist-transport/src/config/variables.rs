@@ -9,11 +9,17 @@ use super::{Transport, invalid};
 use crate::error::Result;
 
 /// An environment. A variable that is empty or blank counts as unset, as templates often leave one so.
-pub(super) struct Variables<'a> {
+pub struct Variables<'a> {
     lookup: &'a dyn Fn(&str) -> Option<OsString>,
 }
 
 impl<'a> Variables<'a> {
+    /// That of this process.
+    pub fn of_process() -> Self {
+        Self { lookup: &|name| std::env::var_os(name) }
+    }
+
+    #[cfg(test)]
     pub(super) fn new(lookup: &'a dyn Fn(&str) -> Option<OsString>) -> Self {
         Self { lookup }
     }
@@ -23,19 +29,24 @@ impl<'a> Variables<'a> {
         (self.lookup)(name).is_some()
     }
 
-    /// The exact value, empty or not. An error never repeats it.
-    pub(super) fn secret(&self, name: &str) -> Result<Option<String>> {
-        (self.lookup)(name)
-            .map(|value| value.into_string().map_err(|_| invalid(name, "is not valid UTF-8")))
-            .transpose()
+    /// The value, empty or not. Every setting is read through this. An error never repeats the value.
+    pub(super) fn value(&self, name: &str) -> Result<Option<String>> {
+        let Some(value) = (self.lookup)(name) else { return Ok(None) };
+        Ok(Some(clean(value.to_str().ok_or_else(|| invalid(name, "is not valid UTF-8"))?).to_owned()))
     }
 
-    pub(super) fn text(&self, name: &str) -> Result<Option<String>> {
-        Ok(self.secret(name)?.map(|value| value.trim().to_owned()).filter(|value| !value.is_empty()))
+    /// The value, unless it is empty.
+    pub fn text(&self, name: &str) -> Result<Option<String>> {
+        Ok(self.value(name)?.filter(|value| !value.is_empty()))
     }
 
-    pub(super) fn path(&self, name: &str) -> Option<PathBuf> {
-        (self.lookup)(name).filter(|value| !value.is_empty()).map(PathBuf::from)
+    /// A file to write, unless that is switched off.
+    pub(super) fn file(&self, name: &str) -> Result<Option<PathBuf>> {
+        let file = self.parse(name, "the name of a file, or 0", |text| match as_switch(text) {
+            None => Some(Some(text.into())),
+            Some(on) => (!on).then_some(None),
+        });
+        Ok(file?.flatten())
     }
 
     pub(super) fn number(&self, name: &str, range: RangeInclusive<usize>) -> Result<Option<usize>> {
@@ -43,7 +54,8 @@ impl<'a> Variables<'a> {
         self.parse(name, &expected, |text| text.parse().ok().filter(|number| range.contains(number)))
     }
 
-    pub(super) fn port(&self, name: &str) -> Result<Option<u16>> {
+    /// A TCP port.
+    pub fn port(&self, name: &str) -> Result<Option<u16>> {
         self.parse(name, "a port from 1 to 65535", |text| text.parse().ok().filter(|&port| port != 0))
     }
 
@@ -54,11 +66,7 @@ impl<'a> Variables<'a> {
     }
 
     pub(super) fn switch(&self, name: &str) -> Result<Option<bool>> {
-        self.parse(name, "1 or 0", |text| match text.to_ascii_lowercase().as_str() {
-            "1" | "true" | "yes" | "on" => Some(true),
-            "0" | "false" | "no" | "off" => Some(false),
-            _ => None,
-        })
+        self.parse(name, "1 or 0", as_switch)
     }
 
     pub(super) fn transport(&self, name: &str) -> Result<Option<Transport>> {
@@ -71,5 +79,22 @@ impl<'a> Variables<'a> {
     pub(super) fn parse<T>(&self, name: &str, expected: &str, parse: impl Fn(&str) -> Option<T>) -> Result<Option<T>> {
         let Some(text) = self.text(name)? else { return Ok(None) };
         parse(&text).map(Some).ok_or_else(|| invalid(name, format!("expected {expected}, not {text:?}")))
+    }
+}
+
+/// A value without what editors, pasting and files of variables leave around it: blanks, line ends, byte order marks,
+/// and the quotes that no shell has taken off.
+pub(crate) fn clean(value: &str) -> &str {
+    let is_padding = |letter: char| letter.is_whitespace() || matches!(letter, '\u{feff}' | '\u{200b}');
+    let value = value.trim_matches(is_padding);
+    let unquoted = ['"', '\''].into_iter().find_map(|quote| value.strip_prefix(quote)?.strip_suffix(quote));
+    unquoted.unwrap_or(value).trim_matches(is_padding)
+}
+
+fn as_switch(text: &str) -> Option<bool> {
+    match text.to_ascii_lowercase().as_str() {
+        "1" | "true" | "yes" | "on" => Some(true),
+        "0" | "false" | "no" | "off" => Some(false),
+        _ => None,
     }
 }

@@ -1,9 +1,8 @@
 //! The launcher's word on which ranks have ended.
 
 use std::collections::HashMap;
-use std::fs::{File, OpenOptions};
+use std::fs::File;
 use std::io::{BufRead, BufReader};
-use std::os::unix::fs::{FileTypeExt, OpenOptionsExt};
 
 use crate::config::{Config, MAX_RANKS};
 use crate::launcher::Exited;
@@ -17,10 +16,7 @@ pub(crate) struct Exits {
 
 impl Exits {
     pub(crate) fn open(config: &Config) -> Self {
-        // A program in between may have closed the descriptor, so it is opened by name and checked to be a pipe.
-        let open = |fd| OpenOptions::new().read(true).custom_flags(libc::O_NONBLOCK).open(format!("/dev/fd/{fd}")).ok();
-        let pipe =
-            config.exits_fd.and_then(open).filter(|pipe| pipe.metadata().is_ok_and(|it| it.file_type().is_fifo()));
+        let pipe = config.exits_fd.and_then(|pipe| pipe.open(File::options().read(true)));
         Self { pipe: pipe.map(BufReader::new), voted: HashMap::new() }
     }
 

@@ -132,23 +132,6 @@ fn quota_in(folder: &Path, files: &[&str]) -> Option<Quota> {
     Some(Quota { group: fs::metadata(folder).ok()?.ino(), millicores: time.saturating_mul(1000).checked_div(period)? })
 }
 
-/// The nearest ancestor process that was started without `variable`: the launcher that set it, even when the rank
-/// runs inside a wrapper script.
-pub(crate) fn ancestor_without(variable: &str) -> u32 {
-    let prefix = format!("{variable}=");
-    let parent_if_it_has_variable = |pid: u32| {
-        let environment = fs::read(format!("/proc/{pid}/environ")).ok()?;
-        environment.split(|&byte| byte == 0).find(|entry| entry.starts_with(prefix.as_bytes()))?;
-        let status = fs::read_to_string(format!("/proc/{pid}/status")).ok()?;
-        status.lines().find_map(|line| line.strip_prefix("PPid:")?.trim().parse().ok())
-    };
-    let mut pid = std::os::unix::process::parent_id();
-    while let Some(parent) = parent_if_it_has_variable(pid) {
-        pid = parent;
-    }
-    pid
-}
-
 #[cfg(test)]
 mod tests {
     use super::*;

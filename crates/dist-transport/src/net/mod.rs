@@ -59,7 +59,7 @@ pub(crate) use self::lobby::Host;
 pub(crate) use self::operator::CONTROL_LANE;
 pub(crate) use self::roster::Roster;
 pub(crate) use self::switchboard::Switchboard;
-pub(crate) use self::system::{ancestor_without, cannot_shrink, change_core};
+pub(crate) use self::system::{cannot_shrink, change_core};
 use crate::agreement::View;
 use crate::config::Config;
 use crate::error::Result;

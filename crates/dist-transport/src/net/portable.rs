@@ -42,8 +42,3 @@ pub(super) fn cores(host: &str) -> Cores {
     let count = std::thread::available_parallelism().map_or(1, usize::from);
     Cores { machine: host.to_owned(), allowed: (0..=u16::MAX).take(count).collect(), quotas: Vec::new() }
 }
-
-/// Another process's environment cannot be read here, so this is the parent.
-pub(crate) fn ancestor_without(_: &str) -> u32 {
-    std::os::unix::process::parent_id()
-}
