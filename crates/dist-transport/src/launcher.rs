@@ -22,8 +22,9 @@ pub const MAX_LINE: usize = 4096;
 pub enum Report {
     /// A failure has reached this rank, so that the launcher can tell the first cause from its victims.
     Blames { culprit: usize, message: String },
-    /// A call has failed because of that rank, though the program can go on. It explains an exit that follows soon.
-    Suspects { culprit: usize, message: String },
+    /// A call has failed because of that rank, which `is_gone` or was still there. The program can go on, so this
+    /// explains only an exit that follows soon.
+    Suspects { culprit: usize, is_gone: bool, message: String },
     /// The program has gone on after that.
     Recovers,
     /// This process begins to meet the job's first ranks, which takes all of them.
@@ -59,7 +60,9 @@ impl fmt::Display for Report {
         let fitting = |text: &str| text[..text.floor_char_boundary(MAX_LINE - 40)].replace('\n', " ");
         match self {
             Self::Blames { culprit, message } => write!(f, "blames {culprit} {}", fitting(message)),
-            Self::Suspects { culprit, message } => write!(f, "suspects {culprit} {}", fitting(message)),
+            Self::Suspects { culprit, is_gone, message } => {
+                write!(f, "{} {culprit} {}", if *is_gone { "misses" } else { "suspects" }, fitting(message))
+            }
             Self::Recovers => write!(f, "recovers"),
             Self::Starting => write!(f, "starting"),
             Self::Member { rank } => write!(f, "member {rank}"),
@@ -88,9 +91,9 @@ impl FromStr for Report {
                 let (culprit, message) = split(rest)?;
                 Self::Blames { culprit: number(culprit)?, message: message.to_owned() }
             }
-            ("suspects", rest) => {
+            (word @ ("suspects" | "misses"), rest) => {
                 let (culprit, message) = split(rest)?;
-                Self::Suspects { culprit: number(culprit)?, message: message.to_owned() }
+                Self::Suspects { culprit: number(culprit)?, is_gone: word == "misses", message: message.to_owned() }
             }
             ("member", rank) => Self::Member { rank: number(rank)? },
             ("contacts", addresses) => Self::Contacts { addresses: addresses.to_owned() },
@@ -146,7 +149,8 @@ mod tests {
     fn each_line_reads_back_as_it_was_written() {
         for (report, line) in [
             (Report::Blames { culprit: 12, message: "it is late".into() }, "blames 12 it is late"),
-            (Report::Suspects { culprit: 1, message: "it is full".into() }, "suspects 1 it is full"),
+            (Report::Suspects { culprit: 1, is_gone: true, message: "it left".into() }, "misses 1 it left"),
+            (Report::Suspects { culprit: 1, is_gone: false, message: "it is full".into() }, "suspects 1 it is full"),
             (Report::Recovers, "recovers"),
             (Report::Starting, "starting"),
             (Report::Member { rank: 4 }, "member 4"),

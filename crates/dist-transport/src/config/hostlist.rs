@@ -62,7 +62,20 @@ mod tests {
 
     #[test]
     fn refuses_a_malformed_list() {
-        for list in ["", ",a", "n[3-1]", "n[1-2", "n]", "n[]", "n[a]", "n[1,]", "n[+1]", "n[[1]]", "n[0-65536]", "[0-999][0-999]"] {
+        for list in [
+            "",
+            ",a",
+            "n[3-1]",
+            "n[1-2",
+            "n]",
+            "n[]",
+            "n[a]",
+            "n[1,]",
+            "n[+1]",
+            "n[[1]]",
+            "n[0-65536]",
+            "[0-999][0-999]",
+        ] {
             assert_eq!(expand(list), None, "{list}");
         }
     }

@@ -110,7 +110,9 @@ pub(super) fn read(variables: &Variables<'_>, config: &mut Config) -> Result<()>
     config.world_size = variables.number(world_size, 1..=MAX_RANKS)?.ok_or_else(|| missing(world_size, rank))?;
     if launcher == Launcher::Slurm && config.world_size > 1 && slurm::is_typed_into_shell(variables)? {
         let tasks = std::mem::replace(&mut config.world_size, 1);
-        warn(&format!("this program runs alone: it was started in the shell of `srun --pty`, not as one of {tasks} tasks"));
+        warn(&format!(
+            "this program runs alone: it was started in the shell of `srun --pty`, not as one of {tasks} tasks"
+        ));
         return Ok(());
     }
     config.rank = variables.number(rank, 0..=config.world_size - 1)?.ok_or_else(|| missing(rank, world_size))?;
@@ -142,7 +144,10 @@ fn read_master(launcher: Launcher, variables: &Variables<'_>, config: &mut Confi
                 && launcher.single_host(variables, config.world_size)? == Some(false) =>
         {
             let cure = launcher.how_to_name_the_master();
-            return Err(invalid("MASTER_ADDR", format!("is {address}, which the job's other hosts cannot reach; {cure}")));
+            return Err(invalid(
+                "MASTER_ADDR",
+                format!("is {address}, which the job's other hosts cannot reach; {cure}"),
+            ));
         }
         Some(address) => config.master_addr = address,
         None if config.single_host || config.world_size == 1 => {}

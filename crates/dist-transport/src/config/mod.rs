@@ -100,7 +100,8 @@ pub struct Config {
     pub timeout: Duration,
     /// How long a rank may be silent before it counts as lost (`DIST_HEARTBEAT_TIMEOUT`). The default is 30 seconds.
     pub heartbeat_timeout: Duration,
-    /// A secret that every connection must prove it knows (`DIST_SECRET`). It is never sent, and `Debug` hides it.
+    /// A secret that every connection must prove it knows (`DIST_SECRET`). It is never sent, and `Debug` hides it. With
+    /// `None`, a process gets in if it runs on a rank's host as the same user, or has the same `~/.dist-secret`.
     pub secret: Option<String>,
     /// The network interface, by name or by one of its addresses, on which other ranks reach this one
     /// (`DIST_INTERFACE`). The default is the one that reaches the master.
@@ -225,7 +226,7 @@ impl Config {
             return Err(invalid("DIST_MIN_RANKS", format!("must be from 1 to {MAX_RANKS}, not {least}")));
         }
         if self.secret.as_deref() == Some("") {
-            return Err(invalid("DIST_SECRET", "is empty; give it a value, or unset it to run without a secret"));
+            return Err(invalid("DIST_SECRET", "is empty; give it a value, or unset it to use the key file"));
         }
         if self.run_id.as_ref().is_some_and(|id| id.len() > MAX_NAME) {
             return Err(invalid("DIST_RUN_ID", format!("is longer than {MAX_NAME} bytes")));

@@ -77,11 +77,45 @@ fn settings_are_read() {
 }
 
 #[test]
+fn a_setting_means_the_same_however_it_was_typed_or_saved() {
+    let clean = format!("{PLAIN} DIST_TIMELINE=t.json DIST_SECRET=hunter2 DIST_RUN_ID=7 DIST_TIMEOUT=9 DIST_ELASTIC=1");
+    for form in ["\t$\r", "$\r\n", "\u{feff}$", "\u{a0}$\u{a0}", "\"$\"\r", "'$'"] {
+        let pairs = clean.split(' ').filter_map(|pair| pair.split_once('='));
+        let typed = Vec::from_iter(pairs.map(|(name, value)| format!("{name}={}", form.replace('$', value))));
+        assert_eq!(read(&typed.join(" ")).unwrap(), read(&clean).unwrap(), "{form:?}");
+    }
+    for off in ["0", "False", "off", "\r"] {
+        assert_eq!(read(&format!("DIST_TIMELINE={off}")).unwrap().timeline, None);
+    }
+    assert_eq!(read("DIST_JOIN=a:1,\t[::1]:2,").unwrap().join, ["a:1", "[::1]:2"]);
+}
+
+#[test]
+fn every_name_of_loopback_is_known_as_that() {
+    for host in ["LOCALHOST", "localhost.", "localhost.localdomain", "a.localhost", "127.0.1.1", "[::ffff:127.0.0.1]"] {
+        assert!(is_loopback(host), "{host}");
+    }
+    assert!(!is_loopback("localhost.example") && !is_loopback("0.0.0.0"));
+}
+
+#[test]
+fn a_heterogeneous_step_meets_at_its_first_component() {
+    // As Slurm 22.05 sets them for `srun -w gpu09 : -w gpu08`, and for the same without a component on gpu07.
+    let components = "SLURM_HET_SIZE=2 SLURM_JOB_NODELIST_PACK_GROUP_0=gpu09 SLURM_JOB_NODELIST_PACK_GROUP_1=gpu08";
+    let of_three = "SLURM_HET_SIZE=3 SLURM_JOB_NODELIST_HET_GROUP_0=gpu07 SLURM_JOB_NODELIST_HET_GROUP_1=gpu09";
+    for components in [components, of_three] {
+        assert_eq!(place(&format!("{SLURM} {components} SLURMD_NODENAME=gpu08 SLURM_GTIDS=8,9")).2, "gpu09");
+    }
+    let unknown = read(&format!("{SLURM} SLURMD_NODENAME=gpu08 SLURM_NODEID=1 SLURM_GTIDS=8,9")).unwrap_err();
+    assert!(unknown.to_string().contains("rank 0 is not on the step's first node"), "{unknown}");
+}
+
+#[test]
 fn a_malformed_variable_is_named() {
     let cases = "RANK=x RANK=-1 RANK=4 RANK= WORLD_SIZE=0 WORLD_SIZE=65537 WORLD_SIZE= LOCAL_WORLD_SIZE=two \
                  MASTER_PORT=0 MASTER_PORT=65536 MASTER_ADDR=node0:1234 MASTER_ADDR=tcp://node0 MASTER_ADDR= \
                  DIST_TRANSPORT=nccl DIST_TIMEOUT=0 DIST_TIMEOUT=-1 DIST_TIMEOUT=nan DIST_TIMEOUT=inf DIST_TIMEOUT=1e18 \
-                 DIST_HEARTBEAT_TIMEOUT=5s DIST_SECRET= DIST_REPRODUCIBLE=maybe";
+                 DIST_HEARTBEAT_TIMEOUT=5s DIST_SECRET= DIST_REPRODUCIBLE=maybe DIST_TIMELINE=1 MASTER_ADDR=127.1 MASTER_ADDR=10.0.0.256";
     for case in cases.split(' ') {
         match read(&format!("{PLAIN} {case}")) {
             Err(TransportError::InvalidSetting { name, .. }) => {
@@ -99,6 +133,8 @@ fn a_missing_variable_says_what_to_set() {
         ("RANK=0", "WORLD_SIZE: has no value"),
         ("RANK=0 WORLD_SIZE=2", "MASTER_ADDR: is not set"),
         (&format!("{SLURM} SLURM_NODEID=1 SLURM_GTIDS=0,9"), "rank 0 is not on the step's first node"),
+        (&format!("{OPEN_MPI} OMPI_COMM_WORLD_LOCAL_SIZE=2 MASTER_ADDR=localhost"), "other hosts cannot reach"),
+        (&format!("{SLURM} MASTER_ADDR=127.0.0.1"), "other hosts cannot reach"),
         (OPEN_MPI, "-x MASTER_ADDR=HOST"),
         ("PMI_RANK=1 PMI_SIZE=2 MPI_LOCALNRANKS=1", "-genv MASTER_ADDR HOST"),
     ];

@@ -28,7 +28,9 @@ static ON_LOAD: extern "C" fn() = size_thread_pools;
 extern "C" fn size_thread_pools() {
     let pools = unsized_thread_pools();
     // A malformed variable is reported when the job starts.
-    let Ok(Some(threads)) = (if pools.is_empty() { Ok(None) } else { threads(&Variables::of_process()) }) else { return };
+    let Ok(Some(threads)) = (if pools.is_empty() { Ok(None) } else { threads(&Variables::of_process()) }) else {
+        return;
+    };
     // A library can also be loaded into a program that runs already.
     if process::status("self", "Threads").as_deref() == Some("1") {
         for name in pools {

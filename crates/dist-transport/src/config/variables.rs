@@ -30,7 +30,7 @@ impl<'a> Variables<'a> {
     }
 
     /// The value, empty or not. Every setting is read through this. An error never repeats the value.
-    pub(super) fn value(&self, name: &str) -> Result<Option<String>> {
+    pub fn value(&self, name: &str) -> Result<Option<String>> {
         let Some(value) = (self.lookup)(name) else { return Ok(None) };
         Ok(Some(clean(value.to_str().ok_or_else(|| invalid(name, "is not valid UTF-8"))?).to_owned()))
     }

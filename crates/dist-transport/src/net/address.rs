@@ -10,7 +10,6 @@ use std::time::{Duration, Instant};
 
 use socket2::{SockAddr, Socket, Type};
 
-use super::line::start_connecting;
 use super::watch::Watch;
 
 pub(super) const LOOPBACK: [IpAddr; 2] = [IpAddr::V4(Ipv4Addr::LOCALHOST), IpAddr::V6(Ipv6Addr::LOCALHOST)];
@@ -42,6 +41,20 @@ pub(super) fn resolve(host: &str, port: u16, deadline: Instant) -> io::Result<Ve
         answer.map_err(|error| io::Error::other(format!("its name does not resolve: {error}")))?.collect();
     addresses.sort_by_key(SocketAddr::is_ipv6);
     Ok(addresses)
+}
+
+/// Starts a connection without waiting for it. A Unix listener whose queue is full gives `WouldBlock`.
+pub(super) fn start_connecting(address: &SockAddr) -> io::Result<Socket> {
+    let socket = Socket::new(address.domain(), Type::STREAM, None)?;
+    socket.set_nonblocking(true)?;
+    if !address.is_unix() {
+        // Otherwise the port that the kernel lends this socket could not become a master's port for a minute.
+        socket.set_reuse_address(true)?;
+    }
+    match socket.connect(address) {
+        Err(error) if error.raw_os_error() != Some(libc::EINPROGRESS) => Err(error),
+        _ => Ok(socket),
+    }
 }
 
 /// Connects to whichever address answers first. The socket is non-blocking.

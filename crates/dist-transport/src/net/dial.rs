@@ -6,9 +6,11 @@ use std::time::{Duration, Instant};
 
 use socket2::{SockAddr, Socket};
 
-use super::line::{Line, start_connecting};
+use super::address::start_connecting;
+use super::job_key::JobKey;
+use super::line::Line;
 use super::messages::{Answer, Hello};
-use super::proof::{Key, Role};
+use super::proof::Role;
 use super::watch::{Ready, Watch};
 use super::{Connection, system};
 
@@ -53,7 +55,7 @@ impl Dial {
     }
 
     /// Does what can be done now, and gives the link once it is up. An error is final.
-    pub(super) fn advance(&mut self, key: &Key, ready: &Ready) -> io::Result<Option<Connection>> {
+    pub(super) fn advance(&mut self, key: &JobKey, ready: &Ready) -> io::Result<Option<Connection>> {
         let due = match &self.stage {
             Stage::Resting(until) => Instant::now() >= *until,
             Stage::Proving(line) | Stage::Asking(line) => ready.has(line),
@@ -88,9 +90,11 @@ impl Dial {
     }
 
     /// Leaves the dial resting unless it sets another stage.
-    fn step(&mut self, stage: Stage, key: &Key) -> io::Result<Option<Connection>> {
+    fn step(&mut self, stage: Stage, key: &JobKey) -> io::Result<Option<Connection>> {
         self.stage = match stage {
-            Stage::Resting(_) => Stage::Proving(Line::open(start_connecting(&self.address)?, key, Role::Dialler)?),
+            Stage::Resting(_) => {
+                Stage::Proving(Line::open(start_connecting(&self.address)?, Role::Dialler, Some(key), None)?)
+            }
             Stage::Proving(mut line) => {
                 if line.proven()? {
                     self.ask(&mut line)?;

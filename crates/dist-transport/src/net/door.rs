@@ -8,8 +8,11 @@ use std::time::{Duration, Instant};
 
 use socket2::Socket;
 
+use super::address;
+use super::job_key::JobKey;
 use super::line::Line;
-use super::proof::{Key, Role};
+use super::proof::Role;
+use super::secret::{SECRET_CURES, Secret};
 use super::watch::{Ready, Watch};
 use crate::log::warn;
 use crate::wire::Wire;
@@ -22,7 +25,13 @@ const SPARE_CALLERS: usize = 64;
 
 pub(super) struct Door {
     listeners: Vec<Socket>,
-    key: Key,
+    key: JobKey,
+    /// Where processes of this user and host get the key.
+    key_socket: Option<Socket>,
+    /// The host that callers know a master as.
+    master: Option<String>,
+    /// What to do about a caller that has another secret.
+    cure: String,
     /// Oldest first, each with its deadline.
     callers: VecDeque<(Line, Instant)>,
     room: usize,
@@ -34,8 +43,11 @@ pub(super) struct Door {
 
 impl Door {
     /// The listeners must be non-blocking.
-    pub(super) fn new(listeners: Vec<Socket>, key: Key, ranks: usize) -> Self {
+    pub(super) fn new(listeners: Vec<Socket>, key: JobKey, ranks: usize) -> Self {
         Self {
+            key_socket: key.listen(listeners.iter().find_map(address::local_end).map_or(0, |end| end.port())),
+            master: None,
+            cure: format!("if it is a rank of this job, {SECRET_CURES}"),
             listeners,
             key,
             callers: VecDeque::new(),
@@ -46,6 +58,12 @@ impl Door {
         }
     }
 
+    /// Makes it that of a master, which callers know as `host`.
+    pub(super) fn of_master(self, host: Option<&str>, secret: &Secret) -> Self {
+        let cure = secret.obstacle().map_or(self.cure, |obstacle| obstacle.to_string());
+        Self { master: host.map(str::to_owned), cure, ..self }
+    }
+
     pub(super) fn listeners(&mut self) -> &mut Vec<Socket> {
         &mut self.listeners
     }
@@ -53,7 +71,7 @@ impl Door {
     pub(super) fn watch<'a>(&'a self, watch: &mut Watch<'a>) {
         match self.resting_until {
             Some(moment) => watch.until(moment),
-            None => self.listeners.iter().for_each(|listener| watch.readable(listener)),
+            None => self.listeners.iter().chain(&self.key_socket).for_each(|listener| watch.readable(listener)),
         }
         for (line, deadline) in &self.callers {
             line.watch(watch);
@@ -74,20 +92,28 @@ impl Door {
             }
         }
         self.resting_until = self.resting_until.filter(|&moment| now < moment);
-        for listener in 0..self.listeners.len() {
-            if ready.has(&self.listeners[listener]) {
+        for listener in 0..=self.listeners.len() {
+            if self.listener(listener).is_some_and(|listener| ready.has(listener)) {
                 self.accept(listener, now);
             }
         }
         admitted
     }
 
+    /// The key's socket comes after the others.
+    fn listener(&self, index: usize) -> Option<&Socket> {
+        self.listeners.get(index).or(self.key_socket.as_ref())
+    }
+
     fn accept(&mut self, listener: usize, now: Instant) {
         // A few at a time, so that a flood cannot push out a caller before it has had its turns.
         for _ in 0..SPARE_CALLERS / 8 {
-            match self.listeners[listener].accept() {
+            let Some(accepted) = self.listener(listener).map(Socket::accept) else { return };
+            match accepted {
+                Ok((socket, _)) if listener == self.listeners.len() => self.key.give(&socket),
                 Ok((socket, _)) => {
-                    let Ok(line) = Line::open(socket, &self.key, Role::Acceptor) else { continue };
+                    let line = Line::open(socket, Role::Acceptor, Some(&self.key), self.master.as_deref());
+                    let Ok(line) = line else { continue };
                     if self.callers.len() == self.room {
                         self.callers.pop_front();
                     }
@@ -110,7 +136,7 @@ impl Door {
         if !std::mem::replace(&mut self.warned_of_secret, true) {
             let address = line.socket().peer_addr().ok().and_then(|address| address.as_socket());
             let from = address.map_or("this host".to_owned(), |address| address.ip().to_canonical().to_string());
-            warn(&format!("refused a connection from {from} that has another DIST_SECRET"));
+            warn(&format!("refused a connection from {from} that has another secret; {}", self.cure));
         }
     }
 }

@@ -1,5 +1,6 @@
 //! Why a job could not start.
 
+use super::secret::SECRET_CURES;
 use crate::wire::wire_enum;
 
 /// Why the ranks of a job could not meet.
@@ -33,7 +34,7 @@ pub enum StartError {
     StaleRank { rank: usize, run_id: String, expected: String },
 
     /// A rank and the master that it reached have different secrets. The master goes on waiting.
-    #[error("rank {rank} and the master at {address} do not have the same secret; give all ranks the same DIST_SECRET")]
+    #[error("rank {rank} and the master at {address} do not have the same secret; {SECRET_CURES}")]
     WrongSecret { rank: usize, address: String },
 
     /// Rank 0 cannot listen for the others, because something else listens there.

@@ -17,15 +17,17 @@ use std::net::{IpAddr, SocketAddr};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use super::address::start_connecting;
 use super::door::Door;
-use super::line::{Line, start_connecting};
+use super::job_key::JobKey;
+use super::line::Line;
 use super::messages::{Entry, Job, Join, ToJoiner};
 use super::operator::{CONTROL_LANE, Directory, Operator};
-use super::proof::Key;
 use super::pulse::{WARN_AFTER, pause_after};
+use super::secret::{SECRET_CURES, Secret};
 use super::seek::{self, CONNECT_TIMEOUT, Miss};
 use super::watch::Watch;
-use super::{Meeting, StartError, Switchboard, address, fresh_token, limits, member, system};
+use super::{Meeting, StartError, Switchboard, address, fresh_token, limits, member, system, venue};
 use crate::agreement::{Applicant, View};
 use crate::config::{Config, MAX_RANKS, Transport, split_address};
 use crate::error::{Result, TransportError};
@@ -39,7 +41,9 @@ const GONE_AFTER: Duration = Duration::from_secs(5);
 pub(crate) fn join(config: &mut Config) -> Result<Meeting> {
     config.validate()?;
     let (started, contacts) = (Instant::now(), config.join.clone());
-    let mut joiner = Joiner { join: member::introduce(config)?, config, contacts, started, answered: started };
+    let (join, secret) = (member::introduce(config)?, venue::secret_for(config)?);
+    let warn_at = Some(started + WARN_AFTER);
+    let mut joiner = Joiner { config, join, secret, key: None, contacts, started, answered: started, warn_at };
     loop {
         let reason = match joiner.try_once() {
             Ok(meeting) => return Ok(meeting),
@@ -53,6 +57,9 @@ pub(crate) fn join(config: &mut Config) -> Result<Meeting> {
         } else if joiner.answered.elapsed() >= GONE_AFTER {
             return Err(StartError::JobGone { addresses }.into());
         }
+        if joiner.warn_at.take_if(|moment| Instant::now() >= *moment).is_some() {
+            warn(&format!("a new process has waited {} s for the job at {addresses}: {reason}", waited.as_secs()));
+        }
         std::thread::sleep(pause_after(waited).max(Duration::from_millis(5)));
     }
 }
@@ -60,11 +67,16 @@ pub(crate) fn join(config: &mut Config) -> Result<Meeting> {
 struct Joiner<'a> {
     config: &'a mut Config,
     join: Join,
+    secret: Secret,
+    /// That of the job which answered last.
+    key: Option<JobKey>,
     /// The addresses that it was given, and then those of the members that it last heard of.
     contacts: Vec<String>,
     started: Instant,
     /// When the job last seemed to be there.
     answered: Instant,
+    /// When to say what it waits for, unless it has.
+    warn_at: Option<Instant>,
 }
 
 impl Joiner<'_> {
@@ -81,7 +93,7 @@ impl Joiner<'_> {
             })?;
             lines.push((rank, line));
         }
-        let key = Key::new(self.config.secret.as_deref());
+        let key = self.key.clone().ok_or_else(out_of_turn)?;
         let (listeners, entry, obstacle) = member::listen(self.config, self.own_address(&lines)?, scope)?;
         let applicant = self.application(&job, &entry)?;
         if self.config.transport == Transport::Shm && applicant.shared != job.roster.shared[job.members[0]] {
@@ -93,7 +105,7 @@ impl Joiner<'_> {
         let (rank, job, view) = self.await_admission(&mut lines, &applicant)?;
         (self.config.rank, self.config.world_size) = (rank, view.next_rank);
         let door = Door::new(listeners, key.clone(), view.ranks.len());
-        let mut operator = Operator::new(rank, key, Directory { job: job.token, entries: job.entries, scope }, door);
+        let mut operator = Operator::new(rank, key, Directory { entries: job.entries, scope }, door);
         view.ranks.iter().filter(|&&peer| peer < rank).for_each(|&peer| operator.dial(peer, CONTROL_LANE, None));
         operator.held = lines.into_iter().filter(|(peer, _)| view.contains(*peer)).collect();
         let switchboard = Switchboard::start(rank, &job.roster, operator, Vec::new(), None);
@@ -110,7 +122,7 @@ impl Joiner<'_> {
             let addresses = address::resolve(host, port, Instant::now() + CONNECT_TIMEOUT);
             self.answered = if addresses.is_err() { Instant::now() } else { self.answered };
             let found = addresses.map_err(Miss::from).and_then(|addresses| {
-                let (line, answer) = self.call(&addresses)?;
+                let (line, answer) = self.call(&addresses, Some(host))?;
                 let scope = address::local_end(line.socket()).map_or(0, address::scope_of);
                 match answer {
                     ToJoiner::Running { job } if job.is_sound() => Ok((job, scope)),
@@ -127,26 +139,32 @@ impl Joiner<'_> {
     }
 
     fn call_member(&mut self, entry: &Entry, scope: u32) -> Result<(Line, Job), Miss> {
-        match self.call(address::scoped(entry.ip, entry.port, scope).as_socket().as_slice())? {
+        match self.call(address::scoped(entry.ip, entry.port, scope).as_socket().as_slice(), None)? {
             (line, ToJoiner::Running { job }) if job.is_sound() => Ok((line, job)),
             _ => Err(out_of_turn()),
         }
     }
 
-    fn call(&mut self, addresses: &[SocketAddr]) -> Result<(Line, ToJoiner), Miss> {
+    fn call(&mut self, addresses: &[SocketAddr], host: Option<&str>) -> Result<(Line, ToJoiner), Miss> {
         let socket = address::connect_any(addresses, Instant::now() + CONNECT_TIMEOUT);
         // A host that does not answer may be cut off for a while, and so may still have the job.
         let is_refused = socket.as_ref().is_err_and(|error| error.kind() == ErrorKind::ConnectionRefused);
-        let answer = socket.map_err(Miss::from).and_then(|socket| seek::call(self.config, socket, self.join.clone()));
+        let call = |socket| seek::call(self.config, &self.secret, (socket, host), self.key.as_ref(), self.join.clone());
+        let answer = socket.map_err(Miss::from).and_then(call);
         match answer {
             // Another program may have been given the port of a rank that has ended.
             Err(Miss::Final(TransportError::Start(StartError::NotAMaster { reason, .. }))) => Err(Miss::Again(reason)),
             Err(Miss::Final(TransportError::Start(StartError::WrongSecret { .. }))) => {
-                Err(refusal("its DIST_SECRET is not the job's".to_owned()))
+                Err(refusal(match self.secret {
+                    Secret::KeyFile(_) => format!("its key file is not the job's; {SECRET_CURES}"),
+                    _ => "its DIST_SECRET is not the job's".to_owned(),
+                }))
             }
             answer => {
                 self.answered = if is_refused { self.answered } else { Instant::now() };
-                answer
+                let (line, key, answer) = answer?;
+                self.key = Some(key);
+                Ok((line, answer))
             }
         }
     }
@@ -189,11 +207,10 @@ impl Joiner<'_> {
         applicant: &Applicant,
     ) -> Result<(usize, Job, Arc<View>), Miss> {
         let deadline = self.started + self.config.timeout;
-        let mut warn_at = Some(self.started + WARN_AFTER).filter(|&moment| moment > Instant::now());
         while !lines.is_empty() {
             let mut watch = Watch::default();
             lines.iter().for_each(|(_, line)| line.watch(&mut watch));
-            watch.until(warn_at.map_or(deadline, |moment| moment.min(deadline)));
+            watch.until(self.warn_at.map_or(deadline, |moment| moment.min(deadline)));
             let ready = watch.wait();
             self.answered = Instant::now();
             let mut answer = None;
@@ -210,7 +227,7 @@ impl Joiner<'_> {
                 None if Instant::now() >= deadline => return Err(Miss::Again("its ranks did not regroup".to_owned())),
                 None => {}
             }
-            if warn_at.take_if(|moment| Instant::now() >= *moment).is_some() {
+            if self.warn_at.take_if(|moment| Instant::now() >= *moment).is_some() {
                 warn(&format!("a new process has waited {WARN_AFTER:?} for the job's ranks to regroup and let it in"));
             }
         }

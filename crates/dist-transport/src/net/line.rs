@@ -6,11 +6,12 @@ use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::sync::Arc;
 use std::time::Instant;
 
-use socket2::{Domain, SockAddr, Socket, Type};
+use socket2::{Domain, Socket, Type};
 
-use super::proof::{Key, Proof, Role};
-use super::system;
+use super::job_key::JobKey;
+use super::proof::{Binding, Proof, Role};
 use super::watch::Watch;
+use super::{Token, fresh_token, system};
 use crate::wire::Wire;
 
 /// The most bytes in a message. The directory of the largest job has under 4 MiB.
@@ -22,7 +23,7 @@ pub(super) struct Line {
     /// A Unix socket, which can carry a descriptor.
     local: bool,
     /// The challenge and response, until it is done.
-    proof: Option<Box<Proof>>,
+    proof: Option<Box<Proving>>,
     inbox: Vec<u8>,
     /// Frames are shared, as the master sends the whole directory to every rank. `written` bytes of the first have left.
     outbox: VecDeque<Arc<[u8]>>,
@@ -32,6 +33,14 @@ pub(super) struct Line {
     descriptor: Option<OwnedFd>,
 }
 
+struct Proving {
+    proof: Proof,
+    role: Role,
+    master: Option<String>,
+    /// Known once the socket has connected.
+    binding: Option<Binding>,
+}
+
 impl Line {
     /// A line that needs no proof: both ends are in this process.
     pub(super) fn pair() -> io::Result<(Self, Self)> {
@@ -39,8 +48,9 @@ impl Line {
         Ok((Self::trusting(one, false)?, Self::trusting(other, false)?))
     }
 
-    /// Starts the challenge and response on a socket that is connected, or connecting.
-    pub(super) fn open(socket: Socket, key: &Key, role: Role) -> io::Result<Self> {
+    /// Starts the challenge and response on a socket that is connected, or connecting. `master` is the host that the
+    /// acceptor is known as, if it is a master. A dialler without a `key` waits for the [`job`](Self::job) first.
+    pub(super) fn open(socket: Socket, role: Role, key: Option<&JobKey>, master: Option<&str>) -> io::Result<Self> {
         let local = socket.local_addr()?.is_unix();
         if local {
             system::check_same_user(&socket)?;
@@ -49,7 +59,8 @@ impl Line {
         }
         let mut line = Self::trusting(socket, local)?;
         let mut greeting = Vec::new();
-        line.proof = Some(Box::new(Proof::start(key, role, &mut greeting)?));
+        let proof = Proof::start(role, key, fresh_token()?, &mut greeting);
+        line.proof = Some(Box::new(Proving { proof, role, master: master.map(str::to_owned), binding: None }));
         line.send_frame(greeting.into());
         Ok(line)
     }
@@ -84,18 +95,29 @@ impl Line {
     /// Takes the challenge and response as far as it can go now, and says whether it is done.
     pub(super) fn proven(&mut self) -> io::Result<bool> {
         self.flush();
-        while let Some(wanted) = self.proof.as_ref().and_then(|proof| proof.wanted()) {
-            if !self.fill(wanted)? {
+        while let Some(wanted) = self.proof.as_ref().and_then(|proving| proving.proof.wanted()) {
+            if self.job().is_some() || !self.fill(wanted)? {
                 return Ok(false);
             }
+            let Some(Proving { proof, role, master, binding }) = self.proof.as_deref_mut() else { break };
+            let known = binding.map_or_else(|| Binding::of(&self.socket, *role, master.as_deref()), Ok)?;
             let mut reply = Vec::new();
-            let fed = self.proof.as_mut().map_or(Ok(()), |proof| proof.feed(&self.inbox, &mut reply));
+            let fed = proof.feed(&self.inbox, *binding.insert(known), &mut reply);
             self.inbox.clear();
             self.send_frame(reply.into());
             fed?;
         }
         self.proof = None;
         Ok(true)
+    }
+
+    /// The job whose key the challenge and response now waits for.
+    pub(super) fn job(&self) -> Option<Token> {
+        self.proof.as_ref()?.proof.job()
+    }
+
+    pub(super) fn set_key(&mut self, key: &JobKey) {
+        self.proof.iter_mut().for_each(|proving| proving.proof.set_key(key));
     }
 
     /// The next message, if all of it has come. Nothing is read as a message before the other side has proved itself.
@@ -203,20 +225,6 @@ pub(super) fn frame(message: &impl Wire) -> Arc<[u8]> {
     let mut body = Vec::new();
     message.put(&mut body);
     [&(body.len() as u32).to_le_bytes(), body.as_slice()].concat().into()
-}
-
-/// Starts a connection without waiting for it. A Unix listener whose queue is full gives `WouldBlock`.
-pub(super) fn start_connecting(address: &SockAddr) -> io::Result<Socket> {
-    let socket = Socket::new(address.domain(), Type::STREAM, None)?;
-    socket.set_nonblocking(true)?;
-    if !address.is_unix() {
-        // Otherwise the port that the kernel lends this socket could not become a master's port for a minute.
-        socket.set_reuse_address(true)?;
-    }
-    match socket.connect(address) {
-        Err(error) if error.raw_os_error() != Some(libc::EINPROGRESS) => Err(error),
-        _ => Ok(socket),
-    }
 }
 
 fn closed() -> io::Error {

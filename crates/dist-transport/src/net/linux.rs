@@ -5,7 +5,7 @@ use std::ffi::OsStr;
 use std::fs;
 use std::io::{self, ErrorKind, IoSlice, IoSliceMut};
 use std::mem::MaybeUninit;
-use std::os::fd::{BorrowedFd, OwnedFd};
+use std::os::fd::{AsRawFd, BorrowedFd, OwnedFd};
 use std::os::unix::fs::MetadataExt;
 use std::path::Path;
 
@@ -26,14 +26,34 @@ pub(super) fn local_address(name: &Token) -> io::Result<SockAddr> {
 
 /// An abstract socket has no permissions, so each end checks the other's user.
 pub(super) fn check_same_user(socket: &Socket) -> io::Result<()> {
-    let (theirs, ours) = (rustix::net::sockopt::socket_peercred(socket)?.uid, geteuid());
-    if theirs == ours {
-        return Ok(());
+    let (theirs, ours) = (peers_user(socket)?, geteuid().as_raw());
+    let refuse = |reason| Err(io::Error::new(ErrorKind::PermissionDenied, reason));
+    if theirs != ours {
+        return refuse(format!("it runs as user {theirs}, not {ours}"));
     }
-    Err(io::Error::new(
-        ErrorKind::PermissionDenied,
-        format!("it runs as user {}, not {}", theirs.as_raw(), ours.as_raw()),
-    ))
+    // A user namespace shows all users that it does not know as this one.
+    const OVERFLOW_USER: u32 = 65534;
+    let knows_all = || fs::read_to_string("/proc/self/uid_map").is_ok_and(|map| map.contains(&u32::MAX.to_string()));
+    if theirs == OVERFLOW_USER && !knows_all() {
+        refuse("this user namespace hides its user".to_owned())
+    } else {
+        Ok(())
+    }
+}
+
+/// rustix refuses the credentials of a process in another PID namespace, whose id is given as 0.
+fn peers_user(socket: &Socket) -> io::Result<u32> {
+    let mut peer = libc::ucred { pid: 0, uid: u32::MAX, gid: u32::MAX };
+    let (place, mut len) = ((&raw mut peer).cast(), size_of::<libc::ucred>() as libc::socklen_t);
+    // SAFETY: the call writes at most `len` bytes to `place`, which is a `ucred`.
+    let status =
+        unsafe { libc::getsockopt(socket.as_raw_fd(), libc::SOL_SOCKET, libc::SO_PEERCRED, place, &raw mut len) };
+    if status == 0 { Ok(peer.uid) } else { Err(io::Error::last_os_error()) }
+}
+
+/// An id that all containers and namespaces of this machine share, unless `/proc` is hidden.
+pub(super) fn machine() -> Option<String> {
+    fs::read_to_string("/proc/sys/kernel/random/boot_id").ok()
 }
 
 /// Zeroed memory that has no name, is private to the user, and can never change its size.
@@ -97,7 +117,7 @@ pub(crate) fn change_core() {
 
 /// The cores that this thread may use. `host` stands in for the machine's id where `/proc` is hidden.
 pub(super) fn cores(host: &str) -> Cores {
-    let machine = fs::read_to_string("/proc/sys/kernel/random/boot_id").unwrap_or_else(|_| host.to_owned());
+    let machine = machine().unwrap_or_else(|| host.to_owned());
     // Only a machine with more cores than a mask holds refuses to give one.
     let mask = rustix::thread::sched_getaffinity(None).ok();
     let allowed = (0..CpuSet::MAX_CPU).filter(|&core| mask.is_none_or(|mask| mask.is_set(core)));

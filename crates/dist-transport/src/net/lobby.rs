@@ -99,8 +99,7 @@ impl Lobby {
     }
 
     fn job(&self, operator: &Operator, members: Vec<usize>) -> Job {
-        let (token, entries) = (operator.directory.job, operator.directory.entries.clone());
-        Job { token, members, entries, roster: Arc::clone(&self.generation.1) }
+        Job { members, entries: operator.directory.entries.clone(), roster: Arc::clone(&self.generation.1) }
     }
 
     fn greet(&mut self, mut line: Line, knock: &Knock, job: Job) {

@@ -9,12 +9,12 @@ use std::time::{Duration, Instant};
 use socket2::Socket;
 
 use super::door::Door;
+use super::job_key::JobKey;
 use super::line::Line;
 use super::master::Master;
 use super::mesh::{Mesh, TRIAL_BYTES};
 use super::messages::{Entry, Failure, Join, Setting, ToMaster, ToMember};
 use super::operator::{Directory, Operator};
-use super::proof::Key;
 use super::pulse::{Pulse, patience};
 use super::watch::Watch;
 use super::{Meeting, Roster, Switchboard, Token, address, fresh_token, interface, limits, system};
@@ -74,10 +74,16 @@ pub(super) fn listen(config: &Config, ip: IpAddr, scope: u32) -> io::Result<(Vec
 }
 
 /// Goes through the rounds that follow the join.
-pub(super) fn attend(config: &Config, started: Instant, line: Line, master: Option<Arc<Master>>) -> Result<Meeting> {
+pub(super) fn attend(
+    config: &Config,
+    started: Instant,
+    line: Line,
+    key: JobKey,
+    master: Option<Arc<Master>>,
+) -> Result<Meeting> {
     let deadline = started + config.timeout + GRACE;
     let mut member = Member { config, line, deadline, pulse: Pulse::new(), heard: Duration::ZERO, told_failure: false };
-    let (roster, mesh) = member.rounds()?;
+    let (roster, mesh) = member.rounds(key)?;
     let Mesh { operator, control, early, .. } = mesh;
     let switchboard = Switchboard::start(config.rank, &roster, operator, early, master)
         .map_err(|error| TransportError::io("start the thread that opens links", error))?;
@@ -95,9 +101,8 @@ struct Member<'a> {
 }
 
 impl Member<'_> {
-    fn rounds(&mut self) -> Result<(Roster, Mesh), Failure> {
+    fn rounds(&mut self, key: JobKey) -> Result<(Roster, Mesh), Failure> {
         let Config { rank, world_size, .. } = *self.config;
-        let key = Key::new(self.config.secret.as_deref());
 
         let ToMember::Listen { ip, scope: masters_scope } = self.next()? else { return Err(out_of_turn()) };
         let scope = address::local_end(self.line.socket()).map(address::scope_of).filter(|&scope| scope != 0);
@@ -111,12 +116,12 @@ impl Member<'_> {
         self.line.send(&ToMaster::Listening { entry });
         let door = Door::new(listeners, key.clone(), world_size);
 
-        let ToMember::Directory { job, entries } = self.next()? else { return Err(out_of_turn()) };
+        let ToMember::Directory { entries } = self.next()? else { return Err(out_of_turn()) };
         if entries.len() != world_size {
             return Err(out_of_turn());
         }
         limits::check_host(rank, &entries).map_err(|error| self.give_up(error.into()))?;
-        let operator = Operator::new(rank, key, Directory { job, entries, scope }, door);
+        let operator = Operator::new(rank, key, Directory { entries, scope }, door);
         let mut mesh = Mesh::start(rank, operator, obstacle);
 
         let ToMember::Met { roster } = self.link(&mut mesh)? else { return Err(out_of_turn()) };

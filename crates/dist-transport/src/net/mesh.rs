@@ -4,7 +4,7 @@ use std::io::ErrorKind;
 use std::net::TcpStream;
 
 use super::Connection;
-use super::line::start_connecting;
+use super::address::start_connecting;
 use super::messages::{Failure, Neighbours};
 use super::operator::{CONTROL_LANE, Operator, Outcome, TRIAL_LANE};
 use super::watch::Ready;

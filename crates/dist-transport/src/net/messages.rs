@@ -10,9 +10,9 @@ use crate::agreement::View;
 use crate::error::TransportError;
 use crate::wire::{Wire, wire_enum, wire_struct};
 
-/// Ranks must run the same release, since any release may change a frame or an algorithm. The number in front is for
-/// changes between releases.
-pub(super) const VERSION: &str = concat!("1/", env!("CARGO_PKG_VERSION"));
+/// Ranks must run the same release, since any release may change a frame or an algorithm. The number in front rises
+/// with every change to a message or a frame, and tests that pin their bytes demand that.
+pub(super) const VERSION: &str = concat!("2/", env!("CARGO_PKG_VERSION"));
 
 /// A member's first message. It is the same in every release, so that a master can name a rank of another.
 #[derive(Debug, Clone, PartialEq)]
@@ -127,7 +127,6 @@ pub(super) enum ToMember {
         scope: u32,
     },
     Directory {
-        job: Token,
         entries: Vec<Entry>,
     },
     Met {
@@ -142,20 +141,19 @@ wire_enum!(ToMember {
     3 => Alive {},
     4 => Waiting { waited, late },
     5 => Listen { ip, scope },
-    6 => Directory { job, entries },
+    6 => Directory { entries },
     7 => Met { roster },
 });
 
 /// A running job, as a process that joins needs to know it.
 #[derive(Debug, Clone, PartialEq)]
 pub(super) struct Job {
-    pub(super) token: Token,
     pub(super) members: Vec<usize>,
     /// By job rank.
     pub(super) entries: Vec<Entry>,
     pub(super) roster: Arc<Roster>,
 }
-wire_struct!(Job { token, members, entries, roster });
+wire_struct!(Job { members, entries, roster });
 
 impl Job {
     pub(super) fn is_sound(&self) -> bool {
@@ -231,12 +229,11 @@ impl From<Failure> for TransportError {
 /// The first message on a link. On a Unix socket, the shared memory comes with it.
 #[derive(Debug, Clone, PartialEq)]
 pub(super) struct Hello {
-    pub(super) job: Token,
     pub(super) from: usize,
     pub(super) to: usize,
     pub(super) lane: u8,
 }
-wire_struct!(Hello { job, from, to, lane });
+wire_struct!(Hello { from, to, lane });
 
 /// The first message to a rank's own port. It has no tag, since a [`Knock`] is the same at every port.
 pub(super) enum Caller {

@@ -22,7 +22,9 @@ mod dial;
 mod door;
 mod error;
 mod exits;
+pub mod handshake;
 mod interface;
+mod job_key;
 mod joiner;
 mod limits;
 mod line;
@@ -35,6 +37,7 @@ mod operator;
 mod proof;
 mod pulse;
 mod roster;
+mod secret;
 mod seek;
 mod store;
 mod switchboard;
@@ -52,8 +55,11 @@ use std::os::unix::net::UnixStream;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use sha2::{Digest, Sha256};
+
 pub use self::error::StartError;
 pub(crate) use self::exits::Exits;
+use self::job_key::JobKey;
 pub(crate) use self::joiner::join;
 pub(crate) use self::lobby::Host;
 pub(crate) use self::operator::CONTROL_LANE;
@@ -63,12 +69,6 @@ pub(crate) use self::system::{cannot_shrink, change_core};
 use crate::agreement::View;
 use crate::config::Config;
 use crate::error::Result;
-
-/// The parts of start-up that `distrun` uses for the link between its own nodes.
-pub mod handshake {
-    pub use super::address::{connect, listen};
-    pub use super::proof::{prove, verify};
-}
 
 /// What a rank has once its job has met.
 pub(crate) struct Meeting {
@@ -91,23 +91,23 @@ pub(crate) fn meet(config: &Config) -> Result<Meeting> {
     config.validate()?;
     limits::check_heartbeats(config)?;
     limits::make_room(config.rank, config.world_size).inspect_err(|error| _ = send_regrets(config, error))?;
-    let (line, master) = reach_master(config, started)?;
-    member::attend(config, started, line, master)
+    let (line, key, master) = reach_master(config, started)?;
+    member::attend(config, started, line, key, master)
 }
 
-/// The line to the master, which rank 0 first starts.
-fn reach_master(config: &Config, started: Instant) -> Result<(line::Line, Option<Arc<master::Master>>)> {
-    let join = member::introduce(config)?;
+/// The line to the master, which rank 0 first starts, and the job's key.
+fn reach_master(config: &Config, started: Instant) -> Result<(line::Line, JobKey, Option<Arc<master::Master>>)> {
+    let (join, secret) = (member::introduce(config)?, venue::secret_for(config)?);
     if config.rank != 0 {
-        return Ok((seek::find_master(config, started, join)?, None));
+        return seek::find_master(config, &secret, started, join).map(|(line, key)| (line, key, None));
     }
-    master::Master::start(config, started, join).map(|(master, line)| (line, Some(master)))
+    master::Master::start(config, secret, started, join).map(|(master, line, key)| (line, key, Some(master)))
 }
 
 /// Tells the ranks that come at about the same time why this one cannot start. They would wait for it otherwise.
 fn send_regrets(config: &Config, error: &StartError) -> Result<()> {
     const PATIENCE: Duration = Duration::from_secs(2);
-    let (mut line, master) = reach_master(&Config { timeout: PATIENCE, ..config.clone() }, Instant::now())?;
+    let (mut line, _, master) = reach_master(&Config { timeout: PATIENCE, ..config.clone() }, Instant::now())?;
     line.send(&messages::ToMaster::Failed { failure: error.clone().into() });
     // To hang up on the master's unread answer would reset the connection, and might lose the message.
     line.await_end(Instant::now() + PATIENCE);
@@ -122,4 +122,11 @@ fn fresh_token() -> std::io::Result<Token> {
     let mut token = Token::default();
     getrandom::fill(&mut token).map_err(std::io::Error::other)?;
     Ok(token)
+}
+
+/// A name that others can work out from the same `parts`.
+fn digest_name(parts: &[&[u8]]) -> Token {
+    let add = |digest: Sha256, part: &&[u8]| digest.chain_update((part.len() as u64).to_le_bytes()).chain_update(part);
+    let digest = parts.iter().fold(Sha256::new(), add).finalize();
+    std::array::from_fn(|index| digest[index])
 }

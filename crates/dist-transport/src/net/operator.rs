@@ -7,12 +7,12 @@ use socket2::SockAddr;
 
 use super::dial::Dial;
 use super::door::Door;
+use super::job_key::JobKey;
 use super::line::Line;
 use super::lobby::MAX_WAITING;
 use super::messages::{Answer, Caller, Entry, Hello, Knock};
-use super::proof::Key;
 use super::watch::{Ready, Watch};
-use super::{Connection, Token, address, system};
+use super::{Connection, address, system};
 use crate::agreement::View;
 
 /// The lane of the links that start-up opens between all ranks.
@@ -23,7 +23,6 @@ pub(super) const TRIAL_LANE: u8 = u8::MAX;
 
 /// Where the ranks of a job listen.
 pub(super) struct Directory {
-    pub(super) job: Token,
     pub(super) entries: Vec<Entry>,
     /// The interface on which link-local addresses are.
     pub(super) scope: u32,
@@ -44,7 +43,7 @@ pub(super) struct Outcome {
 
 pub(super) struct Operator {
     rank: usize,
-    key: Key,
+    pub(super) key: JobKey,
     pub(super) directory: Directory,
     door: Door,
     dials: BTreeMap<(usize, u8), Dial>,
@@ -57,7 +56,7 @@ pub(super) struct Operator {
 }
 
 impl Operator {
-    pub(super) fn new(rank: usize, key: Key, directory: Directory, door: Door) -> Self {
+    pub(super) fn new(rank: usize, key: JobKey, directory: Directory, door: Door) -> Self {
         let (dials, settled, knocks, held) = Default::default();
         Self { rank, key, directory, door, dials, settled, knocks, held }
     }
@@ -82,7 +81,7 @@ impl Operator {
         let local = shared_bytes.and_then(|_| self.directory.local_address(peer).ok());
         let shared_bytes = shared_bytes.filter(|_| local.is_some());
         let address = local.unwrap_or_else(|| address::scoped(ip, port, self.directory.scope));
-        let hello = Hello { job: self.directory.job, from: self.rank, to: peer, lane };
+        let hello = Hello { from: self.rank, to: peer, lane };
         let for_engine = !matches!(lane, CONTROL_LANE | TRIAL_LANE);
         self.dials.insert((peer, lane), Dial::new(address, hello, shared_bytes, for_engine));
     }
@@ -111,9 +110,9 @@ impl Operator {
     }
 
     fn answer(&mut self, mut line: Line, hello: &Hello) -> Option<Outcome> {
-        let &Hello { job, from: peer, to, lane } = hello;
+        let &Hello { from: peer, to, lane } = hello;
         let refuse = |reason: &str| Answer::Refused { reason: reason.to_owned() };
-        let answer = if job != self.directory.job || to != self.rank || peer == self.rank {
+        let answer = if to != self.rank || peer == self.rank {
             refuse("another process listens at its address")
         } else if self.settled.contains(&(peer, lane)) {
             refuse("its own attempt to open this link has ended")

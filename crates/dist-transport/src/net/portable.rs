@@ -20,6 +20,10 @@ pub(super) fn check_same_user(_: &Socket) -> io::Result<()> {
     unsupported()
 }
 
+pub(super) fn machine() -> Option<String> {
+    None
+}
+
 pub(super) fn shared_memory(_: usize) -> io::Result<OwnedFd> {
     unsupported()
 }

@@ -1,34 +1,32 @@
-//! The challenge and response that opens every connection. It is the same in every release.
+//! The challenge and response that opens every connection.
 //!
 //! ```text
-//! both       magic, a fresh nonce
-//! dialler    HMAC-SHA256(secret, "dialler", both nonces)
-//! acceptor   HMAC-SHA256(secret, "acceptor", both nonces), or zeros if the dialler's was wrong
+//! dialler    magic, a fresh nonce
+//! acceptor   magic, the job's id, a fresh nonce
+//! dialler    its binding, HMAC-SHA256(job's key, "dialler", both nonces, that binding)
+//! acceptor   the same HMAC with "acceptor"; with "relayed" if the binding is not its own; zeros if the proof was wrong
 //! ```
 //!
-//! The dialler goes first, so a stranger who connects gets nothing to test guesses against. The role in each proof
-//! keeps it from being sent back. A job without a secret uses the empty key.
+//! The dialler goes first, so a stranger who connects gets nothing to test guesses against. The key makes a proof good
+//! for one job, the nonces for one exchange, and the label for one direction. The [`Binding`] keeps whoever holds a
+//! master's port from passing the whole exchange on to another job of the same user.
 
-use std::io::{self, ErrorKind, Read, Write};
+use std::io::{self, ErrorKind};
+use std::net::SocketAddr;
+use std::sync::OnceLock;
 
-use hmac::{Hmac, KeyInit, Mac};
+use hmac::{Hmac, Mac};
 use sha2::Sha256;
+use socket2::Socket;
 
-use super::{Token, fresh_token};
+use super::job_key::JobKey;
+use super::{Token, digest_name, system};
+use crate::config::is_loopback;
 
-/// Ends in a newline, so that a web server or the like answers at once and shows that it is not ours.
-pub(super) const MAGIC: &[u8; 8] = b"dist-rs\n";
+/// Its digit rises when this exchange changes. It ends in a newline, so that a web server or the like answers at once
+/// and shows that it is not ours.
+pub(super) const MAGIC: &[u8; 8] = b"dist-r2\n";
 const PROOF_BYTES: usize = 32;
-
-/// A job's secret, ready for use.
-#[derive(Clone)]
-pub(super) struct Key(Hmac<Sha256>);
-
-impl Key {
-    pub(super) fn new(secret: Option<&str>) -> Self {
-        Self(Hmac::new_from_slice(secret.unwrap_or_default().as_bytes()).expect("HMAC takes a key of any length"))
-    }
-}
 
 #[derive(Clone, Copy, PartialEq)]
 pub(super) enum Role {
@@ -36,109 +34,146 @@ pub(super) enum Role {
     Acceptor,
 }
 
+/// Which connection a proof is for. Each end works it out alone, and the two must agree in one part.
 #[derive(Clone, Copy)]
+pub(super) struct Binding {
+    /// A digest of the acceptor's address and port.
+    pub(super) address: Token,
+    /// A digest of the master's name and port, for an address that the network forwards to it. Else the same again.
+    pub(super) name: Token,
+}
+
+impl Binding {
+    /// That of a connected socket. `master` is the host that the acceptor is known as, if it is a master.
+    pub(super) fn of(socket: &Socket, role: Role, master: Option<&str>) -> io::Result<Self> {
+        static MACHINE: OnceLock<String> = OnceLock::new();
+        // Nobody can come between the ends of a Unix socket: each has checked the other's user.
+        let Some(acceptor) = acceptors_end(socket, role)? else { return Ok(Self { address: [0; 16], name: [0; 16] }) };
+        let (ip, port) = (acceptor.ip().to_canonical(), acceptor.port().to_le_bytes());
+        // Every machine has the same loopback addresses.
+        let machine = if ip.is_loopback() { MACHINE.get_or_init(|| system::machine().unwrap_or_default()) } else { "" };
+        let address = digest_name(&[b"address", &port, ip.to_string().as_bytes(), machine.as_bytes()]);
+        let named = |host: &str| digest_name(&[b"name", &port, host.to_ascii_lowercase().as_bytes()]);
+        Ok(Self { address, name: master.filter(|host| !is_loopback(host)).map_or(address, named) })
+    }
+}
+
+/// The acceptor's address as this end sees it, or `None` on a Unix socket.
+pub(super) fn acceptors_end(socket: &Socket, role: Role) -> io::Result<Option<SocketAddr>> {
+    let end = if role == Role::Dialler { socket.peer_addr() } else { socket.local_addr() };
+    // A socket that has been reset no longer knows its peer.
+    end.map(|end| end.as_socket()).map_err(|_| ErrorKind::ConnectionReset.into())
+}
+
+#[derive(Clone, Copy, PartialEq)]
 enum Awaiting {
     Magic,
+    Job,
     Nonce,
+    Binding,
     Proof,
     Nothing,
 }
 
 /// One side of the exchange, without I/O.
 pub(super) struct Proof {
-    key: Key,
     role: Role,
+    key: Option<JobKey>,
+    /// The id that the acceptor has sent.
+    job: Option<Token>,
     ours: Token,
     theirs: Token,
+    /// The dialler's.
+    binding: [Token; 2],
     awaiting: Awaiting,
 }
 
 impl Proof {
-    /// Starts an exchange, and adds its first bytes to `out`.
-    pub(super) fn start(key: &Key, role: Role, out: &mut Vec<u8>) -> io::Result<Self> {
-        let ours = fresh_token()?;
+    /// Starts an exchange with a fresh `nonce`, and adds its first bytes to `out`. A dialler may lack the key until it
+    /// has heard of the [`job`](Self::job).
+    pub(super) fn start(role: Role, key: Option<&JobKey>, nonce: Token, out: &mut Vec<u8>) -> Self {
         out.extend_from_slice(MAGIC);
-        out.extend_from_slice(&ours);
-        Ok(Self { key: key.clone(), role, ours, theirs: Token::default(), awaiting: Awaiting::Magic })
+        out.extend(key.filter(|_| role == Role::Acceptor).iter().flat_map(|key| key.job));
+        out.extend_from_slice(&nonce);
+        let (job, theirs, binding) = Default::default();
+        Self { role, key: key.cloned(), job, ours: nonce, theirs, binding, awaiting: Awaiting::Magic }
+    }
+
+    /// The job whose key must be [`set`](Self::set_key) before more is fed.
+    pub(super) fn job(&self) -> Option<Token> {
+        self.job.filter(|_| self.key.is_none())
+    }
+
+    pub(super) fn set_key(&mut self, key: &JobKey) {
+        self.key = Some(key.clone());
     }
 
     /// How many bytes [`Self::feed`] takes next, or `None` once the other side has proved itself.
     pub(super) fn wanted(&self) -> Option<usize> {
         match self.awaiting {
             Awaiting::Magic => Some(MAGIC.len()),
-            Awaiting::Nonce => Some(size_of::<Token>()),
+            Awaiting::Job | Awaiting::Nonce => Some(size_of::<Token>()),
+            Awaiting::Binding => Some(size_of_val(&self.binding)),
             Awaiting::Proof => Some(PROOF_BYTES),
             Awaiting::Nothing => None,
         }
     }
 
     /// Takes the wanted bytes, and adds the answer to `out`, also when it fails. The error is `InvalidData` for another
-    /// protocol and `PermissionDenied` for another secret.
-    pub(super) fn feed(&mut self, bytes: &[u8], out: &mut Vec<u8>) -> io::Result<()> {
-        let foreign = || io::Error::new(ErrorKind::InvalidData, "it speaks another protocol");
-        self.awaiting = match self.awaiting {
-            Awaiting::Magic if bytes == MAGIC => Awaiting::Nonce,
-            Awaiting::Magic | Awaiting::Nothing => return Err(foreign()),
-            Awaiting::Nonce => {
-                self.theirs = bytes.try_into().map_err(|_| foreign())?;
-                if self.role == Role::Dialler {
-                    out.extend_from_slice(&self.mac(Role::Dialler).finalize().into_bytes());
-                }
+    /// protocol or a relay, and `PermissionDenied` for another secret.
+    pub(super) fn feed(&mut self, bytes: &[u8], binding: Binding, out: &mut Vec<u8>) -> io::Result<()> {
+        let foreign = || io::Error::new(ErrorKind::InvalidData, "it speaks another protocol, or another release's");
+        let token = || Token::try_from(bytes).map_err(|_| foreign());
+        self.awaiting = match (self.awaiting, self.role) {
+            (Awaiting::Magic, Role::Dialler) if bytes == MAGIC => Awaiting::Job,
+            (Awaiting::Magic, Role::Acceptor) if bytes == MAGIC => Awaiting::Nonce,
+            (Awaiting::Magic | Awaiting::Nothing, _) => return Err(foreign()),
+            (Awaiting::Job, _) => {
+                self.job = Some(token()?);
+                Awaiting::Nonce
+            }
+            (Awaiting::Nonce, Role::Dialler) => {
+                (self.theirs, self.binding) = (token()?, [binding.address, binding.name]);
+                out.extend_from_slice(self.binding.as_flattened());
+                out.extend_from_slice(&self.mac("dialler")?.finalize().into_bytes());
                 Awaiting::Proof
             }
-            Awaiting::Proof => {
-                let other = if self.role == Role::Dialler { Role::Acceptor } else { Role::Dialler };
-                let right = self.mac(other).verify_slice(bytes).is_ok();
-                match self.role {
-                    Role::Acceptor if right => out.extend_from_slice(&self.mac(Role::Acceptor).finalize().into_bytes()),
-                    Role::Acceptor => out.extend_from_slice(&[0; PROOF_BYTES]),
-                    Role::Dialler => {}
-                }
-                if !right {
-                    return Err(io::Error::new(ErrorKind::PermissionDenied, "it has another secret"));
-                }
-                Awaiting::Nothing
+            (Awaiting::Nonce, Role::Acceptor) => {
+                self.theirs = token()?;
+                Awaiting::Binding
             }
+            (Awaiting::Binding, _) => {
+                self.binding = bytes.as_chunks().0.try_into().map_err(|_| foreign())?;
+                Awaiting::Proof
+            }
+            (Awaiting::Proof, _) => self.judge(bytes, binding, out).map(|()| Awaiting::Nothing)?,
         };
         Ok(())
     }
 
-    fn mac(&self, prover: Role) -> Hmac<Sha256> {
-        let label: &[u8] = if prover == Role::Dialler { b"dialler" } else { b"acceptor" };
-        let (provers, verifiers) =
-            if prover == self.role { (self.ours, self.theirs) } else { (self.theirs, self.ours) };
-        self.key.0.clone().chain_update(label).chain_update(provers).chain_update(verifiers)
+    fn judge(&self, proof: &[u8], ours: Binding, out: &mut Vec<u8>) -> io::Result<()> {
+        let proves = |label| self.mac(label).map(|mac| mac.verify_slice(proof).is_ok());
+        let (has_key, is_direct) = match self.role {
+            Role::Dialler => (proves("acceptor")? || proves("relayed")?, proves("acceptor")?),
+            Role::Acceptor => (proves("dialler")?, self.binding[0] == ours.address || self.binding[1] == ours.name),
+        };
+        if self.role == Role::Acceptor {
+            let answer = self.mac(if is_direct { "acceptor" } else { "relayed" })?.finalize().into_bytes();
+            out.extend_from_slice(if has_key { &answer } else { &[0; PROOF_BYTES] });
+        }
+        match (has_key, is_direct) {
+            (false, _) => Err(io::Error::new(ErrorKind::PermissionDenied, "it has another secret")),
+            (true, false) => {
+                Err(io::Error::new(ErrorKind::InvalidData, "it passes the connection on to another address"))
+            }
+            (true, true) => Ok(()),
+        }
     }
-}
 
-/// Runs the dialling side of the challenge and response on a blocking stream, whose timeouts bound it.
-///
-/// # Errors
-///
-/// `PermissionDenied` if the secrets differ, `InvalidData` if the other side speaks another protocol.
-pub fn prove(stream: &mut (impl Read + Write), secret: Option<&str>) -> io::Result<()> {
-    exchange(stream, secret, Role::Dialler)
-}
-
-/// Runs the accepting side of [`prove`].
-///
-/// # Errors
-///
-/// As for [`prove`].
-pub fn verify(stream: &mut (impl Read + Write), secret: Option<&str>) -> io::Result<()> {
-    exchange(stream, secret, Role::Acceptor)
-}
-
-fn exchange(stream: &mut (impl Read + Write), secret: Option<&str>, role: Role) -> io::Result<()> {
-    let mut out = Vec::new();
-    let mut proof = Proof::start(&Key::new(secret), role, &mut out)?;
-    stream.write_all(&out)?;
-    while let Some(wanted) = proof.wanted() {
-        let mut bytes = vec![0; wanted];
-        stream.read_exact(&mut bytes)?;
-        out.clear();
-        let fed = proof.feed(&bytes, &mut out);
-        fed.and(stream.write_all(&out))?;
+    fn mac(&self, label: &str) -> io::Result<Hmac<Sha256>> {
+        let key = self.key.as_ref().filter(|key| self.job.is_none_or(|job| job == key.job));
+        let key = key.ok_or_else(|| io::Error::other("a process of another job listens at its address"))?;
+        let nonces = if self.role == Role::Dialler { [self.ours, self.theirs] } else { [self.theirs, self.ours] };
+        Ok(key.mac().chain_update(label).chain_update(nonces.as_flattened()).chain_update(self.binding.as_flattened()))
     }
-    Ok(())
 }

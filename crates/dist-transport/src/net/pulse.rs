@@ -10,7 +10,7 @@ const BEAT: Duration = Duration::from_millis(250);
 const LEAST_PATIENCE: Duration = Duration::from_secs(5);
 
 /// After this long, start-up says whom it is waiting for.
-pub(super) const WARN_AFTER: Duration = Duration::from_secs(60);
+pub(super) const WARN_AFTER: Duration = Duration::from_secs(10);
 
 /// How long start-up bears with silence.
 pub(super) fn patience(config: &Config) -> Duration {

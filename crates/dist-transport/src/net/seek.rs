@@ -1,20 +1,24 @@
 //! Trying, until the deadline, to be let in by a master that may not have started yet.
 
+use std::cell::Cell;
 use std::io::{self, ErrorKind};
 use std::net::SocketAddr;
 use std::time::{Duration, Instant};
 
 use socket2::Socket;
 
-use super::line::{Line, start_connecting};
+use super::address::start_connecting;
+use super::job_key::JobKey;
+use super::line::Line;
 use super::messages::{Entry, Join, Knock, ToJoiner, ToMember, VERSION};
-use super::proof::{Key, Role};
+use super::proof::{Role, acceptors_end};
 use super::pulse::{WARN_AFTER, patience, pause_after};
+use super::secret::Secret;
 use super::store::Store;
 use super::venue::Venue;
 use super::watch::Watch;
 use super::{StartError, address, system};
-use crate::config::Config;
+use crate::config::{Config, invalid};
 use crate::error::{Result, TransportError};
 use crate::log::warn;
 use crate::wire::Wire;
@@ -28,6 +32,9 @@ const NAME_LIFETIME: Duration = Duration::from_secs(1);
 /// The least time that a try gets, so that the last one before the deadline still fails for the real reason.
 const LEAST_TRY: Duration = Duration::from_millis(500);
 
+/// How long torchrun's store may refuse. It listens before torchrun starts any rank.
+const STORE_GRACE: Duration = Duration::from_secs(5);
+
 /// Why a try failed.
 pub(super) enum Miss {
     Again(String),
@@ -40,14 +47,14 @@ impl From<io::Error> for Miss {
     }
 }
 
-/// The line to a master that has let this rank in.
-pub(super) fn find_master(config: &Config, started: Instant, join: Join) -> Result<Line> {
-    let mut seeker = Seeker::new(config, started);
+/// The line to a master that has let this rank in, and its job's key.
+pub(super) fn find_master(config: &Config, secret: &Secret, started: Instant, join: Join) -> Result<(Line, JobKey)> {
+    let mut seeker = Seeker::new(config, secret, started);
     let mut ticket = None;
     seeker.persist(|seeker| {
         let socket = match seeker.venue.clone() {
             Venue::Port { host, port } => seeker.connect(&host, port)?,
-            Venue::Store { host, port } => {
+            Venue::Store { host, port, .. } => {
                 let port = seeker.ask_store(&host, port, &mut ticket)?;
                 seeker.connect(&host, port)?
             }
@@ -60,50 +67,73 @@ pub(super) fn find_master(config: &Config, started: Instant, join: Join) -> Resu
                 }
             }
         };
-        seeker.knock(socket, join.clone())
+        seeker.knock(socket, seeker.venue.host(), None, join.clone())
     })
 }
 
 /// Rank 0's connection to torchrun's store.
-pub(super) fn find_store(config: &Config, started: Instant, host: &str, port: u16) -> Result<Store> {
-    Seeker::new(config, started).persist(|seeker| seeker.open_store(host, port))
+pub(super) fn find_store(config: &Config, secret: &Secret, started: Instant, host: &str, port: u16) -> Result<Store> {
+    Seeker::new(config, secret, started).persist(|seeker| seeker.open_store(host, port))
 }
 
 /// Tries once whether the master's address leads to another rank 0 of this job. One on this host would hold the port.
-pub(super) fn find_rival(config: &Config, started: Instant, join: Join) -> Option<StartError> {
-    let mut seeker = Seeker::new(config, started);
+pub(super) fn find_rival(config: &Config, secret: &Secret, started: Instant, join: Join) -> Option<StartError> {
+    let mut seeker = Seeker::new(config, secret, started);
     let Venue::Port { host, port } = seeker.venue.clone() else { return None };
-    match seeker.connect(&host, port).and_then(|socket| seeker.knock(socket, join)) {
+    match seeker
+        .connect(&host, port)
+        .map_err(Miss::from)
+        .and_then(|socket| seeker.knock(socket, Some(&host), None, join))
+    {
         Err(Miss::Final(TransportError::Start(error @ StartError::DuplicateRank { .. }))) => Some(error),
         _ => None,
     }
 }
 
-/// Knocks once, as a process that wants to join. A rank that is frozen does not hold it up for long.
-pub(super) fn call(config: &Config, socket: Socket, join: Join) -> Result<(Line, ToJoiner), Miss> {
-    let seeker = Seeker { deadline: Instant::now() + CONNECT_TIMEOUT, ..Seeker::new(config, Instant::now()) };
-    let mut line = seeker.knock(socket, join)?;
+/// Knocks once at `host`, as a process that wants to join, and may have the job's key from an earlier call. A rank that
+/// is frozen does not hold it up for long.
+pub(super) fn call(
+    config: &Config,
+    secret: &Secret,
+    (socket, host): (Socket, Option<&str>),
+    key: Option<&JobKey>,
+    join: Join,
+) -> Result<(Line, JobKey, ToJoiner), Miss> {
+    let seeker = Seeker { deadline: Instant::now() + CONNECT_TIMEOUT, ..Seeker::new(config, secret, Instant::now()) };
+    let (mut line, key) = seeker.knock(socket, host, key, join)?;
     let answer = seeker.wait_for(&mut line, Line::receive)?;
-    Ok((line, answer))
+    Ok((line, key, answer))
 }
 
 struct Seeker<'a> {
     config: &'a Config,
+    secret: &'a Secret,
     venue: Venue,
     started: Instant,
     /// When the current try must end.
     deadline: Instant,
     /// The master's addresses or why it has none, and when they were looked up.
     resolved: Option<(Result<Vec<SocketAddr>, String>, Instant)>,
+    has_warned: Cell<bool>,
 }
 
 impl<'a> Seeker<'a> {
-    fn new(config: &'a Config, started: Instant) -> Self {
-        Self { config, venue: Venue::of(config), started, deadline: started + config.timeout, resolved: None }
+    fn new(config: &'a Config, secret: &'a Secret, started: Instant) -> Self {
+        let (venue, deadline) = (Venue::of(config), started + config.timeout);
+        Self { config, secret, venue, started, deadline, resolved: None, has_warned: Cell::new(false) }
+    }
+
+    /// Says what is being waited for, once that has taken long.
+    fn warn_if_slow(&self, reason: &str) {
+        let (venue, waited) = (&self.venue, self.started.elapsed());
+        if waited >= WARN_AFTER && !self.has_warned.replace(true) {
+            let is_doubtful = venue.is_on_loopback() && !self.config.single_host;
+            let doubt = if is_doubtful { "; if rank 0 is on another host, MASTER_ADDR must name that" } else { "" };
+            warn(&format!("start-up has waited {} s for rank 0 at {venue}: {reason}{doubt}", waited.as_secs()));
+        }
     }
 
     fn persist<T>(&mut self, mut attempt: impl FnMut(&mut Self) -> Result<T, Miss>) -> Result<T> {
-        let mut warned = false;
         loop {
             self.deadline = self.deadline.max(Instant::now() + LEAST_TRY);
             let reason = match attempt(self) {
@@ -112,9 +142,7 @@ impl<'a> Seeker<'a> {
                 Err(Miss::Again(reason)) => reason,
             };
             let (venue, waited) = (&self.venue, self.started.elapsed());
-            if waited >= WARN_AFTER && !std::mem::replace(&mut warned, true) {
-                warn(&format!("start-up has waited {} s for rank 0 at {venue}: {reason}", waited.as_secs()));
-            }
+            self.warn_if_slow(&reason);
             std::thread::sleep(pause_after(waited).min(self.config.timeout.saturating_sub(waited)));
             if self.started.elapsed() >= self.config.timeout {
                 let call = format!("start-up at {venue} ({reason})");
@@ -123,20 +151,30 @@ impl<'a> Seeker<'a> {
         }
     }
 
-    fn connect(&mut self, host: &str, port: u16) -> Result<Socket, Miss> {
+    fn connect(&mut self, host: &str, port: u16) -> io::Result<Socket> {
         self.resolved.take_if(|(_, when)| when.elapsed() >= NAME_LIFETIME);
         let (addresses, _) = self.resolved.get_or_insert_with(|| {
             (address::resolve(host, port, self.deadline).map_err(|error| error.to_string()), Instant::now())
         });
-        let addresses = addresses.as_mut().map_err(|reason| Miss::Again(reason.clone()))?;
+        let addresses = addresses.as_mut().map_err(|reason| io::Error::other(reason.clone()))?;
         addresses.iter_mut().for_each(|address| address.set_port(port));
-        Ok(address::connect_any(addresses, self.deadline.min(Instant::now() + CONNECT_TIMEOUT))?)
+        address::connect_any(addresses, self.deadline.min(Instant::now() + CONNECT_TIMEOUT))
     }
 
     fn open_store(&mut self, host: &str, port: u16) -> Result<Store, Miss> {
         let timeout = patience(self.config).min(self.config.timeout);
         let run_id = self.config.run_id.as_deref().unwrap_or_default();
-        Store::over(self.connect(host, port)?, run_id, timeout).map_err(|error| match error.kind() {
+        let socket = self.connect(host, port).map_err(|error| match error.kind() {
+            ErrorKind::ConnectionRefused if self.started.elapsed() >= STORE_GRACE => {
+                let cure = "give torchrun a --master-addr, or on its first node a --local-addr, that all nodes reach";
+                Miss::Final(invalid(
+                    "MASTER_ADDR",
+                    format!("torchrun's store is not at {}: {error}; {cure}", self.venue),
+                ))
+            }
+            _ => error.into(),
+        })?;
+        Store::over(socket, run_id, timeout).map_err(|error| match error.kind() {
             ErrorKind::InvalidData | ErrorKind::TimedOut => {
                 self.not_a_master(format!("{error}, though TORCHELASTIC_USE_AGENT_STORE says that torchrun is there"))
             }
@@ -160,15 +198,25 @@ impl<'a> Seeker<'a> {
         })
     }
 
-    fn knock(&self, socket: Socket, mut join: Join) -> Result<Line, Miss> {
+    fn knock(
+        &self,
+        socket: Socket,
+        host: Option<&str>,
+        key: Option<&JobKey>,
+        mut join: Join,
+    ) -> Result<(Line, JobKey), Miss> {
         if let Some((Ok(master), _)) = self.resolved.as_ref().filter(|_| join.addresses.is_empty()) {
             join.addresses = address::candidates(&socket, master);
         }
-        let line = Line::open(socket, &Key::new(self.config.secret.as_deref()), Role::Dialler);
-        let mut line = line.map_err(|error| match error.kind() {
+        let port = acceptors_end(&socket, Role::Dialler)?.map_or(0, |end| end.port());
+        let mut line = Line::open(socket, Role::Dialler, None, host).map_err(|error| match error.kind() {
             ErrorKind::PermissionDenied => self.not_a_master(error.to_string()),
             _ => error.into(),
         })?;
+        let job = self.wait_for(&mut line, |line| line.proven().map(|_| line.job()))?;
+        let key =
+            key.filter(|key| key.job == job).cloned().map_or_else(|| JobKey::obtain(self.secret, job, port), Ok)?;
+        line.set_key(&key);
         self.wait_for(&mut line, |line| Ok(line.proven()?.then_some(())))?;
 
         let rank = if self.config.join.is_empty() { self.config.rank } else { Knock::JOINER };
@@ -177,7 +225,7 @@ impl<'a> Seeker<'a> {
         Join { waited: self.started.elapsed(), ..join }.put(&mut knock.join);
         line.send(&knock);
         match self.wait_for(&mut line, Line::receive)? {
-            ToMember::Alive {} => Ok(line),
+            ToMember::Alive {} => Ok((line, key)),
             ToMember::Failed { failure } => Err(Miss::Final(failure.into())),
             ToMember::Taken { holder, failure } if self.is_alive(&holder, &line) => Err(Miss::Final(failure.into())),
             _ => Err(Miss::Again("rank 0 of an earlier job is still there".to_owned())),
@@ -196,20 +244,20 @@ impl<'a> Seeker<'a> {
                 Ok(None) if Instant::now() >= self.deadline => {
                     return Err(Miss::Again("it does not answer".to_owned()));
                 }
-                Ok(None) => {}
+                Ok(None) => self.warn_if_slow("it does not answer"),
                 Err(error) if error.kind() == ErrorKind::InvalidData => {
                     return Err(self.not_a_master(error.to_string()));
                 }
                 Err(error) if error.kind() == ErrorKind::PermissionDenied => {
                     let error = StartError::WrongSecret { rank: self.config.rank, address: self.venue.to_string() };
-                    return Err(Miss::Final(error.into()));
+                    return Err(Miss::Final(self.secret.obstacle().unwrap_or(error.into())));
                 }
                 // A proxy accepts and hangs up while nothing is behind it.
                 Err(error) => return Err(error.into()),
             }
             let mut watch = Watch::default();
             line.watch(&mut watch);
-            watch.until(limit.min(self.deadline));
+            watch.until(limit.min(self.deadline).min(Instant::now() + WARN_AFTER / 10));
             watch.wait();
         }
     }

@@ -18,7 +18,6 @@ const SET: u8 = 1;
 const GET: u8 = 3;
 const ADD: u8 = 4;
 const CHECK: u8 = 5;
-const PING: u8 = 13;
 const VALIDATION_MAGIC: u32 = 0x3C85_F7CE;
 
 /// The master's entry: the highest ticket that it covers, and the port.
@@ -47,15 +46,15 @@ impl Store {
 
 impl<S: Read + Write> Store<S> {
     pub(super) fn open(stream: S, run_id: &str) -> io::Result<Self> {
-        const ECHO: [u8; 4] = *b"dist";
         let key = |name| string(format!("/dist-rs/{run_id}/{name}").as_bytes());
         let mut store = Self { stream, tickets: key("tickets"), master: key("master"), covered: 0 };
-        store.stream.write_all(&[&[VALIDATE][..], &VALIDATION_MAGIC.to_ne_bytes(), &[PING], &ECHO].concat())?;
-        if store.read()? == ECHO { Ok(store) } else { Err(foreign()) }
+        // Before PyTorch 2.5 there is no PING, so a counter that stays at 0 shows that this is a store.
+        store.stream.write_all(&[&[VALIDATE][..], &VALIDATION_MAGIC.to_ne_bytes()].concat())?;
+        if store.add(key("zero"), 0)? == 0 { Ok(store) } else { Err(foreign()) }
     }
 
     pub(super) fn draw_ticket(&mut self) -> io::Result<u64> {
-        self.add_tickets(1)
+        self.add(self.tickets.clone(), 1)
     }
 
     /// The port of a master that has seen `ticket`.
@@ -75,7 +74,7 @@ impl<S: Read + Write> Store<S> {
 
     /// Gives the master's port to every member that has drawn a ticket so far.
     pub(super) fn publish(&mut self, port: u16) -> io::Result<()> {
-        let drawn = self.add_tickets(0)?;
+        let drawn = self.add(self.tickets.clone(), 0)?;
         if std::mem::replace(&mut self.covered, drawn) == drawn {
             return Ok(());
         }
@@ -85,8 +84,8 @@ impl<S: Read + Write> Store<S> {
         self.stream.write_all(&[&[SET][..], &self.master, &string(&entry)].concat())
     }
 
-    fn add_tickets(&mut self, count: u64) -> io::Result<u64> {
-        self.stream.write_all(&[&[ADD][..], &self.tickets, &count.to_ne_bytes()].concat())?;
+    fn add(&mut self, key: Vec<u8>, count: u64) -> io::Result<u64> {
+        self.stream.write_all(&[&[ADD][..], &key, &count.to_ne_bytes()].concat())?;
         Ok(u64::from_ne_bytes(self.read()?))
     }
 

@@ -10,7 +10,8 @@ use std::thread::{self, JoinHandle};
 use parking_lot::Mutex;
 use socket2::SockRef;
 
-use super::line::start_connecting;
+use super::address::start_connecting;
+use super::job_key::JobKey;
 use super::lobby::{Host, Lobby};
 use super::master::Master;
 use super::messages::Entry;
@@ -40,6 +41,7 @@ pub(crate) struct Switchboard {
     rank: usize,
     roster: Roster,
     entries: Vec<Entry>,
+    key: JobKey,
     orders: Arc<Mutex<Orders>>,
     /// A byte wakes the thread, and the end of the stream ends it.
     bell: UnixStream,
@@ -57,7 +59,7 @@ impl Switchboard {
         early: Vec<Outcome>,
         master: Option<Arc<Master>>,
     ) -> io::Result<Self> {
-        let entries = operator.directory.entries.clone();
+        let (entries, key) = (operator.directory.entries.clone(), operator.key.clone());
         let (bell, ringing) = UnixStream::pair()?;
         bell.set_nonblocking(true)?;
         ringing.set_nonblocking(true)?;
@@ -65,7 +67,7 @@ impl Switchboard {
         let theirs = orders.clone();
         let thread = thread::Builder::new().name("dist-links".into());
         let thread = thread.spawn(move || run(operator, early, &theirs, &ringing))?;
-        Ok(Self { rank, roster: roster.clone(), entries, orders, bell, thread: Some(thread), master })
+        Ok(Self { rank, roster: roster.clone(), entries, key, orders, bell, thread: Some(thread), master })
     }
 
     /// Gives `deliver` each link, on the switchboard's thread, beginning with those that are up already.
@@ -118,7 +120,7 @@ impl Switchboard {
         let hosts = &self.roster.hosts;
         let is_lowest_here = view.ranks.iter().find(|&&rank| hosts[rank] == hosts[self.rank]) == Some(&self.rank);
         if view.generation > 0 && is_lowest_here && self.master.is_none() {
-            self.master = Master::take_over(config, self.entries[self.rank].clone());
+            self.master = Master::take_over(config, self.key.clone(), self.entries[self.rank].clone());
         }
     }
 

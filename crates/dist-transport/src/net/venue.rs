@@ -2,17 +2,15 @@
 
 use std::fmt;
 use std::io::{self, ErrorKind};
-use std::sync::Once;
 use std::time::{Duration, Instant};
 
-use sha2::{Digest, Sha256};
 use socket2::Socket;
 
 use super::pulse::pause_after;
-use super::{StartError, Token, address, system};
-use crate::config::{Config, invalid};
+use super::secret::Secret;
+use super::{StartError, Token, address, digest_name, system};
+use crate::config::{Config, invalid, is_loopback, parse_address};
 use crate::error::{Result, TransportError};
-use crate::log::warn;
 
 /// How long a port may stay taken before that is an error. Its last owner may be just ending.
 const PORT_GRACE: Duration = Duration::from_millis(500);
@@ -21,8 +19,9 @@ const PORT_GRACE: Duration = Duration::from_millis(500);
 pub(super) enum Venue {
     /// The port that the job was given.
     Port { host: String, port: u16 },
-    /// A free port on the host of torchrun's store, which has the given one and passes on the master's.
-    Store { host: String, port: u16 },
+    /// A free port on the host of torchrun's store, which has the given one and passes on the master's. The store
+    /// listens on every address, so other nodes may come even if this one knows it as `localhost`.
+    Store { host: String, port: u16, has_other_nodes: bool },
     /// A Unix socket named after the user and the run, for a job on one host that was given no port.
     Local { name: Token },
 }
@@ -30,18 +29,28 @@ pub(super) enum Venue {
 impl Venue {
     pub(super) fn of(config: &Config) -> Self {
         let host = config.master_host();
-        let is_loopback = host.parse().is_ok_and(|ip: std::net::IpAddr| ip.is_loopback());
-        let host = if config.single_host && !is_loopback { "localhost" } else { host }.to_owned();
+        let host = if config.single_host && !is_loopback(host) { "localhost" } else { host }.to_owned();
         match config.master_port {
-            Some(port) if config.torchrun_store => Self::Store { host, port },
+            Some(port) if config.torchrun_store => Self::Store { host, port, has_other_nodes: !config.single_host },
             Some(port) => Self::Port { host, port },
             None => {
                 let user = rustix::process::geteuid().as_raw().to_le_bytes();
-                let digest =
-                    Sha256::new().chain_update(user).chain_update(config.run_id.as_deref().unwrap_or("")).finalize();
-                Self::Local { name: std::array::from_fn(|index| digest[index]) }
+                Self::Local { name: digest_name(&[&user, config.run_id.as_deref().unwrap_or("").as_bytes()]) }
             }
         }
+    }
+
+    /// The host that ranks dial, unless they use a Unix socket.
+    pub(super) fn host(&self) -> Option<&str> {
+        match self {
+            Self::Port { host, .. } | Self::Store { host, .. } => Some(host),
+            Self::Local { .. } => None,
+        }
+    }
+
+    /// Whether only processes of its own host can reach the master.
+    pub(super) fn is_on_loopback(&self) -> bool {
+        !matches!(self, Self::Store { has_other_nodes: true, .. }) && self.host().is_none_or(is_loopback)
     }
 
     /// Opens the master's listeners.
@@ -61,6 +70,7 @@ impl Venue {
         let tcp = |host, port| Ok(address::listen(host, port)?.into_iter().map(Socket::from).collect());
         match self {
             Self::Port { host, port } => tcp(host, *port),
+            Self::Store { host, has_other_nodes: true, .. } if is_loopback(host) => tcp("::", 0),
             Self::Store { host, .. } => tcp(host, 0),
             Self::Local { name } => Ok(vec![address::listen_on(&system::local_address(name)?)?]),
         }
@@ -78,7 +88,7 @@ impl Venue {
 impl fmt::Display for Venue {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
-            Self::Port { host, port } | Self::Store { host, port } => f.write_str(&address::display(host, *port)),
+            Self::Port { host, port } | Self::Store { host, port, .. } => f.write_str(&address::display(host, *port)),
             Self::Local { .. } => f.write_str("this run's Unix socket"),
         }
     }
@@ -89,12 +99,10 @@ pub(super) fn is_exposed(listener: &Socket) -> bool {
     address::local_end(listener).is_some_and(|end| !end.ip().is_loopback())
 }
 
-/// Says, once in a process, that the job listens beyond loopback without a secret, if it has none.
-pub(super) fn warn_of_exposure(config: &Config) {
-    static WARNED: Once = Once::new();
-    if config.secret.is_none() {
-        WARNED.call_once(|| {
-            warn("listening beyond loopback without a secret, so anyone who reaches this job can join it; set DIST_SECRET");
-        });
-    }
+/// The secret of the job that `config` starts or joins.
+pub(super) fn secret_for(config: &Config) -> Result<Secret> {
+    let is_here = |address: &String| parse_address(address).is_some_and(|(host, _)| is_loopback(host));
+    let is_near =
+        if config.join.is_empty() { Venue::of(config).is_on_loopback() } else { config.join.iter().all(is_here) };
+    Secret::load(config.secret.as_deref(), config.single_host || is_near)
 }

@@ -13,9 +13,10 @@ use crate::net::door::Door;
 use crate::net::line::{Line, frame};
 use crate::net::messages::{Failure, Join, Knock, ToMaster, ToMember};
 use crate::net::pulse::{Pulse, WARN_AFTER, patience, pause_after};
+use crate::net::secret::Secret;
 use crate::net::store::Store;
 use crate::net::watch::{Ready, Watch};
-use crate::net::{Roster, StartError, Token, address, cores, venue};
+use crate::net::{Roster, StartError, address, cores, venue};
 
 /// How long the master stays after ranks disagreed, so that those still starting hear why and do not wait in vain.
 const LINGER: Duration = Duration::from_secs(2);
@@ -26,6 +27,8 @@ struct Seat {
     heard: Duration,
     /// What it has said in this round.
     answer: Option<ToMaster>,
+    /// When its start-up began, until it has been told whom it waits for.
+    untold_since: Option<Instant>,
 }
 
 pub(super) struct Gathering {
@@ -42,13 +45,13 @@ pub(super) struct Gathering {
     deadline: (Instant, Duration),
     /// How many processes of this job have come, whether or not they got a seat.
     arrivals: usize,
-    warned_of_delay: bool,
     warned_of_stranger: bool,
 }
 
 impl Gathering {
     pub(super) fn new(
         config: Config,
+        secret: Secret,
         started: Instant,
         door: Door,
         store: Option<(Store, u16)>,
@@ -57,12 +60,14 @@ impl Gathering {
     ) -> Self {
         Self {
             guests: Guests::new(&config, join),
-            seats: BTreeMap::from([(0, Seat { line, heard: Duration::ZERO, answer: None })]),
+            seats: BTreeMap::from([(
+                0,
+                Seat { line, heard: Duration::ZERO, answer: None, untold_since: Some(started) },
+            )]),
             pulse: Pulse::new(),
-            scout: Scout::new(),
+            scout: Scout::new(secret),
             deadline: (started + config.timeout, config.timeout),
             arrivals: 1,
-            warned_of_delay: false,
             warned_of_stranger: false,
             config,
             started,
@@ -72,8 +77,8 @@ impl Gathering {
     }
 
     /// Gathers the ranks and tells them the outcome. If the job has met, gives what is needed to mind the port.
-    pub(super) fn run(mut self, job: Token) -> Option<(Door, Guests)> {
-        match self.rounds(job) {
+    pub(super) fn run(mut self) -> Option<(Door, Guests)> {
+        match self.rounds() {
             Ok(roster) => {
                 self.conclude(&ToMember::Met { roster });
                 Some((self.door, self.guests))
@@ -89,7 +94,7 @@ impl Gathering {
         }
     }
 
-    fn rounds(&mut self, job: Token) -> Result<Roster, Failure> {
+    fn rounds(&mut self) -> Result<Roster, Failure> {
         while self.seats.len() < self.config.world_size {
             self.turn()?;
         }
@@ -99,7 +104,7 @@ impl Gathering {
         let entries =
             self.collect(|answer| if let ToMaster::Listening { entry } = answer { Some(entry) } else { None })?;
         self.guests.entries.clone_from(&entries);
-        self.tell_all(&ToMember::Directory { job, entries });
+        self.tell_all(&ToMember::Directory { entries });
 
         let found =
             self.collect(|answer| if let ToMaster::Linked { neighbours } = answer { Some(neighbours) } else { None })?;
@@ -119,9 +124,9 @@ impl Gathering {
         let candidates: Vec<_> = self.guests.joins.values().map(|join| join.addresses.as_slice()).collect();
         let ips = address::assign(&candidates, &reached, loopback);
 
-        if !ips.iter().all(IpAddr::is_loopback) {
-            venue::warn_of_exposure(&self.config);
-        } else if let Some(&end) = inside.first().filter(|_| self.door.listeners().iter().any(venue::is_exposed)) {
+        let is_needlessly_exposed =
+            ips.iter().all(IpAddr::is_loopback) && self.door.listeners().iter().any(venue::is_exposed);
+        if let Some(&end) = inside.first().filter(|_| is_needlessly_exposed) {
             // The job turns out to be on one host, so the master leaves the network too.
             self.door.listeners().clear();
             self.door.listeners().extend(address::listen_on(&end.into()));
@@ -204,7 +209,8 @@ impl Gathering {
         line.send(&ToMember::Alive {});
         let left = join.timeout.saturating_sub(join.waited).min(self.config.timeout);
         self.deadline = self.deadline.min((Instant::now() + left, join.timeout));
-        self.seats.insert(rank, Seat { line, heard: self.pulse.now(), answer: None });
+        let untold_since = Some(Instant::now().checked_sub(join.waited).unwrap_or(self.started));
+        self.seats.insert(rank, Seat { line, heard: self.pulse.now(), answer: None, untold_since });
         self.guests.joins.insert(rank, join);
         self.arrivals += 1;
     }
@@ -230,9 +236,11 @@ impl Gathering {
         if self.seats.len() == 1 {
             self.scout.check(&self.config, self.started, &self.guests.joins[&0])?;
         }
-        let waited = self.started.elapsed();
-        if waited >= WARN_AFTER && !std::mem::replace(&mut self.warned_of_delay, true) {
-            self.tell_all(&ToMember::Waiting { waited, late: self.late() });
+        let late = self.late();
+        for seat in self.seats.values_mut().filter(|_| !late.is_empty()) {
+            if let Some(since) = seat.untold_since.take_if(|since| since.elapsed() >= WARN_AFTER) {
+                seat.line.send(&ToMember::Waiting { waited: since.elapsed(), late: late.clone() });
+            }
         }
         Ok(())
     }

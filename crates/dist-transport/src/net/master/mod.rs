@@ -15,12 +15,13 @@ use parking_lot::Mutex;
 
 use self::gathering::Gathering;
 use super::door::Door;
+use super::job_key::JobKey;
 use super::line::Line;
 use super::messages::{Entry, Join, Knock, ToJoiner, ToMember};
-use super::proof::Key;
-use super::venue::{self, Venue};
+use super::secret::Secret;
+use super::venue::Venue;
 use super::watch::Watch;
-use super::{address, fresh_token, seek};
+use super::{address, seek};
 use crate::config::Config;
 use crate::error::{Result, TransportError};
 
@@ -41,42 +42,44 @@ pub(super) struct Master {
 }
 
 impl Master {
-    /// Starts the master, and gives the line on which rank 0 takes part like any other rank.
-    pub(super) fn start(config: &Config, started: Instant, join: Join) -> Result<(Arc<Self>, Line)> {
+    /// Starts the master, and gives the line on which rank 0 takes part like any other rank, and the job's key.
+    pub(super) fn start(
+        config: &Config,
+        secret: Secret,
+        started: Instant,
+        join: Join,
+    ) -> Result<(Arc<Self>, Line, JobKey)> {
         let venue = Venue::of(config);
         let earlier: Vec<_> = STARTED.take().iter().filter_map(Weak::upgrade).collect();
         earlier.iter().filter(|master| master.venue == venue).for_each(|master| master.stop());
         STARTED.set(earlier.iter().map(Arc::downgrade).collect());
 
         let listeners = venue.listen()?;
-        if listeners.iter().any(venue::is_exposed) {
-            venue::warn_of_exposure(config);
-        }
         let store = match (&venue, listeners.iter().find_map(address::local_end)) {
-            (Venue::Store { host, port }, Some(ours)) => {
-                Some((seek::find_store(config, started, host, *port)?, ours.port()))
+            (Venue::Store { host, port, .. }, Some(ours)) => {
+                Some((seek::find_store(config, &secret, started, host, *port)?, ours.port()))
             }
             _ => None,
         };
-        let door = Door::new(listeners, Key::new(config.secret.as_deref()), config.world_size);
 
         let failed = |error| TransportError::io("start the thread that gathers the ranks", error);
         let (ours, theirs) = Line::pair().map_err(failed)?;
-        let job = fresh_token().map_err(failed)?;
-        let gathering = Gathering::new(config.clone(), started, door, store, theirs, join);
+        let key = JobKey::create(&secret).map_err(failed)?;
+        let door = Door::new(listeners, key.clone(), config.world_size).of_master(venue.host(), &secret);
+        let gathering = Gathering::new(config.clone(), secret, started, door, store, theirs, join);
         let master = Self::spawn(venue, move |stopped| {
-            if let Some((door, guests)) = gathering.run(job) {
+            if let Some((door, guests)) = gathering.run() {
                 mind(door, &guests.entries[0], stopped, |knock| guests.answer_while_running(knock));
             }
         });
         let master = master.map_err(failed)?;
         STARTED.with_borrow_mut(|started| started.push(Arc::downgrade(&master)));
-        Ok((master, ours))
+        Ok((master, ours, key))
     }
 
     /// Listens on the master's port as soon as it is free, for the rank that listens at `own`.
-    pub(super) fn take_over(config: &Config, own: Entry) -> Option<Arc<Self>> {
-        let (venue, key) = (Venue::of(config), Key::new(config.secret.as_deref()));
+    pub(super) fn take_over(config: &Config, key: JobKey, own: Entry) -> Option<Arc<Self>> {
+        let venue = Venue::of(config);
         let Venue::Port { host, port } = venue.clone() else { return None };
         // A job on one host stays off the network.
         let host = if own.ip.is_loopback() { own.ip.to_string() } else { host };

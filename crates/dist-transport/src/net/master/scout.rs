@@ -5,6 +5,7 @@ use std::time::{Duration, Instant};
 
 use crate::config::Config;
 use crate::net::messages::Join;
+use crate::net::secret::Secret;
 use crate::net::{StartError, seek};
 
 /// How long a master is alone before it looks, and between looks.
@@ -12,13 +13,14 @@ const INTERVAL: Duration = Duration::from_secs(1);
 
 /// Dials the master's address from a thread of its own, since the master must stay free to answer itself.
 pub(super) struct Scout {
+    secret: Secret,
     out: Option<JoinHandle<Option<StartError>>>,
     next: Instant,
 }
 
 impl Scout {
-    pub(super) fn new() -> Self {
-        Self { out: None, next: Instant::now() + INTERVAL }
+    pub(super) fn new(secret: Secret) -> Self {
+        Self { secret, out: None, next: Instant::now() + INTERVAL }
     }
 
     /// Fails if the last look found a rival, and starts the next when it is due. It never waits.
@@ -28,9 +30,9 @@ impl Scout {
         }
         if self.out.is_none() && Instant::now() >= self.next {
             self.next = Instant::now() + INTERVAL;
-            let (config, join) = (config.clone(), join.clone());
+            let (config, secret, join) = (config.clone(), self.secret.clone(), join.clone());
             let thread = thread::Builder::new().name("dist-scout".into());
-            self.out = thread.spawn(move || seek::find_rival(&config, started, join)).ok();
+            self.out = thread.spawn(move || seek::find_rival(&config, &secret, started, join)).ok();
         }
         Ok(())
     }

@@ -1,13 +1,15 @@
 //! Every decoder of start-up, on cut and garbled bytes.
 
-use std::fmt::Debug;
 use std::io::{self, Cursor};
 
 use proptest::prelude::*;
 use proptest::sample::Index;
 
+use super::golden::{entries, roster, samples};
+use super::strangers::{DIRECT, Side, transcript};
 use super::*;
 use crate::net::messages::*;
+use crate::net::proof::Role;
 
 /// Bytes to overwrite, each with a small value, a huge one or any, and where to cut.
 type Damage = (Vec<(Index, u8)>, Option<Index>);
@@ -24,52 +26,6 @@ fn damaged(bytes: &[u8], (changes, cut): &Damage) -> Vec<u8> {
     changes.iter().for_each(|(place, value)| *place.get_mut(&mut bytes) = *value);
     bytes.truncate(cut.map_or(usize::MAX, |cut| cut.index(bytes.len())));
     bytes
-}
-
-fn encoded(message: &impl Wire) -> Vec<u8> {
-    line::frame(message)[4..].to_vec()
-}
-
-/// A message survives the trip, and whatever damaged bytes decode to has exactly those bytes as its encoding. A list
-/// sized by a garbled count would end the process.
-fn check<M: Wire + PartialEq + Debug>(messages: &[M], damage: &Damage) {
-    for message in messages {
-        let bytes = encoded(message);
-        assert_eq!(M::decode(&bytes).as_ref(), Some(message));
-        let bytes = damaged(&bytes, damage);
-        assert!(M::decode(&bytes).is_none_or(|decoded| encoded(&decoded) == bytes));
-    }
-}
-
-fn failures() -> Vec<Failure> {
-    let text = || "tëxt".to_owned();
-    let errors = [
-        StartError::VersionMismatch { rank: 1, version: text(), expected: text() },
-        StartError::StaleRank { rank: 1, run_id: text(), expected: text() },
-        StartError::WorldSizeMismatch { rank: 1, world_size: 2, expected: 3 },
-        StartError::SettingMismatch { rank: 1, name: text(), value: text(), expected: text() },
-        StartError::DuplicateRank { rank: 1, first: text(), second: text() },
-        StartError::WrongSecret { rank: 1, address: text() },
-        StartError::PortTaken { address: text() },
-        StartError::NotAMaster { address: text(), reason: text() },
-        StartError::NoSharedMemory { rank: 1, reason: text() },
-        StartError::TooFewFiles { rank: 1, needed: 2, limit: 3 },
-        StartError::OverLimit { rank: 1, needed: 3, what: text(), name: text(), limit: 2 },
-    ];
-    let others = [
-        Failure::Lost { rank: 1, reason: text() },
-        Failure::NoConnection { rank: 1, reason: text() },
-        Failure::Timeout { waited: TIMEOUT, late: vec![1, 2] },
-    ];
-    errors.into_iter().map(Failure::from).chain(others).collect()
-}
-
-fn entries() -> Vec<Entry> {
-    address::LOOPBACK.map(|ip| Entry { ip, port: 9, local: ip.is_ipv4().then_some([7; 16]), shares: true }).into()
-}
-
-fn roster() -> Roster {
-    Roster::new(vec![0, 1, 0], vec![Some(0), None, Some(0)], vec![true, false, true])
 }
 
 /// Gives recorded bytes to a blocking client, and drops what it writes.
@@ -93,38 +49,15 @@ impl Write for Playback {
 proptest! {
     #![proptest_config(crate::seeded(256))]
 
+    /// Whatever damaged bytes decode to has exactly those bytes as its encoding. A list sized by a garbled count would
+    /// end the process.
     #[test]
-    fn messages_to_the_master(damage in damage()) {
-        let knock = knock(&Config { run_id: Some("run".into()), ..Config::default() });
-        let mut join = Join::decode(&knock.join).unwrap();
-        join.addresses = address::LOOPBACK.into();
-        join.cores.quotas.push(cores::Quota { group: 1, millicores: 2 });
-        check(&[knock], &damage);
-        check(&[join], &damage);
-        let neighbours = Neighbours { host: 0, shares_with: Some(1), obstacle: Some("why".into()) };
-        check(&[ToMaster::Alive {}, ToMaster::Listening { entry: entries().remove(0) }, ToMaster::Linked { neighbours }], &damage);
-        check(&failures().into_iter().map(|failure| ToMaster::Failed { failure }).collect::<Vec<_>>(), &damage);
-    }
-
-    #[test]
-    fn messages_to_a_member(damage in damage()) {
-        let messages = [
-            ToMember::Failed { failure: failures().remove(0) },
-            ToMember::Later {},
-            ToMember::Taken { holder: entries().remove(1), failure: failures().remove(4) },
-            ToMember::Alive {},
-            ToMember::Waiting { waited: TIMEOUT, late: vec![3] },
-            ToMember::Listen { ip: address::LOOPBACK[1], scope: 2 },
-            ToMember::Directory { job: [1; 16], entries: entries() },
-            ToMember::Met { roster: roster() },
-        ];
-        check(&messages, &damage);
-    }
-
-    #[test]
-    fn messages_that_open_a_link(damage in damage()) {
-        check(&[Hello { job: [1; 16], from: 2, to: 3, lane: 1 }], &damage);
-        check(&[Answer::Welcome {}, Answer::Again {}, Answer::Busy {}, Answer::Refused { reason: "why".into() }], &damage);
+    fn every_message_survives_the_trip_or_is_refused(damage in damage()) {
+        for (bytes, recode) in samples() {
+            prop_assert_eq!(recode(&bytes), Some(bytes.clone()));
+            let bytes = damaged(&bytes, &damage);
+            prop_assert!(recode(&bytes).is_none_or(|again| again == bytes));
+        }
     }
 
     #[test]
@@ -148,16 +81,18 @@ proptest! {
     }
 
     #[test]
-    fn no_recorded_bytes_prove_a_secret(damage in damage(), rest in any::<[u8; 48]>()) {
-        let bytes = damaged(&[&proof::MAGIC[..], &rest].concat(), &damage);
-        prop_assert!(handshake::verify(&mut Playback(Cursor::new(bytes.clone())), Some("secret")).is_err());
-        prop_assert!(handshake::prove(&mut Playback(Cursor::new(bytes)), None).is_err());
+    fn no_damaged_exchange_proves_a_secret(damage in damage()) {
+        let [dialler, acceptor] = transcript(DIRECT);
+        for (side, whole) in [(Side::new(Role::Acceptor, 1, 3), dialler), (Side::new(Role::Dialler, 1, 2), acceptor)] {
+            let bytes = damaged(&whole, &damage);
+            prop_assert_eq!(side.hear(&bytes, DIRECT).0 == Ok(true), bytes == whole);
+        }
     }
 
     #[test]
     fn replies_of_torchruns_store(damage in damage()) {
         let number = u64::to_ne_bytes;
-        let whole = [&b"dist"[..], &number(5), &[0], &number(10), &5u64.to_le_bytes(), &80u16.to_le_bytes()].concat();
+        let whole = [&number(0)[..], &number(5), &[0], &number(10), &5u64.to_le_bytes(), &80u16.to_le_bytes()].concat();
         let bytes = damaged(&whole, &damage);
         let port = crate::net::store::Store::open(Playback(Cursor::new(bytes.clone())), "run")
             .and_then(|mut store| store.draw_ticket().and_then(|ticket| store.master_port(ticket)));
@@ -166,14 +101,4 @@ proptest! {
             _ => prop_assert_ne!(bytes, whole),
         }
     }
-}
-
-/// Two releases must understand these of each other, or neither could say that they differ.
-#[test]
-fn the_messages_that_cross_between_releases_keep_their_bytes() {
-    let (one, v) = (b"\x01\0\0\0\0\0\0\0", b"\x01\0\0\0\0\0\0\0v");
-    let knock = Knock { version: "v".into(), rank: 1, run_id: Some("v".into()), join: b"v".to_vec() };
-    assert_eq!(encoded(&knock), [&v[..], one, b"\x01", v, v].concat());
-    let failure = StartError::VersionMismatch { rank: 1, version: "v".into(), expected: "v".into() }.into();
-    assert_eq!(encoded(&ToMember::Failed { failure }), [&b"\0\0\0"[..], one, v, v].concat());
 }

@@ -152,9 +152,9 @@ fn silence_during_start_up_is_named_after_the_heartbeat_timeout() {
     let with_mute_program = start(config(&mute_program, 1));
 
     let listener = TcpListener::bind(frozen_master.address()).unwrap();
-    let with_frozen_master = start(config(&frozen_master, 1));
+    let with_frozen_master = start(Config { secret: Some("secret".into()), ..config(&frozen_master, 1) });
     let (mut master, _) = listener.accept().unwrap();
-    handshake::verify(&mut master, None).unwrap();
+    handshake::Verifier::new(&Secret::Setting("secret".into()), "localhost", 0).unwrap().verify(&master).unwrap();
     master.write_all(&line::frame(&ToMember::Alive {})).unwrap();
 
     let message = |rank: thread::JoinHandle<_>| error_of(rank.join().unwrap()).to_string();

@@ -2,6 +2,7 @@
 
 mod decoders;
 mod errors;
+mod golden;
 mod links;
 mod store;
 mod strangers;
@@ -13,6 +14,7 @@ use std::time::Duration;
 
 use socket2::{Domain, Socket, Type};
 
+use super::handshake::Secret;
 use super::*;
 use crate::error::TransportError;
 use crate::wire::Wire;
@@ -88,10 +90,15 @@ fn knock(config: &Config) -> messages::Knock {
     messages::Knock { version: messages::VERSION.into(), rank: config.rank, run_id: config.run_id.clone(), join }
 }
 
+/// Proves a `DIST_SECRET`, or with none, to be of the same user and host.
+fn prove(stream: &TcpStream, secret: Option<&str>) -> std::io::Result<()> {
+    handshake::prove(stream, &Secret::load(secret, true).unwrap(), "localhost")
+}
+
 /// Plays a rank by hand, up to the master's first answer.
 fn knock_at(port: &Port, knock: &messages::Knock) -> (TcpStream, messages::ToMember) {
     let mut stream = connect_when_up(port.address());
-    handshake::prove(&mut stream, None).unwrap();
+    prove(&stream, None).unwrap();
     stream.write_all(&line::frame(knock)).unwrap();
     let answer = read_message(&mut stream);
     (stream, answer)

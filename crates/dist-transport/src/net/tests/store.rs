@@ -11,7 +11,8 @@ use super::*;
 
 type Keys = Mutex<HashMap<Vec<u8>, Vec<u8>>>;
 
-/// Serves one client as the stricter of PyTorch's two servers does: it hangs up on anything amiss.
+/// Serves one client as the stricter of PyTorch's two servers does: it hangs up on anything amiss. Like that of
+/// PyTorch 2.4, it knows no PING.
 fn serve(mut client: TcpStream, keys: &Keys) -> io::Result<()> {
     fn bytes<const N: usize>(client: &mut TcpStream) -> io::Result<[u8; N]> {
         let mut bytes = [0; N];
@@ -48,7 +49,6 @@ fn serve(mut client: TcpStream, keys: &Keys) -> io::Result<()> {
                 let key = string(client)?;
                 vec![u8::from(!keys.lock().contains_key(&key))]
             }
-            [13] => bytes::<4>(client)?.to_vec(),
             other => panic!("request {other:?}"),
         };
         client.write_all(&reply)?;
@@ -66,7 +66,7 @@ fn ranks_that_restart_do_not_follow_what_the_store_kept() {
             thread::spawn(move || serve(client?, &keys));
         }
     });
-    let config = |rank| Config { torchrun_store: true, ..port.config(rank, 3) };
+    let config = |rank| Config { torchrun_store: true, single_host: true, ..port.config(rank, 3) };
     // The first master stays, so a rank that went to its port would be turned away as a duplicate.
     let _first = met(&[config(0), config(1), config(2)]);
     let members = [start(config(1)), start(config(2))];

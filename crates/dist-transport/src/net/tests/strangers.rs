@@ -5,6 +5,7 @@ use std::net::TcpListener;
 
 use super::*;
 use crate::net::messages::{Answer, Hello};
+use crate::net::proof::{Binding, Proof, Role};
 
 fn with_secret(secret: Option<&str>, config: Config) -> Config {
     Config { secret: secret.map(str::to_owned), ..config }
@@ -24,7 +25,7 @@ fn health_checks_and_silent_connections_do_not_hold_up_a_job() {
     }
     drop(connect_when_up(port.address()));
     let mut garbled = connect_when_up(port.address());
-    handshake::prove(&mut garbled, None).unwrap();
+    prove(&garbled, None).unwrap();
     garbled.write_all(&[0xFF; 64]).unwrap();
 
     meet(&port.config(1, 2)).unwrap();
@@ -48,49 +49,79 @@ fn a_wrong_secret_or_a_stale_run_is_refused_and_the_job_goes_on() {
 }
 
 #[test]
-fn a_ranks_own_port_wants_the_secret_and_the_jobs_name() {
+fn a_ranks_own_port_wants_the_secret_and_its_own_number() {
     let configs: Vec<_> = local_job(2).into_iter().map(|config| with_secret(Some("right"), config)).collect();
     let meetings = met(&configs);
     let (sender, delivered) = std::sync::mpsc::channel();
     meetings[0].switchboard.serve(Box::new(move |peer, _, _| sender.send(peer).unwrap()));
     let address = meetings[0].control[1].as_ref().unwrap().local_addr().unwrap();
 
-    let refusal = handshake::prove(&mut connect_when_up(address), Some("wrong")).unwrap_err();
+    let refusal = prove(&connect_when_up(address), Some("wrong")).unwrap_err();
     assert_eq!(refusal.kind(), ErrorKind::PermissionDenied);
     let mut stream = connect_when_up(address);
-    handshake::prove(&mut stream, Some("right")).unwrap();
-    stream.write_all(&line::frame(&Hello { job: Token::default(), from: 1, to: 0, lane: 1 })).unwrap();
+    prove(&stream, Some("right")).unwrap();
+    stream.write_all(&line::frame(&Hello { from: 0, to: 1, lane: 1 })).unwrap();
     assert!(matches!(read_message(&mut stream), Answer::Refused { .. }));
     drop(meetings);
     assert!(delivered.recv().is_err());
 }
 
-#[test]
-fn a_proof_holds_for_one_exchange_and_one_direction() {
-    use proof::{Key, Proof, Role};
-    let key = Key::new(Some("right"));
-    let greet = |role| {
-        let mut greeting = Vec::new();
-        (Proof::start(&key, role, &mut greeting).unwrap(), greeting)
-    };
-    let feed = |proof: &mut Proof, mut bytes: &[u8]| {
-        let mut out = Vec::new();
-        while let Some(part) = proof.wanted().and_then(|wanted| bytes.split_off(..wanted)) {
-            proof.feed(part, &mut out)?;
-        }
-        std::io::Result::Ok(out)
-    };
-    let ((mut dialler, greeting), (mut acceptor, challenge)) = (greet(Role::Dialler), greet(Role::Acceptor));
-    let response = feed(&mut dialler, &challenge).unwrap();
-    assert_eq!(feed(&mut acceptor, &greeting).unwrap(), [], "the acceptor proved itself to a stranger");
-    let answer = feed(&mut acceptor, &response).unwrap();
-    feed(&mut dialler, &answer).unwrap();
-    assert!(dialler.wanted().is_none() && acceptor.wanted().is_none());
+pub(super) const DIRECT: Binding = Binding { address: [1; 16], name: [2; 16] };
 
-    assert!(feed(&mut greet(Role::Acceptor).0, &[greeting, response].concat()).is_err(), "a replay was accepted");
-    let (mut dialler, greeting) = greet(Role::Dialler);
-    let response = feed(&mut dialler, &greeting).unwrap();
-    assert!(feed(&mut dialler, &response).is_err(), "an echo was accepted");
+/// One side of an exchange, and what it has said.
+pub(super) struct Side(Proof, pub(super) Vec<u8>);
+
+impl Side {
+    pub(super) fn new(role: Role, job: u8, nonce: u8) -> Self {
+        let (key, mut said) = (JobKey::derive(&Secret::Setting("right".into()), [job; 16]).unwrap(), Vec::new());
+        Self(Proof::start(role, Some(&key), [nonce; 16], &mut said), said)
+    }
+
+    /// Hears all that the other side has said, from the start, and tells whether that has proved it.
+    pub(super) fn hear(mut self, mut bytes: &[u8], binding: Binding) -> (Result<bool, ErrorKind>, Vec<u8>) {
+        while let Some(part) = self.0.wanted().and_then(|wanted| bytes.split_off(..wanted)) {
+            if let Err(error) = self.0.feed(part, binding, &mut self.1) {
+                return (Err(error.kind()), self.1);
+            }
+        }
+        (Ok(self.0.wanted().is_none()), self.1)
+    }
+}
+
+/// What the dialler and the acceptor of job 1 say, with the nonces 2 and 3.
+pub(super) fn transcript(of_acceptor: Binding) -> [Vec<u8>; 2] {
+    let dialler = Side::new(Role::Dialler, 1, 2).hear(&Side::new(Role::Acceptor, 1, 3).1, DIRECT).1;
+    let acceptor = Side::new(Role::Acceptor, 1, 3).hear(&dialler, of_acceptor).1;
+    [dialler, acceptor]
+}
+
+#[test]
+fn a_proof_holds_for_one_job_one_exchange_and_one_direction() {
+    let [dialler, acceptor] = transcript(DIRECT);
+    let proves = |role, job, nonce, bytes: &[u8]| Side::new(role, job, nonce).hear(bytes, DIRECT).0;
+    assert_eq!([proves(Role::Acceptor, 1, 3, &dialler), proves(Role::Dialler, 1, 2, &acceptor)], [Ok(true); 2]);
+
+    let refused = Err(ErrorKind::PermissionDenied);
+    assert_eq!(proves(Role::Acceptor, 9, 3, &dialler), refused, "another job's proof was accepted");
+    assert_eq!(proves(Role::Acceptor, 1, 9, &dialler), refused, "a replay was accepted");
+    let echo = [&acceptor[..40], &dialler[56..]].concat();
+    assert_eq!(proves(Role::Dialler, 1, 2, &echo), refused, "an echo was accepted");
+    let to_stranger = Side::new(Role::Acceptor, 1, 9).hear(&dialler, DIRECT).1;
+    assert_eq!(to_stranger[40..], [0; 32], "the acceptor proved itself to a stranger");
+}
+
+#[test]
+fn a_proof_holds_at_the_address_or_the_name_that_was_dialled() {
+    let outcomes = |address, name| {
+        let binding = Binding { address: [address; 16], name: [name; 16] };
+        let [dialler, acceptor] = transcript(binding);
+        [
+            Side::new(Role::Acceptor, 1, 3).hear(&dialler, binding).0,
+            Side::new(Role::Dialler, 1, 2).hear(&acceptor, DIRECT).0,
+        ]
+    };
+    assert_eq!([outcomes(1, 9), outcomes(9, 2)], [[Ok(true); 2]; 2]);
+    assert_eq!(outcomes(9, 9), [Err(ErrorKind::InvalidData); 2]);
 }
 
 #[test]

@@ -1,0 +1,119 @@
+//! One of each message of start-up, and a record of their bytes.
+
+use super::strangers::{DIRECT, transcript};
+use super::*;
+use crate::agreement::Applicant;
+use crate::net::cores::{Cores, Quota};
+use crate::net::messages::*;
+
+/// Each protocol version since 2, with a digest of what start-up sends in it. A line is never changed, only added.
+const DIGESTS: &[(u32, u128)] = &[(2, 0x772adb2d72cf93e39c169440f9008f53)];
+
+#[test]
+fn the_protocol_version_rises_when_a_message_changes() {
+    let all = Vec::from_iter(samples().into_iter().map(|(bytes, _)| bytes).chain(transcript(DIRECT)));
+    let digest = u128::from_be_bytes(digest_name(&Vec::from_iter(all.iter().map(Vec::as_slice))));
+    let (version, &(pinned_at, pinned)) =
+        (VERSION.split('/').next().unwrap().parse().unwrap(), DIGESTS.last().unwrap());
+    assert!(digest == pinned, "start-up has changed: raise VERSION, and add a line with it and {digest:#x} to DIGESTS");
+    assert!(DIGESTS.is_sorted_by(|earlier, later| earlier.0 < later.0) && pinned_at <= version, "raise VERSION");
+}
+
+/// Two releases must understand these of each other, or neither could say that they differ.
+#[test]
+fn the_messages_that_cross_between_releases_keep_their_bytes() {
+    let (one, v) = (b"\x01\0\0\0\0\0\0\0", b"\x01\0\0\0\0\0\0\0v");
+    let knock = Knock { version: "v".into(), rank: 1, run_id: Some("v".into()), join: b"v".to_vec() };
+    assert_eq!(encoded(&knock), [&v[..], one, b"\x01", v, v].concat());
+    let failure = StartError::VersionMismatch { rank: 1, version: "v".into(), expected: "v".into() }.into();
+    assert_eq!(encoded(&ToMember::Failed { failure }), [&b"\0\0\0"[..], one, v, v].concat());
+}
+
+/// A message's bytes, and a function that decodes such bytes and encodes them again.
+type Sample = (Vec<u8>, fn(&[u8]) -> Option<Vec<u8>>);
+
+fn sample<M: Wire + PartialEq + std::fmt::Debug>(message: M) -> Sample {
+    assert_eq!(M::decode(&encoded(&message)).as_ref(), Some(&message));
+    (encoded(&message), |bytes| M::decode(bytes).as_ref().map(encoded))
+}
+
+pub(super) fn samples() -> Vec<Sample> {
+    let (entry, text) = (|| entries().remove(1), || "tëxt".to_owned());
+    let join = Join {
+        world_size: 3,
+        settings: member::settings(&Config::default()),
+        timeout: TIMEOUT,
+        waited: TIMEOUT / 2,
+        process: text(),
+        thread: [1; 16],
+        addresses: address::LOOPBACK.into(),
+        cores: Cores { machine: text(), allowed: vec![1, 2], quotas: vec![Quota { group: 1, millicores: 2 }] },
+    };
+    let neighbours = Neighbours { host: 0, shares_with: Some(1), obstacle: Some(text()) };
+    let to_master = [ToMaster::Alive {}, ToMaster::Listening { entry: entry() }, ToMaster::Linked { neighbours }];
+    let to_member = [
+        ToMember::Failed { failure: failures().remove(0) },
+        ToMember::Later {},
+        ToMember::Taken { holder: entry(), failure: failures().remove(4) },
+        ToMember::Alive {},
+        ToMember::Waiting { waited: TIMEOUT, late: vec![3] },
+        ToMember::Listen { ip: address::LOOPBACK[1], scope: 2 },
+        ToMember::Directory { entries: entries() },
+        ToMember::Met { roster: roster() },
+    ];
+    let job = || Job { members: vec![0, 1], entries: entries(), roster: roster().into() };
+    let to_joiner = [
+        ToJoiner::Elsewhere { entry: entry() },
+        ToJoiner::Running { job: job() },
+        ToJoiner::Admitted { job: job(), view: View::first(2).into() },
+    ];
+    let answers = [Answer::Welcome {}, Answer::Again {}, Answer::Busy {}, Answer::Refused { reason: text() }];
+    let mut samples = vec![
+        sample(Knock { version: text(), rank: 1, run_id: Some(text()), join: vec![7] }),
+        sample(join),
+        sample(Applicant { token: [2; 16], host: 1, shared: Some(2), crowded: true, contact: encoded(&entry()) }),
+        sample(Hello { from: 2, to: 3, lane: 1 }),
+    ];
+    samples.extend(
+        to_master.into_iter().chain(failures().into_iter().map(|failure| ToMaster::Failed { failure })).map(sample),
+    );
+    samples.extend(to_member.map(sample).into_iter().chain(to_joiner.map(sample)).chain(answers.map(sample)));
+    samples
+}
+
+fn encoded(message: &impl Wire) -> Vec<u8> {
+    line::frame(message)[4..].to_vec()
+}
+
+fn failures() -> Vec<Failure> {
+    let text = || "tëxt".to_owned();
+    let errors = [
+        StartError::VersionMismatch { rank: 1, version: text(), expected: text() },
+        StartError::StaleRank { rank: 1, run_id: text(), expected: text() },
+        StartError::WorldSizeMismatch { rank: 1, world_size: 2, expected: 3 },
+        StartError::SettingMismatch { rank: 1, name: text(), value: text(), expected: text() },
+        StartError::DuplicateRank { rank: 1, first: text(), second: text() },
+        StartError::WrongSecret { rank: 1, address: text() },
+        StartError::PortTaken { address: text() },
+        StartError::NotAMaster { address: text(), reason: text() },
+        StartError::NoSharedMemory { rank: 1, reason: text() },
+        StartError::TooFewFiles { rank: 1, needed: 2, limit: 3 },
+        StartError::OverLimit { rank: 1, needed: 3, what: text(), name: text(), limit: 2 },
+        StartError::JoinRefused { reason: text() },
+        StartError::JobGone { addresses: text() },
+    ];
+    let others = [
+        Failure::Lost { rank: 1, reason: text() },
+        Failure::NoConnection { rank: 1, reason: text() },
+        Failure::Timeout { waited: TIMEOUT, late: vec![1, 2] },
+    ];
+    errors.into_iter().map(Failure::from).chain(others).collect()
+}
+
+pub(super) fn entries() -> Vec<Entry> {
+    address::LOOPBACK.map(|ip| Entry { ip, port: 9, local: ip.is_ipv4().then_some([7; 16]), shares: true }).into()
+}
+
+pub(super) fn roster() -> Roster {
+    Roster::new(vec![0, 1, 0], vec![Some(0), None, Some(0)], vec![true, false, true])
+}
