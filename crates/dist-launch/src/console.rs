@@ -1,9 +1,10 @@
-//! The launcher's own messages, on standard error.
+//! The launcher's standard output and standard error, which its ranks' lines and its own messages share.
 
 use std::fmt::Display;
 use std::io::{self, Write};
+use std::sync::LazyLock;
 use std::sync::mpsc::{self, SyncSender};
-use std::thread::JoinHandle;
+use std::thread::{self, JoinHandle, ThreadId};
 use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
@@ -16,14 +17,54 @@ const BACKLOG: usize = 8192;
 /// How long a signal lets the launcher wait for a reader.
 const LAST_WORDS: Duration = Duration::from_secs(1);
 
-/// Keeps lines whole when standard output and standard error are the same pipe.
-pub(crate) static TURN: Mutex<()> = Mutex::new(());
+/// Locking it keeps lines whole when standard output and standard error are the same pipe.
+pub(crate) static CONSOLE: Mutex<Console> = Mutex::new(Console { unfinished: [None; 2] });
+
+#[derive(Clone, Copy)]
+pub(crate) enum Stream {
+    Output,
+    Error,
+}
+
+pub(crate) struct Console {
+    /// For each file, the thread whose unfinished line it ends with.
+    unfinished: [Option<ThreadId>; 2],
+}
+
+impl Console {
+    /// Whether the stream ends with an unfinished line of this thread's.
+    pub(crate) fn is_mine(&mut self, stream: Stream) -> bool {
+        *self.owner(stream) == Some(thread::current().id())
+    }
+
+    /// Writes `bytes` on a new line, unless they `continue` this thread's. They may leave a line `unfinished`.
+    pub(crate) fn write(&mut self, stream: Stream, bytes: &[u8], continues: bool, unfinished: bool) -> io::Result<()> {
+        let owner = std::mem::replace(self.owner(stream), unfinished.then(|| thread::current().id()));
+        let mut file: Box<dyn Write> = match stream {
+            Stream::Output => Box::new(io::stdout()),
+            Stream::Error => Box::new(io::stderr()),
+        };
+        file.write_all(if owner.is_some() && !continues { b"\n" } else { b"" })?;
+        file.write_all(bytes).and_then(|()| file.flush())
+    }
+
+    fn owner(&mut self, stream: Stream) -> &mut Option<ThreadId> {
+        static IS_ONE_FILE: LazyLock<bool> = LazyLock::new(|| {
+            let identity = |about: rustix::fs::Stat| (about.st_dev, about.st_ino);
+            rustix::fs::fstat(io::stdout()).map(identity) == rustix::fs::fstat(io::stderr()).map(identity)
+        });
+        &mut self.unfinished[if *IS_ONE_FILE { 0 } else { stream as usize }]
+    }
+}
 
 /// Prints a message, and waits for the reader.
 pub(crate) fn say(text: impl Display) {
-    // Whoever has the turn may be stuck on standard output alone.
-    let _turn = TURN.try_lock_for(LAST_WORDS / 4);
-    let _ = io::stderr().write_all(format!("distrun: {text}\n").as_bytes());
+    let line = format!("distrun: {text}\n");
+    // Whoever has the console may be stuck on standard output alone.
+    let _ = match CONSOLE.try_lock_for(LAST_WORDS / 4) {
+        Some(mut console) => console.write(Stream::Error, line.as_bytes(), false, false),
+        None => io::stderr().write_all(line.as_bytes()),
+    };
 }
 
 /// Prints messages from a thread, so that a reader that is stuck cannot keep the launcher from its ranks.

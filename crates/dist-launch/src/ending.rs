@@ -25,6 +25,8 @@ impl Exit {
 pub(crate) struct Accusation {
     pub(crate) culprit: u32,
     pub(crate) message: String,
+    /// The culprit was still there, and failed a call.
+    pub(crate) is_suspicion: bool,
 }
 
 /// What the launcher did to a rank that was still running.

@@ -3,14 +3,11 @@
 use std::process::Command;
 
 use dist_transport::Config;
+use dist_transport::launcher::{Variables, unsized_thread_pools};
 
 use crate::error::{Context, Result};
 use crate::nodes::Place;
 use crate::options::Options;
-
-/// Thread pools that would otherwise take every core in every rank. candle falls back on the first, and MKL and
-/// OpenBLAS on the second.
-const THREAD_POOLS: [&str; 2] = ["RAYON_NUM_THREADS", "OMP_NUM_THREADS"];
 
 /// What tells one attempt from the next.
 pub(crate) struct Run {
@@ -48,12 +45,12 @@ impl Environment {
         ];
         variables.extend(options.min_ranks.map(|min_ranks| ("DIST_MIN_RANKS", min_ranks.to_string())));
         variables.extend(options.elastic.then(|| ("DIST_ELASTIC", "1".to_owned())));
-        // Several nodes could share a fresh secret only by sending it in the clear.
+        // Several nodes could share a fresh secret only by sending it in the clear, so their ranks use the key file.
         if options.nnodes == 1 && settings.secret.is_none() {
             variables.push(("DIST_SECRET", random_hex::<32>()?));
         }
         let threads = (std::thread::available_parallelism().map_or(1, usize::from) / ranks).max(1);
-        variables.extend(THREAD_POOLS.into_iter().filter(|name| !is_set(name)).map(|name| (name, threads.to_string())));
+        variables.extend(unsized_thread_pools().iter().map(|&name| (name, threads.to_string())));
         let cpus = if options.bind_cores { cpus_by_core()? } else { Vec::new() };
         let (host, port) = (&place.master_addr, place.master_port);
         let master = if host.contains(':') { format!("[{host}]:{port}") } else { format!("{host}:{port}") };
@@ -101,13 +98,9 @@ fn cpus_by_core() -> Result<Vec<usize>> {
     Err(crate::error::Error::Setting("--bind-cores works only on Linux".to_owned()))
 }
 
-fn is_set(name: &str) -> bool {
-    std::env::var_os(name).is_some_and(|value| !value.is_empty())
-}
-
 /// The user's `DIST_RUN_ID`, which a process needs to join from outside, or else a fresh one.
 pub(crate) fn job_id() -> Result<String> {
-    std::env::var("DIST_RUN_ID").ok().filter(|id| !id.is_empty()).map_or_else(random_hex::<16>, Ok)
+    Variables::of_process().text("DIST_RUN_ID")?.map_or_else(random_hex::<16>, Ok)
 }
 
 fn random_hex<const BYTES: usize>() -> Result<String> {

@@ -27,6 +27,13 @@ pub(crate) enum Error {
     Interrupted(Signal),
 }
 
+impl From<dist_transport::TransportError> for Error {
+    /// The launcher uses the transport only to read settings.
+    fn from(error: dist_transport::TransportError) -> Self {
+        Self::Setting(error.to_string())
+    }
+}
+
 impl Error {
     /// The status to exit with, by the shell's conventions.
     pub(crate) fn status(&self) -> u8 {

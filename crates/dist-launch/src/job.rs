@@ -29,8 +29,8 @@ pub(crate) struct Job<'a> {
 /// Runs the job, and gives the status to exit with.
 pub(crate) fn run(options: Options) -> Result<u8> {
     // A malformed setting is reported once here, not once by each rank.
-    let settings = &Config::settings_from_env().map_err(|error| Error::Setting(error.to_string()))?;
-    let options = &options.with_defaults(settings);
+    let settings = &Config::settings_from_env()?;
+    let options = &options.with_defaults(settings)?;
     // While there is no thread, handler or socket for the fork to copy.
     let watchdog = Watchdog::start(options.nproc_per_node as usize).doing("start the watchdog")?;
     #[cfg(target_os = "linux")]

@@ -21,6 +21,7 @@ mod ending;
 mod environment;
 mod error;
 mod event;
+mod gpus;
 mod job;
 #[cfg(target_os = "linux")]
 mod linux;

@@ -7,6 +7,10 @@ use std::time::Duration;
 use clap::error::ErrorKind;
 use clap::{CommandFactory, Parser, value_parser};
 use dist_transport::Config;
+use dist_transport::launcher::{Variables, parse_address};
+
+use crate::error::Error;
+use crate::gpus;
 
 /// The most ranks on one node.
 pub(crate) const MAX_RANKS: u32 = 4096;
@@ -15,9 +19,9 @@ pub(crate) const MAX_RANKS: u32 = 4096;
 #[derive(Debug, Parser)]
 #[command(name = "distrun", version, no_binary_name = true, arg_required_else_help = true)]
 pub(crate) struct Options {
-    /// Ranks to start on this node
-    #[arg(short = 'n', long, alias = "nproc_per_node", value_name = "N", default_value_t = 1)]
-    #[arg(value_parser = value_parser!(u32).range(1..=i64::from(MAX_RANKS)))]
+    /// Ranks to start on this node: a number, or one for each `cpu` or `gpu`; `auto` is `gpu` if there is one
+    #[arg(short = 'n', long, aliases = ["nproc_per_node", "np"], value_name = "N", default_value = "1")]
+    #[arg(value_parser = rank_count)]
     pub(crate) nproc_per_node: u32,
 
     /// Times to start all ranks again after one fails
@@ -52,6 +56,14 @@ pub(crate) struct Options {
     #[arg(long, hide = true, exclusive = true)]
     pub(crate) check_rank: bool,
 
+    /// Run on this node alone, as without --nnodes
+    #[arg(long, help_heading = "Several nodes")]
+    standalone: bool,
+
+    /// torchrun needs this to start what is not a Python script.
+    #[arg(long, alias = "no_python", hide = true)]
+    no_python: bool,
+
     /// Nodes in the job; run distrun on each
     #[arg(long, value_name = "N", default_value_t = 1, help_heading = "Several nodes")]
     #[arg(value_parser = value_parser!(u32).range(1..=65536))]
@@ -61,12 +73,11 @@ pub(crate) struct Options {
     #[arg(long, alias = "node_rank", value_name = "N", default_value_t = 0, help_heading = "Several nodes")]
     pub(crate) node_rank: u32,
 
-    /// Name or address of node 0
-    #[arg(long, alias = "master_addr", value_name = "HOST", default_value = "127.0.0.1")]
-    #[arg(help_heading = "Several nodes")]
-    pub(crate) master_addr: String,
+    /// Name or address of node 0, with or without :PORT [default: MASTER_ADDR, or 127.0.0.1]
+    #[arg(long, alias = "master_addr", value_name = "HOST", help_heading = "Several nodes")]
+    pub(crate) master_addr: Option<String>,
 
-    /// Port on node 0 [default: 29500, or a free one in a job of one node]
+    /// Port on node 0 [default: MASTER_PORT or 29500; a free one in a job of one node]
     #[arg(long, alias = "master_port", value_name = "PORT", help_heading = "Several nodes")]
     #[arg(value_parser = value_parser!(u16).range(1..))]
     pub(crate) master_port: Option<u16>,
@@ -94,7 +105,16 @@ pub(crate) struct Options {
 
 impl Options {
     pub(crate) fn from_args(args: impl IntoIterator<Item = OsString>) -> Result<Self, clap::Error> {
-        let mut options = Self::try_parse_from(args)?;
+        let mut args = Vec::from_iter(args);
+        // mpirun's `-np` reads as `-n p`. It may also be the program's own, and then nothing is wrong with the line.
+        let mut options = Self::try_parse_from(&args).or_else(|error| {
+            *args.iter_mut().find(|arg| *arg == "-np").ok_or(error)? = "-n".into();
+            Self::try_parse_from(&args)
+        })?;
+        if options.standalone && options.nnodes > 1 {
+            let reason = format!("--standalone is for one node, not for --nnodes {}", options.nnodes);
+            return Err(Self::command().error(ErrorKind::ArgumentConflict, reason));
+        }
         if options.node_rank >= options.nnodes {
             let reason = format!("--node-rank {} must be below --nnodes {}", options.node_rank, options.nnodes);
             return Err(Self::command().error(ErrorKind::ValueValidation, reason));
@@ -110,18 +130,53 @@ impl Options {
         Ok(options)
     }
 
-    /// Fills in the flags that have variables, so that the launcher and its ranks expect the same of a loss.
-    pub(crate) fn with_defaults(mut self, settings: &Config) -> Self {
+    /// Fills in the flags that have variables, so that the launcher and its ranks expect the same.
+    pub(crate) fn with_defaults(mut self, settings: &Config) -> Result<Self, Error> {
         self.elastic |= settings.elastic;
         let from_settings = settings.min_ranks.map(|min_ranks| min_ranks as u32);
         self.min_ranks = self.min_ranks.or(from_settings).or(self.elastic.then_some(1));
-        self
+
+        // One node needs no master, and may have those variables from a launcher around it.
+        let variables = (self.nnodes > 1).then(Variables::of_process);
+        if let Some(address) = self.master_addr.take() {
+            self.set_master("--master-addr", &address)?;
+        } else if let Some(address) = variables.as_ref().map_or(Ok(None), |variables| variables.text("MASTER_ADDR"))? {
+            self.set_master("MASTER_ADDR", &address)?;
+        }
+        if let (None, Some(variables)) = (self.master_port, variables) {
+            self.master_port = variables.port("MASTER_PORT")?;
+        }
+        Ok(self)
+    }
+
+    /// `name` is the flag or variable that holds `address`.
+    fn set_master(&mut self, name: &str, address: &str) -> Result<(), Error> {
+        let malformed = || Error::Setting(format!("{name}: expected HOST or HOST:PORT, not {address:?}"));
+        let (host, port) = parse_address(address.trim()).ok_or_else(malformed)?;
+        if let Some((port, other)) = port.zip(self.master_port).filter(|(port, other)| port != other) {
+            return Err(Error::Setting(format!("{name} has port {port}, but --master-port is {other}")));
+        }
+        (self.master_addr, self.master_port) = (Some(host.to_owned()), port.or(self.master_port));
+        Ok(())
     }
 
     /// Whether the job is to go on when it loses a rank.
     pub(crate) fn survives(&self) -> bool {
         self.min_ranks.is_some()
     }
+}
+
+/// Reads a number of ranks, or one of torchrun's words for it.
+fn rank_count(text: &str) -> Result<u32, String> {
+    let cores = || std::thread::available_parallelism().map_or(1, usize::from);
+    let count = match &*text.trim().to_ascii_lowercase() {
+        "cpu" => cores(),
+        "gpu" => Some(gpus::count()).filter(|&gpus| gpus > 0).ok_or("this node shows no NVIDIA GPU")?,
+        "auto" => Some(gpus::count()).filter(|&gpus| gpus > 0).unwrap_or_else(cores),
+        number => number.parse().unwrap_or(0),
+    };
+    let count = u32::try_from(count).ok().filter(|count| (1..=MAX_RANKS).contains(count));
+    count.ok_or_else(|| format!("expected a number from 1 to {MAX_RANKS}, or auto, cpu or gpu"))
 }
 
 /// Reads a time in seconds, of a year at most, so that adding it to the clock cannot overflow.
@@ -152,7 +207,7 @@ mod tests {
             "--nnodes 2 --node_rank 1 --nproc_per_node 8 --master_addr a --master_port 9 --max_restarts 3 x";
         for o in [parse(dashes).unwrap(), parse(underscores).unwrap()] {
             assert_eq!((o.nnodes, o.node_rank, o.nproc_per_node, o.max_restarts), (2, 1, 8, 3));
-            assert_eq!((&*o.master_addr, o.master_port), ("a", Some(9)));
+            assert_eq!((o.master_addr.as_deref(), o.master_port), (Some("a"), Some(9)));
         }
     }
 
@@ -168,6 +223,8 @@ mod tests {
             ("--check x", "--check"),
             ("--min-ranks 0 x", "--min-ranks"),
             ("--max-replacements 3 x", "--elastic"),
+            ("--standalone --nnodes 2 x", "--standalone"),
+            ("-np many x", "--nproc-per-node"),
             ("--typo x", "--typo"),
             ("-n 2", "PROGRAM"),
         ] {

@@ -7,17 +7,20 @@ use std::io::{self, PipeReader, PipeWriter, Read, Write};
 use std::process::Command;
 use std::sync::Arc;
 use std::thread::JoinHandle;
+use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
-use rustix::event::{PollFd, PollFlags, poll};
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
 
-use crate::console::{TURN, say};
+use crate::console::{CONSOLE, Stream, say};
 use crate::error::{Context, Result};
 use crate::event;
 use crate::options::Options;
 
 /// A longer line is shown in parts.
 const MAX_LINE: usize = 1 << 20;
+/// How long an unfinished line, such as a prompt, waits for its end before it is shown.
+const LINE_WAIT: Duration = Duration::from_millis(250);
 const TAIL_LINES: usize = 20;
 const TAIL_LINE_BYTES: usize = 400;
 
@@ -57,14 +60,14 @@ impl Capture {
         let (finished, running) = io::pipe().doing("make a pipe")?;
         let finished = Arc::new(finished);
         let mut threads = Vec::new();
-        let mut pump_to = |console: Box<dyn Write + Send>| -> Result<PipeWriter> {
+        let mut pump_to = |stream: Stream| -> Result<PipeWriter> {
             let (reader, writer) = io::pipe().doing("make a pipe")?;
             let (finished, record, tag) = (finished.clone(), record.clone(), tag.clone());
-            let console = if shown { console } else { Box::new(io::sink()) };
-            threads.push(event::spawn(move || pump(reader, &finished, console, tag, &record))?);
+            let printer = shown.then_some(Printer { stream, shown: 0, is_split: false });
+            threads.push(event::spawn(move || pump(reader, &finished, printer, tag, &record))?);
             Ok(writer)
         };
-        command.stdout(pump_to(Box::new(io::stdout()))?).stderr(pump_to(Box::new(io::stderr()))?);
+        command.stdout(pump_to(Stream::Output)?).stderr(pump_to(Stream::Error)?);
         Ok(Self { record, threads, running: Some(running) })
     }
 
@@ -106,39 +109,85 @@ impl Record {
 fn pump(
     mut pipe: PipeReader,
     finished: &PipeReader,
-    mut console: impl Write,
+    mut printer: Option<Printer>,
     tag: impl Fn() -> String,
     record: &Mutex<Record>,
 ) {
-    let (mut chunk, mut pending, mut tagged) = (vec![0; 1 << 16], Vec::new(), Vec::new());
+    let (mut chunk, mut pending) = (vec![0; 1 << 16], Vec::new());
+    // When to show the unfinished line, if it has bytes that are not shown.
+    let mut due = None;
     loop {
-        let count = read_unless_finished(&mut pipe, finished, &mut chunk);
-        pending.extend_from_slice(&chunk[..count]);
-        let whole = if count == 0 { pending.len() } else { whole_lines(&pending) };
-        let tag = tag();
-        tagged.clear();
+        let count = read_until(&mut pipe, finished, &mut chunk, due);
+        pending.extend_from_slice(&chunk[..count.unwrap_or(0)]);
+        let whole = if count == Some(0) { pending.len() } else { whole_lines(&pending) };
         {
             let mut record = record.lock();
             record.log(&pending[..whole]);
-            for line in lines(&pending[..whole]) {
-                record.remember(line);
-                tagged.extend_from_slice(tag.as_bytes());
-                tagged.extend_from_slice(line);
-                tagged.extend((!ends_line(line[line.len() - 1])).then_some(b'\n'));
-            }
+            lines(&pending[..whole]).for_each(|line| record.remember(line));
         }
-        pending.drain(..whole);
-        let _turn = TURN.lock();
-        if console.write_all(&tagged).and_then(|()| console.flush()).is_err() || count == 0 {
+        let is_due = whole == 0 && due.is_some_and(|due| Instant::now() >= due);
+        let printed = match &mut printer {
+            Some(printer) if whole > 0 => printer.print_lines(&tag(), &pending[..whole]),
+            Some(printer) if is_due => printer.print_unfinished(&tag(), &pending),
+            _ => Ok(()),
+        };
+        if printed.is_err() || count == Some(0) {
             return;
         }
+        pending.drain(..whole);
+        due =
+            due.filter(|_| whole == 0).or(Some(Instant::now() + LINE_WAIT)).filter(|_| !is_due && !pending.is_empty());
     }
 }
 
-fn read_unless_finished(pipe: &mut PipeReader, finished: &PipeReader, chunk: &mut [u8]) -> usize {
+/// Gives 0 at the end, and `None` if nothing has come by the `deadline`.
+fn read_until(
+    pipe: &mut PipeReader,
+    finished: &PipeReader,
+    chunk: &mut [u8],
+    deadline: Option<Instant>,
+) -> Option<usize> {
+    let left =
+        deadline.and_then(|deadline| Timespec::try_from(deadline.saturating_duration_since(Instant::now())).ok());
     let mut waits = [PollFd::new(pipe, PollFlags::IN), PollFd::new(finished, PollFlags::IN)];
-    let _ = rustix::io::retry_on_intr(|| poll(&mut waits, None));
-    if waits[0].revents().is_empty() { 0 } else { pipe.read(chunk).unwrap_or(0) }
+    if rustix::io::retry_on_intr(|| poll(&mut waits, left.as_ref())) == Ok(0) {
+        return None;
+    }
+    Some(if waits[0].revents().is_empty() { 0 } else { pipe.read(chunk).unwrap_or(0) })
+}
+
+/// Tags one stream of a rank. A line whose beginning was shown goes on in place if it can. If other output has come
+/// between, it is shown again when it ends, so every line is there whole.
+struct Printer {
+    stream: Stream,
+    /// How many bytes of the unfinished line have been shown, and whether on several lines.
+    shown: usize,
+    is_split: bool,
+}
+
+impl Printer {
+    fn print_lines(&mut self, tag: &str, bytes: &[u8]) -> io::Result<()> {
+        let mut tagged = Vec::new();
+        for line in lines(bytes) {
+            tagged.extend_from_slice(tag.as_bytes());
+            tagged.extend_from_slice(line);
+            tagged.extend((!ends_line(line[line.len() - 1])).then_some(b'\n'));
+        }
+        let mut console = CONSOLE.lock();
+        let continues = console.is_mine(self.stream) && !self.is_split;
+        let skipped = if continues { tag.len() + self.shown } else { 0 };
+        (self.shown, self.is_split) = (0, false);
+        console.write(self.stream, &tagged[skipped..], continues, false)
+    }
+
+    fn print_unfinished(&mut self, tag: &str, line: &[u8]) -> io::Result<()> {
+        let mut console = CONSOLE.lock();
+        let continues = console.is_mine(self.stream);
+        let tagged = [if continues { b"" } else { tag.as_bytes() }, &line[self.shown..]].concat();
+        self.is_split |= !continues && self.shown > 0;
+        self.shown = line.len();
+        console.write(self.stream, &tagged, continues, true)
+    }
 }
 
 /// A carriage return counts, so that a progress bar shows as it is drawn.

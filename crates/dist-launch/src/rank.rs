@@ -6,7 +6,7 @@ use std::process::{Command, Stdio};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use dist_transport::launcher::Exited;
+use dist_transport::launcher::{Exited, pipe_variables};
 use parking_lot::Mutex;
 use rustix::process::{Pid, Signal, WaitStatus, kill_process, kill_process_group, test_kill_process_group};
 
@@ -54,7 +54,8 @@ impl<'job> Rank<'job> {
         let mut command = Command::new(program);
         command.args(&job.options.command[1..]);
         job.environment.apply(&mut command, run, local_rank, join);
-        command.env("DIST_REPORT_FD", pipes[0].to_string()).env("DIST_EXITS_FD", pipes[1].to_string());
+        command.envs(pipe_variables("DIST_REPORT", &their_reports).doing("set up a pipe")?);
+        command.envs(pipe_variables("DIST_EXITS", &their_exits).doing("set up a pipe")?);
         command.stdin(if rank == 0 && join.is_none() { Stdio::inherit() } else { Stdio::null() });
         unix::prepare_rank(&mut command, pipes, job.environment.cpus(local_rank));
 
@@ -181,7 +182,11 @@ impl<'job> Rank<'job> {
     }
 
     fn note_accusation(&mut self) {
-        self.ending.accusation = self.reports.lock().catch_up().accusation.clone();
+        // A rank that a signal has killed, or that has succeeded, did not end over a failed call.
+        let may_have_given_up = !matches!(self.ending.exit, Some(Exit::Signal(_) | Exit::Code(0)));
+        let mut reports = self.reports.lock();
+        let suspicion = reports.catch_up().recent_suspicion().filter(|_| may_have_given_up);
+        self.ending.accusation = suspicion.or_else(|| reports.accusation.clone());
     }
 }
 

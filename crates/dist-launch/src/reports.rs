@@ -1,6 +1,7 @@
 //! What a rank tells the launcher on `DIST_REPORT_FD`.
 
 use std::io::{self, PipeReader, PipeWriter, Read};
+use std::time::{Duration, Instant};
 
 use dist_transport::launcher::{MAX_LINE, Report};
 use serde::{Deserialize, Serialize};
@@ -12,6 +13,8 @@ const CROWDED: usize = 16 << 10;
 /// The most that is read at a time, so that a rank that writes without end holds nothing up.
 const MAX_BATCH: usize = 1 << 20;
 const MAX_NEWS: usize = 1 << 16;
+/// A rank that has outlived a failed call by this long has dealt with it.
+const SUSPICION_LIFETIME: Duration = Duration::from_secs(10);
 
 /// What one node learns of a rank, and all nodes need.
 #[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
@@ -40,6 +43,8 @@ pub(crate) struct Reports {
     doubtful: bool,
     /// The first since it last regrouped.
     pub(crate) accusation: Option<Accusation>,
+    /// The latest that came before any such accusation, and when.
+    suspicion: Option<(Accusation, Instant)>,
     pub(crate) news: Vec<News>,
 }
 
@@ -76,17 +81,28 @@ impl Reports {
             Report::Member { rank } => (self.rank, self.accusation) = (Some(rank.try_into().ok()?), None),
             Report::Blames { culprit, message } => {
                 let culprit = culprit.try_into().ok()?;
-                self.accusation.get_or_insert(Accusation { culprit, message });
+                self.accusation.get_or_insert(Accusation { culprit, message, is_suspicion: false });
                 self.news.push(News::Blamed { rank: culprit });
             }
+            Report::Suspects { culprit, is_gone, message } if self.accusation.is_none() => {
+                let accusation = Accusation { culprit: culprit.try_into().ok()?, message, is_suspicion: !is_gone };
+                self.suspicion = Some((accusation, Instant::now()));
+            }
+            Report::Suspects { .. } => {}
+            Report::Recovers => self.suspicion = None,
             Report::Votes { generation } => (self.voted, self.doubtful) = (self.voted.max(generation), false),
             Report::Out { rank } => self.news.push(News::Out { rank: rank.try_into().ok()? }),
             Report::Contacts { addresses } => {
-                self.accusation = None;
+                (self.accusation, self.suspicion) = (None, None);
                 self.news.push(News::Contacts { generation: self.voted, addresses });
             }
         }
         Some(())
+    }
+
+    /// The failed call that explains why the rank ends now, if there is one.
+    pub(crate) fn recent_suspicion(&self) -> Option<Accusation> {
+        self.suspicion.clone().filter(|(_, since)| since.elapsed() < SUSPICION_LIFETIME).map(|(suspicion, _)| suspicion)
     }
 
     /// The word that the member has ended, once that is certain.
@@ -117,6 +133,17 @@ mod tests {
         assert_eq!(culprit("nonsense\nblames 99999999999 x\nblames 2 a\nblames 3 b\nvotes 1\n"), Some(2));
         assert_eq!(culprit("blames 2 a\nvotes 1\ncontacts a:1\n"), None);
         assert_eq!(culprit("blames 2 a\nvotes 1\ncontacts a:1\nblames 3 b\n"), Some(3));
+    }
+
+    #[test]
+    fn a_suspicion_counts_until_the_rank_has_gone_on() {
+        let culprit = |reports: &Reports| reports.recent_suspicion().map(|suspicion| suspicion.culprit);
+        assert_eq!(culprit(&after("suspects 2 a\nrecovers\n").0), None);
+        assert_eq!(culprit(&after("blames 3 a\nsuspects 2 b\n").0), None);
+        let (mut reports, _pipe) = after("suspects 1 a\nsuspects 2 b\nblames 3 c\n");
+        assert_eq!(culprit(&reports), Some(2));
+        reports.suspicion.as_mut().unwrap().1 -= SUSPICION_LIFETIME;
+        assert_eq!(culprit(&reports), None);
     }
 
     #[test]

@@ -93,13 +93,20 @@ fn explain(first: &Ending, reason: &str, endings: &BTreeMap<u32, Ending>, on: im
 
 /// Follows accusations from the first rank seen to fail, to a rank that blames nobody. Also gives that rank's accuser.
 ///
-/// Where ranks blame each other, as across a cut link, the one that was accused first is the cause.
+/// Where ranks blame each other, the cause is one that failed a call, and then only saw its victims leave. Or else, as
+/// across a cut link, it is the one that was accused first.
 fn first_cause<'a>(first: &'a Ending, endings: &'a BTreeMap<u32, Ending>) -> (&'a Ending, Option<&'a Ending>) {
     let mut accusers = BTreeMap::new();
     let mut suspect = first;
     while let Some(accused) = suspect.culprit().and_then(|culprit| endings.get(&culprit)) {
         let witness = std::mem::replace(&mut suspect, accused);
         if accusers.contains_key(&accused.rank) {
+            let circle = std::iter::successors(Some(accused), |ending| endings.get(&ending.culprit()?));
+            let is_suspicious = |ending: &&Ending| ending.accusation.as_ref().is_some_and(|it| it.is_suspicion);
+            let victim = circle.take(accusers.len()).find(is_suspicious);
+            if let Some(cause) = victim.and_then(|victim| endings.get(&victim.culprit()?)) {
+                return (cause, victim);
+            }
             break;
         }
         accusers.insert(accused.rank, witness);
@@ -137,7 +144,7 @@ mod tests {
     /// Ranks as (exit code, whom it blames); rank 0 is the first seen to fail. Gives the cause and the job's status.
     fn check(ranks: &[(i32, Option<u32>)], cause: u32, status: u8) {
         let endings = (0..).zip(ranks).map(|(rank, &(code, culprit))| {
-            let accusation = culprit.map(|culprit| Accusation { culprit, message: String::new() });
+            let accusation = culprit.map(|culprit| Accusation { culprit, message: String::new(), is_suspicion: false });
             (rank, Ending { rank, exit: Some(Exit::Code(code)), accusation, ..Ending::default() })
         });
         let verdict = judge(Some(&Alarm::Failed { rank: Some(0), culprit: None, reason: None }), &endings.collect());

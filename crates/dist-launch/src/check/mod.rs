@@ -5,6 +5,7 @@ mod table;
 use std::error::Error;
 use std::time::{Duration, Instant};
 
+use dist_transport::launcher::Variables;
 use dist_transport::{Backend, Config, Transport};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
@@ -22,13 +23,14 @@ const MAX_REPORT: usize = 1 << 28;
 /// One rank's part. The first rank of each node prints the result.
 pub(crate) fn run() -> Result<()> {
     let mut config = Config::from_env()?;
-    if std::env::var_os("DIST_TIMEOUT").is_none() {
+    let variables = Variables::of_process();
+    if variables.text("DIST_TIMEOUT")?.is_none() {
         config.timeout = TIMEOUT;
     }
     let backend = &*dist_transport::connect(config)?;
     let (me, everyone) = (backend.rank(), Vec::from_iter(0..backend.world_size()));
     let host = rustix::system::uname().nodename().to_string_lossy().into_owned();
-    let members = share(backend, Member { node: std::env::var("GROUP_RANK")?, host })?;
+    let members = share(backend, Member { node: variables.text("GROUP_RANK")?.unwrap_or_default(), host })?;
 
     for peer in tournament(&everyone).filter_map(|round| partner(&round, me)) {
         echo(backend, peer, &mut [0; 8], 1)

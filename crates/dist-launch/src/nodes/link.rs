@@ -139,7 +139,7 @@ mod tests {
     use crate::verdict::judge;
 
     fn sample() -> Vec<u8> {
-        let accusation = Some(Accusation { culprit: 1, message: "lost".to_owned() });
+        let accusation = Some(Accusation { culprit: 1, message: "lost".to_owned(), is_suspicion: false });
         let last_lines = vec!["a line".to_owned()];
         let ending = Ending { rank: 3, exit: Some(Exit::Signal(11)), accusation, last_lines, ..Ending::default() };
         let mut bytes = b"\n\n".to_vec();

@@ -6,7 +6,9 @@ use std::net::{SocketAddr, TcpStream};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use dist_transport::{Config, handshake};
+use dist_transport::Config;
+use dist_transport::handshake::{self, SECRET_CURES, Secret, Verifier};
+use dist_transport::launcher::is_loopback;
 use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 
@@ -19,6 +21,7 @@ use crate::event::{self, Event, Events};
 use crate::options::{MAX_RANKS, Options};
 use crate::verdict::runs;
 
+const DEFAULT_HOST: &str = "127.0.0.1";
 const DEFAULT_PORT: u16 = 29500;
 /// For one try at connecting, and for each step of a greeting.
 const STEP_TIMEOUT: Duration = Duration::from_secs(5);
@@ -51,6 +54,7 @@ struct Meeting<'a> {
     host: String,
     port: u16,
     settings: &'a Config,
+    secret: Secret,
     start: Instant,
     reminder: Duration,
 }
@@ -65,10 +69,12 @@ pub(super) fn meet(options: &Options, settings: &Config, events: &Events) -> Res
         min_ranks: options.min_ranks.unwrap_or(0),
         elastic: options.elastic,
     };
+    let host = options.master_addr.clone().unwrap_or_else(|| DEFAULT_HOST.to_owned());
     let meeting = Meeting {
         events,
         hello,
-        host: options.master_addr.trim_matches(['[', ']']).to_owned(),
+        secret: Secret::load(settings.secret.as_deref(), is_loopback(&host))?,
+        host,
         port: options.master_port.unwrap_or(DEFAULT_PORT),
         settings,
         start: Instant::now(),
@@ -96,18 +102,12 @@ impl Meeting<'_> {
     /// Listens until `joined` has the link and rank count of every other node.
     fn gather(&mut self, joined: &mut BTreeMap<u32, (Link, u32)>) -> Result<()> {
         let listeners = handshake::listen(&self.host, self.port).doing(format!("listen on port {}", self.port))?;
-        let exposed = listeners.iter().any(|listener| listener.local_addr().is_ok_and(|at| !at.ip().is_loopback()));
-        if exposed && self.settings.secret.is_none() {
-            say(format_args!(
-                "anyone who can reach port {} can join this job; set DIST_SECRET on all nodes",
-                self.port
-            ));
-        }
-        let greetings = Arc::new(());
+        let verifier = Arc::new(Verifier::new(&self.secret, &self.host, self.port).doing("get random bytes")?);
         while joined.len() + 1 < self.hello.nodes as usize {
+            verifier.give_key();
             for listener in &listeners {
                 for (stream, from) in std::iter::from_fn(|| listener.accept().ok()).take(MAX_GREETINGS) {
-                    self.greet(stream, from, greetings.clone())?;
+                    self.greet(stream, from, verifier.clone())?;
                 }
             }
             let nodes = self.hello.nodes;
@@ -128,24 +128,23 @@ impl Meeting<'_> {
     }
 
     /// Has a thread hear out a new connection, so that a silent one delays nobody.
-    fn greet(&self, mut stream: TcpStream, from: SocketAddr, ticket: Arc<()>) -> Result<()> {
-        if Arc::strong_count(&ticket) > MAX_GREETINGS {
+    fn greet(&self, stream: TcpStream, from: SocketAddr, verifier: Arc<Verifier>) -> Result<()> {
+        if Arc::strong_count(&verifier) > MAX_GREETINGS {
             return Ok(());
         }
-        let (secret, events) = (self.settings.secret.clone(), self.events.sender());
+        let (cure, events) = (self.cure(), self.events.sender());
         let hear = move || -> io::Result<Arrival> {
             link::set_timeouts(&stream, STEP_TIMEOUT)?;
-            handshake::verify(&mut stream, secret.as_deref())?;
+            verifier.verify(&stream)?;
             // Only heartbeats can follow the hello for now, so the buffer takes nothing that matters with it.
             let hello = link::read(&mut BufReader::new(&stream))?;
             Ok(Arrival(stream, hello))
         };
         event::spawn(move || {
-            let _ticket = ticket;
             match hear() {
                 Ok(arrival) => drop(events.send(Event::Arrived(Ok(arrival)))),
                 Err(error) if error.kind() == io::ErrorKind::PermissionDenied => {
-                    say(format_args!("refused a connection from {}: {error}", from.ip()));
+                    say(format_args!("refused a connection from {}: {error}; {cure}", from.ip()));
                 }
                 // Health checks and port scans end here.
                 Err(_) => {}
@@ -180,16 +179,14 @@ impl Meeting<'_> {
     fn keep_dialling(&self) -> Result<Arc<Mutex<String>>> {
         let obstacle = Arc::new(Mutex::new("no answer yet".to_owned()));
         let (latest, events) = (Arc::downgrade(&obstacle), self.events.sender());
-        let (host, port, secret, hello) =
-            (self.host.clone(), self.port, self.settings.secret.clone(), self.hello.clone());
+        let (host, port, secret, hello, cure) =
+            (self.host.clone(), self.port, self.secret.clone(), self.hello.clone(), self.cure());
         event::spawn(move || {
             let arrival = loop {
-                match dial(&host, port, secret.as_deref(), &hello) {
+                match dial(&host, port, &secret, &hello) {
                     Ok(stream) => break Ok(Arrival(stream, hello)),
                     Err(error) if error.kind() == io::ErrorKind::PermissionDenied => {
-                        break Err(Error::Nodes(format!(
-                            "cannot join node 0: {error}; give all nodes one DIST_SECRET"
-                        )));
+                        break Err(Error::Nodes(format!("cannot join node 0: {error}; {cure}")));
                     }
                     Err(error) => match latest.upgrade() {
                         Some(latest) => *latest.lock() = link::explain(&error, STEP_TIMEOUT),
@@ -214,12 +211,18 @@ impl Meeting<'_> {
         }
         if self.start.elapsed() > self.reminder {
             self.reminder *= 4;
-            say(format_args!("waiting for {}", awaited()));
+            let doubt = "; only this host reaches the master's address, so give nodes on several hosts --master-addr";
+            say(format_args!("waiting for {}{}", awaited(), if is_loopback(&self.host) { doubt } else { "" }));
         }
         match self.events.next(POLL) {
             Some(Event::Stop(signal)) => Err(Error::Interrupted(signal)),
             event => Ok(event),
         }
+    }
+
+    /// What to do about a launcher that has another secret.
+    fn cure(&self) -> String {
+        self.secret.obstacle().map_or_else(|| SECRET_CURES.to_owned(), |obstacle| obstacle.to_string())
     }
 
     fn open(&self, stream: TcpStream, node: u32) -> Result<Link> {
@@ -231,10 +234,10 @@ impl Meeting<'_> {
     }
 }
 
-fn dial(host: &str, port: u16, secret: Option<&str>, hello: &Hello) -> io::Result<TcpStream> {
-    let mut stream = handshake::connect(host, port, STEP_TIMEOUT)?;
+fn dial(host: &str, port: u16, secret: &Secret, hello: &Hello) -> io::Result<TcpStream> {
+    let stream = handshake::connect(host, port, STEP_TIMEOUT)?;
     link::set_timeouts(&stream, STEP_TIMEOUT)?;
-    handshake::prove(&mut stream, secret)?;
+    handshake::prove(&stream, secret, host)?;
     link::write(&stream, hello)?;
     Ok(stream)
 }

@@ -22,6 +22,15 @@ fn the_cause_is_named_even_when_its_victims_exit_long_before_it() {
 }
 
 #[test]
+fn a_rank_that_failed_a_call_is_the_cause_whoever_exits_first() {
+    for (caller, callee) in [("sleep 0.3", ":"), (":", "sleep 0.3")] {
+        let script =
+            format!("if [ $RANK = 0 ]; then report suspects 1 slow; {caller}; else blame 0; {callee}; fi; exit 1");
+        run("-n 2", &script).expect(1, &["because of rank 1", "what the job saw: slow"]);
+    }
+}
+
+#[test]
 fn a_rank_that_left_early_is_the_cause_of_a_job_that_still_fails() {
     let job = run("-n 2", "[ $RANK = 1 ] && exit 0; blame 1; exit 3");
     job.expect(3, &["because of rank 1", "which exited with status 0"]);

@@ -52,9 +52,9 @@ impl Stream {
         let text = Arc::new(Mutex::new(String::new()));
         let (mut pipe, shared) = (BufReader::new(pipe), text.clone());
         let reader = std::thread::spawn(move || {
-            let mut line = Vec::new();
-            while pipe.read_until(b'\n', &mut line).unwrap() > 0 {
-                shared.lock().push_str(&String::from_utf8_lossy(&std::mem::take(&mut line)));
+            while let Some(bytes) = Some(pipe.fill_buf().unwrap().to_vec()).filter(|bytes| !bytes.is_empty()) {
+                shared.lock().push_str(&String::from_utf8_lossy(&bytes));
+                pipe.consume(bytes.len());
             }
         });
         Self(text, reader)

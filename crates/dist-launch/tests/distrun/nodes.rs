@@ -53,6 +53,26 @@ fn nodes_of_different_sizes_number_their_ranks_in_order_whoever_starts_first() {
 }
 
 #[test]
+fn the_master_can_be_given_with_its_port_or_in_variables() {
+    let (_kept, port) = free_port();
+    let address = format!("LOCALHOST:{port}");
+    let ways = [
+        (format!("--master-addr {address}"), vec![("MASTER_PORT", "1".to_owned())]),
+        (String::new(), vec![("MASTER_ADDR", "localhost\r".to_owned()), ("MASTER_PORT", port.to_string())]),
+        (String::new(), vec![("MASTER_ADDR", address)]),
+    ];
+    for (flags, variables) in ways {
+        let node = |node| distrun(&format!("--nnodes 2 --node-rank {node} {flags}"), "echo $MASTER_ADDR $MASTER_PORT");
+        for node in [0, 1].map(|number| start(node(number).envs(variables.clone()))) {
+            assert_eq!(node.finish().expect(0, &[]).distinct(), [&*format!("localhost {port}")].into());
+        }
+    }
+    for flags in ["--master-addr tcp://localhost", "--master-addr localhost:1 --master-port 2"] {
+        start(&mut distrun(&format!("--nnodes 2 {flags}"), "")).finish().expect(2, &["--master-addr"]);
+    }
+}
+
+#[test]
 fn rank_0_can_have_the_port_on_which_the_launchers_met() {
     let cluster = Cluster::of(2);
     let nodes = cluster.all("", SLEEP);
@@ -162,7 +182,7 @@ fn ctrl_c_works_while_waiting_for_a_node() {
     for (node, awaited) in [(0, "waiting for node 1-2"), (1, "waiting for node 0")] {
         let cluster = Cluster::of(3);
         let node = cluster.node(node, "", "");
-        node.wait_for(1, awaited);
+        assert!(node.wait_for(1, awaited)[0].ends_with("give nodes on several hosts --master-addr"));
         node.signal(Signal::INT);
         node.finish().expect(130, &["stopped by SIGINT"]);
     }

@@ -19,7 +19,32 @@ fn long_lines_of_busy_ranks_do_not_mix() {
     let job = run("-n 4", r#"yes $(head -c 9000 /dev/zero | tr '\0' $RANK) | head -n 100"#).expect(0, &[]);
     let expected: Vec<_> =
         (0..400).map(|i| format!("[rank {}] {}", i / 100, (i / 100).to_string().repeat(9000))).collect();
-    assert!(job.lines() == expected);
+    // A rank that has to wait for a core in the middle of a line also shows that part.
+    assert!(job.lines().into_iter().filter(|line| line.len() >= expected[0].len()).eq(&expected));
+}
+
+#[test]
+fn a_prompt_and_a_progress_bar_show_before_their_lines_end() {
+    let folder = folder("unfinished");
+    let script = r"printf 'name? '; await 1; printf 'ok\n\r10%%'; await 2; printf '\r20%%\r'; await 3; echo";
+    let job = start(distrun("", script).current_dir(&folder));
+    for (file, shown) in ["name? ", "10%", "20%"].into_iter().enumerate() {
+        job.wait_for(1, shown);
+        std::fs::write(folder.join((file + 1).to_string()), "").unwrap();
+    }
+    assert_eq!(job.finish().stdout, "[rank 0] name? ok\n[rank 0] \r[rank 0] 10%\r[rank 0] 20%\r\n");
+}
+
+#[test]
+fn an_unfinished_line_that_another_rank_interrupts_is_shown_whole_at_its_end() {
+    let folder = folder("interrupted");
+    let script = "if [ $RANK = 0 ]; then printf loading; await 2; echo ' done'; else await 1; echo hello; fi";
+    let job = start(distrun("-n 2", script).current_dir(&folder));
+    for (file, shown) in [("1", "loading"), ("2", "hello")] {
+        job.wait_for(1, shown);
+        std::fs::write(folder.join(file), "").unwrap();
+    }
+    assert_eq!(job.finish().stdout, "[rank 0] loading\n[rank 1] hello\n[rank 0] loading done\n");
 }
 
 #[test]

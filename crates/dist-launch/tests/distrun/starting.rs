@@ -50,6 +50,30 @@ fn ranks_share_the_threads_unless_the_user_has_chosen() {
 }
 
 #[test]
+fn the_threads_that_an_outer_launcher_would_give_distrun_are_not_taken_for_the_users_choice() {
+    let share = (std::thread::available_parallelism().unwrap().get() / 2).max(1).to_string();
+    let mut command = distrun("-n 2", "echo $RAYON_NUM_THREADS");
+    command.envs([("OMPI_COMM_WORLD_RANK", "0"), ("OMPI_COMM_WORLD_SIZE", "1"), ("OMP_NUM_THREADS", "77")]);
+    assert_eq!(start(&mut command).finish().distinct(), [&*share].into());
+}
+
+#[test]
+fn the_flags_of_torchrun_and_mpirun_are_taken() {
+    let cores = std::thread::available_parallelism().unwrap().get();
+    let ranks = |flags| {
+        let mut command = distrun(flags, "echo $0");
+        let job = start(command.arg("-np").env("CUDA_VISIBLE_DEVICES", "")).finish().expect(0, &[]);
+        assert_eq!(job.distinct(), ["-np"].into());
+        job.lines().len()
+    };
+    assert_eq!(
+        ["-np 3", "--standalone --no-python --nproc_per_node=2", "--nproc-per-node auto"].map(ranks),
+        [3, 2, cores]
+    );
+    start(distrun("-n gpu", "").env("CUDA_VISIBLE_DEVICES", "")).finish().expect(2, &["no NVIDIA GPU"]);
+}
+
+#[test]
 fn ranks_are_bound_to_cores_only_on_request() {
     let script = "grep Cpus_allowed_list /proc/self/status";
     assert_eq!(run("-n 2", script).distinct().len(), 1);
