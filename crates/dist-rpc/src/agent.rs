@@ -1,6 +1,7 @@
 //! One rank's end of RPC.
 
 use std::mem::take;
+use std::panic::Location;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
@@ -19,7 +20,8 @@ use crate::{Callee, Callees, Function, Method, PendingCall, Procedure, Responder
 ///
 /// Each rank of the backend's group makes one. Several agents on one backend pair up by the order of their creation.
 ///
-/// Dropping it stops it without waiting for other ranks, whose calls to it then fail: see [`shutdown`](Self::shutdown).
+/// Dropping it stops it alone, once what it has sent has left. Other ranks' calls to it then fail: see
+/// [`shutdown`](Self::shutdown).
 #[derive(Debug)]
 pub struct RpcAgent {
     client: RpcClient,
@@ -139,6 +141,7 @@ impl RpcAgent {
     }
 
     /// Calls a function of plain bytes and waits for its result.
+    #[track_caller]
     pub fn rpc_sync(&self, dst_rank: usize, name: &str, args: &[u8]) -> Result<Vec<u8>> {
         self.to(dst_rank).call(name, args)
     }
@@ -146,6 +149,7 @@ impl RpcAgent {
     /// Calls a function of plain bytes without waiting for its result.
     ///
     /// It does wait while this rank's window at the callee is full: see [`RpcOptions::window_calls`].
+    #[track_caller]
     pub fn rpc_async(&self, dst_rank: usize, name: &str, args: &[u8]) -> PendingCall {
         self.to(dst_rank).start(name, args)
     }
@@ -168,6 +172,7 @@ impl RpcAgent {
     /// Starts a call whose request the program carries to `dst_rank` by itself, for [`handle_request`](Self::handle_request).
     ///
     /// The reply comes back in the usual way, to the [`PendingCall`].
+    #[track_caller]
     pub fn encode_request(&self, dst_rank: usize, name: &str, args: &[u8]) -> Result<(Vec<u8>, PendingCall)> {
         let core = &self.client.core;
         let (sent, request) = core.start_carried(&self.to(dst_rank).describe(&name, Action::Call), args)?;
@@ -181,10 +186,12 @@ impl RpcAgent {
         self.client.core.serve_carried(src_rank, request)
     }
 
-    /// Serves until every rank has called this and no call is under way anywhere, then stops the agent.
+    /// Serves until every rank has called this and no call is under way anywhere, then stops the agent. A call is
+    /// under way for as long as a thread holds its [`Responder`].
     ///
     /// If a rank died or dropped its agent, the others still finish their calls, and then get an error that names it.
     /// It waits for at most the agent's [`timeout`](RpcOptions::timeout).
+    #[track_caller]
     pub fn shutdown(&self) -> Result<()> {
         self.shutdown_timeout(self.client.core.timeout)
     }
@@ -192,14 +199,15 @@ impl RpcAgent {
     /// [`shutdown`](Self::shutdown) with its own deadline. A rank that only serves may pass `Duration::MAX`.
     ///
     /// The first deadline to pass ends the shutdown on all ranks, with a `Timeout` that names the late ones.
+    #[track_caller]
     pub fn shutdown_timeout(&self, timeout: Duration) -> Result<()> {
-        self.client.core.shutdown(timeout)
+        self.client.core.shutdown(timeout, Location::caller())
     }
 }
 
 impl Drop for RpcAgent {
     fn drop(&mut self) {
-        self.client.core.stop();
+        self.client.core.leave();
     }
 }
 

@@ -1,6 +1,7 @@
 //! The calling side of an agent.
 
 use std::fmt;
+use std::panic::Location;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
@@ -62,31 +63,47 @@ impl Callee {
     }
 
     /// Makes a call and waits for its result.
+    #[track_caller]
     pub fn call<P: Procedure>(&self, function: P, args: &P::Args) -> Result<P::Output> {
         let args = encode_args(&self.core, &function, args)?;
         self.exchange(&self.describe(&function, Action::Call), args, P::CODEC.decode_result)
     }
 
     /// Makes a call without waiting for its result.
+    #[track_caller]
     pub fn start<P: Procedure>(&self, function: P, args: &P::Args) -> PendingCall<P::Output> {
         let args = encode_args(&self.core, &function, args);
         self.launch(&self.describe(&function, Action::Call), args, P::CODEC.decode_result)
     }
 
     /// Makes a one-way call. `Ok` means only that it is on its way; a later failure is logged as a warning.
+    ///
+    /// It still leaves if the agent is dropped or the process exits, which then waits for that.
+    #[track_caller]
     pub fn notify<P: Procedure>(&self, function: P, args: &P::Args) -> Result<()> {
         let args = encode_args(&self.core, &function, args)?;
         self.core.start_call(&self.describe(&function, Action::OneWay), args).map(drop)
     }
 
     /// Calls a function, waits for it, and leaves its result on the callee.
+    #[track_caller]
     pub fn create<A: Serialize, T>(&self, function: Function<A, T>, args: &A) -> Result<RemoteRef<T>> {
         RemoteRef::create(self, function, encode_typed(&self.core, args)?)
     }
 
+    #[track_caller]
     pub(crate) fn describe<'a, P: Procedure>(&self, function: &'a P, action: Action) -> Call<'a> {
         let (name, types) = (function.name(), (P::CODEC.digest)());
-        Call { callee: self.rank, name, action, types, timeout: self.timeout, object: 0, keep: None }
+        Call {
+            callee: self.rank,
+            name,
+            action,
+            types,
+            timeout: self.timeout,
+            site: Location::caller(),
+            object: 0,
+            keep: None,
+        }
     }
 
     pub(crate) fn exchange<T>(&self, call: &Call<'_>, args: Outgoing<'_>, decode: Decode<T>) -> Result<T> {
@@ -115,22 +132,26 @@ impl Callees {
 
     /// Makes the calls, all at once, and waits for their results.
     #[must_use = "each result tells whether a call succeeded"]
+    #[track_caller]
     pub fn call<P: Procedure>(&self, function: P, args: &P::Args) -> Vec<Result<P::Output>> {
         self.start(function, args).into_iter().map(PendingCall::wait).collect()
     }
 
     /// Makes the calls without waiting for their results.
     #[must_use = "each result tells whether a call succeeded"]
+    #[track_caller]
     pub fn start<P: Procedure>(&self, function: P, args: &P::Args) -> Vec<PendingCall<P::Output>> {
         self.each(&function, args, Action::Call, |callee, call, args| callee.launch(call, args, P::CODEC.decode_result))
     }
 
     /// Makes one-way calls, and tells for each whether it is on its way.
     #[must_use = "each result tells whether a call was sent"]
+    #[track_caller]
     pub fn notify<P: Procedure>(&self, function: P, args: &P::Args) -> Vec<Result<()>> {
         self.each(&function, args, Action::OneWay, |callee, call, args| callee.core.start_call(call, args?).map(drop))
     }
 
+    #[track_caller]
     fn each<P: Procedure, T>(
         &self,
         function: &P,
@@ -143,9 +164,10 @@ impl Callees {
         // Ranks whose windows are full come last, and all share one deadline.
         let mut order: Vec<_> = self.ranks.iter().copied().enumerate().collect();
         self.client.core.update(|state| order.sort_by_cached_key(|&(_, rank)| !state.calls.has_room(rank, bytes)));
+        let site = Location::caller();
         let call = |(index, rank)| {
             let callee = self.client.to(rank).with_timeout(self.timeout.saturating_sub(started.elapsed()));
-            (index, send(&callee, &callee.describe(function, action), args.clone()))
+            (index, send(&callee, &Call { site, ..callee.describe(function, action) }, args.clone()))
         };
         let mut sent: Vec<_> = order.into_iter().map(call).collect();
         sent.sort_by_key(|&(index, _)| index);

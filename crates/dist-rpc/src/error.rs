@@ -33,7 +33,8 @@ pub enum RpcError {
 
     /// The deadline passed. The function may have run, and may still be running.
     ///
-    /// `late` holds the callee, or the ranks that a shutdown waited for.
+    /// `late` holds the callee, or if its handler waited for a call of its own, the rank that held that up. For a
+    /// shutdown it holds the ranks that held that up.
     #[error("`{function}` timed out after {waited:.1?}, waiting for {}", name_ranks(late))]
     Timeout { function: String, waited: Duration, late: Vec<usize> },
 

@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 
 use crate::link::Payload;
 use crate::options::deadline_after;
-use crate::runtime::{Core, Sent};
+use crate::runtime::{Core, Sent, Wait};
 use crate::state::Outcome;
 use crate::typed::function::Decode;
 use crate::{Result, RpcError};
@@ -27,17 +27,18 @@ struct UnderWay {
     core: Arc<Core>,
     sent: Sent,
     function: Box<str>,
+    wait: Option<Wait>,
 }
 
 impl<T> PendingCall<T> {
     pub(crate) fn new(core: &Arc<Core>, function: &str, sent: Result<Sent>, decode: Decode<T>) -> Self {
-        let call = sent.map(|sent| UnderWay { core: Arc::clone(core), sent, function: function.into() });
+        let call = sent.map(|sent| UnderWay { core: Arc::clone(core), sent, function: function.into(), wait: None });
         Self { call: call.map_err(Some), decode }
     }
 
     /// Waits for the result, at most until the call's deadline.
     pub fn wait(mut self) -> Result<T> {
-        let outcome = match &self.call {
+        let outcome = match &mut self.call {
             Ok(call) => call.wait(call.sent.deadline),
             Err(_) => None,
         };
@@ -46,7 +47,7 @@ impl<T> PendingCall<T> {
 
     /// Waits for the result for at most `timeout`. After `None` the call is still under way, and can be waited on again.
     pub fn wait_timeout(&mut self, timeout: Duration) -> Option<Result<T>> {
-        let outcome = match &self.call {
+        let outcome = match &mut self.call {
             Ok(call) => Some(call.wait(deadline_after(Instant::now(), timeout))?),
             Err(_) => None,
         };
@@ -74,8 +75,8 @@ impl<T> PendingCall<T> {
 }
 
 impl UnderWay {
-    fn wait(&self, until: Instant) -> Option<Outcome> {
-        self.core.wait(&self.sent, until).unwrap_or_else(|overloaded| {
+    fn wait(&mut self, until: Instant) -> Option<Outcome> {
+        self.core.wait(&self.sent, &self.function, &mut self.wait, until).unwrap_or_else(|overloaded| {
             self.core.give_up(self.sent.id);
             Some(Outcome::Failed(overloaded))
         })
@@ -100,7 +101,8 @@ impl<T> Future for PendingCall<T> {
     type Output = Result<T>;
 
     fn poll(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Result<T>> {
-        match self.call.as_ref().map(|call| call.core.poll(&call.sent, context.waker())) {
+        match self.call.as_mut().map(|call| call.core.poll(&call.sent, &call.function, &mut call.wait, context.waker()))
+        {
             Ok(None) => Poll::Pending,
             Ok(outcome) => Poll::Ready(self.finish(outcome)),
             Err(_) => Poll::Ready(self.finish(None)),

@@ -2,6 +2,7 @@
 
 use std::fmt;
 use std::marker::PhantomData;
+use std::panic::Location;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::Duration;
@@ -37,13 +38,23 @@ struct Lease {
 impl Drop for Lease {
     fn drop(&mut self) {
         let (name, action, timeout) = ("", Action::Release, Duration::MAX);
-        let call = Call { callee: self.owner, name, action, types: 0, timeout, object: self.number, keep: None };
+        let call = Call {
+            callee: self.owner,
+            name,
+            action,
+            types: 0,
+            timeout,
+            site: Location::caller(),
+            object: self.number,
+            keep: None,
+        };
         // It fails only if one of the two agents is gone, which frees the value too.
         let _ = self.core.start_call(&call, Vec::new().into());
     }
 }
 
 impl<T> RemoteRef<T> {
+    #[track_caller]
     pub(crate) fn create<A>(owner: &Callee, function: Function<A, T>, args: Outgoing<'_>) -> Result<Self> {
         // The holder picks the number, so that it can free a value that was made after it stopped waiting.
         static NEXT_NUMBER: AtomicU64 = AtomicU64::new(1);
@@ -66,12 +77,14 @@ impl<T> RemoteRef<T> {
     }
 
     /// Calls a method on the value and waits for its result.
+    #[track_caller]
     pub fn call<A: Serialize, R: Serialize + DeserializeOwned>(&self, method: Method<T, A, R>, args: &A) -> Result<R> {
         let call = self.describe(method.name, Action::Method, Method::<T, A, R>::digest());
         self.owner.exchange(&call, encode_typed(&self.owner.core, args)?, codec::decode)
     }
 
     /// Calls a method on the value without waiting for its result.
+    #[track_caller]
     pub fn start<A: Serialize, R: Serialize + DeserializeOwned>(
         &self,
         method: Method<T, A, R>,
@@ -82,6 +95,7 @@ impl<T> RemoteRef<T> {
     }
 
     /// A copy of the value as it is now. This fails if its function was registered as a constructor.
+    #[track_caller]
     pub fn fetch(&self) -> Result<T>
     where
         T: Serialize + DeserializeOwned,
@@ -89,9 +103,19 @@ impl<T> RemoteRef<T> {
         self.owner.exchange(&self.describe("fetch", Action::Fetch, 0), Vec::new().into(), codec::decode)
     }
 
+    #[track_caller]
     fn describe<'a>(&'a self, name: &'a str, action: Action, types: u64) -> Call<'a> {
         let Callee { rank: callee, timeout, .. } = self.owner;
-        Call { callee, name, action, types, timeout, object: self.number, keep: Some(&self.lease) }
+        Call {
+            callee,
+            name,
+            action,
+            types,
+            timeout,
+            site: Location::caller(),
+            object: self.number,
+            keep: Some(&self.lease),
+        }
     }
 }
 

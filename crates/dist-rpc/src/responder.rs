@@ -11,6 +11,7 @@ use crate::state::{Answer, Respond, Wants};
 #[derive(Debug, Clone, Copy)]
 pub struct CallContext {
     pub(crate) caller: usize,
+    pub(crate) id: u64,
     pub(crate) deadline: Instant,
 }
 
@@ -38,7 +39,8 @@ impl CallContext {
 
 /// Answers one call, at any time and from any thread. Dropping it fails the call.
 ///
-/// Until then the call takes no place in the pool, but counts in its caller's window.
+/// Until then the call takes no place in the pool, but counts in its caller's window, and a
+/// [`shutdown`](crate::RpcAgent::shutdown) waits for it even if the caller has given up.
 pub struct Responder<T = Vec<u8>> {
     pub(crate) ticket: Arc<dyn Respond>,
     pub(crate) context: CallContext,

@@ -6,7 +6,9 @@ use proptest::collection::vec;
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
 
-use super::wire::{Action, Carried, Head, Malformed, Note, Request, Status, TAG, Verdict};
+use super::wire::{
+    Action, Carried, Chain, ChainEnd, Head, Hop, MAX_HOPS, Malformed, Note, Request, Status, TAG, Trace, Verdict,
+};
 use super::*;
 
 const PIECE: usize = 16 << 10;
@@ -166,10 +168,17 @@ fn a_cancelled_stream_and_a_returned_loan_are_broken_off() {
 
 #[test]
 fn notes_arrive_as_they_were_sent() {
+    let hop = Hop { caller: 1, callee: 2, by_handler: true, function: "f".repeat(256), site: "é".repeat(128) };
+    let (hops, least_age) = (vec![hop; MAX_HOPS], Duration::from_millis(500));
     for note in [
+        Note::Trace(Trace { origin: 1, call: 2, id: 3, least_age, hops: hops.clone() }),
+        Note::Traced { call: 2, chain: Chain { hops, end: ChainEnd::Queued } },
+        Note::WaitsFor(vec![4]),
+        Note::WhoIsLate,
+        Note::HeldUp(vec![5, 6]),
         Note::Cancel { id: u64::MAX },
         Note::Report { wave: 2, activity: 99 },
-        Note::Probe { wave: 3 },
+        Note::Probe { wave: 3, last: true },
         Note::GiveUp,
         Note::Verdict(Verdict::Quiet { lost: vec![] }),
         Note::Verdict(Verdict::Late { late: vec![1, 70_000] }),

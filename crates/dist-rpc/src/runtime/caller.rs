@@ -5,14 +5,15 @@ use std::task::{Wake, Waker};
 use std::thread::{self, Thread};
 use std::time::{Duration, Instant};
 
+use dist_transport::engine::warn;
 use parking_lot::MutexGuard;
 
 use super::worker::{current_call, yield_place};
-use super::{Core, Locked};
+use super::{Core, Locked, Wait};
 use crate::link::wire::{self, Action, Carried, Head, MAX_NAME, Request};
 use crate::link::{Body, Event, Outgoing, Payload, Refusal, lend};
 use crate::options::deadline_after;
-use crate::state::{Cost, Driver, MAX_UNCOUNTED, NewCall, NoRoom, Outcome, State};
+use crate::state::{Cost, Driver, MAX_UNCOUNTED, NestedCall, NewCall, NoRoom, Outcome, Site, State};
 use crate::{Result, RpcError};
 
 /// A call that is about to be made.
@@ -23,6 +24,7 @@ pub(crate) struct Call<'a> {
     pub(crate) action: Action,
     pub(crate) types: u64,
     pub(crate) timeout: Duration,
+    pub(crate) site: Site,
     /// The number of a remote value, and what keeps it alive.
     pub(crate) object: u64,
     pub(crate) keep: Option<&'a Arc<dyn Send + Sync>>,
@@ -35,6 +37,7 @@ pub(crate) struct Sent {
     pub(crate) callee: usize,
     pub(crate) started: Instant,
     pub(crate) deadline: Instant,
+    pub(crate) site: Site,
 }
 
 /// What a sleeping caller is woken for.
@@ -60,8 +63,8 @@ impl Core {
         let exchange = |args: Outgoing<'_>| {
             let (sent, request) = self.begin(call, args.len(), false)?;
             let backlog = !self.try_send(call.callee, Head::Request(request), args);
-            let ready = |state: &mut State| state.calls.take(sent.id);
-            let outcome = self.block(sent.started, sent.deadline, Interest::Call(sent.id), backlog, ready);
+            let mut wait = Wait::new(&sent, sent.started);
+            let outcome = self.await_outcome(&sent, call.name, &mut wait, (sent.started, sent.deadline), backlog);
             self.conclude(&sent, call.name, outcome.unwrap_or_else(|| self.give_up(sent.id)))
         };
         match args.body {
@@ -115,14 +118,15 @@ impl Core {
     }
 
     fn begin<'a>(self: &Arc<Self>, call: &Call<'a>, bytes: usize, carried: bool) -> Result<(Sent, Request<'a>)> {
-        let Call { callee, name, action, types, timeout, object, keep } = *call;
+        let Call { callee, name, action, types, timeout, site, object, keep } = *call;
         self.check_rank(callee)?;
         self.check_size(bytes)?;
         if name.len() > MAX_NAME {
             let reason = format!("a function's name has at most {MAX_NAME} bytes, not {}", name.len());
             return Err(RpcError::InvalidArgument { reason });
         }
-        let nested = current_call().is_some() || action == Action::Release;
+        let parent = current_call().map(|parent| (parent.caller, parent.id));
+        let nested = parent.is_some() || action == Action::Release;
         let cost = match (carried, nested) {
             (true, _) => Cost::Carried,
             (false, true) if action == Action::Release => Cost::Release,
@@ -132,7 +136,8 @@ impl Core {
         let started = Instant::now();
         let deadline = deadline_after(started, timeout);
         let one_way = matches!(action, Action::OneWay | Action::Release).then_some(name);
-        let new = NewCall { callee, deadline, cost, one_way, keep };
+        let by_handler = parent.map(|parent| NestedCall { parent, function: name, site, started });
+        let new = NewCall { callee, deadline, cost, one_way, nested: by_handler.filter(|_| one_way.is_none()), keep };
         let enter =
             |state: &mut State| match state.unreachable(callee).cloned().map_or_else(|| Ok(state.begin(&new)), Err) {
                 Err(error) => Some(Err(error)),
@@ -144,36 +149,94 @@ impl Core {
                 })),
             };
         let entered = enter(&mut self.state.lock());
-        let (id, timeout) = match entered {
-            Some(id) => (id?, timeout),
-            None => {
-                let id = self.block(started, deadline, Interest::Window(callee), false, enter);
-                let id = id.ok_or_else(|| self.timeout_error(callee, name, started.elapsed()))??;
-                (id, deadline.saturating_duration_since(Instant::now()))
-            }
-        };
+        let is_prompt = entered.is_some();
+        let id = entered.unwrap_or_else(|| self.await_room(call, started, deadline, enter));
+        let id = id.inspect_err(|error| self.blame(Some(callee), error))?;
+        let timeout = if is_prompt { timeout } else { deadline.saturating_duration_since(Instant::now()) };
         Ok((
-            Sent { id, callee, started, deadline },
+            Sent { id, callee, started, deadline, site },
             Request { id, action, nested, timeout, types, object, name: name.into() },
         ))
     }
 
-    /// Waits until the call ends, or gives `None` at `until`.
-    pub(crate) fn wait(self: &Arc<Self>, sent: &Sent, until: Instant) -> Result<Option<Outcome>> {
-        let ready = |state: &mut State| state.calls.take(sent.id);
-        if let Some(outcome) = ready(&mut self.state.lock()) {
+    /// Waits until the call can `enter` its window.
+    fn await_room(
+        self: &Arc<Self>,
+        &Call { callee, name, site, .. }: &Call<'_>,
+        started: Instant,
+        deadline: Instant,
+        enter: impl Fn(&mut State) -> Option<Result<u64>>,
+    ) -> Result<u64> {
+        loop {
+            let until = deadline.min(started + self.warnings.due_after(site));
+            match self.block(started, until, Interest::Window(callee), false, &enter) {
+                Some(entered) => return entered,
+                None if until == deadline => return Err(self.timeout_error(callee, name, started.elapsed())),
+                None if self.warnings.claim(site, started.elapsed()) => {
+                    let [own, callee] = [self.group.rank(), callee].map(|rank| self.group.job_rank(rank));
+                    warn(&format!(
+                        "rank {own} has waited {} s to call `{name}` on rank {callee}, at {site}; its window is full \
+                         of calls that rank {callee} has not answered",
+                        started.elapsed().as_secs()
+                    ));
+                }
+                None => {}
+            }
+        }
+    }
+
+    /// Waits until the call ends, or gives `None` at `until`. `wait` is kept from one wait for the call to the next.
+    pub(crate) fn wait(
+        self: &Arc<Self>,
+        sent: &Sent,
+        function: &str,
+        wait: &mut Option<Wait>,
+        until: Instant,
+    ) -> Result<Option<Outcome>> {
+        if let Some(outcome) = self.state.lock().calls.take(sent.id) {
             return Ok(Some(outcome));
         }
-        let _yielded = yield_place()?;
-        let outcome = self.block(Instant::now(), until.min(sent.deadline), Interest::Call(sent.id), false, ready);
+        let (_yielded, now) = (yield_place()?, Instant::now());
+        let wait = wait.get_or_insert_with(|| Wait::new(sent, now));
+        let outcome = self.await_outcome(sent, function, wait, (now, until.min(sent.deadline)), false);
         Ok(outcome.or_else(|| (until >= sent.deadline).then(|| self.give_up(sent.id))))
     }
 
+    fn await_outcome(
+        self: &Arc<Self>,
+        sent: &Sent,
+        function: &str,
+        wait: &mut Wait,
+        (mut now, until): (Instant, Instant),
+        backlog: bool,
+    ) -> Option<Outcome> {
+        loop {
+            let (pause, ready) = (until.min(wait.next_look), |state: &mut State| state.calls.take(sent.id));
+            let outcome = self.block(now, pause, Interest::Call(sent.id), backlog, ready);
+            if outcome.is_some() || pause == until {
+                return outcome;
+            }
+            now = Instant::now();
+            self.look_at(sent, function, wait, now);
+        }
+    }
+
     /// Gives the outcome, or else has `waker` woken when there is one.
-    pub(crate) fn poll(self: &Arc<Self>, sent: &Sent, waker: &Waker) -> Option<Outcome> {
+    pub(crate) fn poll(
+        self: &Arc<Self>,
+        sent: &Sent,
+        function: &str,
+        wait: &mut Option<Wait>,
+        waker: &Waker,
+    ) -> Option<Outcome> {
+        let now = Instant::now();
+        let wait = wait.get_or_insert_with(|| Wait::new(sent, now));
+        if (wait.next_look..sent.deadline).contains(&now) {
+            self.look_at(sent, function, wait, now);
+        }
         self.update(|state| {
             state.calls.take(sent.id).or_else(|| {
-                state.calls.watch(sent.id, waker, true, &mut state.effects);
+                state.calls.watch(sent.id, waker, Some(wait.next_look), &mut state.effects);
                 state.pool.hurry();
                 None
             })
@@ -244,7 +307,7 @@ impl Core {
         let State { calls, effects, parked, .. } = &mut **state;
         let waker = UNPARK.try_with(Waker::clone).unwrap_or_else(|_| Arc::new(Unpark(thread::current())).into());
         match interest {
-            Interest::Call(id) => calls.watch(id, &waker, false, effects),
+            Interest::Call(id) => calls.watch(id, &waker, None, effects),
             Interest::Window(callee) => calls.watch_window(callee, &waker),
         }
         *parked += 1;

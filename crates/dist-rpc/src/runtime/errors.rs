@@ -13,8 +13,14 @@ use crate::{Result, RpcError};
 impl Core {
     pub(crate) fn conclude(&self, sent: &Sent, function: &str, outcome: Outcome) -> Result<Payload> {
         match outcome {
-            Outcome::Response(Status::Ok, result) => Ok(result),
-            other => self.interpret(sent.callee, function, sent.started.elapsed(), other),
+            Outcome::Response(Status::Ok, result) => {
+                self.absolve(sent.callee);
+                Ok(result)
+            }
+            other => {
+                let result = self.interpret(sent.callee, function, sent.started.elapsed(), other);
+                result.inspect_err(|error| self.blame(Some(sent.callee), error))
+            }
         }
     }
 
@@ -29,6 +35,7 @@ impl Core {
         let (status, payload) = match outcome {
             Outcome::Response(status, payload) => (status, payload),
             Outcome::Expired => return Err(self.timeout_error(callee, function, waited)),
+            Outcome::HeldUp(culprit) => return Err(self.timeout_error(culprit, function, waited)),
             Outcome::Failed(error) => return Err(error),
             Outcome::Refused(Refusal::TooLarge { size }) => return Err(self.too_large(size)),
             Outcome::Refused(Refusal::OutOfMemory { size }) => {
@@ -58,8 +65,8 @@ impl Core {
         })
     }
 
-    pub(super) fn timeout_error(&self, callee: usize, function: &str, waited: Duration) -> RpcError {
-        RpcError::Timeout { function: function.to_owned(), waited, late: vec![self.group.job_rank(callee)] }
+    pub(super) fn timeout_error(&self, late: usize, function: &str, waited: Duration) -> RpcError {
+        RpcError::Timeout { function: function.to_owned(), waited, late: vec![self.group.job_rank(late)] }
     }
 
     pub(crate) fn too_large(&self, size: usize) -> RpcError {

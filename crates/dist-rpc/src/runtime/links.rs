@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
 use dist_transport::TransportError;
 use dist_transport::engine::{Group, Mailbox};
@@ -35,6 +35,9 @@ struct Peer {
     /// These mirror the outbox, so that a poll need not lock it.
     backlogged: AtomicBool,
     congested: AtomicBool,
+    /// A piece has come from it, and something for it has been thrown away.
+    heard: AtomicBool,
+    dropped: AtomicBool,
 }
 
 struct Inbound {
@@ -55,6 +58,8 @@ impl Links {
             outbox: Mutex::new(Outbox::new(group.max_piece())),
             backlogged: AtomicBool::new(false),
             congested: AtomicBool::new(false),
+            heard: AtomicBool::new(false),
+            dropped: AtomicBool::new(false),
         };
         let spare = Arc::default();
         let source = |rank| Source { rank, inbox: Inbox::new(options.max_message_bytes, Arc::clone(&spare)) };
@@ -96,13 +101,25 @@ impl Links {
     }
 
     pub(super) fn has_backlog(&self) -> bool {
-        self.peers.iter().any(|peer| peer.backlogged.load(Ordering::Acquire))
+        self.backlogged().next().is_some()
+    }
+
+    /// The peers for which something waits to leave.
+    pub(super) fn backlogged(&self) -> impl Iterator<Item = usize> {
+        (0..self.peers.len()).filter(|&to| self.peers[to].backlogged.load(Ordering::Acquire))
+    }
+
+    pub(super) fn has_heard(&self, peer: usize) -> bool {
+        self.peers[peer].heard.load(Ordering::Relaxed)
+    }
+
+    pub(super) fn has_dropped(&self, peer: usize) -> bool {
+        self.peers[peer].dropped.load(Ordering::Relaxed)
     }
 
     /// Sends a turn's worth to each peer, and tells whether anything left.
     pub(super) fn flush(&self) -> bool {
-        let backlogged = (0..self.peers.len()).filter(|&to| self.peers[to].backlogged.load(Ordering::Acquire));
-        backlogged.fold(false, |moved, to| self.with_outbox(to, |outbox| self.pump(to, outbox)) | moved)
+        self.backlogged().fold(false, |moved, to| self.with_outbox(to, |outbox| self.pump(to, outbox)) | moved)
     }
 
     fn with_outbox<T>(&self, to: usize, work: impl FnOnce(&mut Outbox) -> T) -> T {
@@ -134,10 +151,15 @@ impl Links {
                 Ok(true) => {}
                 Ok(false) => return sent > 0,
                 // The loss is reported from the receiving side, after what the peer had sent.
-                Err(_) => outbox.clear(),
+                Err(_) => self.discard(to, outbox),
             }
         }
         true
+    }
+
+    fn discard(&self, to: usize, outbox: &mut Outbox) {
+        self.peers[to].dropped.fetch_or(!outbox.is_empty(), Ordering::Relaxed);
+        outbox.clear();
     }
 
     /// Moves pieces both ways, and tells whether anything happened.
@@ -167,6 +189,7 @@ impl Links {
                 self.send_note(source.rank, &Note::Reject);
                 return Err(RpcError::InvalidMessage { rank: self.group.job_rank(source.rank), reason: reason.into() });
             }
+            self.peers[source.rank].heard.store(true, Ordering::Relaxed);
             pieces += 1;
         }
         Ok(pieces > 0)
@@ -199,22 +222,21 @@ impl Links {
         self.mailbox.wait(deadline, || (self.nudges() != nudges || self.poll()).then_some(()));
     }
 
-    /// Sends what is left, for as long as it keeps moving, and tells the peers that nothing more will come.
-    pub(super) fn close(&self, patience: Duration) {
-        let mut deadline = Instant::now() + patience;
-        while self.has_backlog() && Instant::now() < deadline {
-            // Two ranks that close together must take each other's pieces.
-            let sent = self.mailbox.wait(Some(deadline), || {
-                let sent = self.flush();
-                (self.poll() || sent).then_some(sent)
-            });
-            self.take_events(|_, _| {});
-            if sent == Some(true) {
-                deadline = Instant::now() + patience;
-            }
-        }
+    /// Polls until something happens or `deadline` passes, and tells whether anything left. What comes is thrown
+    /// away: two ranks that close together must take each other's pieces.
+    pub(super) fn drain(&self, deadline: Instant) -> bool {
+        let sent = self.mailbox.wait(Some(deadline), || {
+            let sent = self.flush();
+            (self.poll() || sent || !self.has_backlog()).then_some(sent)
+        });
+        self.take_events(|_, _| {});
+        sent == Some(true)
+    }
+
+    /// Tells the peers that nothing more will come.
+    pub(super) fn close(&self) {
         self.mailbox.close();
         self.inbound.lock().sources.clear();
-        (0..self.peers.len()).for_each(|to| self.with_outbox(to, Outbox::clear));
+        (0..self.peers.len()).for_each(|to| self.with_outbox(to, |outbox| self.discard(to, outbox)));
     }
 }

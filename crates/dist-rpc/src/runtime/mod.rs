@@ -1,25 +1,29 @@
 //! The threads, locks and I/O around the agent's [`State`].
 
+mod blame;
 mod caller;
+mod closing;
 mod errors;
 mod links;
 mod serve;
 mod shutdown;
+mod slow;
 mod worker;
 
 use std::hash::{BuildHasher, RandomState};
 use std::mem::take;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 use std::thread::JoinHandle;
 use std::time::{Duration, Instant};
 
-use dist_transport::engine::{Busy, Group};
+use dist_transport::engine::{Busy, Group, warn};
 use parking_lot::{Condvar, Mutex, MutexGuard};
 
 pub(crate) use caller::{Call, Sent};
 use links::Links;
+pub(crate) use slow::Wait;
 pub(crate) use worker::current_call;
 
 use crate::link::wire::{Head, Note};
@@ -45,6 +49,11 @@ pub(crate) struct Core {
     place: Condvar,
     ending: Condvar,
     warned: AtomicBool,
+    warnings: slow::Warnings,
+    one_way_failures: AtomicU64,
+    blame: blame::Blame,
+    /// The process that made the agent.
+    process: u32,
 }
 
 type Locked<'a> = MutexGuard<'a, State>;
@@ -65,11 +74,21 @@ impl Core {
             place: Condvar::new(),
             ending: Condvar::new(),
             warned: AtomicBool::new(false),
+            warnings: slow::Warnings::default(),
+            one_way_failures: AtomicU64::new(0),
+            blame: blame::Blame::new(),
+            process: std::process::id(),
             group,
             options,
         });
         core.update(|_| {});
+        core.close_at_exit();
         core
+    }
+
+    /// A forked child has none of the agent's threads, and must not send what its parent will.
+    fn is_forked(&self) -> bool {
+        std::process::id() != self.process
     }
 
     /// Changes the state, on a thread that is not about to serve or drive.
@@ -135,7 +154,7 @@ impl Core {
     }
 
     fn carry_out(self: &Arc<Self>, effects: Effects) {
-        let Effects { posts, wakers, failures, litter } = effects;
+        let Effects { posts, wakers, failures, unserved, litter } = effects;
         for (to, post) in posts {
             match post {
                 Post::Note(note) => self.send_note(to, note),
@@ -144,6 +163,10 @@ impl Core {
         }
         for (callee, function, outcome) in failures {
             self.warn_of_one_way(callee, &function, outcome);
+        }
+        for (caller, count) in unserved {
+            let caller = self.group.job_rank(caller);
+            warn(&format!("the RPC agent has stopped without running {count} one-way calls of rank {caller}"));
         }
         // A panic in a waker or a `drop` has been printed, and must not take one of our threads with it.
         for waker in wakers {
@@ -218,10 +241,13 @@ impl Core {
             lost @ RpcError::NoConnection { .. } => format!("`{function}` may not have run: {lost}"),
             other => other.to_string(),
         };
-        if self.warned.swap(true, Ordering::Relaxed) {
-            tracing::warn!(target: "dist", "a one-way call failed: {text}");
-        } else {
-            dist_transport::engine::warn(&format!("a one-way call failed: {text}"));
+        // A program without a subscriber must hear of it, but not be flooded.
+        match self.one_way_failures.fetch_add(1, Ordering::Relaxed) + 1 {
+            1 => warn(&format!("a one-way call failed: {text}")),
+            count if count.is_power_of_two() => {
+                warn(&format!("{count} one-way calls have failed, the last so: {text}"))
+            }
+            _ => tracing::warn!(target: "dist", "a one-way call failed: {text}"),
         }
     }
 }

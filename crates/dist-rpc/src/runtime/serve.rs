@@ -1,8 +1,8 @@
 //! Running one call's handler, and sending its response.
 
 use std::panic::{AssertUnwindSafe, catch_unwind};
-use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, Weak};
 use std::time::Instant;
 
 use dist_transport::engine::{Busy, panic_message};
@@ -12,7 +12,7 @@ use super::worker::as_handler;
 use crate::CallContext;
 use crate::link::Outgoing;
 use crate::link::wire::{Action, Head, MAX_INLINE, Status};
-use crate::state::{Answer, Invocation, Job, Reply, Respond, Wants};
+use crate::state::{Answer, Handler, Invocation, Job, Reply, Respond, Wants};
 
 impl Core {
     /// Runs a handler and responds. With `more_to_come`, the response waits to share a piece with the next ones.
@@ -20,9 +20,11 @@ impl Core {
         let wants = Wants { action: job.request.action, max_bytes: self.options.max_message_bytes };
         let address = Address { caller: job.caller, id: job.request.id, object: job.request.object, wants };
         let mut ticket = None;
-        let call = CallContext { caller: job.caller, deadline: job.deadline };
+        let call = CallContext { caller: job.caller, id: job.request.id, deadline: job.deadline };
         let handler = AssertUnwindSafe(|| {
-            let mut defer = || Arc::clone(ticket.get_or_insert_with(|| Ticket::new(self, address))) as Arc<dyn Respond>;
+            let mut defer = |handler: &Arc<Handler>| {
+                Arc::clone(ticket.get_or_insert_with(|| Ticket::new(self, address, handler))) as Arc<dyn Respond>
+            };
             let answer = if now < job.deadline {
                 answer(&mut job, wants, &mut defer)
             } else {
@@ -71,11 +73,13 @@ impl Core {
     }
 }
 
-fn answer(job: &mut Job, wants: Wants, defer: &mut dyn FnMut() -> Arc<dyn Respond>) -> Option<Answer> {
+fn answer(job: &mut Job, wants: Wants, defer: &mut dyn FnMut(&Arc<Handler>) -> Arc<dyn Respond>) -> Option<Answer> {
     let object = job.objects.first();
     match (&job.handler, wants.action, object) {
         (_, Action::Method | Action::Fetch, None) => Some(Answer::failed("the remote value does not exist")),
-        (Some(handler), ..) => (handler.run)(Invocation { args: &mut job.args, object, wants, defer }),
+        (Some(handler), ..) => {
+            (handler.run)(Invocation { args: &mut job.args, object, wants, defer: &mut || defer(handler) })
+        }
         (None, Action::Fetch, Some(object)) => Some((object.fetch)(&*object.value, wants)),
         (None, ..) => Some(Answer::empty()),
     }
@@ -95,12 +99,21 @@ struct Ticket {
     core: Arc<Core>,
     address: Address,
     answered: AtomicBool,
+    /// Shows a shutdown whose responder this is.
+    _handler: Weak<Handler>,
     _busy: Busy,
 }
 
 impl Ticket {
-    fn new(core: &Arc<Core>, address: Address) -> Arc<Self> {
-        Arc::new(Self { core: Arc::clone(core), address, answered: AtomicBool::new(false), _busy: core.group.busy() })
+    fn new(core: &Arc<Core>, address: Address, handler: &Arc<Handler>) -> Arc<Self> {
+        core.state.lock().responders += 1;
+        Arc::new(Self {
+            core: Arc::clone(core),
+            address,
+            answered: AtomicBool::new(false),
+            _handler: Arc::downgrade(handler),
+            _busy: core.group.busy(),
+        })
     }
 }
 
@@ -118,5 +131,6 @@ impl Drop for Ticket {
         if !*self.answered.get_mut() {
             self.respond(Answer::failed("its responder was dropped without a reply"));
         }
+        self.core.update(|state| state.responders -= 1);
     }
 }

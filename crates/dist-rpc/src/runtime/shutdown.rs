@@ -4,49 +4,50 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use dist_transport::TransportError;
+use dist_transport::engine::{name_ranks, warn};
+use parking_lot::MutexGuard;
 
+use super::closing::STOP_PATIENCE;
+use super::slow::ANSWER_TIME;
 use super::{Core, Locked, current_call};
 use crate::link::wire::{Note, Verdict};
 use crate::options::deadline_after;
+use crate::state::{Site, State};
 use crate::{Result, RpcError};
 
 /// How often a shutdown looks for calls that nobody waits for and whose time is over.
 const SWEEP: Duration = Duration::from_millis(500);
 /// How long after its deadline a shutdown waits for the coordinator to say who was late.
 const BLAME_PATIENCE: Duration = Duration::from_millis(500);
-/// How long a stopping agent waits for running handlers, and then for a link that has stalled.
-const STOP_PATIENCE: Duration = Duration::from_secs(1);
 
 impl Core {
-    pub(crate) fn shutdown(self: &Arc<Self>, timeout: Duration) -> Result<()> {
+    pub(crate) fn shutdown(self: &Arc<Self>, timeout: Duration, site: Site) -> Result<()> {
         if current_call().is_some() && self.is_own_thread() {
             let reason = "a handler cannot shut its agent down, since that waits for all handlers".to_owned();
             return Err(RpcError::InvalidArgument { reason });
         }
-        let result = self.wait_until_quiet(timeout);
-        self.stop();
+        let result = self.wait_until_quiet(timeout, site).inspect_err(|error| self.blame(None, error));
+        self.stop(if matches!(result, Err(RpcError::Timeout { .. })) { STOP_PATIENCE } else { Duration::MAX });
         result
     }
 
-    fn wait_until_quiet(self: &Arc<Self>, timeout: Duration) -> Result<()> {
+    fn wait_until_quiet(self: &Arc<Self>, timeout: Duration, site: Site) -> Result<()> {
         let started = Instant::now();
         let mut state = self.state.lock();
         state.shutting_down = true;
         let deadline = deadline_after(started, timeout);
-        let mut verdict = self.await_verdict(&mut state, deadline)?;
+        // A rank that only serves is meant to wait.
+        let mut verdict = self.await_verdict(&mut state, deadline, Some(site).filter(|_| timeout < Duration::MAX))?;
         let coordinator = state.quiet.coordinator();
         if verdict.is_none() {
             state.effects.note(coordinator, Note::GiveUp);
-            verdict = self.await_verdict(&mut state, Instant::now() + BLAME_PATIENCE)?;
+            verdict = self.await_verdict(&mut state, Instant::now() + BLAME_PATIENCE, None)?;
         }
-        let in_job = |ranks: Vec<usize>| {
-            ranks.into_iter().filter(|&rank| rank < self.group.size()).map(|rank| self.group.job_rank(rank))
-        };
         match verdict.unwrap_or(Verdict::Late { late: vec![coordinator] }) {
             Verdict::Late { late } => Err(RpcError::Timeout {
                 function: "shutdown".into(),
                 waited: started.elapsed(),
-                late: in_job(late).collect(),
+                late: self.in_job(late),
             }),
             Verdict::Quiet { lost } => {
                 // A rank that died is the cause, if others merely left after it.
@@ -60,17 +61,31 @@ impl Core {
                         reason: "it was gone before the shutdown ended".into(),
                     })
                 };
-                known.or_else(|| in_job(lost).next().map(unseen)).map_or(Ok(()), Err)
+                known.or_else(|| self.in_job(lost).first().copied().map(unseen)).map_or(Ok(()), Err)
             }
         }
     }
 
-    /// Sleeps and leaves the driving to the pool, since a server may spend its whole life here.
-    fn await_verdict(self: &Arc<Self>, state: &mut Locked<'_>, deadline: Instant) -> Result<Option<Verdict>> {
+    fn in_job(&self, ranks: Vec<usize>) -> Vec<usize> {
+        ranks.into_iter().filter(|&rank| rank < self.group.size()).map(|rank| self.group.job_rank(rank)).collect()
+    }
+
+    /// Sleeps and leaves the driving to the pool, since a server may spend its whole life here. Given the `site` of the
+    /// shutdown, it warns if this rank has nothing to do for long.
+    fn await_verdict(
+        self: &Arc<Self>,
+        state: &mut Locked<'_>,
+        deadline: Instant,
+        site: Option<Site>,
+    ) -> Result<Option<Verdict>> {
+        let (mut activity, mut idle_since) = (state.activity, Instant::now());
         loop {
             let now = Instant::now();
-            let crate::state::State { calls, effects, .. } = &mut **state;
-            calls.sweep(now, effects);
+            state.sweep(now);
+            if std::mem::replace(&mut activity, state.activity) != state.activity {
+                idle_since = now;
+            }
+            site.into_iter().for_each(|site| self.warn_if_held_up(state, site, now - idle_since));
             self.settle(state);
             match (state.quiet.verdict(), state.stopped()) {
                 (Some(verdict), _) => return Ok(Some(verdict.clone())),
@@ -81,8 +96,31 @@ impl Core {
         }
     }
 
-    /// Fails what is under way, and ends the threads. One whose handler is slow ends when that returns.
-    pub(crate) fn stop(self: &Arc<Self>) {
+    fn warn_if_held_up(&self, state: &mut Locked<'_>, site: Site, waited: Duration) {
+        if self.warnings.claim(site, waited) {
+            let (own, late) = (self.group.job_rank(self.group.rank()), self.in_job(state.quiet.held_up_by()));
+            let (seconds, late) = (waited.as_secs(), name_ranks(&late));
+            let mut text = format!("rank {own} has waited {seconds} s in `shutdown` for {late}, called at {site}");
+            if state.responders > 0 {
+                text += &format!("; {} of its own responders have neither replied nor been dropped", state.responders);
+            }
+            MutexGuard::unlocked(state, || warn(&text));
+        } else if waited + SWEEP + ANSWER_TIME >= self.warnings.due_after(site) {
+            let State { quiet, effects, .. } = &mut **state;
+            effects.note(quiet.coordinator(), Note::WhoIsLate);
+        }
+    }
+
+    /// Stops the agent alone, as dropping it does.
+    pub(crate) fn leave(self: &Arc<Self>) {
+        if !self.is_forked() {
+            self.stop(if std::thread::panicking() { STOP_PATIENCE } else { Duration::MAX });
+        }
+    }
+
+    /// Fails what is under way, ends the threads, and takes up to `limit` to send what is left. A thread whose handler
+    /// is slow ends when that returns.
+    fn stop(self: &Arc<Self>, limit: Duration) {
         let mut state = self.state.lock();
         state.stop(RpcError::Stopped);
         if self.is_own_thread() {
@@ -95,14 +133,10 @@ impl Core {
         self.ending.wait_while_for(&mut state, |state| state.pool.threads() > 0, STOP_PATIENCE);
         let all_ended = state.pool.threads() == 0;
         drop(state);
-        self.close_links();
+        self.close_links(limit);
         let threads = std::mem::take(&mut *self.threads.lock());
         for thread in threads.into_iter().filter(|_| all_ended) {
             let _ = thread.join();
         }
-    }
-
-    pub(super) fn close_links(&self) {
-        self.links.close(STOP_PATIENCE);
     }
 }

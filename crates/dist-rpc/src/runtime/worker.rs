@@ -121,7 +121,7 @@ impl Core {
         self.ending.notify_all();
         if state.pool.threads() == 0 && std::mem::take(&mut state.last_thread_closes) {
             drop(state);
-            self.close_links();
+            self.close_links(Duration::MAX);
         }
     }
 

@@ -10,6 +10,8 @@ pub(crate) struct Effects {
     pub(crate) wakers: Vec<Waker>,
     /// One-way calls that failed: the callee, the function, and what the callee answered.
     pub(crate) failures: Vec<(usize, Box<str>, super::Outcome)>,
+    /// For each rank that is gone, how many of its one-way calls this agent has stopped without running.
+    pub(crate) unserved: Vec<(usize, usize)>,
     /// Values whose `drop` may run the program's code.
     pub(crate) litter: Vec<Box<dyn Send>>,
 }
@@ -23,7 +25,11 @@ pub(crate) enum Post {
 
 impl Effects {
     pub(crate) fn is_empty(&self) -> bool {
-        self.posts.is_empty() && self.wakers.is_empty() && self.failures.is_empty() && self.litter.is_empty()
+        self.posts.is_empty()
+            && self.wakers.is_empty()
+            && self.failures.is_empty()
+            && self.unserved.is_empty()
+            && self.litter.is_empty()
     }
 
     pub(crate) fn note(&mut self, to: usize, note: Note) {

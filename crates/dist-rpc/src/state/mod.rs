@@ -9,18 +9,20 @@ mod quiet;
 mod server;
 #[cfg(test)]
 mod tests;
+mod trace;
 mod window;
 
+use std::collections::BTreeMap;
 use std::time::Instant;
 
-pub(crate) use calls::{Calls, Cost, MAX_UNCOUNTED, NewCall, NoRoom, Outcome};
+pub(crate) use calls::{Calls, Cost, MAX_UNCOUNTED, NestedCall, NewCall, NoRoom, OneWayCalls, Outcome, Site};
 pub(crate) use effects::{Effects, Post};
 pub(crate) use handler::{Answer, Handler, Invocation, Object, Reply, Respond, Wants};
 pub(crate) use pool::{Driver, Pool, Rouse, Watch};
 pub(crate) use quiet::Quiet;
 pub(crate) use server::{Job, Server};
 
-use crate::link::wire::{self, Head, Note, Status};
+use crate::link::wire::{self, Action, Head, Note, Status};
 use crate::link::{Event, Refusal};
 use crate::{RpcError, RpcOptions};
 
@@ -40,9 +42,14 @@ pub(crate) struct State {
     pub(crate) shutting_down: bool,
     /// The agent was dropped by one of its own threads.
     pub(crate) last_thread_closes: bool,
+    /// The responders that have yet to reply or be dropped.
+    pub(crate) responders: usize,
+    rank: usize,
+    /// By callee, those that were unanswered when the agent stopped.
+    one_way: BTreeMap<usize, OneWayCalls>,
     options: RpcOptions,
     /// Counts the calls that this rank has made or received.
-    activity: u64,
+    pub(crate) activity: u64,
     gone: Vec<Option<RpcError>>,
     /// Why no call can be made any more.
     stopped: Option<RpcError>,
@@ -51,7 +58,7 @@ pub(crate) struct State {
 impl State {
     pub(crate) fn new(rank: usize, ranks: usize, options: &RpcOptions, first_id: u64, now: Instant) -> Self {
         Self {
-            calls: Calls::new(ranks, options, first_id),
+            calls: Calls::new(rank, ranks, options, first_id),
             server: Server::new(ranks, options),
             pool: Pool::new(options, now),
             quiet: Quiet::new(rank, ranks),
@@ -62,6 +69,9 @@ impl State {
             was_serving: false,
             shutting_down: false,
             last_thread_closes: false,
+            responders: 0,
+            rank,
+            one_way: BTreeMap::new(),
             options: options.clone(),
             activity: 0,
             gone: vec![None; ranks],
@@ -139,7 +149,15 @@ impl State {
                 self.calls.answer(from, id, outcome, now, effects);
             }
             Event::Note(Note::Cancel { id }) => self.server.cancel(from, id, effects),
-            Event::Note(note) => self.quiet.accept(from, note, effects),
+            Event::Note(Note::Trace(trace)) => self.follow(from, trace, now),
+            Event::Note(Note::Traced { call, chain }) => self.calls.traced(call, chain),
+            Event::Note(note) => {
+                // No call is under way anywhere, so no handler will run and answer the responders that it has put by.
+                if matches!(note, Note::Probe { last: true, .. }) && self.shutting_down {
+                    self.server.drop_deferring(effects);
+                }
+                self.quiet.accept(from, note, effects);
+            }
             // Not the loss of one rank, but of the job.
             Event::Gone(error @ RpcError::Transport(_)) => self.stop(error),
             Event::Gone(error) => {
@@ -159,8 +177,21 @@ impl State {
     /// Takes part in a shutdown, if there is one and this rank has nothing under way.
     pub(crate) fn report_if_quiet(&mut self) {
         if self.shutting_down && self.calls.live() == 0 && !self.is_serving() {
-            self.quiet.report(self.activity, &mut self.effects);
+            self.quiet.report(self.activity, self.responders > 0, &mut self.effects);
         }
+    }
+
+    /// Gives up the calls whose time is over, and tells a shutdown's coordinator whom this rank only waits for.
+    pub(crate) fn sweep(&mut self, now: Instant) {
+        self.calls.sweep(now, &mut self.effects);
+        let is_working = self.server.len() + self.pool.running() + self.responders > 0;
+        self.quiet.wait_for(if is_working { Vec::new() } else { self.calls.callees() }, &mut self.effects);
+    }
+
+    /// By callee, the one-way calls that are unanswered, or were when the agent stopped.
+    pub(crate) fn take_one_way_calls(&mut self) -> BTreeMap<usize, OneWayCalls> {
+        self.calls.count_one_way(&mut self.one_way);
+        std::mem::take(&mut self.one_way)
     }
 
     /// Why a rank was lost, also once the agent has stopped.
@@ -171,6 +202,11 @@ impl State {
     /// Fails all calls, and lets go of the handlers, the queue and the kept values.
     pub(crate) fn stop(&mut self, reason: RpcError) {
         let reason = self.stopped.get_or_insert(reason);
+        self.calls.count_one_way(&mut self.one_way);
+        // A caller that is still there hears of this as a failed call.
+        let one_way = |caller| self.server.queued(caller).filter(|request| request.action == Action::OneWay).count();
+        let gone = (0..self.gone.len()).filter(|&caller| self.gone[caller].is_some());
+        self.effects.unserved.extend(gone.map(|caller| (caller, one_way(caller))).filter(|&(_, count)| count > 0));
         self.calls.fail(None, reason, &mut self.effects);
         self.effects.discard(std::mem::replace(&mut self.server, Server::new(self.gone.len(), &self.options)));
         self.nudge = true;

@@ -98,6 +98,10 @@ impl Pool {
         self.running + self.waiting
     }
 
+    pub(crate) fn running(&self) -> usize {
+        self.running
+    }
+
     pub(crate) fn driver(&self) -> Option<Driver> {
         self.driver
     }

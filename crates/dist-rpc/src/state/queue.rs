@@ -54,6 +54,12 @@ impl<T> Queue<T> {
         Some(call)
     }
 
+    /// The calls that a caller has waiting.
+    pub(super) fn of(&self, caller: usize) -> impl Iterator<Item = &T> {
+        let nested = self.nested.iter().filter(move |(from, _)| *from == caller).map(|(_, call)| call);
+        self.callers[caller].calls.iter().chain(nested)
+    }
+
     /// Holds back a caller's calls, except nested ones, or lets them go on.
     pub(super) fn pause(&mut self, caller: usize, paused: bool) {
         self.callers[caller].paused = paused;

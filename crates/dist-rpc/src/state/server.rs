@@ -57,6 +57,18 @@ impl Server {
         self.queue.len() + self.held.len()
     }
 
+    /// A caller's calls that have not started.
+    pub(crate) fn queued(&self, caller: usize) -> impl Iterator<Item = &Request<'static>> {
+        let held = self.held.iter().map(|(_, job)| job).filter(move |job| job.caller == caller);
+        self.queue.of(caller).chain(held).map(|job| &job.request)
+    }
+
+    /// Lets go of the handlers whose responders have not all replied, and so of any responders that they keep.
+    pub(crate) fn drop_deferring(&mut self, effects: &mut Effects) {
+        let has_responders = |_: &String, handler: &mut Arc<Handler>| Arc::weak_count(handler) > 0;
+        self.handlers.extract_if(has_responders).for_each(|handler| effects.discard(handler));
+    }
+
     /// Since when there has been a call that could start.
     pub(crate) fn ready_since(&self) -> Option<Instant> {
         self.queued_since.filter(|_| self.queue.can_pop())

@@ -15,16 +15,16 @@ fn reply(id: u64) -> Outcome {
 }
 
 fn call(callee: usize, deadline: Instant) -> NewCall<'static> {
-    NewCall { callee, deadline, cost: Cost::Bytes(0), one_way: None, keep: None }
+    NewCall { callee, deadline, cost: Cost::Bytes(0), one_way: None, nested: None, keep: None }
 }
 
 #[test]
 fn a_call_that_timed_out_keeps_its_room_until_its_late_response() {
     let (now, mut effects) = (Instant::now(), Effects::default());
     let deadline = now + Duration::from_secs(1);
-    let mut calls = Calls::new(2, &RpcOptions::default().window_calls(1), u64::MAX);
+    let mut calls = Calls::new(0, 2, &RpcOptions::default().window_calls(1), u64::MAX);
     let first = calls.begin(&call(1, deadline)).unwrap();
-    calls.watch(first, Waker::noop(), true, &mut effects);
+    calls.watch(first, Waker::noop(), Some(deadline), &mut effects);
     assert_eq!(calls.next_timer(), Some(deadline));
     calls.expire(deadline, &mut effects);
     assert!(matches!(calls.take(first), Some(Outcome::Expired)));
@@ -41,7 +41,7 @@ fn a_call_that_timed_out_keeps_its_room_until_its_late_response() {
 #[test]
 fn a_one_way_call_that_may_not_have_run_is_reported() {
     let (now, mut effects) = (Instant::now(), Effects::default());
-    let mut calls = Calls::new(3, &RpcOptions::default(), 0);
+    let mut calls = Calls::new(0, 3, &RpcOptions::default(), 0);
     let ids = [1, 1, 2].map(|callee| calls.begin(&NewCall { one_way: Some("log"), ..call(callee, now) }).unwrap());
     calls.answer(1, ids[0], reply(ids[0]), now, &mut effects);
     calls.fail(Some(2), &RpcError::Internal { reason: String::new() }, &mut effects);
@@ -51,7 +51,7 @@ fn a_one_way_call_that_may_not_have_run_is_reported() {
 
 #[test]
 fn cancelling_a_carried_call_tells_its_callee() {
-    let (mut calls, mut effects) = (Calls::new(2, &RpcOptions::default(), 0), Effects::default());
+    let (mut calls, mut effects) = (Calls::new(0, 2, &RpcOptions::default(), 0), Effects::default());
     let id = calls.begin(&NewCall { cost: Cost::Carried, ..call(1, Instant::now()) }).unwrap();
     calls.give_up(id, &mut effects);
     assert_eq!(effects.posts, [(1, Post::Note(Note::Cancel { id }))]);
@@ -94,7 +94,7 @@ impl World {
         } else if kind < 3 {
             let (rank, activity) = (which % RANKS, self.activity[which % RANKS]);
             if !self.calls.iter().any(|&(caller, callee, _, arrived)| caller == rank || arrived && callee == rank) {
-                self.act(rank, |quiet, effects| quiet.report(activity, effects));
+                self.act(rank, |quiet, effects| quiet.report(activity, false, effects));
             }
         } else if let Some(note) = self.links[which % (RANKS * RANKS)].pop_front() {
             let (from, to) = (which / RANKS % RANKS, which % RANKS);
@@ -118,7 +118,7 @@ proptest! {
     #[test]
     fn each_call_gets_its_own_outcome_and_leaves_nothing_behind(steps in vec((0..6_u8, any::<usize>()), 0..200)) {
         let (now, effects) = (Instant::now(), &mut Effects::default());
-        let mut calls = Calls::new(2, &RpcOptions::default().window_calls(4), 10);
+        let mut calls = Calls::new(0, 2, &RpcOptions::default().window_calls(4), 10);
         let (mut held, mut unanswered) = (Vec::new(), Vec::new());
         for (step, pick) in steps {
             match step {
@@ -130,7 +130,7 @@ proptest! {
                     let id = unanswered.swap_remove(pick % unanswered.len());
                     calls.answer(1, id, reply(id), now, effects);
                 }
-                3 if !held.is_empty() => calls.watch(held[pick % held.len()], Waker::noop(), true, effects),
+                3 if !held.is_empty() => calls.watch(held[pick % held.len()], Waker::noop(), Some(now), effects),
                 4 if !held.is_empty() => calls.detach(held.swap_remove(pick % held.len()), effects),
                 5 if !held.is_empty() => {
                     let id = held.swap_remove(pick % held.len());
@@ -159,7 +159,7 @@ proptest! {
             dead: None,
         };
         let mut random = seed;
-        for step in 0..6000 {
+        for step in 0..9000 {
             if step == when && victim < RANKS {
                 world.kill(victim);
             }

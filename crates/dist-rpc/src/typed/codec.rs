@@ -61,6 +61,9 @@ fn explain(error: postcard::Error) -> String {
         postcard::Error::WontImplement | postcard::Error::SerializeSeqLengthUnknown => {
             "the type needs a format that describes itself, as `untagged` and `flatten` do".to_owned()
         }
+        postcard::Error::SerdeSerCustom => {
+            "its `Serialize` gave an error, or left a field out as `skip_serializing_if` does".to_owned()
+        }
         other => other.to_string(),
     }
 }

@@ -192,6 +192,11 @@ macro_rules! parts {
                 Ok(())
             })*
 
+            $($(/// The encoding has no room to say that a field is missing, so the next would be read in its place.
+            fn skip_field(&mut self, $key: Name) -> Result<(), C::Error> {
+                Err(ser::Error::custom($key))
+            })?)*
+
             fn end(self) -> Result<C::Ok, C::Error> {
                 self.inner.end()
             }

@@ -41,6 +41,19 @@ fn values_come_back_equal() {
 }
 
 #[test]
+fn a_value_with_a_field_left_out_is_refused_by_its_sender() {
+    #[derive(Serialize)]
+    struct Sparse {
+        #[serde(skip_serializing_if = "Option::is_none")]
+        hint: Option<u32>,
+        count: u32,
+    }
+    assert!(encode(&Sparse { hint: Some(1), count: 0 }, 100).is_ok());
+    let refusal = encode(&Sparse { hint: None, count: 0 }, 100).err();
+    assert!(matches!(refusal, Some(Unsendable::Unserializable(reason)) if reason.contains("skip_serializing_if")));
+}
+
+#[test]
 fn a_large_buffer_is_never_copied() {
     let numbers = vec![1.5_f64; 1000];
     let address = numbers.as_ptr();

@@ -52,6 +52,35 @@ fn all_name_the_rank_that_is_late() {
 }
 
 #[test]
+fn a_rank_that_only_waits_for_its_call_is_not_named_as_late() {
+    let [caller, callee] = agents(options());
+    let slow = Gate::on(&callee, "slow");
+    thread::scope(|scope| {
+        let server = scope.spawn(|| callee.shutdown());
+        // By now the callee has told the coordinator that it is quiet.
+        thread::sleep(4 * SHORT);
+        caller.to(1).notify("slow", b"").unwrap();
+        slow.await_arrivals(1);
+        assert_fails!(caller.shutdown_timeout(Duration::from_secs(1)), RpcError::Timeout { late, .. } if *late == [1]);
+        slow.open();
+        assert_fails!(server.join().unwrap(), RpcError::Timeout { .. });
+    });
+}
+
+#[test]
+fn a_responder_that_a_thread_keeps_makes_its_rank_late() {
+    let [caller, callee] = agents(options());
+    let (sender, responders) = std::sync::mpsc::channel();
+    callee.register_deferred("kept", move |_, responder: Responder| sender.send(responder).unwrap());
+    let call = caller.rpc_async(1, "kept", b"");
+    let _kept = responders.recv_timeout(LONG).unwrap();
+    call.cancel();
+    for result in shut_down(&[&caller, &callee], Duration::from_secs(2)) {
+        assert_fails!(result, RpcError::Timeout { late, .. } if *late == [1]);
+    }
+}
+
+#[test]
 fn survivors_finish_their_calls_and_name_the_rank_that_left() {
     for lost in [0, 2] {
         let mut agents = Vec::from(agents::<3>(options()));

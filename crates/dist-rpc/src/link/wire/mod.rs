@@ -1,16 +1,18 @@
 //! The wire format, which the manual describes: a piece holds whole frames, and integers are little-endian.
 
 mod reader;
+mod trace;
 
 use std::borrow::Cow;
 use std::time::Duration;
 
 pub(crate) use reader::Reader;
+pub(crate) use trace::{Chain, ChainEnd, Hop, Trace};
 
 use super::payload::Outgoing;
 
 /// The tag of every piece, and the first bytes of a carried request: `distrpc` and the format's version.
-pub(crate) const TAG: u64 = u64::from_le_bytes(*b"distrpc\x01");
+pub(crate) const TAG: u64 = u64::from_le_bytes(*b"distrpc\x02");
 /// A body up to this long travels inside its head's frame.
 pub(crate) const MAX_INLINE: usize = 8 << 10;
 pub(crate) const MAX_NAME: usize = 256;
@@ -19,6 +21,8 @@ pub(crate) const MAX_BUFFERS: usize = 512;
 pub(crate) const STREAMS: usize = 8;
 /// How many ranks a shutdown's verdict names.
 pub(crate) const MAX_NAMED: usize = 1024;
+/// How many calls a trace follows. With their names and sites they fit the smallest piece.
+pub(crate) const MAX_HOPS: usize = 16;
 pub(crate) const CHUNK_HEAD: usize = 6;
 
 const REQUEST: u8 = 1;
@@ -32,6 +36,11 @@ const GIVE_UP: u8 = 8;
 const QUIET: u8 = 9;
 const LATE: u8 = 10;
 const REJECT: u8 = 11;
+const WAITS_FOR: u8 = 12;
+const WHO_IS_LATE: u8 = 13;
+const HELD_UP: u8 = 14;
+const TRACE: u8 = 15;
+const TRACED: u8 = 16;
 
 /// What is wrong with some bytes.
 pub(crate) type Malformed = &'static str;
@@ -116,8 +125,21 @@ pub(crate) enum Note {
         wave: u64,
         activity: u64,
     },
+    /// In the `last` waves, a rank also waits for its responders.
     Probe {
         wave: u64,
+        last: bool,
+    },
+    /// To the coordinator: nothing but calls to these ranks keeps the sender from reporting.
+    WaitsFor(Vec<usize>),
+    /// To the coordinator, which answers with the ranks that the shutdown is `HeldUp` by.
+    WhoIsLate,
+    HeldUp(Vec<usize>),
+    Trace(Trace),
+    /// To the rank that made `call`.
+    Traced {
+        call: u64,
+        chain: Chain,
     },
     GiveUp,
     Verdict(Verdict),
@@ -214,7 +236,12 @@ pub(crate) fn put_note(out: &mut Vec<u8>, note: &Note) {
     let (kind, numbers, ranks): (u8, &[u64], Option<&[usize]>) = match note {
         Note::Cancel { id } => (CANCEL, &[*id], None),
         Note::Report { wave, activity } => (REPORT, &[*wave, *activity], None),
-        Note::Probe { wave } => (PROBE, &[*wave], None),
+        Note::Probe { wave, last } => (PROBE, &[*wave, u64::from(*last)], None),
+        Note::WaitsFor(ranks) => (WAITS_FOR, &[], Some(ranks)),
+        Note::WhoIsLate => (WHO_IS_LATE, &[], None),
+        Note::HeldUp(ranks) => (HELD_UP, &[], Some(ranks)),
+        Note::Trace(trace) => return trace::put_trace(out, trace),
+        Note::Traced { call, chain } => return trace::put_traced(out, *call, chain),
         Note::Reject => (REJECT, &[], None),
         Note::GiveUp => (GIVE_UP, &[], None),
         Note::Verdict(Verdict::Quiet { lost }) => (QUIET, &[], Some(lost)),

@@ -3,8 +3,9 @@
 use std::time::Duration;
 
 use super::{
-    ABORT, ACTIONS, CANCEL, CHUNK, Frame, GIVE_UP, Head, LATE, MAX_BUFFERS, MAX_INLINE, MAX_NAME, MAX_NAMED, Malformed,
-    Note, PROBE, Part, QUIET, REJECT, REPORT, REQUEST, RESPONSE, Request, STATUSES, STREAMS, Verdict,
+    ABORT, ACTIONS, CANCEL, CHUNK, Frame, GIVE_UP, HELD_UP, Head, LATE, MAX_BUFFERS, MAX_INLINE, MAX_NAME, MAX_NAMED,
+    Malformed, Note, PROBE, Part, QUIET, REJECT, REPORT, REQUEST, RESPONSE, Request, STATUSES, STREAMS, TRACE, TRACED,
+    Verdict, WAITS_FOR, WHO_IS_LATE,
 };
 
 /// Reads frames off the front of a piece.
@@ -28,7 +29,12 @@ impl<'a> Reader<'a> {
             ABORT => Frame::Abort { stream: self.stream()? },
             CANCEL => Frame::Note(Note::Cancel { id: self.u64()? }),
             REPORT => Frame::Note(Note::Report { wave: self.u64()?, activity: self.u64()? }),
-            PROBE => Frame::Note(Note::Probe { wave: self.u64()? }),
+            PROBE => Frame::Note(Note::Probe { wave: self.u64()?, last: self.u64()? != 0 }),
+            WAITS_FOR => Frame::Note(Note::WaitsFor(self.ranks()?)),
+            WHO_IS_LATE => Frame::Note(Note::WhoIsLate),
+            HELD_UP => Frame::Note(Note::HeldUp(self.ranks()?)),
+            TRACE => Frame::Note(self.trace()?),
+            TRACED => Frame::Note(self.traced()?),
             GIVE_UP => Frame::Note(Note::GiveUp),
             QUIET => Frame::Note(Note::Verdict(Verdict::Quiet { lost: self.ranks()? })),
             LATE => Frame::Note(Note::Verdict(Verdict::Late { late: self.ranks()? })),
@@ -41,16 +47,22 @@ impl<'a> Reader<'a> {
         Ok(Request {
             id: self.u64()?,
             action: self.one_of(&ACTIONS, "an unknown action")?,
-            nested: self.one_of(&[false, true], "an unknown flag")?,
+            nested: self.flag()?,
             timeout: Duration::from_nanos(self.u64()?),
             types: self.u64()?,
             object: self.u64()?,
-            name: {
-                let len = self.count(MAX_NAME, "a name that is too long")?;
-                // Copied before it is checked, since a faulty peer can still write to the memory that it lies in.
-                String::from_utf8(self.bytes(len)?.to_vec()).map_err(|_| "a name that is not UTF-8")?.into()
-            },
+            name: self.name()?.into(),
         })
+    }
+
+    pub(super) fn name(&mut self) -> Result<String, Malformed> {
+        let len = self.count(MAX_NAME, "a name that is too long")?;
+        // Copied before it is checked, since a faulty peer can still write to the memory that it lies in.
+        String::from_utf8(self.bytes(len)?.to_vec()).map_err(|_| "a name that is not UTF-8")
+    }
+
+    pub(super) fn flag(&mut self) -> Result<bool, Malformed> {
+        self.one_of(&[false, true], "an unknown flag")
     }
 
     fn message(&mut self, head: Head<'static>) -> Result<Frame<'a>, Malformed> {
@@ -78,11 +90,11 @@ impl<'a> Reader<'a> {
         Some(usize::from(self.u8()?)).filter(|&stream| stream < STREAMS).ok_or("an unknown stream")
     }
 
-    fn one_of<T: Copy>(&mut self, values: &[T], otherwise: Malformed) -> Result<T, Malformed> {
+    pub(super) fn one_of<T: Copy>(&mut self, values: &[T], otherwise: Malformed) -> Result<T, Malformed> {
         values.get(usize::from(self.u8()?)).copied().ok_or(otherwise)
     }
 
-    fn count(&mut self, most: usize, otherwise: Malformed) -> Result<usize, Malformed> {
+    pub(super) fn count(&mut self, most: usize, otherwise: Malformed) -> Result<usize, Malformed> {
         Some(usize::from(u16::from_le_bytes(self.array()?))).filter(|&count| count <= most).ok_or(otherwise)
     }
 

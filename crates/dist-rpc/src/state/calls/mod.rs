@@ -3,13 +3,17 @@
 //! Every request gets exactly one response, and keeps its room in the window until then, even if its caller has given
 //! up. So a caller with short timeouts cannot flood a server either.
 
-use std::collections::{BTreeSet, HashMap};
+mod waits;
+
+use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::hash::{BuildHasherDefault, Hasher};
 use std::mem::replace;
+use std::panic::Location;
 use std::sync::Arc;
 use std::task::Waker;
 use std::time::Instant;
 
+use self::waits::Label;
 use super::Effects;
 use super::window::Window;
 use crate::link::wire::{Note, Status};
@@ -19,12 +23,17 @@ use crate::{RpcError, RpcOptions};
 /// How many calls that no window counts may be unanswered.
 pub(crate) const MAX_UNCOUNTED: usize = 1 << 18;
 
+/// Where in the program a call was made.
+pub(crate) type Site = &'static Location<'static>;
+
 /// How a call ended, as far as its caller knows.
 #[derive(Debug)]
 pub(crate) enum Outcome {
     Response(Status, Payload),
     Refused(Refusal),
     Expired,
+    /// It expired while its handler waited, in the end, for this rank.
+    HeldUp(usize),
     Failed(RpcError),
 }
 
@@ -47,8 +56,25 @@ pub(crate) struct NewCall<'a> {
     pub(crate) cost: Cost,
     /// The function's name, if nobody will wait for the response.
     pub(crate) one_way: Option<&'a str>,
+    pub(crate) nested: Option<NestedCall<'a>>,
     /// Kept until the response, so that a remote value outlives the calls on it.
     pub(crate) keep: Option<&'a Arc<dyn Send + Sync>>,
+}
+
+/// A call that a handler makes, and may wait for.
+#[derive(Clone, Copy)]
+pub(crate) struct NestedCall<'a> {
+    /// The caller and the id of the call that the handler serves.
+    pub(crate) parent: (usize, u64),
+    pub(crate) function: &'a str,
+    pub(crate) site: Site,
+    pub(crate) started: Instant,
+}
+
+/// The one-way calls that one callee has not answered, and the last of their deadlines.
+pub(crate) struct OneWayCalls {
+    pub(crate) count: usize,
+    pub(crate) deadline: Instant,
 }
 
 #[derive(Debug, PartialEq)]
@@ -58,13 +84,14 @@ pub(crate) enum NoRoom {
 }
 
 pub(crate) struct Calls {
+    rank: usize,
     next_id: u64,
     entries: HashMap<u64, Entry, BuildHasherDefault<IdHasher>>,
     windows: Vec<Window>,
     uncounted: usize,
     /// Calls that are unanswered and that nobody has given up.
     live: usize,
-    /// The deadlines of calls that a task awaits. A thread keeps its own time.
+    /// When to wake the tasks that await calls. A thread keeps its own time.
     timers: BTreeSet<(Instant, u64)>,
 }
 
@@ -75,6 +102,9 @@ struct Entry {
     cost: Option<Cost>,
     keep: Option<Arc<dyn Send + Sync>>,
     phase: Phase,
+    /// Its key in `timers`, if it is there.
+    timer: Instant,
+    label: Option<Box<Label>>,
 }
 
 enum Phase {
@@ -87,8 +117,9 @@ enum Phase {
 
 impl Calls {
     /// Ids count up from `first_id` and are never used twice.
-    pub(crate) fn new(ranks: usize, options: &RpcOptions, first_id: u64) -> Self {
+    pub(crate) fn new(rank: usize, ranks: usize, options: &RpcOptions, first_id: u64) -> Self {
         Self {
+            rank,
             next_id: first_id,
             entries: HashMap::default(),
             windows: (0..ranks).map(|_| Window::new(options)).collect(),
@@ -121,7 +152,8 @@ impl Calls {
         self.live += 1;
         let phase = call.one_way.map_or(Phase::Wanted(None), |name| Phase::Detached(Some(name.into())));
         let NewCall { callee, deadline, cost, .. } = *call;
-        self.entries.insert(id, Entry { callee, deadline, cost: Some(cost), keep: call.keep.cloned(), phase });
+        let (keep, label) = (call.keep.cloned(), call.nested.map(Label::nested));
+        self.entries.insert(id, Entry { callee, deadline, cost: Some(cost), keep, phase, timer: deadline, label });
         Ok(id)
     }
 
@@ -141,16 +173,17 @@ impl Calls {
         }
     }
 
-    /// Wakes `waker` when the call ends; with `timed`, also at its deadline.
-    pub(crate) fn watch(&mut self, id: u64, waker: &Waker, timed: bool, effects: &mut Effects) {
-        if let Some(Entry { phase: Phase::Wanted(watcher), deadline, .. }) = self.entries.get_mut(&id) {
+    /// Wakes `waker` when the call ends; with an `alarm`, which is not after its deadline, also then.
+    pub(crate) fn watch(&mut self, id: u64, waker: &Waker, alarm: Option<Instant>, effects: &mut Effects) {
+        if let Some(Entry { phase: Phase::Wanted(watcher), timer, .. }) = self.entries.get_mut(&id) {
             if !watcher.as_ref().is_some_and(|watcher| watcher.will_wake(waker))
                 && let Some(earlier) = watcher.replace(waker.clone())
             {
                 effects.discard(earlier);
             }
-            if timed {
-                self.timers.insert((*deadline, id));
+            if let Some(alarm) = alarm {
+                self.timers.remove(&(replace(timer, alarm), id));
+                self.timers.insert((alarm, id));
             }
         }
     }
@@ -209,15 +242,21 @@ impl Calls {
             if let Some(watcher) = watcher.take() {
                 effects.discard(watcher);
             }
-            self.timers.remove(&(entry.deadline, id));
+            self.timers.remove(&(entry.timer, id));
             entry.phase = Phase::Detached(None);
         }
     }
 
-    /// Gives up the awaited calls whose time is over.
+    /// Gives up the awaited calls whose time is over, and wakes the tasks whose alarms are due.
     pub(crate) fn expire(&mut self, now: Instant, effects: &mut Effects) {
-        while let Some(&(_, id)) = self.timers.first().filter(|(deadline, _)| *deadline <= now) {
-            self.give_up(id, effects);
+        while let Some(&(alarm, id)) = self.timers.first().filter(|(alarm, _)| *alarm <= now) {
+            self.timers.remove(&(alarm, id));
+            match self.entries.get(&id) {
+                Some(Entry { phase: Phase::Wanted(task), deadline, .. }) if now < *deadline => {
+                    effects.wakers.extend(task.clone());
+                }
+                _ => self.give_up(id, effects),
+            }
         }
     }
 
@@ -225,6 +264,21 @@ impl Calls {
     pub(crate) fn sweep(&mut self, now: Instant, effects: &mut Effects) {
         for id in self.select(|entry| entry.is_live() && entry.deadline <= now) {
             self.give_up(id, effects);
+        }
+    }
+
+    /// The callees of the calls that are under way, in order.
+    pub(crate) fn callees(&self) -> Vec<usize> {
+        let callees = self.entries.values().filter(|entry| entry.is_live()).map(|entry| entry.callee);
+        BTreeSet::from_iter(callees).into_iter().collect()
+    }
+
+    /// Adds the unanswered one-way calls to `by_callee`.
+    pub(crate) fn count_one_way(&self, by_callee: &mut BTreeMap<usize, OneWayCalls>) {
+        let is_one_way = |entry: &&Entry| matches!(&entry.phase, Phase::Detached(Some(name)) if !name.is_empty());
+        for &Entry { callee, deadline, .. } in self.entries.values().filter(is_one_way) {
+            let calls = by_callee.entry(callee).or_insert(OneWayCalls { count: 0, deadline });
+            (calls.count, calls.deadline) = (calls.count + 1, calls.deadline.max(deadline));
         }
     }
 
@@ -237,13 +291,14 @@ impl Calls {
         self.live -= 1;
         match replace(&mut entry.phase, Phase::Forgotten) {
             Phase::Wanted(watcher) => {
-                entry.phase = Phase::Ended(outcome);
+                let culprit = entry.label.as_ref().filter(|_| matches!(outcome, Outcome::Expired));
+                entry.phase = Phase::Ended(culprit.and_then(|label| label.culprit()).map_or(outcome, Outcome::HeldUp));
                 if let Some(watcher) = watcher {
                     effects.wakers.push(watcher);
-                    self.timers.remove(&(entry.deadline, id));
+                    self.timers.remove(&(entry.timer, id));
                 }
             }
-            // A release has no name. And what was sent before this agent stopped still leaves.
+            // A release has no name. And an agent that stops sees for itself that its calls leave.
             Phase::Detached(Some(name)) if !name.is_empty() => match outcome {
                 Outcome::Response(Status::Ok, _) | Outcome::Failed(RpcError::Stopped) => {}
                 failure => effects.failures.push((entry.callee, name, failure)),
