@@ -3,6 +3,7 @@
 mod slurm;
 
 use std::path::Path;
+use std::process::Stdio;
 
 use dist_tests::{Host, Network};
 
@@ -83,6 +84,17 @@ fn torchrun_starts_and_restarts_a_job_across_hosts() {
         expect_job(agents, &[0, 0, 1, 1], "tcp");
         assert!((0..2).any(|node| network.host(node).run("ls /run").contains("failed")), "no rank failed");
     }
+}
+
+#[test]
+#[ignore = "needs root and PyTorch"]
+fn torchruns_first_node_may_know_itself_as_localhost() {
+    let (network, torchrun) = (Network::new(2), installed("main", "torchrun"));
+    let agents = [(0, "localhost"), (1, "host0")].map(|(node, master)| {
+        let options = format!("--master-addr {master} --node-rank {node} --nnodes 2 --nproc-per-node 2 --no-python");
+        launch(network.host(node), &torchrun, &options, &[HELLO])
+    });
+    expect_job(agents, &[0, 0, 1, 1], "tcp");
 }
 
 const MPIRUN: &str = "--allow-run-as-root --oversubscribe";

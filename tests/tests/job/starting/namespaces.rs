@@ -1,5 +1,7 @@
 //! Ranks on several hosts, with the networks that clusters and containers really have.
 
+mod secrets;
+
 use dist_tests::{Host, Network};
 
 use super::*;
@@ -8,6 +10,12 @@ const SECRET: &str = "DIST_SECRET=swordfish";
 
 fn rank_on(host: &Host, rank: usize, size: usize, variables: &str) -> Process {
     Process::start(with_args(host.command(HELLO), ["hold"]), &format!("RANK={rank} WORLD_SIZE={size} {variables}"))
+}
+
+/// A command that runs a copy of `program`, which may lie where only root can reach it.
+fn as_other_user(host: &Host, program: &str) -> Command {
+    let copy = host.run(&format!("copy=$(mktemp -p /run) && install '{program}' $copy && printf $copy"));
+    with_args(host.command("setpriv"), ["--reuid=65534", "--regid=65534", "--clear-groups", &copy])
 }
 
 /// Starts a rank on each of `hosts`, rank 0 last.
@@ -90,6 +98,7 @@ fn a_job_on_one_host_listens_on_loopback_only() {
     network.host(0).set_names("127.0.1.1 host0");
     let masters = [
         ("MASTER_ADDR=localhost", "127.0.0.1 [::1]"),
+        ("MASTER_ADDR=LOCALHOST.", "127.0.0.1 [::1]"),
         ("MASTER_ADDR=10.77.0.1 LOCAL_WORLD_SIZE=2 DIST_INTERFACE=eth0", "127.0.0.1 [::1]"),
         ("LOCAL_WORLD_SIZE=2 DIST_RUN_ID=portless", "127.0.0.1"),
         ("MASTER_ADDR=host0 DIST_SECRET=swordfish", "127.0.0.1 127.0.1.1"),
@@ -97,16 +106,6 @@ fn a_job_on_one_host_listens_on_loopback_only() {
     for (variables, expected) in masters {
         let (addresses, output) = listeners(&network, &[0, 0], variables);
         assert!(addresses == [expected] && !output.contains("dist:"), "{variables}: {addresses:?}\n{output}");
-    }
-}
-
-#[test]
-#[ignore = "needs root"]
-fn listening_beyond_loopback_without_a_secret_warns_once() {
-    let network = Network::new(2);
-    for (secret, warnings) in [("", 1), (SECRET, 0)] {
-        let output = expect_job(start(&network, &[0, 0, 1], &format!("MASTER_ADDR=host0 {secret}")), &[0, 0, 1], "tcp");
-        assert_eq!(output.matches("without a secret").count(), warnings, "{output}");
     }
 }
 
@@ -167,10 +166,9 @@ fn demanding_shared_memory_across_hosts_is_an_error() {
 fn ranks_of_different_users_share_no_memory() {
     let network = Network::new(1);
     let host = network.host(0);
-    host.run(&format!("cp '{HELLO}' /run/hello"));
-    let nobody = with_args(host.command("setpriv"), ["--reuid=65534", "--regid=65534", "--clear-groups", "/run/hello"]);
-    let other = Process::start(nobody, "RANK=1 WORLD_SIZE=2 MASTER_ADDR=localhost");
-    let output = expect_job([rank_on(host, 0, 2, "MASTER_ADDR=localhost"), other], &[0, 0], "tcp");
+    let variables = format!("MASTER_ADDR=localhost {SECRET}");
+    let other = Process::start(as_other_user(host, HELLO), &format!("RANK=1 WORLD_SIZE=2 {variables}"));
+    let output = expect_job([rank_on(host, 0, 2, &variables), other], &[0, 0], "tcp");
     assert!(output.contains("it runs as user 0, not 65534"), "{output}");
 }
 
@@ -210,18 +208,6 @@ fn a_job_that_is_killed_at_any_moment_leaves_no_file() {
     let mut files: Vec<_> = files.lines().collect();
     files.sort_unstable();
     assert_eq!(files, ["/run/hello", "/run/hosts", "/run/resolv.conf"]);
-}
-
-#[test]
-#[ignore = "needs root, and takes a minute"]
-fn after_a_minute_ranks_say_whom_they_wait_for() {
-    let network = Network::new(2);
-    let rank = |host, rank| rank_on(network.host(host), rank, 4, "MASTER_ADDR=host0");
-    let mut early = [rank(0, 0), rank(1, 2)];
-    let mut alone = rank_on(network.host(1), 1, 2, "MASTER_ADDR=host0 MASTER_PORT=29501");
-    early.iter_mut().for_each(|rank| rank.wait_for("s for rank 1 and rank 3"));
-    alone.wait_for("s for rank 0 at host0:29501: Connection refused");
-    expect_job(early.into_iter().chain([rank(0, 1), rank(1, 3)]), &[0, 0, 1, 1], "tcp");
 }
 
 #[test]

@@ -1,6 +1,6 @@
 //! Ranks that are started by hand, on loopback.
 
-use std::net::{SocketAddr, TcpListener};
+use std::net::{SocketAddr, TcpListener, TcpStream};
 
 use socket2::{Domain, Socket, Type};
 
@@ -106,6 +106,59 @@ fn a_stale_rank_and_a_wrong_secret_are_refused_and_no_secret_is_printed() {
     assert!(intruder.contains("do not have the same secret"), "{intruder}");
     let output = expect_job([master, job.rank(1, current)], &[0; 2], "shm") + &stale + &intruder;
     assert!(!output.contains("open-"), "{output}");
+}
+
+#[test]
+fn a_job_on_one_host_needs_no_home_folder_and_writes_to_none() {
+    let (job, home) = (Job::new(3), format!("{}/home-of-one-host", env!("CARGO_TARGET_TMPDIR")));
+    std::fs::create_dir_all(&home).unwrap();
+    let ranks =
+        [job.rank_after(&format!("HOME='{home}'"), 0, ""), job.rank(1, "HOME=/dev/null"), job.rank(2, "HOME=x")];
+    assert!(!expect_job(ranks, &[0; 3], "shm").contains("dist:"));
+    std::fs::remove_dir(home).unwrap();
+}
+
+#[test]
+fn whoever_holds_the_masters_port_cannot_pass_a_proof_on_to_another_job() {
+    let (fooled, target, secret) = (Job::new(2), Job::new(2), "DIST_SECRET=of-both-jobs");
+    let (relay, address) = (TcpListener::bind(fooled.address()).unwrap(), target.address());
+    let master = target.rank(0, secret);
+    std::thread::spawn(move || {
+        for (near, far) in relay.incoming().filter_map(|near| near.ok().zip(TcpStream::connect(address).ok())) {
+            for (mut from, mut to) in [(near.try_clone().unwrap(), far.try_clone().unwrap()), (far, near)] {
+                std::thread::spawn(move || std::io::copy(&mut from, &mut to));
+            }
+        }
+    });
+    fooled.rank(1, secret).fails_with("is not this job's master: it passes the connection on to another address");
+    expect_job([master, target.rank(1, secret)], &[0; 2], "shm");
+}
+
+#[test]
+fn after_ten_seconds_a_start_up_says_whom_it_waits_for() {
+    let (job, without_master, without_store) = (Job::new(4), Job::new(2), Job::new(2));
+    let (mut early, mut alone) = ([job.rank(0, ""), job.rank(2, "")], without_master.rank(1, ""));
+    let under_torchrun = without_store.rank(1, "LOCAL_WORLD_SIZE=1 TORCHELASTIC_USE_AGENT_STORE=True");
+    under_torchrun.fails_with("MASTER_ADDR: torchrun's store is not at localhost:");
+    for rank in &mut early {
+        let late = rank.wait_for_line("start-up has waited 1");
+        assert_eq!(&late[1..], " s for rank 1 and rank 3");
+    }
+    assert!(alone.wait_for_line("s for rank 0 at localhost:").contains("if rank 0 is on another host, MASTER_ADDR"));
+    expect_job(early.into_iter().chain([job.rank(1, ""), job.rank(3, "")]), &[0; 4], "shm");
+}
+
+#[test]
+fn a_program_that_is_typed_into_the_shell_of_srun_runs_alone() {
+    let task = |task: usize, script: &str| {
+        let script = format!("export SLURM_TASK_PID=$$; {script} \"$0\"; exit $?");
+        let step = format!("SLURM_STEP_NUM_TASKS=2 SLURM_STEP_NUM_NODES=1 SLURM_JOB_ID={}", std::process::id());
+        let variables = format!("{step} SLURM_STEP_ID=0 SLURM_PTY_PORT=1 SLURM_PROCID={task}");
+        Process::start(with_args(Command::new("bash"), ["-c", &script, HELLO]), &variables)
+    };
+    // Job control is what sets an interactive shell apart.
+    assert!(expect_job([task(0, "set -m;")], &[0], "").contains("this program runs alone"));
+    expect_job([task(0, ""), task(1, "")], &[0; 2], "shm");
 }
 
 #[test]

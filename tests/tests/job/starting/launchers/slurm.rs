@@ -1,5 +1,7 @@
 //! A Slurm cluster of two nodes, from Debian's packages. All its files are in the hosts' own `/run`.
 
+use std::io::Write;
+
 use super::*;
 
 const CONFIGURATION: &str = "\
@@ -14,7 +16,7 @@ TaskPlugin=task/none
 SelectType=select/cons_tres
 SelectTypeParameters=CR_CPU
 SlurmdParameters=config_overrides
-SchedulerParameters=batch_sched_delay=0
+SchedulerParameters=batch_sched_delay=0,bf_interval=1
 MailProg=/bin/true
 NodeName=host[0-1] CPUs=32
 PartitionName=all Nodes=ALL Default=YES State=UP";
@@ -66,6 +68,19 @@ fn srun_needs_no_setting_on_one_host_or_two() {
     let reversed = "srun --distribution arbitrary --nodelist host1,host0,host1 --ntasks 3 \"$0\"";
     cluster.start(0, reversed).fails_with("rank 0 is not on the step's first node");
     expect_job([cluster.start(0, &format!("env MASTER_ADDR=host1 {reversed}"))], &[0, 1, 0], "tcp");
+}
+
+#[test]
+#[ignore = "needs root and Slurm"]
+fn a_heterogeneous_step_and_a_shell_need_no_setting() {
+    let cluster = Cluster::new();
+    expect_job([cluster.start(0, "srun -w host1 -n 1 \"$0\" : -w host0 -n 2 \"$0\"")], &[0, 1, 1], "tcp");
+
+    let on_terminal = |program| cluster.start(0, &format!("script -qec \"srun -N 1 -n 2 --pty {program}\" /dev/null"));
+    assert!(on_terminal("$0").finish(true).contains("rank 0 of 2"));
+    let shell = on_terminal("bash --norc");
+    writeln!(shell.child.stdin.as_ref().unwrap(), "{HELLO}; exit").unwrap();
+    assert!(shell.finish(true).contains("rank 0 of 1"));
 }
 
 #[test]

@@ -1,4 +1,7 @@
-//! RPC beside collectives, in real processes.
+//! RPC in real processes: beside collectives, as it ends, and when it is stuck.
+
+mod ending;
+mod stuck;
 
 use std::sync::Arc;
 use std::time::Duration;
