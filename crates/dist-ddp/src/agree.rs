@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 
 use dist_collectives::{Communicator, ReduceOp};
+use dist_transport::launcher::Report;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
@@ -23,7 +24,17 @@ where
     }
     let blame =
         |(rank, report): (usize, Result<T, String>)| report.map_err(|reason| DdpError::OtherRank { rank, reason });
-    reports?.into_iter().enumerate().map(blame).collect()
+    reports?.into_iter().enumerate().map(blame).collect::<Result<_>>().map_err(|error| suspect(comm, error))
+}
+
+/// Tells the launcher whose fault `error` is. All ranks get it, and any of them may be the first to exit.
+pub(crate) fn suspect(comm: &Communicator, error: DdpError) -> DdpError {
+    let group = comm.backend().group();
+    if let Some(rank) = error.rank().filter(|&rank| rank != comm.rank()) {
+        let (culprit, message) = (group.job_rank(rank), error.to_string());
+        Report::Suspects { culprit, is_gone: false, message }.send(group.config());
+    }
+    error
 }
 
 /// This rank's own value, or an error on every rank if any of them has one.
@@ -85,6 +96,6 @@ pub(crate) fn first_difference(comm: &Communicator, own: &Settings) -> Result<Op
 /// Fails on every rank unless all have rank 0's settings.
 pub(crate) fn check_same(comm: &Communicator, own: &Settings) -> Result<()> {
     first_difference(comm, own)?.map_or(Ok(()), |(rank, [what, found, expected])| {
-        Err(DdpError::Disagreement { what, rank, found, other_rank: 0, expected })
+        Err(suspect(comm, DdpError::Disagreement { what, rank, found, other_rank: 0, expected }))
     })
 }

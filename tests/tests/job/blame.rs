@@ -5,7 +5,8 @@ use std::sync::Arc;
 use std::thread::sleep;
 use std::time::Duration;
 
-use dist::RpcAgent;
+use dist::ddp::{Checkpoints, HostBuffer, Options, Parameter, Replica};
+use dist::{Communicator, RpcAgent};
 
 use crate::process::{distrun, ranks_run};
 
@@ -16,6 +17,22 @@ fn summary_names(rank: usize, of: usize, seen: &str) {
         summary.starts_with(&format!("the job failed because of rank {rank} ")) && summary.contains(seen),
         "{output}"
     );
+}
+
+#[test]
+fn the_only_rank_that_cannot_write_its_checkpoint_is_named_though_it_exits_last() {
+    ranks_run(|backend| {
+        let (comm, run) = (Communicator::new(backend), std::env::var("DIST_RUN_ID").unwrap());
+        let parameters = vec![Parameter::new("weight", &[64], HostBuffer::from(vec![0f32; 64]))];
+        let mut replica = Replica::new(&comm, parameters, Options::default())?;
+        let own = format!("{}/checkpoints-{run}", env!("CARGO_TARGET_TMPDIR"));
+        let folder = if comm.rank() == 2 { "/dev/null/checkpoints" } else { &own };
+        let saved = replica.save(&mut Checkpoints::new(&comm, folder), &[], &0);
+        let _ = std::fs::remove_dir_all(own);
+        sleep(Duration::from_millis(if comm.rank() == 2 { 500 } else { 0 }));
+        Ok(saved?)
+    });
+    summary_names(2, 4, "what the job saw: rank 2 failed: cannot");
 }
 
 #[test]

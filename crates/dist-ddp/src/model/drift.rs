@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 
 use super::{Groups, Model, Spec};
-use crate::agree::all_succeed;
+use crate::agree::{all_succeed, suspect};
 use crate::buffer::checksum;
 use crate::{Buffer, DdpError, Result};
 
@@ -19,7 +19,7 @@ impl<B: Buffer> Model<B> {
                 (if spec.resident { 0 } else { *shard }, checksums.get(place).copied())
             };
             if let Some(rank) = odd_one_out(all.iter().map(copy).collect()) {
-                return Err(DdpError::Diverged { rank, parameter: spec.name.clone() });
+                return Err(suspect(groups.host(), DdpError::Diverged { rank, parameter: spec.name.clone() }));
             }
         }
         Ok(())

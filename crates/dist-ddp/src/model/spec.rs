@@ -2,7 +2,7 @@
 
 use dist_collectives::{Communicator, ElementType};
 
-use crate::agree::first_difference;
+use crate::agree::{first_difference, suspect};
 use crate::error::list;
 use crate::{Buffer, DdpError, Options, Result};
 
@@ -94,6 +94,6 @@ pub(crate) fn members_of_units(specs: &[Spec]) -> Vec<Vec<usize>> {
 pub(super) fn check_same_everywhere(comm: &Communicator, specs: &[Spec]) -> Result<()> {
     let own = specs.iter().map(|spec| (spec.name.clone(), spec.describe())).collect();
     first_difference(comm, &own)?.map_or(Ok(()), |(rank, [parameter, found, expected])| {
-        Err(DdpError::ModelMismatch { rank, parameter, found, expected })
+        Err(suspect(comm, DdpError::ModelMismatch { rank, parameter, found, expected }))
     })
 }
