@@ -6,10 +6,10 @@
 #SBATCH --cpus-per-task=4
 set -euo pipefail
 
-# Thread pools size themselves by the whole node unless they are told a rank's share.
+# A rank sizes its own thread pools, but too late for a shared BLAS library, and not for a script around it.
 export RAYON_NUM_THREADS=$SLURM_CPUS_PER_TASK OMP_NUM_THREADS=$SLURM_CPUS_PER_TASK
 
-# A fresh secret. It reaches the ranks in their environment, so no argument list shows it.
+# A fresh secret, for nodes that share no home folder. It travels in the environment, so no argument list shows it.
 DIST_SECRET=$(od -An -N32 -tx1 /dev/urandom | tr -d ' \n')
 export DIST_SECRET
 
