@@ -9,7 +9,7 @@ use dist_transport::engine::warn;
 use parking_lot::MutexGuard;
 
 use super::worker::{current_call, yield_place};
-use super::{Core, Locked, Wait};
+use super::{Core, Locked, Sent, Wait};
 use crate::link::wire::{self, Action, Carried, Head, MAX_NAME, Request};
 use crate::link::{Body, Event, Outgoing, Payload, Refusal, lend};
 use crate::options::deadline_after;
@@ -28,16 +28,6 @@ pub(crate) struct Call<'a> {
     /// The number of a remote value, and what keeps it alive.
     pub(crate) object: u64,
     pub(crate) keep: Option<&'a Arc<dyn Send + Sync>>,
-}
-
-/// A call that is under way.
-#[derive(Debug, Clone, Copy)]
-pub(crate) struct Sent {
-    pub(crate) id: u64,
-    pub(crate) callee: usize,
-    pub(crate) started: Instant,
-    pub(crate) deadline: Instant,
-    pub(crate) site: Site,
 }
 
 /// What a sleeping caller is woken for.

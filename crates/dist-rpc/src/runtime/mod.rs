@@ -21,14 +21,14 @@ use std::time::{Duration, Instant};
 use dist_transport::engine::{Busy, Group, warn};
 use parking_lot::{Condvar, Mutex, MutexGuard};
 
-pub(crate) use caller::{Call, Sent};
+pub(crate) use caller::Call;
 use links::Links;
 pub(crate) use slow::Wait;
 pub(crate) use worker::current_call;
 
 use crate::link::wire::{Head, Note};
 use crate::link::{Event, Outgoing, Refusal};
-use crate::state::{Driver, Effects, Post, Rouse, State};
+use crate::state::{Driver, Effects, Post, Rouse, Site, State};
 use crate::{RpcError, RpcOptions};
 
 /// What an agent, its threads and its handles share.
@@ -54,6 +54,16 @@ pub(crate) struct Core {
     blame: blame::Blame,
     /// The process that made the agent.
     process: u32,
+}
+
+/// A call that is under way.
+#[derive(Debug, Clone, Copy)]
+pub(crate) struct Sent {
+    pub(crate) id: u64,
+    pub(crate) callee: usize,
+    pub(crate) started: Instant,
+    pub(crate) deadline: Instant,
+    pub(crate) site: Site,
 }
 
 type Locked<'a> = MutexGuard<'a, State>;

@@ -9,10 +9,11 @@ use std::time::{Duration, Instant};
 use socket2::Socket;
 
 use super::address;
+use super::error::SECRET_CURES;
 use super::job_key::JobKey;
 use super::line::Line;
 use super::proof::Role;
-use super::secret::{SECRET_CURES, Secret};
+use super::secret::Secret;
 use super::watch::{Ready, Watch};
 use crate::log::warn;
 use crate::wire::Wire;

@@ -1,7 +1,9 @@
 //! Why a job could not start.
 
-use super::secret::SECRET_CURES;
 use crate::wire::wire_enum;
+
+/// What to do about hosts that have different secrets.
+pub const SECRET_CURES: &str = "copy ~/.dist-secret from one host to the others, or give all the same DIST_SECRET";
 
 /// Why the ranks of a job could not meet.
 #[derive(Debug, Clone, PartialEq, Eq, thiserror::Error)]

@@ -7,10 +7,11 @@ use std::net::TcpStream;
 use socket2::{SockRef, Socket};
 
 pub use super::address::{connect, listen};
+pub use super::error::SECRET_CURES;
 use super::fresh_token;
 use super::job_key::JobKey;
 use super::proof::{Binding, Proof, Role};
-pub use super::secret::{SECRET_CURES, Secret};
+pub use super::secret::Secret;
 
 /// Runs the dialling side of the challenge and response, with the `master` that was dialled.
 ///

@@ -19,12 +19,13 @@ use std::time::{Duration, Instant};
 
 use super::address::start_connecting;
 use super::door::Door;
+use super::error::SECRET_CURES;
 use super::job_key::JobKey;
 use super::line::Line;
 use super::messages::{Entry, Job, Join, ToJoiner};
 use super::operator::{CONTROL_LANE, Directory, Operator};
 use super::pulse::{WARN_AFTER, pause_after};
-use super::secret::{SECRET_CURES, Secret};
+use super::secret::Secret;
 use super::seek::{self, CONNECT_TIMEOUT, Miss};
 use super::watch::Watch;
 use super::{Meeting, StartError, Switchboard, address, fresh_token, limits, member, system, venue};

@@ -13,9 +13,6 @@ use crate::error::{Result, TransportError};
 const KEY_FILE: &str = ".dist-secret";
 const MAX_KEY_FILE: u64 = 64 << 10;
 
-/// What to do about hosts that have different secrets.
-pub const SECRET_CURES: &str = "copy ~/.dist-secret from one host to the others, or give all the same DIST_SECRET";
-
 /// What a process can prove to another host.
 #[derive(Clone)]
 pub enum Secret {

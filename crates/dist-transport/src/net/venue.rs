@@ -20,7 +20,7 @@ pub(super) enum Venue {
     /// The port that the job was given.
     Port { host: String, port: u16 },
     /// A free port on the host of torchrun's store, which has the given one and passes on the master's. The store
-    /// listens on every address, so other nodes may come even if this one knows it as `localhost`.
+    /// listens on every address, so each node may know that host by another, and some as `localhost`.
     Store { host: String, port: u16, has_other_nodes: bool },
     /// A Unix socket named after the user and the run, for a job on one host that was given no port.
     Local { name: Token },
@@ -70,7 +70,7 @@ impl Venue {
         let tcp = |host, port| Ok(address::listen(host, port)?.into_iter().map(Socket::from).collect());
         match self {
             Self::Port { host, port } => tcp(host, *port),
-            Self::Store { host, has_other_nodes: true, .. } if is_loopback(host) => tcp("::", 0),
+            Self::Store { has_other_nodes: true, .. } => tcp("::", 0),
             Self::Store { host, .. } => tcp(host, 0),
             Self::Local { name } => Ok(vec![address::listen_on(&system::local_address(name)?)?]),
         }

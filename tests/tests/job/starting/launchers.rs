@@ -88,13 +88,16 @@ fn torchrun_starts_and_restarts_a_job_across_hosts() {
 
 #[test]
 #[ignore = "needs root and PyTorch"]
-fn torchruns_first_node_may_know_itself_as_localhost() {
-    let (network, torchrun) = (Network::new(2), installed("main", "torchrun"));
-    let agents = [(0, "localhost"), (1, "host0")].map(|(node, master)| {
-        let options = format!("--master-addr {master} --node-rank {node} --nnodes 2 --nproc-per-node 2 --no-python");
-        launch(network.host(node), &torchrun, &options, &[HELLO])
-    });
-    expect_job(agents, &[0, 0, 1, 1], "tcp");
+fn a_node_of_torchrun_on_the_masters_host_may_know_it_as_localhost() {
+    let torchrun = installed("main", "torchrun");
+    for (masters, second_host, over) in [(["localhost", "host0"], 1, "tcp"), (["10.77.0.1", "localhost"], 0, "shm")] {
+        let network = Network::new(2);
+        let agents = [0, 1].map(|node| {
+            let options = format!("--master-addr {} --node-rank {node} --nnodes 2 --nproc-per-node 2", masters[node]);
+            launch(network.host(node * second_host), &torchrun, &options, &["--no-python", HELLO])
+        });
+        expect_job(agents, &[0, 0, second_host, second_host], over);
+    }
 }
 
 const MPIRUN: &str = "--allow-run-as-root --oversubscribe";
