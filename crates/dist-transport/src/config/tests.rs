@@ -115,7 +115,8 @@ fn a_malformed_variable_is_named() {
     let cases = "RANK=x RANK=-1 RANK=4 RANK= WORLD_SIZE=0 WORLD_SIZE=65537 WORLD_SIZE= LOCAL_WORLD_SIZE=two \
                  MASTER_PORT=0 MASTER_PORT=65536 MASTER_ADDR=node0:1234 MASTER_ADDR=tcp://node0 MASTER_ADDR= \
                  DIST_TRANSPORT=nccl DIST_TIMEOUT=0 DIST_TIMEOUT=-1 DIST_TIMEOUT=nan DIST_TIMEOUT=inf DIST_TIMEOUT=1e18 \
-                 DIST_HEARTBEAT_TIMEOUT=5s DIST_SECRET= DIST_REPRODUCIBLE=maybe DIST_TIMELINE=1 MASTER_ADDR=127.1 MASTER_ADDR=10.0.0.256";
+                 DIST_HEARTBEAT_TIMEOUT=5s DIST_SECRET= DIST_REPRODUCIBLE=maybe DIST_TIMELINE=1 \
+                 MASTER_ADDR=127.1 MASTER_ADDR=10.0.0.256";
     for case in cases.split(' ') {
         match read(&format!("{PLAIN} {case}")) {
             Err(TransportError::InvalidSetting { name, .. }) => {

@@ -34,7 +34,8 @@ fn a_callback_that_needs_its_callers_lock_is_shown_as_a_cycle() {
         }
         Ok(agent.shutdown_timeout(Duration::MAX)?)
     });
-    let cycle = "for `relay` on rank 1, called at $; its handler waits for `locked` on rank 0, called at $; this cycle is a deadlock";
+    let cycle = "for `relay` on rank 1, called at $; its handler waits for `locked` on rank 0, called at $; \
+                 this cycle is a deadlock";
     warns(2, &[cycle]);
 }
 
@@ -49,7 +50,8 @@ fn ranks_that_call_each_other_under_a_lock_each_show_the_cycle() {
     });
     let cycle = |own, other| {
         format!(
-            "`locked` on rank {other}, called at $; meanwhile rank {other} waits for `locked` on rank {own}, called at $; this cycle"
+            "`locked` on rank {other}, called at $; meanwhile rank {other} waits for `locked` on rank {own}, \
+             called at $; this cycle"
         )
     };
     warns(2, &[&cycle(0, 1), &cycle(1, 0)]);
