@@ -37,6 +37,7 @@ calls! {
     CheckReplicas "`check_replicas`",
     CheckGradients "`check_gradients`",
     Weights "`weights`",
+    Export "`export`",
     Save "`save`",
     Load "`load`",
     TrainerStep "`Trainer::step`",
@@ -46,7 +47,7 @@ calls! {
 impl Call {
     /// Whether a rank in `join` can take part, which has none of the arguments.
     fn admits_joined(self) -> bool {
-        !matches!(self, Self::RankZeroFirst | Self::CheckGradients | Self::Load)
+        !matches!(self, Self::RankZeroFirst | Self::CheckGradients | Self::Export | Self::Load)
     }
 }
 

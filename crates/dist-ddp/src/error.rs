@@ -14,7 +14,7 @@ pub type Result<T, E = DdpError> = std::result::Result<T, E>;
 pub(crate) type BoxedError = Box<dyn std::error::Error + Send + Sync>;
 
 const FUSED: &str = "candle's fused rms_norm, layer_norm, softmax_last_dim and rope have no backward pass: use \
-                     rms_norm_slow, layer_norm_slow, softmax and rope_slow";
+                     those of dist::nn, or rms_norm_slow and its kin";
 
 /// The first few of any number of names.
 pub(crate) fn list(names: impl IntoIterator<Item: Display, IntoIter: ExactSizeIterator>) -> String {

@@ -47,8 +47,10 @@ impl Value {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Verdict {
     Sound,
-    /// The function is too rough to tell, or not the same twice.
+    /// The function is too rough to tell.
     Unclear,
+    /// It is not the same twice.
+    Varies,
     /// The gradient of the tensor at this place is wrong.
     Cut(usize),
 }
@@ -60,7 +62,7 @@ pub(crate) fn check<B: Buffer>(function: &mut dyn Function<B>, tensors: &[(B, us
     let again = function.value()?;
     let is_repeatable = (again.value - first).abs() <= again.rounding();
     if !is_repeatable {
-        return Ok(Verdict::Unclear);
+        return Ok(if again.value.is_nan() { Verdict::Unclear } else { Verdict::Varies });
     }
     let originals = tensors.iter().map(|(values, _)| values.read(<[u8]>::to_vec)).collect::<Result<Vec<_>>>()?;
     let verdict = Checker { function, tensors, originals: &originals, trial: 0 }.run();

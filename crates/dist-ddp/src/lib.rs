@@ -62,7 +62,7 @@ pub use buffer::{Heap, Memory};
 pub use checkpoint::{Checkpoints, export_weights};
 pub use error::{DdpError, Result};
 pub use model::Parameter;
-pub use optim::{OptimizerState, Update};
+pub use optim::{OptimizerState, Schedule, Update};
 pub use options::{Hook, Options, Strategy};
 pub use random::seed_for;
 pub use replica::Replica;

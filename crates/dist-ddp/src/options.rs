@@ -104,7 +104,9 @@ pub struct Options {
     pub(crate) bucket_bytes: usize,
     pub(crate) fault_tolerant: bool,
     pub(crate) check_gradients: bool,
+    recompute: Option<bool>,
     freeze: Patterns,
+    train_only: Patterns,
     buffer: Patterns,
 }
 
@@ -120,7 +122,9 @@ impl Default for Options {
             bucket_bytes: 4 << 20,
             fault_tolerant: false,
             check_gradients: true,
+            recompute: None,
             freeze: Patterns::default(),
+            train_only: Patterns::default(),
             buffer: Patterns::default(),
         }
     }
@@ -153,11 +157,20 @@ impl Options {
         Self { allow_unused, ..self }
     }
 
-    /// Whether the first steps of a candle model look for layers that cut a gradient in part. Default: on.
+    /// Whether the first steps of a candle model look for layers that cut a gradient in part, and for an optimizer that
+    /// changes nothing. Default: on.
     ///
     /// A `detach` on the way from a trained parameter to the loss looks the same, so a model that has one turns it off.
     pub fn check_gradients(self, check_gradients: bool) -> Self {
         Self { check_gradients, ..self }
+    }
+
+    /// Whether a model's units drop their activations after the forward pass, and compute them again in the backward pass.
+    ///
+    /// That takes a third more time. By default they do where weights are sharded. Without it, a sharded unit frees only
+    /// the weights that go to the layers of `dist::nn`.
+    pub fn recompute(self, recompute: bool) -> Self {
+        Self { recompute: Some(recompute), ..self }
     }
 
     /// Whether a background thread reduces gradients and gathers weights while the model's units compute. Default: on.
@@ -184,6 +197,12 @@ impl Options {
         self
     }
 
+    /// Freezes all but what matches `pattern`, or that of another such call.
+    pub fn train_only(mut self, pattern: impl Into<String>) -> Self {
+        self.train_only.add(pattern.into());
+        self
+    }
+
     /// Marks what matches `pattern` as buffers, which the model updates itself. After each step, all ranks take those
     /// of the lowest rank that had examples in it.
     ///
@@ -193,8 +212,15 @@ impl Options {
         self
     }
 
-    pub(crate) fn is_frozen(&self, name: &str) -> bool {
-        self.freeze.matches(name)
+    /// Whether the tensor of these `names` is. An adapter's scale always is.
+    pub(crate) fn is_frozen<'a>(&self, mut names: impl Iterator<Item = &'a str> + Clone) -> bool {
+        let is_chosen = self.train_only.is_empty() || names.clone().any(|name| self.train_only.matches(name));
+        !is_chosen || names.any(|name| self.freeze.matches(name) || name.ends_with("lora_scale"))
+    }
+
+    #[cfg(feature = "candle")]
+    pub(crate) fn recomputes(&self) -> bool {
+        self.recompute.unwrap_or(self.strategy.shards_weights())
     }
 
     pub(crate) fn is_buffer(&self, name: &str) -> bool {
@@ -213,7 +239,8 @@ impl Options {
     /// Refuses what cannot work on `ranks` ranks and a model with these parameters.
     pub(crate) fn check(&self, ranks: usize, names: &HashSet<&str>) -> Result<()> {
         let refuse = |reason: String| Err(DdpError::invalid(reason));
-        if let Some(pattern) = self.freeze.unmatched(names).or_else(|| self.buffer.unmatched(names)) {
+        if let Some(pattern) = [&self.freeze, &self.train_only, &self.buffer].iter().find_map(|it| it.unmatched(names))
+        {
             return refuse(format!("the pattern `{pattern}` matches no parameter"));
         }
         if let Some(norm) = self.max_grad_norm.filter(|norm| norm.is_nan() || *norm <= 0.0) {
@@ -243,17 +270,21 @@ impl Options {
 
 /// Whole names are looked up, since a program may give one for each of thousands of parameters.
 #[derive(Clone, Debug, Default, Serialize)]
-struct Patterns {
+pub(crate) struct Patterns {
     names: BTreeSet<String>,
     wildcards: BTreeSet<String>,
 }
 
 impl Patterns {
-    fn add(&mut self, pattern: String) {
+    pub(crate) fn add(&mut self, pattern: String) {
         if pattern.contains('*') { &mut self.wildcards } else { &mut self.names }.insert(pattern);
     }
 
-    fn matches(&self, name: &str) -> bool {
+    fn is_empty(&self) -> bool {
+        self.names.is_empty() && self.wildcards.is_empty()
+    }
+
+    pub(crate) fn matches(&self, name: &str) -> bool {
         self.names.contains(name) || self.wildcards.iter().any(|pattern| matches(pattern, name))
     }
 

@@ -17,6 +17,7 @@
 //! |---|---|---|
 //! | run collectives | `Communicator` | `collectives`, on by default |
 //! | train a model | `ddp` | `ddp`, on by default; `candle`, `burn` or `cuda` for a framework |
+//! | build it of fast layers that train | `nn` | `nn`, which `candle` turns on |
 //! | call functions on other ranks | `RpcAgent` | `rpc`, on by default |
 //! | run collectives on GPUs | `NcclBackend` | `nccl` |
 //! | go on without a lost rank | [`Backend::regroup`] | |
@@ -39,6 +40,9 @@ pub use dist_nccl::{
     AsNcclBackend, F8E4M3, F8E5M2, NcclBackend, NcclBatch, NcclCommunicator, NcclElement, NcclError, NcclOptions,
     cudarc, gpu_allreduce, gpu_backend, gpu_broadcast, gpu_context, gpu_count, gpu_ordinal,
 };
+#[cfg(feature = "nn")]
+#[doc(inline)]
+pub use dist_nn as nn;
 #[cfg(feature = "rpc")]
 pub use dist_rpc::{
     CallContext, Callee, Callees, Function, Method, PendingCall, Procedure, RemoteRef, Responder, RpcAgent, RpcBuffer,

@@ -2,7 +2,7 @@
 
 use std::cell::Cell;
 use std::collections::{BTreeMap, HashMap};
-use std::sync::{Arc, OnceLock};
+use std::sync::Arc;
 
 use candle_core::{DType, Device, Shape, Tensor, TensorId};
 use candle_nn::var_builder::SimpleBackend;
@@ -13,7 +13,8 @@ use parking_lot::Mutex;
 use super::ddp::{Ddp, untie};
 use super::device::{DeviceComm, buffer_of, dtype, element_type, fresh_variable};
 use super::graph::Graph;
-use super::unit::{Definition, Form, Unit, at_prefix};
+use super::unit::{Definition, Inner, Shared, Unit, at_prefix};
+use super::variables::Replaced;
 use crate::agree::if_all_succeed;
 use crate::model::{Role, Spec};
 use crate::replica::builders;
@@ -26,7 +27,8 @@ impl Ddp {
     /// `source`: pretrained weights from a file, or [`seeded`](super::seeded) ones. What is in no unit, or also used
     /// outside one, stays whole on every rank. The model is on the device of `source`.
     ///
-    /// If `source` is a `VarMap`'s, the weights that stay whole are that map's own variables.
+    /// If `source` is a `VarMap`'s, the weights that stay whole are that map's own variables. The others are NaN
+    /// there after the first step, so that nobody takes them for the trained ones.
     pub fn build<M>(
         comm: &Communicator,
         source: VarBuilder,
@@ -35,9 +37,10 @@ impl Ddp {
     ) -> Result<(Self, M)> {
         let builders = &builders(comm, &options)?;
         let among = DeviceComm::open(builders, source.device(), &options)?;
-        let inline = options.strategy == Strategy::NoShard && (!options.overlap || comm.world_size() == 1);
+        let overlaps = options.overlap && comm.world_size() > 1;
+        let inline = options.strategy == Strategy::NoShard && !overlaps && !options.recomputes();
         let registry = Registry { source, options: options.clone(), entries: Mutex::default() };
-        let units = Units { registry: &registry, inline, count: Cell::new(0), graph: Arc::default() };
+        let units = Units { registry: &registry, inline, count: Cell::new(0), shared: Arc::default() };
         let model = model(registry.var_builder(None, registry.source.dtype()), &units);
         let model = if_all_succeed(builders, model.map_err(DdpError::from))?;
 
@@ -48,15 +51,35 @@ impl Ddp {
         let named = |entry: &Entry| Some((entry.whole.as_ref()?.id(), entry.spec.name.clone()));
         let (seen, replaced) = (Mutex::new(entries.values().filter_map(named).collect()), Mutex::new(Vec::new()));
         let load = |spec: &Spec| {
-            let values = registry.load(spec, entries[&spec.name].init)?;
-            check_untied(&mut seen.lock(), &values, &spec.name)?;
-            replaced.lock().extend((spec.role == Role::Trained).then(|| (values.id(), spec.name.clone())));
-            buffer_of(&values)
+            let values = read(&registry.source, spec, entries[&spec.name].init)?;
+            if values.is_variable() {
+                check_untied(&mut seen.lock(), &values, &spec.name)?;
+                replaced.lock().extend((spec.role == Role::Trained).then(|| Replaced::new(&values, &spec.name)));
+            }
+            buffer_of(&values.contiguous()?)
         };
         let graph = Graph::new(Replica::build(comm, &among, parameters, options, &load)?, wholes, units.count.get());
-        let graph = units.graph.get_or_init(|| Arc::new(graph));
-        Ok((Self::from_graph(graph.clone(), replaced.into_inner())?, model))
+        let inits = entries.iter().map(|(name, entry)| (name.clone(), entry.init)).collect();
+        let graph = units.shared.graph.get_or_init(|| Arc::new(Graph { inits, ..graph }));
+        Ok((Self::from_graph(graph.clone(), replaced.into_inner().into_iter().collect::<Result<_>>()?)?, model))
     }
+
+    /// Keeps the model's `source`, to read frozen weights from again.
+    ///
+    /// A [`Trainer`](super::Trainer) needs it where those are sharded and its checkpoints
+    /// [leave them out](crate::Checkpoints::without_frozen): a lost rank takes its share of them along.
+    pub fn keep_source(&mut self, source: VarBuilder<'static>) {
+        let inits = self.graph.inits.clone();
+        let init = move |spec: &Spec| inits.get(&spec.name).copied().unwrap_or_default();
+        let load = move |spec: &Spec| buffer_of(&read(&source, spec, init(spec))?.contiguous()?);
+        self.replica().frozen_source = Some(Box::new(load));
+    }
+}
+
+fn read(source: &VarBuilder, spec: &Spec, init: Init) -> Result<Tensor> {
+    let dtype = dtype(spec.element_type)?;
+    let values = source.get_with_hints_dtype(&spec.shape[..], &spec.name, init, dtype)?;
+    Ok(values.to_dtype(dtype)?.to_device(source.device())?)
 }
 
 /// Only rank 0 gets to see that two sharded weights are one variable of the source, and by then it is too late.
@@ -73,14 +96,14 @@ pub struct Units<'a> {
     registry: &'a Registry<'a>,
     inline: bool,
     count: Cell<usize>,
-    graph: Arc<OnceLock<Arc<Graph>>>,
+    shared: Arc<Shared>,
 }
 
 impl Units<'_> {
     /// Makes a unit of what `constructor` builds from `vb`. Wrap units in the order in which they run.
     ///
-    /// Under `FullShard` the constructor runs for every pass, on freshly gathered weights, so it should only get its
-    /// tensors and keep them. Two units that get a tensor of the same name share it.
+    /// The constructor runs again for checks and recomputation, and under `FullShard` for every pass, so it should only
+    /// get its tensors and keep them. Two units that get a tensor of the same name share it.
     pub fn wrap<M>(
         &self,
         vb: VarBuilder,
@@ -89,19 +112,13 @@ impl Units<'_> {
         let (index, prefix, dtype) = (self.count.replace(self.count.get() + 1), vb.prefix(), vb.dtype());
         let module = constructor(at_prefix(self.registry.var_builder(Some(index), dtype), &prefix))?;
         let Registry { options, source, .. } = self.registry;
-        Ok(Unit(Arc::new(Definition {
-            index,
-            prefix,
-            dtype,
-            device: source.device().clone(),
-            form: if options.strategy.shards_weights() {
-                Form::Sharded(Box::new(constructor))
-            } else {
-                Form::Whole(module)
-            },
+        let (device, shared) = (source.device().clone(), self.shared.clone());
+        let (constructor, module) = (Box::new(constructor), (!options.strategy.shards_weights()).then_some(module));
+        Ok(Unit(Arc::new(Inner {
+            definition: Definition { index, prefix, dtype, device, constructor, module, shared },
+            recomputes: options.recomputes(),
             is_inline: self.inline,
             is_unchecked: options.check_gradients.into(),
-            graph: self.graph.clone(),
         })))
     }
 }
@@ -125,9 +142,7 @@ impl Registry<'_> {
     }
 
     fn load(&self, spec: &Spec, init: Init) -> Result<Tensor> {
-        let dtype = dtype(spec.element_type)?;
-        let values = self.source.get_with_hints_dtype(&spec.shape[..], &spec.name, init, dtype)?;
-        let values = values.to_dtype(dtype)?.to_device(self.source.device())?;
+        let values = read(&self.source, spec, init)?;
         Ok(if values.is_variable() { values } else { fresh_variable(&values)? })
     }
 

@@ -5,11 +5,11 @@
 
 use std::sync::atomic::{AtomicU64, Ordering};
 
-use candle_core::{CpuStorage, CudaStorage, CustomOp2, DType, Layout, Shape, Tensor};
+use candle_core::{DType, Tensor};
 use dist_collectives::{Communicator, ReduceOp, bf16, f16, share};
+use dist_nn::autograd::{Gradient, Output, needs_gradient, unary_function, with_grad};
 
 use super::backward::{Anchor, Meaning, Pass};
-use super::device::Output;
 use crate::agree::check_equal;
 use crate::random::derive;
 use crate::{DdpError, Result, context};
@@ -127,7 +127,7 @@ fn split_rows(tensor: &Tensor) -> (usize, &[usize]) {
     tensor.dims().split_first().map_or((1, &[]), |(rows, row_shape)| (*rows, row_shape))
 }
 
-/// The ranks that `comm` stands for, unless some of them can take part in no forward pass.
+/// The ranks that `comm` stands for, unless some of them can take part in no forward pass. Collective.
 pub(super) fn training_ranks(comm: &Communicator) -> Result<Communicator> {
     let mut any_joined = false;
     context::for_each_model(comm, |_, model| any_joined |= model.active.is_some());
@@ -137,7 +137,8 @@ pub(super) fn training_ranks(comm: &Communicator) -> Result<Communicator> {
              many batches",
         ));
     }
-    Ok(context::current(comm))
+    let comm = context::current(comm);
+    context::serve(&comm).map(|()| comm)
 }
 
 /// Runs an operation, which is given each rank's number of rows, and puts it into the graph if any rank's input is in one.
@@ -150,7 +151,7 @@ fn record(
     operation: impl FnOnce(Vec<usize>) -> Operation,
 ) -> Result<Tensor> {
     static SERIAL: AtomicU64 = AtomicU64::new(0);
-    let (comm, is_tracked) = (training_ranks(comm)?, input.track_op() && input.dtype().is_float());
+    let (comm, is_tracked) = (training_ranks(comm)?, needs_gradient(input));
     let digest = shape.iter().fold(0, |digest, len| derive(digest, *len as u64));
     let own = [digest, split_rows(input).0 as u64, is_tracked.into(), SERIAL.fetch_add(1, Ordering::Relaxed)];
     let mut all = vec![[0; 4]; comm.world_size()];
@@ -164,8 +165,10 @@ fn record(
         return Ok(result);
     }
     let anchor = Anchor::new(input.device(), Meaning::Collective)?;
-    let (variable, result) = (anchor.0.clone(), Output::taking(&result));
-    Ok(input.apply_op2(&variable, Recorded { comm, operation, serial: all[0][3], result, _anchor: anchor })?)
+    let (operands, shape) = ([input.clone(), anchor.0.clone()], input.shape().clone());
+    let recorded = Recorded { comm, operation, serial: all[0][3], _anchor: anchor };
+    let backward = move |Gradient { gradient, .. }| Ok(vec![Some(recorded.backward(&gradient)?.reshape(&shape)?)]);
+    Ok(with_grad(|| unary_function(&operands, Output::Owned(result), backward))?)
 }
 
 /// A collective in a graph. Its anchor has the backward pass reach it also on a rank whose own input is in none.
@@ -174,7 +177,6 @@ struct Recorded {
     operation: Operation,
     /// The same on all ranks.
     serial: u64,
-    result: Output,
     _anchor: Anchor,
 }
 
@@ -202,41 +204,5 @@ impl Recorded {
         let sum = adjoint.run(comm, &times(gradient.to_dtype(wide)?, own / largest)?)?;
         let own = pass.map_or(1.0, |pass| pass.join_collective(comm, largest));
         Ok(times(sum, largest / own / divisor as f64)?.to_dtype(gradient.dtype())?)
-    }
-}
-
-impl CustomOp2 for Recorded {
-    fn name(&self) -> &'static str {
-        "dist-collective"
-    }
-
-    fn cpu_fwd(
-        &self,
-        _: &CpuStorage,
-        _: &Layout,
-        _: &CpuStorage,
-        _: &Layout,
-    ) -> candle_core::Result<(CpuStorage, Shape)> {
-        self.result.cpu()
-    }
-
-    fn cuda_fwd(
-        &self,
-        _: &CudaStorage,
-        _: &Layout,
-        _: &CudaStorage,
-        _: &Layout,
-    ) -> candle_core::Result<(CudaStorage, Shape)> {
-        self.result.cuda()
-    }
-
-    fn bwd(
-        &self,
-        input: &Tensor,
-        _: &Tensor,
-        _: &Tensor,
-        gradient: &Tensor,
-    ) -> candle_core::Result<(Option<Tensor>, Option<Tensor>)> {
-        Ok((Some(self.backward(gradient)?.reshape(input.shape())?), None))
     }
 }

@@ -8,6 +8,7 @@ use std::time::Duration;
 use candle_core::{Device, Tensor, TensorId, Var};
 use candle_nn::{Optimizer, VarMap};
 use dist_collectives::Communicator;
+use dist_nn::Generator;
 use dist_transport::engine::warn;
 use parking_lot::MutexGuard;
 use serde::Serialize;
@@ -17,16 +18,17 @@ use super::backward::backward;
 use super::device::{DeviceComm, TensorBuffer, buffer_of, element_type};
 use super::graph::Graph;
 use super::optim::Resumable;
-use super::variables::Variables;
+use super::variables::{Replaced, Variables};
 use crate::agree::if_all_succeed;
 use crate::announce::Call;
 use crate::error::BoxedError;
+use crate::gradient_check::Verdict;
 use crate::model::Spec;
 use crate::reduce::Purpose;
 use crate::replica::{HasReplica, builders, check_gradients};
 use crate::together::mean_of;
 use crate::trainer::Parts;
-use crate::{Checkpoints, DdpError, OptimizerState, Options, Parameter, Replica, Result, Step};
+use crate::{Checkpoints, DdpError, OptimizerState, Options, Parameter, Replica, Result, Step, seed_for};
 
 /// Trains a candle model on all ranks as if it were one, under any [`Strategy`](crate::Strategy).
 ///
@@ -38,6 +40,8 @@ pub struct Ddp {
     variables: Variables,
     /// The replica's, where it can be lent.
     comm: Communicator,
+    /// Of the parameters' names.
+    digest: u64,
 }
 
 impl Ddp {
@@ -61,15 +65,25 @@ impl Ddp {
         let (parameters, wholes) = if_all_succeed(builders, tensors.and_then(untie))?;
         let among = DeviceComm::open(builders, if_all_succeed(builders, device_of(&wholes))?, &options)?;
         let replica = Replica::build(comm, &among, parameters, options, &|_| unreachable!("all are whole"))?;
-        Self::from_graph(Arc::new(Graph { varmap: Some(varmap.clone()), ..Graph::new(replica, wholes, 0) }), Vec::new())
+        Self::from_graph(
+            Arc::new(Graph { varmap: Some(varmap.clone()), ..Graph::new(replica, wholes, 0) }),
+            Arc::new([]),
+        )
     }
 
-    /// `replaced` has the ids and names of variables that only gave the model its first values.
-    pub(super) fn from_graph(graph: Arc<Graph>, replaced: Vec<(TensorId, String)>) -> Result<Self> {
+    pub(super) fn from_graph(graph: Arc<Graph>, replaced: Arc<[Replaced]>) -> Result<Self> {
         let replica = graph.replica.lock();
         let (variables, comm) = (Variables::new(&graph, &replica.model, replaced)?, replica.comm().clone());
         drop(replica);
-        Ok(Self { graph, variables, comm })
+        let names = graph.specs.iter().map(|spec| spec.name.as_str()).collect::<String>();
+        let ddp = Self { digest: crc32fast::hash(names.as_bytes()).into(), graph, variables, comm };
+        ddp.begin_dropout();
+        Ok(ddp)
+    }
+
+    /// Turns this thread's dropout to the masks of this model, rank and step.
+    pub(super) fn begin_dropout(&self) {
+        Generator::begin_stream(seed_for(self.digest, self.comm.rank(), self.steps()));
     }
 
     /// The ranks that train, for calls of your own. Under a [`Trainer`](super::Trainer) they change between steps.
@@ -96,17 +110,18 @@ impl Ddp {
     /// Fails, naming a parameter, if the gradient of `loss` is not its slope: if some layer cuts a part of it off.
     ///
     /// It computes `loss` about eight times, at weights that it then puts back, so that should use the same few examples
-    /// each time and no dropout. Where it cannot tell, as in half precision, it warns. Collective.
+    /// each time, and no dropout but that of `dist::nn`. Where it cannot tell, as in half precision, it warns. Collective.
     pub fn check_gradients<E: Into<BoxedError>>(&mut self, mut loss: impl FnMut() -> Result<Tensor, E>) -> Result<()> {
         // A trainer's own check is running the work that has this call.
         if self.replica().reducer.purpose != Purpose::Training {
             return Ok(());
         }
-        let is_clear = check_gradients(self, None, &mut |ddp| {
-            ddp.accumulate(&loss().map_err(|error| DdpError::unboxed(error.into()))?, 1)?;
+        let generator = Generator::current();
+        let verdict = check_gradients(self, None, &mut |ddp| {
+            ddp.accumulate(&generator.replay(&mut loss).map_err(|error| DdpError::unboxed(error.into()))?, 1)?;
             Ok(!ddp.graph.is_rough.load(Ordering::Relaxed))
         })?;
-        if !is_clear && self.comm.rank() == 0 {
+        if verdict != Verdict::Sound && self.comm.rank() == 0 {
             warn("check_gradients cannot tell: it needs a loss that is the same twice, in f32 and without pooling");
         }
         Ok(())
@@ -139,6 +154,7 @@ impl Ddp {
         let learning_rate = optimizer.learning_rate();
         let step = self.replica().finish_step(learning_rate, |_, updates| self.variables.apply(optimizer, updates));
         self.graph.strangers.lock().clear();
+        self.begin_dropout();
         step
     }
 
@@ -151,7 +167,9 @@ impl Ddp {
             optimizer.set_learning_rate(learning_rate);
             self.variables.apply(optimizer, updates)
         };
-        self.replica().join_with(optimize, || self.variables.known_states())
+        self.replica().join_with(optimize, || self.variables.known_states())?;
+        self.begin_dropout();
+        Ok(())
     }
 
     /// Waits for all ranks, and meanwhile serves the weights of the units that they still run. Collective.
@@ -173,22 +191,6 @@ impl Ddp {
     /// It reads each weight once, and sends four bytes a parameter.
     pub fn check_replicas(&mut self) -> Result<()> {
         self.replica().check_replicas()
-    }
-
-    /// A copy of the whole model on every rank, however it is sharded. Collective.
-    pub fn weights(&mut self) -> Result<HashMap<String, Tensor>> {
-        self.replica().begin_call(Call::Weights)?;
-        let graph = &self.graph;
-        let copy = |whole: &Option<Tensor>| whole.as_ref().map(|whole| whole.detach().copy()).transpose();
-        let mut tensors = graph.wholes.iter().map(copy).collect::<candle_core::Result<Vec<_>>>()?;
-        for unit in (0..graph.units.len()).filter(|&unit| graph.is_sharded(unit)) {
-            for (index, buffer) in self.replica().reducer.gather(unit, None)? {
-                tensors[index] = Some(buffer.parts().0.detach());
-            }
-        }
-        self.replica().synchronize()?;
-        let named = graph.specs.iter().zip(&tensors).filter_map(|(spec, tensor)| Some((spec, tensor.as_ref()?)));
-        Ok(named.flat_map(|(spec, tensor)| spec.names().map(|name| (name.to_owned(), tensor.clone()))).collect())
     }
 
     /// Saves the weights, the optimizer, the step count and `state`, such as the sampler. Collective.
@@ -229,6 +231,7 @@ impl Ddp {
         let mut states = self.variables.states(optimizer)?;
         let outcome = read(&mut self.replica(), &mut states)?;
         states.iter().for_each(|loaded| optimizer.set_steps(self.variables.get(loaded.index), loaded.steps));
+        self.begin_dropout();
         Ok(outcome)
     }
 
@@ -242,7 +245,7 @@ impl Ddp {
         self.replica().communication_time()
     }
 
-    fn replica(&self) -> MutexGuard<'_, Replica<TensorBuffer>> {
+    pub(super) fn replica(&self) -> MutexGuard<'_, Replica<TensorBuffer>> {
         self.graph.replica.lock()
     }
 

@@ -1,10 +1,11 @@
 //! What a `Ddp` shares with its units and its backward passes.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
+use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 
 use candle_core::{Tensor, TensorId};
-use candle_nn::VarMap;
+use candle_nn::{Init, VarMap};
 use parking_lot::Mutex;
 
 use super::device::TensorBuffer;
@@ -18,6 +19,7 @@ pub(super) struct Graph {
     /// The variables that every rank keeps whole, by parameter index, and the other way round.
     pub(super) wholes: Vec<Option<Tensor>>,
     pub(super) index_of: HashMap<TensorId, usize>,
+    pub(super) frozen: Arc<HashSet<TensorId>>,
     /// This rank's shares of the other trained parameters.
     pub(super) shares: Mutex<HashMap<TensorId, usize>>,
     /// Each unit's parameters, and whether any of them must be gathered.
@@ -26,6 +28,8 @@ pub(super) struct Graph {
     pub(super) strangers: Mutex<HashMap<TensorId, String>>,
     /// Where the model's variables came from, for the names of those that were added later.
     pub(super) varmap: Option<VarMap>,
+    /// How the model has asked for each tensor to be drawn, by name.
+    pub(super) inits: HashMap<String, Init>,
     /// Whether a backward pass has met what no numerical check can judge.
     pub(super) is_rough: AtomicBool,
     /// Whether gradients may overflow.
@@ -36,12 +40,14 @@ pub(super) struct Graph {
 
 impl Graph {
     pub(super) fn new(mut replica: Replica<TensorBuffer>, wholes: Vec<Option<Tensor>>, unit_count: usize) -> Self {
-        replica.verifier.distrust_optimizer();
+        replica.verifier.distrust_optimizer(replica.options.check_gradients);
         let specs = replica.model.specs.to_vec();
         let mut members = members_of_units(&specs);
         members.resize(unit_count, Vec::new());
         let is_sharded = |members: &[usize]| members.iter().any(|&index| !specs[index].resident);
+        let frozen = specs.iter().zip(&wholes).filter(|(spec, _)| spec.role == Role::Frozen);
         Self {
+            frozen: Arc::new(frozen.flat_map(|(_, whole)| whole).map(Tensor::id).collect()),
             has_f16: replica.model.trains_f16().into(),
             replica: Mutex::new(replica),
             units: members.into_iter().map(|members| (members.clone(), is_sharded(&members))).collect(),
@@ -49,6 +55,7 @@ impl Graph {
             shares: Mutex::default(),
             strangers: Mutex::default(),
             varmap: None,
+            inits: HashMap::new(),
             is_rough: AtomicBool::new(false),
             searched_steps: Mutex::default(),
             specs,

@@ -16,6 +16,7 @@ mod optim;
 mod trainer;
 mod unit;
 mod variables;
+mod weights;
 
 pub use batch_norm::SyncBatchNorm;
 pub use build::Units;
@@ -23,7 +24,7 @@ pub use collectives::TensorCollectives;
 pub use ddp::Ddp;
 #[cfg(feature = "cuda")]
 pub use device::cuda;
-pub use init::seeded;
+pub use init::{seeded, with_new_tensors};
 pub use optim::{AdamW, Resumable, Sgd};
 pub use trainer::Trainer;
 pub use unit::Unit;

@@ -10,6 +10,7 @@ use serde::de::DeserializeOwned;
 use super::ddp::Ddp;
 use super::device::TensorBuffer;
 use super::optim::Resumable;
+use crate::gradient_check::Verdict;
 use crate::replica::{HasReplica, Prepared, check_gradients};
 use crate::trainer::{Parts, Trainable, Training};
 use crate::{Checkpoints, Ending, Next, Result, Step};
@@ -33,7 +34,7 @@ impl<O: Optimizer + Resumable> Trainable<TensorBuffer> for (Ddp, O) {
         &mut self,
         prepared: &Prepared<TensorBuffer>,
         run: &mut dyn FnMut(&mut Self) -> Result<()>,
-    ) -> Result<()> {
+    ) -> Result<bool> {
         let is_smooth = !self.0.graph.is_rough.load(Ordering::Relaxed);
         let is_wanted = self.with_replica(|replica| {
             // A sampler that is not in the state would lose a batch to each further run.
@@ -41,10 +42,12 @@ impl<O: Optimizer + Resumable> Trainable<TensorBuffer> for (Ddp, O) {
             let may_run = replica.options.check_gradients && replica.context.lock().batches.has_only(&samplers);
             replica.groups.host().allreduce_scalar(u8::from(may_run && is_smooth), ReduceOp::Min)
         })?;
-        if is_wanted == 1 {
-            check_gradients(self, Some(prepared), &mut |model| run(model).map(|()| true))?;
-        }
-        Ok(())
+        let mut run = |model: &mut Self| run(model).map(|()| true);
+        Ok(is_wanted == 1 && check_gradients(self, Some(prepared), &mut run)? == Verdict::Varies)
+    }
+
+    fn begin_work(&mut self) {
+        self.0.begin_dropout();
     }
 }
 
@@ -65,8 +68,8 @@ impl<O: Optimizer + Resumable, S: Clone + PartialEq + Serialize + DeserializeOwn
     /// Runs `work`, and takes a step with the gradients that it has accumulated. Collective.
     ///
     /// After a failure it regroups, undoes what `work` did to the state, the learning rate and the model's buffers, and
-    /// runs it again. So all collective calls belong in `work`, on [`Ddp::comm`]. The first step runs it a few more times
-    /// too, to [check its gradients](crate::Options::check_gradients).
+    /// runs it again. So all collective calls belong in `work`, on [`Ddp::comm`]. The first step that makes none runs it
+    /// a few more times too, on altered weights, to [check its gradients](crate::Options::check_gradients).
     ///
     /// It gives `None` after [`Next::Stop`] or [`leave`](Self::leave). With that, or with an error, this rank has left
     /// the job, and can communicate no more.

@@ -9,11 +9,13 @@ use std::sync::Arc;
 
 use candle_core::backprop::GradStore;
 use candle_core::{DType, Device, Tensor, TensorId, Var};
+use parking_lot::Mutex;
 
 use super::device::{DeviceComm, TensorBuffer, buffer_of, tensor_of};
 use super::graph::Graph;
 use super::optim::{Entry, Resumable};
 use crate::agree::Settings;
+use crate::buffer::checksum;
 use crate::error::list;
 use crate::model::Model;
 use crate::optim::Optimizer;
@@ -23,8 +25,39 @@ pub(super) struct Variables {
     graph: Arc<Graph>,
     /// By parameter index.
     trained: BTreeMap<usize, Trained>,
-    /// Variables that only gave the model its first values, with their names.
-    replaced: Vec<(TensorId, String)>,
+    replaced: Arc<[Replaced]>,
+}
+
+/// A variable that only gave a sharded weight its first values.
+pub(super) struct Replaced {
+    id: TensorId,
+    name: String,
+    /// With their checksum, until the first step.
+    values: Mutex<Option<(TensorBuffer, u32)>>,
+}
+
+impl Replaced {
+    pub(super) fn new(variable: &Tensor, name: &str) -> Result<Self> {
+        let values = buffer_of(variable)?;
+        Ok(Self {
+            id: variable.id(),
+            name: name.to_owned(),
+            values: Mutex::new(Some((values.clone(), checksum(&values)?))),
+        })
+    }
+
+    /// Fails if the program has written to it. From now on, reading it is no quiet mistake either.
+    fn retire(&self) -> Result<()> {
+        let Some((values, first)) = self.values.lock().take() else { return Ok(()) };
+        if checksum(&values)? != first {
+            return Err(DdpError::invalid(format!(
+                "`{}` has been written to in a VarMap that the sharded model no longer reads: load the weights before \
+                 Ddp::build, or give it the file as its source",
+                self.name
+            )));
+        }
+        values.scale(f64::NAN)
+    }
 }
 
 struct Trained {
@@ -80,11 +113,7 @@ impl Trained {
 }
 
 impl Variables {
-    pub(super) fn new(
-        graph: &Arc<Graph>,
-        model: &Model<TensorBuffer>,
-        replaced: Vec<(TensorId, String)>,
-    ) -> Result<Self> {
+    pub(super) fn new(graph: &Arc<Graph>, model: &Model<TensorBuffer>, replaced: Arc<[Replaced]>) -> Result<Self> {
         let mut trained = BTreeMap::new();
         for (index, values) in model.all_trained() {
             let whole = graph.wholes[index].as_ref();
@@ -114,6 +143,7 @@ impl Variables {
         optimizer: &mut impl candle_nn::Optimizer,
         updates: Vec<Update<TensorBuffer>>,
     ) -> Result<()> {
+        self.replaced.iter().try_for_each(Replaced::retire)?;
         let mut gradients = GradStore::default();
         for Update { index, gradient, .. } in &updates {
             let trained = &self.trained[index];
@@ -125,7 +155,7 @@ impl Variables {
         // It finds one that it cannot use instead.
         let unusable = Tensor::zeros([0; 7].as_slice(), DType::U8, &Device::Cpu)?;
         let strangers = std::mem::take(&mut *self.graph.strangers.lock());
-        let mut others: Vec<_> = strangers.iter().chain(self.replaced.iter().map(|(id, name)| (id, name))).collect();
+        let mut others: Vec<_> = strangers.iter().chain(self.replaced.iter().map(|it| (&it.id, &it.name))).collect();
         others.iter().for_each(|(id, _)| drop(gradients.insert_id(**id, unusable.clone())));
         optimizer.step(&gradients).map_err(|error| {
             if !error.to_string().contains(&format!("{:?}", unusable.dims())) {

@@ -1,7 +1,7 @@
 //! The saves that this process has under way, so that whatever reads their folder waits for them.
 
 use std::path::{Path, PathBuf};
-use std::sync::{Arc, OnceLock};
+use std::sync::{Arc, OnceLock, Weak};
 
 use dist_transport::engine::warn;
 use parking_lot::Mutex;
@@ -35,16 +35,38 @@ impl Drop for Saving {
     }
 }
 
-/// Waits for the saves in `folder`, which their own timeouts bound. Fails if the last of them has.
+static UNSAVED: Mutex<Vec<Weak<Path>>> = Mutex::new(Vec::new());
+
+/// While this lives, a trainer is ahead of the newest checkpoint in a folder.
+pub(crate) struct Unsaved {
+    _folder: Arc<Path>,
+}
+
+impl Unsaved {
+    pub(super) fn new(folder: &Path) -> Self {
+        let (folder, mut all) = (Arc::from(folder), UNSAVED.lock());
+        all.retain(|other| other.strong_count() > 0);
+        all.push(Arc::downgrade(&folder));
+        Self { _folder: folder }
+    }
+}
+
+/// Waits for the saves in `folder`, which their own timeouts bound. Fails if the last of them has, or is still to come.
 pub(super) fn wait_for_saves(folder: &Path) -> Result<()> {
     let saves = SAVES.lock().clone();
     // The folder may not exist until the save has begun, so only then can two spellings of it be compared.
     let is_same =
         |other: &Path| other == folder || other.canonicalize().is_ok_and(|it| folder.canonicalize().ok() == Some(it));
     let mut failures = saves.iter().filter_map(|(other, outcome)| outcome.wait().as_ref().filter(|_| is_same(other)));
-    failures
-        .next()
-        .map_or(Ok(()), |reason| Err(DdpError::bad_checkpoint(folder, format!("its last save has failed: {reason}"))))
+    if let Some(reason) = failures.next() {
+        return Err(DdpError::bad_checkpoint(folder, format!("its last save has failed: {reason}")));
+    }
+    if UNSAVED.lock().iter().filter_map(Weak::upgrade).any(|other| is_same(&other)) {
+        let reason =
+            "a Trainer has steps that it has yet to save there: drop it first, or name a checkpoint's own folder";
+        return Err(DdpError::bad_checkpoint(folder, reason));
+    }
+    Ok(())
 }
 
 /// Ends a save whose error nobody is left to take. The process must not end as if it had that checkpoint.

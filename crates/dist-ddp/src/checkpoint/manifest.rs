@@ -43,6 +43,9 @@ pub(crate) struct Contents {
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub(crate) learning_rate: Option<f64>,
     pub(crate) tensors: BTreeMap<String, TensorEntry>,
+    /// The weights that are left out.
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub(crate) frozen: Digests,
     /// Kept as text, so that how deep it may be does not depend on how deep it lies here.
     pub(crate) state: Box<RawValue>,
     /// `None` in format 1.
@@ -56,12 +59,22 @@ pub(crate) struct Contents {
     pub(crate) optimizer_steps_by_rank: Vec<BTreeMap<String, u64>>,
 }
 
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub(crate) struct TensorEntry {
     pub(crate) dtype: Dtype,
     pub(crate) shape: Vec<usize>,
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub(crate) aliases: Vec<String>,
+}
+
+/// By name.
+pub(crate) type Digests = BTreeMap<String, Digest>;
+
+#[derive(Debug, PartialEq, Serialize, Deserialize)]
+pub(crate) struct Digest {
+    pub(super) tensor: TensorEntry,
+    /// Of the whole tensor's bytes.
+    pub(super) crc32: u32,
 }
 
 /// One rank's file.

@@ -2,6 +2,7 @@
 
 mod background;
 mod export;
+pub(crate) mod frozen;
 mod manifest;
 mod read;
 mod state;
@@ -15,7 +16,7 @@ use std::path::PathBuf;
 use std::sync::Arc;
 
 use background::Saving;
-pub(crate) use background::report_lost_checkpoint;
+pub(crate) use background::{Unsaved, report_lost_checkpoint};
 use dist_collectives::{Communicator, Pending};
 pub use export::export_weights;
 pub(crate) use manifest::Contents;
@@ -26,6 +27,8 @@ pub(crate) use state::{Requested, from_json, to_json};
 use storage::Storage;
 pub(crate) use storage::{Locks, Writer};
 pub(crate) use tensors::Tensors;
+#[cfg(feature = "candle")]
+pub(crate) use {export::write_weights, manifest::TensorEntry};
 
 use crate::agree::{all_succeed, from_rank_zero, if_all_succeed};
 use crate::{Buffer, DdpError, HostBuffer, Result};
@@ -61,6 +64,7 @@ pub(crate) struct SaveSettings {
     folder: OsString,
     keep: Option<NonZeroUsize>,
     in_background: bool,
+    pub(crate) without_frozen: bool,
 }
 
 impl Checkpoints {
@@ -92,6 +96,13 @@ impl Checkpoints {
         self
     }
 
+    /// Leaves frozen weights out, and keeps their checksums: such a checkpoint loads only into a model that has them.
+    #[must_use]
+    pub fn without_frozen(mut self, without_frozen: bool) -> Self {
+        self.settings.without_frozen = without_frozen;
+        self
+    }
+
     /// Lets a run resume in the middle of an epoch with another data set or seed, by beginning the next epoch.
     #[must_use]
     pub fn restart_epoch(mut self, restart_epoch: bool) -> Self {
@@ -106,6 +117,11 @@ impl Checkpoints {
 
     pub(crate) fn settings(&self) -> &SaveSettings {
         &self.settings
+    }
+
+    /// A mark that is set while a trainer has steps which it has yet to save here.
+    pub(crate) fn unsaved(&self) -> Unsaved {
+        Unsaved::new(self.settings.folder.as_ref())
     }
 
     /// Takes the folder before the first save. Only rank 0 calls it.

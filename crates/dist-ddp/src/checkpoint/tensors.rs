@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, HashSet};
 use dist_collectives::{Communicator, share};
 
 use super::Piece;
-use super::manifest::{TensorEntry, WEIGHTS};
+use super::manifest::{Digests, TensorEntry, WEIGHTS};
 use super::read::Checkpoint;
 use crate::agree::check_equal;
 use crate::model::{Groups, Model, Role, Spec};
@@ -62,6 +62,12 @@ impl<'a, B: Buffer> Tensors<'a, B> {
         }
         hook.iter().for_each(|(name, index, values)| hold(&format!("{name}/"), *index, values, Kind::Optional));
         Self { model, groups, held }
+    }
+
+    /// Leaves out the weights that have a digest.
+    pub(crate) fn without(mut self, frozen: &Digests) -> Self {
+        self.held.retain(|held| !(held.name.starts_with(WEIGHTS) && frozen.contains_key(&held.spec.name)));
+        self
     }
 
     /// The whole checkpoint's tensors, and the pieces that this rank writes. Collective.

@@ -11,7 +11,7 @@ use super::manifest::{ShardEntry, TensorEntry};
 use super::storage::Sink;
 use crate::{Buffer, DdpError, Result};
 
-pub(super) struct TensorWriter<'a> {
+pub(crate) struct TensorWriter<'a> {
     sink: Box<dyn Sink>,
     path: &'a Path,
     checksum: crc32fast::Hasher,
@@ -33,7 +33,7 @@ impl<'a> TensorWriter<'a> {
         Ok(writer)
     }
 
-    pub(super) fn write(&mut self, bytes: &[u8]) -> Result<()> {
+    pub(crate) fn write(&mut self, bytes: &[u8]) -> Result<()> {
         self.checksum.update(bytes);
         self.bytes += bytes.len() as u64;
         self.sink.write_all(bytes).map_err(DdpError::io("write", self.path))

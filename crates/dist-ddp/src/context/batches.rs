@@ -106,6 +106,7 @@ impl BatchLog {
     }
 
     /// Whether all batches of this step have come from `samplers`, as the work asked for them.
+    #[cfg(feature = "candle")]
     pub(crate) fn has_only(&self, samplers: &[Order]) -> bool {
         self.samplers.iter().all(|dealt| !dealt.runs_ahead && samplers.contains(&dealt.order))
     }

@@ -35,13 +35,16 @@ pub(crate) struct State {
     pub(crate) active: Option<Vec<usize>>,
     /// Among how many ranks an evaluation has been shared out since the last announcement, or 0.
     pub(crate) evaluators: usize,
+    /// How many calls other than steps have been announced.
+    pub(crate) other_calls: u64,
     pub(crate) batches: BatchLog,
 }
 
 impl Context {
     pub(crate) fn new(comm: &Communicator, may_join: bool) -> Arc<Self> {
         let (comm, earlier, batches) = (comm.clone(), Vec::new(), BatchLog::default());
-        let state = State { comm, earlier, may_join, announcer: None, active: None, evaluators: 0, batches };
+        let state =
+            State { comm, earlier, may_join, announcer: None, active: None, evaluators: 0, other_calls: 0, batches };
         let context = Arc::new(Self(Mutex::new(state)));
         let mut all = CONTEXTS.lock();
         all.retain(|context| context.strong_count() > 0);
@@ -94,19 +97,32 @@ pub(crate) fn for_each_model(comm: &Communicator, mut visit: impl FnMut(&Communi
     }
 }
 
+/// The models that were made from `comm`, each with whether its ranks may call `join`.
+fn models_of(comm: &Communicator) -> Vec<(Arc<Announcer>, bool)> {
+    let mut models = Vec::new();
+    // A duplicate's calls are independent of the model's, and may come from another thread.
+    for_each_model(comm, |own, state| {
+        models.extend(state.announcer.clone().filter(|_| own.is_same(comm)).map(|model| (model, state.may_join)));
+    });
+    models
+}
+
+/// Has the models that were made from `comm` serve their shares, until all ranks have come here. Collective.
+#[cfg(feature = "candle")]
+pub(crate) fn serve(comm: &Communicator) -> Result<()> {
+    models_of(comm).iter().try_for_each(|(announcer, _)| announcer(None).map(drop))
+}
+
 /// Announces a call that has only a communicator. Collective.
 ///
 /// Meanwhile the models that were made from `comm` serve their shares, and ranks in `join` take part.
 pub(crate) fn announce(comm: &Communicator, call: Call, numbers: Numbers) -> Result<Announced> {
-    let (comm, mut models) = (current(comm), Vec::new());
-    // A duplicate's calls are independent of the model's, and may come from another thread.
-    for_each_model(&comm, |own, state| {
-        models.extend(state.announcer.clone().filter(|_| own.is_same(&comm)).map(|model| (model, state.may_join)));
-    });
-    let mut announced = None;
-    for (announcer, may_join) in models {
+    let (comm, mut announced) = (current(comm), None);
+    for (announcer, may_join) in models_of(&comm) {
         let own = announcer((may_join && announced.is_none()).then_some((call, numbers)))?;
         announced = announced.or(own);
     }
+    // A trainer's model does not hear of the call itself.
+    for_each_model(&comm, |_, state| state.other_calls += u64::from(call != Call::ShouldStop));
     announced.map_or_else(|| crate::announce::announce(&comm, call, numbers, 0), Ok)
 }

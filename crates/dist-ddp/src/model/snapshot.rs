@@ -1,20 +1,20 @@
 //! The model's buffers as they were before a step, so that a step which is not taken leaves no trace in them.
 
 use super::{Model, Role};
-use crate::buffer::{checksum, converted, is_finite};
+use crate::buffer::{converted, is_finite};
 use crate::{Buffer, Result};
 
 pub(crate) struct Snapshot<B> {
     copies: Vec<B>,
-    /// The checksum of one small parameter, which no forward pass changes.
-    weights: Option<u32>,
+    /// A digest of the parameters, which no forward pass changes.
+    weights: u64,
 }
 
 impl<B: Buffer> Snapshot<B> {
     pub(crate) fn new(comm: &B::Comm, model: &Model<B>) -> Result<Self> {
         let copies = model.buffers().map(|buffer| converted(comm, buffer, buffer.element_type()));
         let copies = copies.collect::<Result<Vec<_>>>()?;
-        Ok(Self { weights: if copies.is_empty() { None } else { sample(model)? }, copies })
+        Ok(Self { weights: if copies.is_empty() { 0 } else { sample(model)? }, copies })
     }
 
     pub(crate) fn update(&mut self, model: &Model<B>) -> Result<()> {
@@ -41,8 +41,8 @@ impl<B: Buffer> Snapshot<B> {
     }
 }
 
-fn sample<B: Buffer>(model: &Model<B>) -> Result<Option<u32>> {
+fn sample<B: Buffer>(model: &Model<B>) -> Result<u64> {
     let weights = model.specs.iter().zip(&model.wholes).filter(|(spec, _)| spec.role != Role::Buffer);
-    let smallest = weights.flat_map(|(_, whole)| whole).filter(|whole| whole.len() > 0).min_by_key(|whole| whole.len());
-    smallest.map(checksum).transpose()
+    let starts: Vec<_> = weights.flat_map(|(_, whole)| whole).map(|it| it.slice(0..it.len().min(16))).collect();
+    B::total_of_squares(&starts).map(f64::to_bits)
 }

@@ -53,14 +53,14 @@ impl Spec {
         self.shape.iter().product()
     }
 
-    pub(crate) fn names(&self) -> impl Iterator<Item = &str> {
+    pub(crate) fn names(&self) -> impl Iterator<Item = &str> + Clone {
         [&self.name].into_iter().chain(&self.aliases).map(String::as_str)
     }
 
     pub(crate) fn role_under(&self, options: &Options) -> Role {
         if !self.element_type.is_float() || self.names().any(|name| options.is_buffer(name)) {
             Role::Buffer
-        } else if self.role == Role::Frozen || self.names().any(|name| options.is_frozen(name)) {
+        } else if self.role == Role::Frozen || options.is_frozen(self.names()) {
             Role::Frozen
         } else {
             Role::Trained

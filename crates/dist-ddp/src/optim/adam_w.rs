@@ -21,6 +21,10 @@ impl Rule for AdamWRule {
         vec![("beta1", self.beta1), ("beta2", self.beta2), ("eps", self.eps), ("weight_decay", self.weight_decay)]
     }
 
+    fn times(&self, factor: f64) -> Self {
+        Self { lr: self.lr * factor, ..*self }
+    }
+
     fn update<F: Float>(&self, step: u64, decays: bool, weights: &mut [F], gradient: &[F], mut moments: Vec<&mut [F]>) {
         let [means, squares] = &mut moments[..] else { unreachable!("AdamW has two moments") };
         let unbias = |beta: f64| (1.0 - beta.powf(step as f64)).recip();

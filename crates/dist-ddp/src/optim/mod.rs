@@ -7,6 +7,7 @@
 mod adam_w;
 #[cfg(feature = "candle")]
 mod rule;
+mod schedule;
 #[cfg(feature = "candle")]
 mod sgd;
 
@@ -14,6 +15,7 @@ mod sgd;
 pub(crate) use adam_w::AdamWRule;
 #[cfg(feature = "candle")]
 pub(crate) use rule::{Moments, Rule};
+pub use schedule::Schedule;
 #[cfg(feature = "candle")]
 pub use sgd::ParamsSgd;
 

@@ -16,6 +16,8 @@ pub(crate) trait Rule {
     fn moments(&self) -> &'static [&'static str];
     /// Its settings but for the learning rate, by name.
     fn settings(&self) -> Vec<(&'static str, f64)>;
+    /// The same with a learning rate that is `factor` times as high.
+    fn times(&self, factor: f64) -> Self;
     /// `step` counts this parameter's updates from 1.
     fn update<F: Float>(&self, step: u64, decays: bool, weights: &mut [F], gradient: &[F], moments: Vec<&mut [F]>);
 }

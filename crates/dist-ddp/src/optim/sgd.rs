@@ -35,6 +35,10 @@ impl Rule for ParamsSgd {
         ]
     }
 
+    fn times(&self, factor: f64) -> Self {
+        Self { lr: self.lr * factor, ..*self }
+    }
+
     fn update<F: Float>(&self, _: u64, decays: bool, weights: &mut [F], gradient: &[F], mut moments: Vec<&mut [F]>) {
         let [lr, momentum] = [self.lr, self.momentum].map(F::round_from);
         let decay = F::round_from(if decays { self.weight_decay } else { 0.0 });

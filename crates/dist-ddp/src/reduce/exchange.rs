@@ -63,7 +63,7 @@ impl<B: Buffer> Exchange<B> {
             buckets: buckets.clone(),
             groups: groups.clone(),
             context: context.clone(),
-            shards: Shards::new(model, groups, buckets, options.bucket_bytes),
+            shards: Shards::new(model, groups, buckets, options.bucket_bytes)?,
             averager: Averager::new(model, groups, options.hook)?,
             trains_alone: options.hook.trains_alone(),
             weights: Weights::Unannounced,
@@ -72,8 +72,14 @@ impl<B: Buffer> Exchange<B> {
     }
 
     /// Takes part in the transfers of the other ranks' units until all of them have come here.
-    pub(super) fn serve(&mut self) -> Result<()> {
-        self.shards.as_mut().map_or(Ok(()), Shards::serve)
+    pub(super) fn serve(&mut self, call: Option<Call>) -> Result<()> {
+        self.shards.as_mut().map_or(Ok(()), |shards| shards.serve(!matches!(call, Some(Call::Step | Call::Join))))
+    }
+
+    /// Is called once the optimizer has run, or the step has been skipped.
+    pub(super) fn end_step(&mut self, is_taken: bool) -> Result<()> {
+        self.shards.as_ref().map_or(Ok(()), Shards::note_values)?;
+        self.averager.end_step(is_taken)
     }
 
     pub(super) fn gather(&mut self, unit: usize) -> Result<Gathered<B>> {
@@ -85,7 +91,8 @@ impl<B: Buffer> Exchange<B> {
     }
 
     pub(super) fn announce(&mut self, call: Call, numbers: Numbers) -> Result<Announced> {
-        self.serve()?;
+        self.serve(Some(call))?;
+        self.context.lock().other_calls += u64::from(call != Call::Step);
         let evaluators = std::mem::take(&mut self.context.lock().evaluators);
         let announced = announce(self.groups.host(), call, numbers, evaluators)?;
         let is_split = announced.any_joined() && announced.call != Call::Join;

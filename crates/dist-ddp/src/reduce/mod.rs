@@ -41,6 +41,7 @@ pub(crate) struct Progress {
 pub(crate) enum Purpose {
     Training,
     /// A gradient check needs the mean gradient, whatever the hook.
+    #[cfg(feature = "candle")]
     ExactGradients,
     /// A gradient check needs only the loss.
     LossOnly,
@@ -82,7 +83,7 @@ impl<B: Buffer> Reducer<B> {
         context.lock().announcer = Some(Arc::new(move |call| {
             let outcome = handle.run(move |exchange| match call {
                 Some((call, numbers)) => exchange.announce(call, numbers).map(Some),
-                None => exchange.serve().map(|()| None),
+                None => exchange.serve(None).map(|()| None),
             });
             Ok(outcome?.flatten())
         }));
@@ -139,6 +140,7 @@ impl<B: Buffer> Reducer<B> {
         self.drop_prefetch()
     }
 
+    #[cfg(feature = "candle")]
     pub(crate) fn own(&mut self) -> &mut Contribution {
         &mut self.current.own
     }
@@ -222,7 +224,7 @@ impl<B: Buffer> Reducer<B> {
 
     /// Has the hook keep what it has learnt from a step, or forget it.
     pub(crate) fn end_step(&mut self, is_taken: bool) -> Result<()> {
-        self.run(|exchange| exchange.averager.end_step(is_taken))
+        self.run(|exchange| exchange.end_step(is_taken))
     }
 
     /// The tensors that the hook carries from step to step: each one's kind, its parameter's index and its values.

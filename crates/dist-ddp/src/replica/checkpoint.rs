@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use dist_collectives::Communicator;
+use dist_collectives::{Communicator, ReduceOp};
 use dist_transport::engine::warn;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
@@ -11,8 +11,10 @@ use serde_json::value::RawValue;
 use super::Replica;
 use crate::agree::if_all_succeed;
 use crate::announce::{Announced, Call};
-use crate::checkpoint::{Contents, Requested, SaveSettings, Tensors, Writer, from_json, to_json};
+use crate::checkpoint::{Contents, Requested, SaveSettings, Tensors, Writer, from_json, frozen, to_json};
+use crate::model::{Loader, Role};
 use crate::optim::check_fits;
+use crate::random::derive;
 use crate::{Buffer, Checkpoints, DdpError, OptimizerState, Result};
 
 /// The user's state as text, and whether another rank's text means the same.
@@ -43,7 +45,17 @@ impl<B: Buffer> Replica<B> {
     {
         self.check_no_trainer("resume")?;
         self.requested = Requested::new(None, &fresh);
-        Ok(self.read(checkpoints, optimizer, true)?.map_or(fresh, |(state, _)| state))
+        let state = self.read(checkpoints, optimizer, true)?;
+        let (comm, own) = (self.groups.host(), serde_json::to_value(&fresh).unwrap_or_default());
+        let mut first = own.to_string();
+        comm.broadcast_value(&mut first, 0)?;
+        // Sets are written in any order, so only the texts' letters are compared.
+        let letters = |text: String| {
+            text.into_bytes().into_iter().fold(0, |sum: u64, byte| sum.wrapping_add(derive(0, byte.into())))
+        };
+        self.states_differ |=
+            comm.allreduce_scalar(u8::from(letters(first) != letters(own.to_string())), ReduceOp::Max)? == 1;
+        Ok(state.map_or(fresh, |(state, _)| state))
     }
 
     /// Loads the newest checkpoint, if there is one, and gives its state just as it was saved. Collective.
@@ -75,7 +87,7 @@ impl<B: Buffer> Replica<B> {
         }
         let is_own = |json: &str| serde_json::from_str::<S>(json).is_ok_and(|other| other == *state);
         let state = to_json(state).map(|json| Some((json, &is_own as _)));
-        self.write_with(checkpoints, optimizer, learning_rate, state, first)
+        self.write_with(checkpoints, optimizer, learning_rate, state, &announced)
     }
 
     /// The part in a save of a rank in `join`, which keeps its `checkpoints` from one to the next.
@@ -89,17 +101,16 @@ impl<B: Buffer> Replica<B> {
         self.groups.host().broadcast_value(&mut settings, first)?;
         let earlier = checkpoints.take().map_or(Ok(()), |mut earlier| earlier.wait());
         let checkpoints = checkpoints.insert(Checkpoints::with_settings(&self.comm, settings));
-        self.write_with(checkpoints, earlier.and(optimizer), None, Ok(None), first)
+        self.write_with(checkpoints, earlier.and(optimizer), None, Ok(None), announced)
     }
 
-    /// `first` is the lowest rank that has a state.
     fn write_with(
         &mut self,
         checkpoints: &mut Checkpoints,
         optimizer: Result<Vec<OptimizerState<B>>>,
         learning_rate: Option<f64>,
         state: Result<Option<OwnState>>,
-        first: usize,
+        announced: &Announced,
     ) -> Result<()> {
         self.synchronize()?;
         let ready = checkpoints.wait().and(self.reducer.check_between_steps()).and(optimizer);
@@ -110,8 +121,13 @@ impl<B: Buffer> Replica<B> {
         self.reducer.equalize_hook_state()?;
 
         let (hook, comm, is_alone) = (self.hook_state()?, self.groups.host(), self.options.hook.trains_alone());
-        let (tensors, pieces) = Tensors::new(&self.model, &self.groups, (&optimizer, is_alone), hook).to_write()?;
-        let (state, states_by_rank) = gather_states(comm, state, first)?;
+        let is_left_out =
+            |&index: &usize| checkpoints.settings().without_frozen && self.model.specs[index].role == Role::Frozen;
+        let left_out: Vec<_> = (0..self.model.specs.len()).filter(is_left_out).collect();
+        let frozen = frozen::digests(&self.model, &self.groups, &left_out)?;
+        let tensors = Tensors::new(&self.model, &self.groups, (&optimizer, is_alone), hook);
+        let (tensors, pieces) = tensors.without(&frozen).to_write()?;
+        let (state, states_by_rank) = gather_states(comm, state, announced, &mut self.states_differ)?;
         let name = |of: &OptimizerState<B>| (self.model.specs[of.index].name.clone(), of.steps);
         let optimizer_steps: BTreeMap<_, _> = optimizer.iter().map(name).collect();
         let mut optimizer_steps_by_rank = if is_alone { comm.all_gather_values(&optimizer_steps)? } else { Vec::new() };
@@ -124,6 +140,7 @@ impl<B: Buffer> Replica<B> {
             optimizer_steps,
             learning_rate,
             tensors,
+            frozen,
             state,
             requested: Some(self.requested.clone()),
             states_by_rank,
@@ -142,16 +159,22 @@ impl<B: Buffer> Replica<B> {
         self.begin_call(Call::Load)?;
         let Some(checkpoint) = checkpoints.open_newest(&self.groups.checkpoints)? else { return Ok(None) };
         let (hook, comm, contents) = (self.hook_state()?, self.groups.host(), checkpoint.contents());
+        let source = self.frozen_source.as_deref().map(|source| source as &Loader<B>);
+        let other_base = frozen::difference(&self.model, &self.groups, &contents.frozen, source);
         let check = || {
+            other_base?.map_or(Ok(()), |reason| Err(checkpoint.refuse(reason)))?;
             self.reducer.check_between_steps()?;
             check_fits(&self.model, optimizer)?;
             let tensors = Tensors::new(&self.model, &self.groups, (optimizer, self.options.hook.trains_alone()), hook);
             let before = contents.requested.clone().unwrap_or_default();
-            let state = own_state(comm, contents).and_then(|json| match resume {
+            let state = own_state(comm, contents, resume).and_then(|json| match resume {
                 true => self.requested.resume(json, &before, checkpoints.restart_epoch),
                 false => from_json(json),
             });
-            Ok((tensors.to_read(&checkpoint)?, state.map_err(|reason| checkpoint.refuse(reason))?))
+            Ok((
+                tensors.without(&contents.frozen).to_read(&checkpoint)?,
+                state.map_err(|reason| checkpoint.refuse(reason))?,
+            ))
         };
         let ((pieces, lacking), state) = if_all_succeed(comm, check())?;
         if_all_succeed(comm, checkpoint.read(&pieces))?;
@@ -167,6 +190,7 @@ impl<B: Buffer> Replica<B> {
             contents.tensors.contains_key(&format!("{kind}/{}", self.model.specs[index].name))
         };
         self.local_sgd.iter_mut().try_for_each(|local| local.restart(has))?;
+        self.states_differ = !contents.states_by_rank.is_empty();
         self.reducer.progress.steps = contents.steps;
         self.reducer.progress.expected_weight = contents.step_weight.max(1);
         if !resume {
@@ -202,27 +226,45 @@ impl<B: Buffer> Replica<B> {
     }
 }
 
-/// The state of rank `first`, and each rank's if they are not all the same. Collective.
+/// The state of the lowest rank that has one, and each rank's if they are not all the same. Collective.
+///
+/// `differ` says whether the ranks are known to have states of their own.
 fn gather_states(
     comm: &Communicator,
     own: Option<OwnState>,
-    first: usize,
+    announced: &Announced,
+    differ: &mut bool,
 ) -> Result<(Box<RawValue>, Vec<Box<RawValue>>)> {
     let mut common = own.as_ref().map(|(json, _)| json.clone()).unwrap_or_default();
-    comm.broadcast_value(&mut common, first)?;
+    comm.broadcast_value(&mut common, announced.active().next().unwrap_or(0))?;
     let all = comm.all_gather_values(&own.filter(|(_, is_own)| !is_own(&common)).map(|(json, _)| json))?;
     let raw = |json: &String| RawValue::from_string(json.clone()).map_err(|error| DdpError::invalid(error.to_string()));
+    *differ = all.iter().any(Option::is_some) || (*differ && announced.any_joined());
+    if let Some(rank) = announced.numbers.iter().position(Option::is_none).filter(|_| *differ) {
+        return Err(DdpError::invalid(format!(
+            "each rank has a state of its own to save, and rank {rank} is in `join` without its: save after `join`, or \
+             keep that rank in the loop with `finish_step`"
+        )));
+    }
     let differing = if all.iter().all(Option::is_none) { &[] } else { &all[..] };
     Ok((raw(&common)?, differing.iter().map(|own| raw(own.as_ref().unwrap_or(&common))).collect::<Result<_>>()?))
 }
 
-fn own_state<'a>(comm: &Communicator, contents: &'a Contents) -> Result<&'a RawValue, String> {
+fn own_state<'a>(comm: &Communicator, contents: &'a Contents, resume: bool) -> Result<&'a RawValue, String> {
     match contents.states_by_rank.len() {
         0 => Ok(&contents.state),
         ranks if ranks == comm.world_size() => Ok(&contents.states_by_rank[comm.rank()]),
+        ranks if !resume => {
+            if comm.rank() == 0 {
+                warn(&format!(
+                    "each of a checkpoint's {ranks} ranks saved a state of its own, and all now get rank 0's"
+                ));
+            }
+            Ok(&contents.state)
+        }
         ranks => Err(format!(
             "each of its {ranks} ranks saved a state of its own, which {} ranks cannot carry on with: resume on {ranks}, \
-             and save the same state on all",
+             or `load` it for that of rank 0",
             comm.world_size()
         )),
     }

@@ -10,14 +10,14 @@ use crate::model::Snapshot;
 use crate::reduce::Purpose;
 use crate::{Buffer, DdpError, Result, Strategy};
 
-/// Fails on every rank if the gradient that `run` accumulates is cut, and tells whether it could be judged. Collective.
+/// Fails on every rank if the gradient that `run` accumulates is cut. Collective.
 ///
 /// `run` has `prepared` a step already, or else is run once more first. It gives whether its graph is smooth enough.
 pub(crate) fn check_gradients<B: Buffer, M: HasReplica<B>>(
     holder: &mut M,
     prepared: Option<&Prepared<B>>,
     run: &mut dyn FnMut(&mut M) -> Result<bool>,
-) -> Result<bool> {
+) -> Result<Verdict> {
     let buffers = holder.with_replica(|replica| {
         replica.begin_call(Call::CheckGradients)?;
         replica.reducer.check_between_steps()?;
@@ -40,7 +40,7 @@ pub(crate) fn check_gradients<B: Buffer, M: HasReplica<B>>(
             Verdict::Cut(place) => {
                 Err(DdpError::CutGradient { what: format!("`{}`", replica.model.specs[indices[place]].name) })
             }
-            other => Ok(other == Verdict::Sound),
+            other => Ok(other),
         }
     })
 }
@@ -84,7 +84,12 @@ impl<M> Loss<'_, M> {
             };
             self.indices.iter().filter_map(own).collect()
         });
-        check(self, &tensors, first)
+        let verdict = check(self, &tensors, first)?;
+        // What a trainer's work writes down is then of the true weights.
+        if prepared.is_some() && verdict != Verdict::Varies {
+            self.evaluate::<B>(Purpose::LossOnly)?;
+        }
+        Ok(verdict)
     }
 
     fn evaluate<B: Buffer>(&mut self, purpose: Purpose) -> Result<Evaluated<B>>

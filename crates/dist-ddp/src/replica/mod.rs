@@ -19,7 +19,7 @@ use crate::agree::from_rank_zero;
 use crate::announce::Call;
 use crate::checkpoint::{Locks, Requested};
 use crate::context::Context;
-use crate::model::{Groups, Loader, Model, Snapshot};
+use crate::model::{Groups, Loader, Model, Snapshot, Spec};
 use crate::random::unpredictable;
 use crate::reduce::{LocalSgd, Reducer};
 use crate::step::{Skips, Verifier};
@@ -60,9 +60,15 @@ pub struct Replica<B: Buffer> {
     pub(crate) verifier: Verifier,
     /// What the program has asked for when it resumed, or made its trainer.
     pub(crate) requested: Requested,
+    /// Whether the ranks are known to save states of their own.
+    states_differ: bool,
+    /// Gives the frozen weights again, where a checkpoint has left them out.
+    pub(crate) frozen_source: Option<Box<SharedLoader<B>>>,
     pub(crate) job: u64,
     pub(crate) locks: Locks,
 }
+
+type SharedLoader<B> = dyn Fn(&Spec) -> Result<B> + Send + Sync;
 
 /// Something that holds a replica, and lends it between two runs of the user's code.
 pub(crate) trait HasReplica<B: Buffer> {
@@ -115,6 +121,8 @@ impl<B: Buffer> Replica<B> {
             skips: Skips::default(),
             verifier: Verifier::default(),
             requested: Requested::default(),
+            states_differ: false,
+            frozen_source: None,
             job: from_rank_zero(groups.host(), || Ok(unpredictable()))?,
             locks: Locks::default(),
             options,

@@ -16,6 +16,7 @@ use std::sync::Arc;
 
 use dist_collectives::{Collectives, ReduceOp, share};
 
+use super::samples::Samples;
 use crate::buffer::{all_gather, reduce_scatter_mean};
 use crate::model::{Bucket, Groups, Model, Role, Spec, buckets, members_of_units};
 use crate::{Buffer, DdpError, Result};
@@ -62,6 +63,7 @@ pub(crate) struct Shards<B: Buffer> {
     gradient_buckets: Arc<[Bucket]>,
     /// For each gradient bucket, this rank's row of the reductions of this step.
     rows: Vec<Option<B>>,
+    samples: Samples<B>,
 }
 
 impl<B: Buffer> Shards<B> {
@@ -71,13 +73,14 @@ impl<B: Buffer> Shards<B> {
         groups: &Arc<Groups<B::Comm>>,
         gradient_buckets: &Arc<[Bucket]>,
         bucket_bytes: usize,
-    ) -> Option<Self> {
-        groups.shards.as_ref()?;
+    ) -> Result<Option<Self>> {
+        let Some(comm) = &groups.shards else { return Ok(None) };
         let specs = &model.specs;
         let pack = |members: &mut dyn Iterator<Item = usize>| buckets(specs, members, |same| same, bucket_bytes);
         let gathered = |members: Vec<usize>| pack(&mut members.into_iter().filter(|&index| !specs[index].resident));
         let is_refreshed = |&index: &usize| specs[index].resident && specs[index].role == Role::Trained;
-        Some(Self {
+        Ok(Some(Self {
+            samples: Samples::new(comm, model)?,
             groups: groups.clone(),
             specs: specs.clone(),
             values: model.shares.clone(),
@@ -85,7 +88,7 @@ impl<B: Buffer> Shards<B> {
             resident: pack(&mut (0..specs.len()).filter(is_refreshed)),
             gradient_buckets: gradient_buckets.clone(),
             rows: vec![None; gradient_buckets.len()],
-        })
+        }))
     }
 
     fn comm(&self) -> &B::Comm {
@@ -94,19 +97,25 @@ impl<B: Buffer> Shards<B> {
 
     /// The parameters of `unit` that no rank keeps whole.
     pub(crate) fn gather(&mut self, unit: usize) -> Result<Gathered<B>> {
-        self.serve_until(Request::Gather { unit })?;
+        self.serve_until(Request::Gather { unit }, false)?;
         self.gather_unit(unit)
     }
 
     /// Adds this rank's gradients, one for each member of the bucket, to the shares of their owners.
     pub(crate) fn reduce(&mut self, bucket: usize, gradients: &[Option<B>]) -> Result<()> {
-        self.serve_until(Request::Reduce { bucket })?;
+        self.serve_until(Request::Reduce { bucket }, false)?;
         self.reduce_bucket(bucket, gradients)
     }
 
-    /// Takes part in the other ranks' transfers until all of them have come here.
-    pub(crate) fn serve(&mut self) -> Result<()> {
-        self.serve_until(Request::Nothing)
+    /// Takes part in the other ranks' transfers until all of them have come here, which may be `between_steps`.
+    pub(crate) fn serve(&mut self, between_steps: bool) -> Result<()> {
+        self.serve_until(Request::Nothing, between_steps)?;
+        if between_steps { self.note_values() } else { Ok(()) }
+    }
+
+    /// For when all ranks are at the same point of the program.
+    pub(crate) fn note_values(&self) -> Result<()> {
+        (0..self.units.len()).try_for_each(|unit| self.samples.note(unit))
     }
 
     /// Takes out this rank's row of a bucket's gradients, and says where each member's share lies in it.
@@ -125,11 +134,15 @@ impl<B: Buffer> Shards<B> {
         })
     }
 
-    fn serve_until(&mut self, own: Request) -> Result<()> {
+    fn serve_until(&mut self, own: Request, is_ahead: bool) -> Result<()> {
         loop {
-            let mut lowest = [own.encode()];
+            let mut lowest = [own.encode(), u64::from(!is_ahead)];
             self.comm().host().allreduce(&mut lowest, ReduceOp::Min)?;
-            match Request::decode(lowest[0]) {
+            let request = Request::decode(lowest[0]);
+            if let (Request::Gather { unit }, 0) = (request, lowest[1]) {
+                self.samples.check(self.comm().host(), &self.specs, unit)?;
+            }
+            match request {
                 request if request == own => return Ok(()),
                 Request::Gather { unit } if unit < self.units.len() => drop(self.gather_unit(unit)?),
                 Request::Reduce { bucket } if bucket < self.rows.len() => self.reduce_bucket(bucket, &[])?,
@@ -140,6 +153,7 @@ impl<B: Buffer> Shards<B> {
 
     fn gather_unit(&self, unit: usize) -> Result<Gathered<B>> {
         let mut gathered = Vec::new();
+        self.samples.note(unit)?;
         for bucket in &self.units[unit] {
             let new = |&index: &usize| B::zeros(self.comm(), bucket.element_type, &self.specs[index].shape);
             let targets = bucket.members.iter().map(new).collect::<Result<Vec<_>>>()?;

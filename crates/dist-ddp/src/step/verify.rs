@@ -1,11 +1,12 @@
 //! Checking that the optimizer has trained the model: a framework's holds whatever variables it was given.
 
 use dist_collectives::{Collectives, ElementType, share};
+use dist_transport::engine::warn;
 
 use super::tally::Checks;
 use crate::agree::all_succeed;
 use crate::buffer::{checksum, is_finite, widened};
-use crate::model::{Groups, Model, Role};
+use crate::model::{Groups, Model, Role, Spec};
 use crate::optim::Update;
 use crate::{Buffer, DdpError, Result};
 
@@ -16,18 +17,20 @@ const MOST_TRIES: u32 = 100;
 pub(crate) struct Verifier {
     /// The steps in which it will still look for the optimizer's effect.
     tries: u32,
+    /// Whether having none is an error.
+    must_change: bool,
     /// Of the step that the ranks have yet to check.
     pending: Option<(Checks, Result<Effect>)>,
 }
 
-/// Whether the optimizer has changed a parameter on this rank, and if not, one that any optimizer would have.
+/// Whether the optimizer has changed a parameter on this rank, and one that it has not, though any optimizer would have.
 type Effect = (bool, Option<usize>);
 
 impl Verifier {
     /// Has the first step make sure that the optimizer holds the model's variables.
     #[cfg_attr(not(feature = "candle"), expect(dead_code, reason = "only candle's optimizers hold variables"))]
-    pub(crate) fn distrust_optimizer(&mut self) {
-        self.tries = MOST_TRIES;
+    pub(crate) fn distrust_optimizer(&mut self, must_change: bool) {
+        (self.tries, self.must_change) = (MOST_TRIES, must_change);
     }
 
     pub(crate) fn wishes<B: Buffer>(&self, model: &Model<B>) -> Checks {
@@ -50,12 +53,12 @@ impl Verifier {
         let run = || {
             let before = checksums()?;
             optimize(updates)?;
-            if checksums()? != before {
-                return Ok((true, None));
-            }
+            let after = checksums()?;
+            let unchanged =
+                watched.iter().zip(before.iter().zip(&after)).filter(|(_, (before, after))| before == after);
             let mut due =
-                watched.iter().map(|it| Ok::<_, DdpError>(would_change(it, learning_rate)?.then_some(it.index)));
-            Ok((false, due.find_map(Result::transpose).transpose()?))
+                unchanged.map(|(it, _)| Ok::<_, DdpError>(would_change(it, learning_rate)?.then_some(it.index)));
+            Ok((after != before, due.find_map(Result::transpose).transpose()?))
         };
         // A trainer takes a framework's error for the echo of a lost rank, which this is not.
         let outcome = run().map_err(|error| match error {
@@ -84,16 +87,24 @@ impl Verifier {
         if !checks.effect {
             return Ok(());
         }
+        let idle = effects.iter().find_map(|(_, due)| model.specs.get((*due)?));
         if effects.iter().any(|(has_changed, _)| *has_changed) {
             self.tries = 0;
+            // One process would leave it untrained too, and a program may mean that.
+            if let Some(Spec { name, .. }) = idle.filter(|_| groups.host().rank() == 0) {
+                warn(&format!(
+                    "the optimizer has not changed `{name}`, which has a gradient: give it that, or freeze it"
+                ));
+            }
             // Optimizers with different settings show here. Where the model is sharded, the wholes are not up to date.
             let is_compared = !is_alone && groups.shards.is_none();
             return if is_compared { model.check_replicas(groups, |spec| spec.role == Role::Trained) } else { Ok(()) };
         }
         self.tries = self.tries.saturating_sub(1);
-        match effects.iter().find_map(|(_, due)| model.specs.get((*due)?)) {
+        match idle.filter(|_| self.must_change) {
             Some(spec) => Err(DdpError::invalid(format!(
-                "the optimizer has changed neither `{}` nor any other parameter: make it from Ddp::parameters",
+                "the optimizer has changed neither `{}` nor any other parameter: make it from Ddp::parameters. If it \
+                 skips steps on purpose, set Options::check_gradients(false)",
                 spec.name
             ))),
             None => Ok(()),

@@ -8,6 +8,7 @@ mod bare;
 mod driver;
 
 pub use bare::Trainer;
+use dist_transport::engine::warn;
 use driver::Turn;
 pub(crate) use driver::{Driver, Parts};
 use serde::Serialize;
@@ -48,9 +49,14 @@ pub(crate) trait Trainable<B: Buffer>: Sized {
     fn with_parts<R>(&mut self, work: impl FnOnce(&mut Parts<B>) -> R) -> R;
 
     /// Checks the gradient of the first step, for which it may `run` the work again. Collective.
-    fn check_gradients(&mut self, _: &Prepared<B>, _run: &mut dyn FnMut(&mut Self) -> Result<()>) -> Result<()> {
-        Ok(())
+    ///
+    /// It tells whether the work gave another loss the second time.
+    fn check_gradients(&mut self, _: &Prepared<B>, _run: &mut dyn FnMut(&mut Self) -> Result<()>) -> Result<bool> {
+        Ok(false)
     }
+
+    /// Is called before each run of the work.
+    fn begin_work(&mut self) {}
 }
 
 impl<B: Buffer, M: Trainable<B>> HasReplica<B> for M {
@@ -92,23 +98,33 @@ impl<M: Trainable<B>, B: Buffer, S: Clone + PartialEq + Serialize + DeserializeO
     fn attempt(&mut self, work: &mut Work<M, S>) -> Result<()> {
         let Self { model, driver, .. } = self;
         let mut state = driver.state.clone();
+        let other_calls = |model: &mut M| model.with_replica(|replica| replica.context.lock().other_calls);
+        let before = other_calls(model);
         if run(model, work, &mut state)? == Next::Stop {
             return model.with_parts(|parts| driver.stop(parts));
         }
+        // Work that evaluates or exports must not do so with the weights of a check, which waits for a plain step.
+        let is_plain = other_calls(model) == before;
         let (prepared, learning_rate) = model.with_parts(|parts| {
             let learning_rate = parts.optimizer.learning_rate();
             (parts.replica.prepare(learning_rate), learning_rate)
         });
         let prepared = prepared?;
-        if !prepared.step.skipped && std::mem::take(&mut driver.is_first_step) {
+        if is_plain && !prepared.step.skipped && std::mem::take(&mut driver.is_first_step) {
             let set = |model: &mut M, rate: Option<f64>| {
                 model.with_parts(|parts| rate.into_iter().for_each(|rate| parts.optimizer.set_learning_rate(rate)));
             };
-            model.check_gradients(&prepared, &mut |model| {
+            let varies = model.check_gradients(&prepared, &mut |model| {
                 set(model, driver.learning_rate_before());
                 run(model, work, &mut driver.state.clone()).map(drop)
             })?;
             set(model, learning_rate);
+            if varies && state == driver.state && model.with_replica(|replica| replica.comm().rank()) == 0 {
+                warn(
+                    "the gradient check ran a step's work again and got another loss. If the work takes its batches \
+                     from outside the Trainer's state, it has lost one: keep their position in the state",
+                );
+            }
         }
         model.with_parts(|parts| driver.step(parts, prepared, state))
     }
@@ -133,6 +149,7 @@ impl<M: Trainable<B>, B: Buffer, S: Clone + PartialEq + Serialize + DeserializeO
 fn run<B: Buffer, M: Trainable<B>, S>(model: &mut M, work: &mut Work<M, S>, state: &mut S) -> Result<Next> {
     let context = model.with_replica(|replica| replica.context.clone());
     context.lock().batches.in_work = true;
+    model.begin_work();
     let next = work(model, state);
     context.lock().batches.in_work = false;
     next.map_err(DdpError::unboxed)

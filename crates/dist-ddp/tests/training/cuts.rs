@@ -250,3 +250,72 @@ fn a_model_that_is_nearly_all_cut_off_gets_a_short_error_with_the_likely_cause()
         Ok(())
     });
 }
+
+#[test]
+fn a_unit_shows_a_fused_norm_before_a_frozen_layer_in_half_precision_too() {
+    in_every_way(2, |comm, way| {
+        let options = way.options().train_only("*.adapter.*");
+        let (ddp, units) = Ddp::build(comm, seeded(0, DType::F16), options, |vb, units| {
+            let layers = |vb: VarBuilder| {
+                Ok((Layer::new(WIDTH, WIDTH, vb.pp("up"))?, Layer::new(WIDTH, WIDTH, vb.pp("adapter"))?))
+            };
+            Ok([units.wrap(vb.pp(0), layers)?, units.wrap(vb.pp(1), layers)?])
+        })?;
+        let trained = way.train(ddp, 0.1, 1, &mut |_, step| {
+            let block = |(up, adapter): &(Layer, Layer), x: &Tensor| {
+                x + ops::rms_norm(x, &Tensor::ones(WIDTH, DType::F16, x.device())?, 1e-5)?.apply(up)?.apply(adapter)?
+            };
+            let output =
+                units.iter().try_fold(rows(step, 0..6, WIDTH)?.to_dtype(DType::F16)?, |x, it| it.call(&x, block))?;
+            Ok(vec![(output.to_dtype(DType::F32)?.sin()?.mean_all()?, 6)])
+        });
+        assert_says(trained, CUT);
+        Ok(())
+    });
+}
+
+#[test]
+fn a_gated_way_round_a_norm_and_pooling_beside_a_skip_connection_are_no_cuts() {
+    in_every_way(1, |comm, way| {
+        let (ddp, (gate, layer, unit)) = Ddp::build(comm, seeded(0, DType::F32), way.options(), |vb, units| {
+            let config = candle_nn::Conv2dConfig { padding: 1, ..Default::default() };
+            let unit = units.wrap(vb.pp("conv"), move |vb| candle_nn::conv2d(1, 1, 3, config, vb))?;
+            Ok((vb.get_with_hints(WIDTH, "gate", Init::Const(1.0))?, Layer::new(WIDTH, WIDTH, vb.pp("layer"))?, unit))
+        })?;
+        let trained = way.train(ddp, 0.1, 1, &mut |_, step| {
+            let x = rows(step, 0..6, WIDTH)?;
+            let normed = ops::rms_norm_slow(&x, &gate.ones_like()?, 1e-5)?;
+            let image = (x.broadcast_mul(&gate)? + normed.apply(&layer)?)?.reshape((6, 1, 4, 4))?;
+            let output = unit.call(&image, |conv, x| {
+                let hidden = x.apply(conv)?.tanh()?;
+                Tensor::cat(&[&hidden.max_pool2d(2)?.apply(conv)?.upsample_nearest2d(4, 4)?, &hidden.sin()?], 1)?
+                    .flatten_all()
+            })?;
+            Ok(vec![(output.sqr()?.mean_all()?, 6)])
+        });
+        trained.map(drop)
+    });
+}
+
+#[test]
+fn work_that_evaluates_never_sees_the_weights_of_a_check_which_comes_a_step_later() {
+    for kind in [Kind::Sound, Kind::Softmax] {
+        on_ranks(2, |comm| {
+            let (case, options) = (Case::all(kind, false), Options::default().fault_tolerant(true).freeze("*.base.*"));
+            let (ddp, blocks) = Ddp::build(comm, seeded(0, DType::F32), options, |vb, units| case.build(vb, units))?;
+            let (optimizer, mut evaluations) = (sgd(&ddp, 0.1)?, 0);
+            let mut trainer = dist_ddp::candle::Trainer::new(ddp, optimizer, ())?;
+            let mut step = || {
+                trainer.step(|ddp, _, ()| {
+                    if ddp.steps() == 0 {
+                        evaluations += dist_ddp::weighted_mean(ddp.comm(), 1.0, 1)? as u32;
+                    }
+                    Ok(ddp.accumulate_last(&case.loss(&blocks, 0)?, 6).map(|()| dist_ddp::Next::Step)?)
+                })
+            };
+            step()?;
+            assert_eq!((step().is_ok(), evaluations), (kind == Kind::Sound, 1));
+            Ok(())
+        });
+    }
+}

@@ -110,3 +110,15 @@ fn collectives_work_on_tensors_of_any_layout() {
         Ok(())
     });
 }
+
+#[test]
+fn predictions_can_be_gathered_after_an_uneven_evaluation_of_a_sharded_model() {
+    on_ranks(2, |comm| {
+        let run = Run::new(comm, under(dist_ddp::Strategy::FullShard))?;
+        let losses = (0..=comm.rank()).map(|_| Ok(run.net.loss(0, 0..3)?.detach())).collect::<Result<Vec<_>>>()?;
+        let all =
+            dist_ddp::candle::TensorCollectives::all_gather_tensor(comm, &candle_core::Tensor::stack(&losses, 0)?)?;
+        assert_eq!(all.dims(), [3]);
+        Ok(())
+    });
+}

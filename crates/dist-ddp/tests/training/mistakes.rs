@@ -121,11 +121,13 @@ fn units_refuse_what_would_lose_or_falsify_a_gradient() {
         assert_says(ddp.step(&mut optimizer, &unit.forward(&input)?, 1), "the loss must be one number");
         assert_says(unit.forward(&input)?.sum_all()?.backward(), "through Ddp::step");
         let dropped = unit.call(&input, |layer, x| candle_nn::ops::dropout(&layer.forward(x)?, 0.5))?;
+        // The latest run would not be repeated.
+        let dropped = (dropped + unit.forward(&input)?)?;
         assert_says(ddp.step(&mut optimizer, &dropped.sum_all()?, 1), "unit `layer` gave another result");
 
         let (mut optimizer, mut ddp, (unit, outside)) = build()?;
         let smuggled = unit.call(&input, move |layer, x| layer.forward(x)?.broadcast_add(&outside))?;
-        assert_says(ddp.step(&mut optimizer, &smuggled.sum_all()?, 1), "neither its input nor from its VarBuilder");
+        assert_says(ddp.step(&mut optimizer, &smuggled.sum_all()?, 1), "neither an input nor from its VarBuilder");
 
         let has_no_backward =
             unit.call(&input, |layer, x| layer.forward(x)?.reshape((1, 1, 64, 4))?.avg_pool2d_with_stride(2, 1))?;

@@ -36,6 +36,7 @@ struct LayerPlan {
     has_scalar: bool,
     has_side_loss: bool,
     has_unused: bool,
+    is_fused: bool,
 }
 
 /// A loss's seed, its weight, and the layer that it leaves out.
@@ -50,6 +51,7 @@ struct Plan {
     layers: Vec<LayerPlan>,
     frozen: Option<String>,
     overlaps: bool,
+    recomputes: bool,
     bucket_bytes: usize,
     max_norm: Option<f64>,
     optimizer: ParamsSgd,
@@ -69,6 +71,7 @@ impl Plan {
             has_scalar: draws.one_in(2),
             has_side_loss: draws.one_in(3),
             has_unused: draws.one_in(5),
+            is_fused: draws.one_in(2),
         };
         let layers: Vec<_> = (0..count).map(layer).collect();
         let mut micro_batches = |_| -> Vec<MicroBatch> {
@@ -87,6 +90,7 @@ impl Plan {
             width: 1 + draws.below(6),
             frozen: draws.one_in(3).then(|| format!("matrix.{}", layers[draws.below(count)].matrix)),
             overlaps: draws.one_in(2),
+            recomputes: draws.one_in(2),
             bucket_bytes: [1, 60, 1 << 20][draws.below(3)],
             max_norm: draws.one_in(3).then_some(0.3),
             optimizer: ParamsSgd { lr: 0.1, momentum, nesterov: false, weight_decay: 0.1 * draws.below(2) as f64 },
@@ -117,10 +121,13 @@ impl Plan {
         for (_, (layer, plan)) in
             model.layers.iter().zip(&self.layers).enumerate().filter(|(at, _)| Some(*at) != left_out)
         {
-            let cell = plan.has_side_loss.then(|| sides.clone());
+            let (cell, is_fused) = (plan.has_side_loss.then(|| sides.clone()), plan.is_fused);
             x = layer.call(&x, move |(matrix, scalar), x| {
-                // candle has no matrix product in `bf16`.
-                let hidden = x.unsqueeze(1)?.broadcast_mul(matrix)?.sum(2)?.tanh()?;
+                let hidden = match is_fused {
+                    true => x.apply(&dist_nn::Linear::new(matrix.clone(), None))?.tanh()?,
+                    // candle has no matrix product in `bf16`.
+                    false => x.unsqueeze(1)?.broadcast_mul(matrix)?.sum(2)?.tanh()?,
+                };
                 if let Some(cell) = &cell {
                     cell.lock().unwrap().push(hidden.to_dtype(DType::F64)?.sqr()?.mean_all()?);
                 }
@@ -176,7 +183,7 @@ impl Plan {
         };
         on_ranks(self.ranks, |comm| {
             let options = self.way.options().allow_unused(true).skip_non_finite(true);
-            let options = options.overlap(self.overlaps).bucket_bytes(self.bucket_bytes);
+            let options = options.overlap(self.overlaps).recompute(self.recomputes).bucket_bytes(self.bucket_bytes);
             let options = self.frozen.iter().fold(options, |options, name| options.freeze(name));
             let options = self.max_norm.into_iter().fold(options, |options, norm| options.max_grad_norm(norm));
             let source = seeded(comm.rank() as u64, self.dtype);

@@ -144,12 +144,61 @@ fn each_rank_gets_its_own_state_back_or_hears_why_it_cannot() -> Result {
         Ok(())
     });
     on_ranks(2, |comm| {
+        let (Run { mut ddp, mut optimizer, .. }, first) =
+            (Run::new(comm, Options::default())?, (Sampler::new(9, 3, 0)?, u128::MAX));
+        let mut checkpoints = Checkpoints::new(comm, folder.path());
         assert_says(
-            Run::new(comm, Options::default())?.load(folder.path()),
+            ddp.resume(&mut checkpoints, &mut optimizer, first.clone()),
             "each of its 3 ranks saved a state of its own",
         );
+        assert_eq!(ddp.load(&mut checkpoints, &mut optimizer)?, Some(first));
         Ok(())
     });
+    Ok(())
+}
+
+#[test]
+fn a_rank_that_has_joined_is_not_saved_with_anothers_state() -> Result {
+    let folder = tempfile::tempdir()?;
+    on_ranks(2, |comm| {
+        let (Run { mut ddp, mut optimizer, .. }, mut checkpoints) =
+            (Run::new(comm, Options::default())?, Checkpoints::new(comm, folder.path()));
+        let file = ddp.resume(&mut checkpoints, &mut optimizer, format!("part-{}", comm.rank()))?;
+        let outcome =
+            if comm.rank() == 0 { ddp.save(&mut checkpoints, &optimizer, &file) } else { ddp.join(&mut optimizer) };
+        assert_says(outcome, "rank 1 is in `join` without its");
+        Ok(())
+    });
+    Ok(())
+}
+
+#[test]
+fn an_export_waits_for_the_end_of_a_trainer_that_was_left_and_a_last_save_that_fails_panics() -> Result {
+    for fails in [false, true] {
+        let parent = tempfile::tempdir()?;
+        let (folder, file) = (parent.path().join("run"), parent.path().join("weights"));
+        on_ranks(1, |comm| {
+            let (ddp, w) =
+                Ddp::build(comm, seeded(0, DType::F32), Options::default().fault_tolerant(true), |vb, _| {
+                    vb.get(1, "w")
+                })?;
+            let optimizer = sgd(&ddp, 1.0)?;
+            let mut trainer = Trainer::new(ddp, optimizer, ())?.with_checkpoints(Checkpoints::new(comm, &folder), 2)?;
+            for step in 1..=3 {
+                trainer.step(|ddp, _, ()| Ok(ddp.accumulate_last(&w.sum_all()?, 1).map(|()| Next::Step)?))?;
+                assert_eq!(dist_ddp::export_weights(&folder, &file).is_ok(), step == 2);
+            }
+            if fails {
+                std::fs::remove_dir_all(&folder).and_then(|()| std::fs::write(&folder, ""))?;
+            }
+            assert_eq!(std::panic::catch_unwind(std::panic::AssertUnwindSafe(|| drop(trainer))).is_err(), fails);
+            Ok(())
+        });
+        if !fails {
+            dist_ddp::export_weights(&folder, &file)?;
+            assert_eq!(numbers(&candle_core::safetensors::load(&file, &candle_core::Device::Cpu)?["w"]), [-3.0]);
+        }
+    }
     Ok(())
 }
 

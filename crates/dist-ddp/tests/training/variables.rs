@@ -195,3 +195,52 @@ fn a_tied_tensor_answers_to_each_of_its_names() {
         });
     }
 }
+
+#[test]
+fn a_varmap_that_a_sharded_model_has_left_behind_is_neither_written_nor_read_in_silence() -> Result {
+    let first = weights_of(&alone(DType::F32, |vb| Net::new(vb, None))?.0);
+    for is_written in [false, true] {
+        on_ranks(2, |comm| {
+            let mut varmap = varmap_of(&first)?;
+            let source = VarBuilder::from_varmap(&varmap, DType::F32, &Device::Cpu);
+            let (mut ddp, net) =
+                Ddp::build(comm, source, under(Strategy::FullShard), |vb, units| Net::new(vb, Some(units)))?;
+            if is_written {
+                varmap.set_one("b.bias", random(1, "b", &[7])?)?;
+            }
+            let stepped = ddp.step(&mut sgd(&ddp, 0.1)?, &net.loss(0, 0..3)?, 3);
+            match is_written {
+                true => assert_says(stepped, "`b.bias` has been written to in a VarMap"),
+                false => {
+                    assert_eq!(numbers(&weights_of(&varmap)["b.bias"])[0].is_nan(), stepped.is_ok() && comm.rank() == 0)
+                }
+            }
+            Ok(())
+        });
+    }
+    Ok(())
+}
+
+#[test]
+fn weights_that_one_rank_swaps_back_early_are_not_served_to_one_that_still_evaluates() {
+    for (batches, waits) in [(0, false), (1, false), (1, true)] {
+        on_ranks(2, |comm| {
+            let mut run = Run::new(comm, under(Strategy::FullShard))?;
+            run.train_to(1)?;
+            let scale = |ddp: &Ddp, by: f64| ddp.parameters().iter().try_for_each(|var| var.set(&(var.detach() * by)?));
+            scale(&run.ddp, 0.5)?;
+            let mut evaluate = || -> Result {
+                (0..[2, batches][comm.rank()]).try_for_each(|_| run.net.loss(0, 0..3).map(drop))?;
+                waits.then(|| run.ddp.barrier()).transpose()?;
+                scale(&run.ddp, 2.0)?;
+                Ok(run.ddp.weighted_mean(1.0, 1).map(drop)?)
+            };
+            if waits {
+                evaluate()?
+            } else {
+                assert_says(evaluate(), "shares of `a.weight` while another still runs")
+            }
+            Ok(())
+        });
+    }
+}

@@ -128,6 +128,17 @@ impl<M: Send + Sync + 'static> Part<M> {
             Self::Unit(unit) => unit.call(input, forward),
         }
     }
+
+    pub(crate) fn call_many(
+        &self,
+        inputs: &[&Tensor],
+        forward: impl Fn(&M, &[Tensor]) -> candle_core::Result<Vec<Tensor>> + Send + Sync + 'static,
+    ) -> candle_core::Result<Vec<Tensor>> {
+        match self {
+            Self::Plain(module) => forward(module, &inputs.iter().map(|&it| it.clone()).collect::<Vec<_>>()),
+            Self::Unit(unit) => unit.call_many(inputs, forward),
+        }
+    }
 }
 
 /// Some rows of the input of a step.

@@ -11,6 +11,7 @@ use std::collections::{HashMap, HashSet};
 use candle_core::backprop::GradStore;
 use candle_core::{DType, Result, Tensor, TensorId};
 
+use super::leaves::Meaning;
 use super::seed::backward_from;
 
 /// Cuts repeat in each layer, so the last few products are enough.
@@ -74,6 +75,13 @@ pub(in crate::candle) fn find_fused_norm(
         let consumers: HashSet<_> =
             constants.iter().filter(|it| is_norm(it) || is_copy(it, candidate)).map(|it| it.matrix).collect();
         let before = node.sorted_nodes();
+        // So can a constant that has only been scaled and shifted, on its way round the norm.
+        let trained: Vec<_> = before.iter().filter(|node| name(node).is_some()).collect();
+        let is_vector =
+            |it: &Tensor| it.dims().iter().filter(|len| **len > 1).count() <= 1 && Meaning::of(it).is_none();
+        if trained.len() <= 2 && trained.iter().all(|it| is_vector(it)) {
+            continue;
+        }
         if let Some(name) = before.iter().find_map(|node| name(node))
             && !before.iter().any(|node| consumers.contains(&node.id()))
         {
@@ -140,7 +148,9 @@ fn recover(matrix: &Tensor, product: &Tensor, take_gradient: &TakeGradient) -> R
         let mut one = vec![0u8; rows * width];
         one[row * width] = 1;
         let seed = Tensor::from_vec(one, product.shape(), product.device())?.to_dtype(product.dtype())?;
-        let Some(gradient) = take_gradient(matrix, &mut backward_from(product, &seed)?) else { return Ok(Vec::new()) };
+        let Some(gradient) = take_gradient(matrix, &mut backward_from(&[(product.clone(), seed)])?) else {
+            return Ok(Vec::new());
+        };
         gradients.push(gradient.detach());
     }
     let along = |axis: usize| {

@@ -1,17 +1,18 @@
 //! Where a unit's own graph begins.
 //!
-//! Its input and its gathered weights are custom operations on one small variable, an *anchor*. So a backward pass ends
-//! at them and leaves their gradients here, whether it is the unit's own or one that has come in through a tensor that
-//! escaped from the unit. And the anchor in a loss's graph shows that this has happened.
+//! Its inputs and its gathered weights are functions of one small variable, an *anchor*. So a backward pass ends at them
+//! and leaves their gradients here, whether it is the unit's own or one that has come in through a tensor that escaped
+//! from the unit. And the anchor in a loss's graph shows that this has happened.
 
 use std::collections::HashMap;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, LazyLock, Weak};
 
-use candle_core::{CpuStorage, CudaStorage, CustomOp1, DType, Device, Layout, Result, Shape, Tensor, TensorId, Var};
+use candle_core::{DType, Device, Result, Tensor, TensorId, Var};
+use dist_nn::Manager;
+use dist_nn::autograd::{Gradient, Output, needs_gradient, unary_function};
 use parking_lot::Mutex;
 
-use crate::candle::device::Output;
 use crate::candle::graph::Graph;
 
 static ANCHORS: LazyLock<Mutex<HashMap<TensorId, Meaning>>> = LazyLock::new(Mutex::default);
@@ -31,7 +32,7 @@ impl Meaning {
     }
 }
 
-/// A variable that only makes candle visit a custom operation. That operation keeps this alive.
+/// A variable that only makes candle visit a function. That function keeps this alive.
 pub(in crate::candle) struct Anchor(pub(in crate::candle) Tensor);
 
 impl Anchor {
@@ -48,6 +49,12 @@ impl Drop for Anchor {
     }
 }
 
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(in crate::candle) enum Leaf {
+    Parameter(usize),
+    Input(usize),
+}
+
 /// The leaves of one run of a unit.
 pub(in crate::candle) struct Leaves {
     pub(in crate::candle) graph: Arc<Graph>,
@@ -57,18 +64,19 @@ pub(in crate::candle) struct Leaves {
     pub(in crate::candle) serial: u64,
     /// Whether a backward pass has made this run.
     pub(in crate::candle) is_repeat: bool,
-    /// The input in the caller's graph, if it needs a gradient.
-    pub(in crate::candle) input: Option<Tensor>,
+    /// The inputs that need a gradient, each with its place.
+    pub(in crate::candle) inputs: Vec<(usize, Tensor)>,
     pub(in crate::candle) anchor: Anchor,
-    /// By parameter index, or `None` for the input.
-    gradients: Mutex<HashMap<Option<usize>, Tensor>>,
+    /// The weights that no rank keeps whole, while a pass needs them.
+    gathered: Mutex<HashMap<usize, Tensor>>,
+    gradients: Mutex<HashMap<Leaf, Tensor>>,
 }
 
 impl Leaves {
     pub(in crate::candle) fn new(
         graph: &Arc<Graph>,
-        (unit, prefix): (usize, &str),
-        input: &Tensor,
+        (unit, prefix, device): (usize, &str, &Device),
+        inputs: &[Tensor],
         is_repeat: bool,
     ) -> Result<Arc<Self>> {
         static SERIAL: AtomicU64 = AtomicU64::new(0);
@@ -78,57 +86,75 @@ impl Leaves {
             prefix: prefix.to_owned(),
             serial: SERIAL.fetch_add(1, Ordering::Relaxed),
             is_repeat,
-            input: (input.track_op() && input.dtype().is_float()).then(|| input.clone()),
-            anchor: Anchor::new(input.device(), Meaning::Run(Weak::new()))?,
+            inputs: inputs.iter().cloned().enumerate().filter(|(_, input)| needs_gradient(input)).collect(),
+            anchor: Anchor::new(device, Meaning::Run(Weak::new()))?,
+            gathered: Mutex::default(),
             gradients: Mutex::default(),
         });
         ANCHORS.lock().insert(leaves.anchor.0.id(), Meaning::Run(Arc::downgrade(&leaves)));
         Ok(leaves)
     }
 
-    /// The leaf for a parameter or, with `None`, for the input.
-    pub(in crate::candle) fn leaf(self: &Arc<Self>, index: Option<usize>, values: Output) -> Result<Tensor> {
-        self.anchor.0.to_device(values.device())?.apply_op1(Leaf { leaves: self.clone(), index, values })
+    /// A tensor with these `values`, whose gradients come here.
+    pub(in crate::candle) fn leaf(self: &Arc<Self>, leaf: Leaf, values: Output) -> Result<Tensor> {
+        let leaves = self.clone();
+        unary_function(&[&self.anchor.0], values, move |Gradient { gradient, .. }| {
+            leaves.add(leaf, gradient).map(|()| Vec::new())
+        })
     }
 
-    /// The trained parameters that are leaves, and no variables.
-    pub(in crate::candle) fn gathered(&self) -> impl Iterator<Item = usize> {
-        self.graph.trained_in(self.unit).filter(|&index| !self.graph.specs[index].resident)
+    /// The weights that no rank keeps whole, as new tensors. It starts to gather those of the unit `next`.
+    pub(in crate::candle) fn gather(&self, next: Option<usize>) -> Result<Vec<(usize, Tensor)>> {
+        if !self.graph.is_sharded(self.unit) {
+            return Ok(Vec::new());
+        }
+        let gathered = self.graph.replica.lock().reducer.gather(self.unit, next)?;
+        Ok(gathered.iter().map(|(index, buffer)| (*index, buffer.parts().0.clone())).collect())
+    }
+
+    /// Keeps `weights`, and no others, for the operations that ask for their values.
+    pub(in crate::candle) fn hold(&self, weights: &[(usize, Tensor)]) {
+        *self.gathered.lock() = weights.iter().map(|(index, weight)| (*index, weight.detach())).collect();
+    }
+
+    pub(in crate::candle) fn add(&self, leaf: Leaf, gradient: Tensor) -> Result<()> {
+        let sum = match self.take_gradient(leaf) {
+            Some(earlier) if earlier.dtype() == gradient.dtype() => (earlier + gradient)?,
+            Some(earlier) => (earlier.to_dtype(DType::F32)? + gradient.to_dtype(DType::F32)?)?,
+            None => gradient,
+        };
+        self.gradients.lock().insert(leaf, sum.detach());
+        Ok(())
     }
 
     /// Takes out all that has reached a leaf since the last time.
-    pub(in crate::candle) fn take_gradient(&self, index: Option<usize>) -> Option<Tensor> {
-        self.gradients.lock().remove(&index)
+    pub(in crate::candle) fn take_gradient(&self, leaf: Leaf) -> Option<Tensor> {
+        self.gradients.lock().remove(&leaf)
     }
 
-    /// The same for the input. candle panics if an operand that it tracks gets no gradient.
-    pub(in crate::candle) fn take_input_gradient(&self) -> Result<Option<Tensor>> {
-        self.input.as_ref().map(|input| self.take_gradient(None).map_or_else(|| input.zeros_like(), Ok)).transpose()
+    /// The same for all leaves.
+    pub(in crate::candle) fn take_gradients(&self) -> HashMap<Leaf, Tensor> {
+        std::mem::take(&mut self.gradients.lock())
     }
 }
 
-struct Leaf {
-    leaves: Arc<Leaves>,
-    index: Option<usize>,
-    values: Output,
-}
-
-impl CustomOp1 for Leaf {
-    fn name(&self) -> &'static str {
-        "dist-leaf"
+impl Manager for Leaves {
+    fn anchor(&self) -> &Tensor {
+        &self.anchor.0
     }
 
-    fn cpu_fwd(&self, _: &CpuStorage, _: &Layout) -> Result<(CpuStorage, Shape)> {
-        self.values.cpu()
+    fn values(&self, index: usize) -> Result<Tensor> {
+        if let Some(whole) = &self.graph.wholes[index] {
+            return Ok(whole.detach());
+        }
+        // A backward pass that has come in through an escaped tensor gives no notice.
+        if self.gathered.lock().is_empty() {
+            self.hold(&self.gather(None)?);
+        }
+        Ok(self.gathered.lock()[&index].clone())
     }
 
-    fn cuda_fwd(&self, _: &CudaStorage, _: &Layout) -> Result<(CudaStorage, Shape)> {
-        self.values.cuda()
-    }
-
-    fn bwd(&self, _: &Tensor, _: &Tensor, gradient: &Tensor) -> Result<Option<Tensor>> {
-        let sum = self.leaves.take_gradient(self.index).map_or(Ok(gradient.clone()), |earlier| earlier + gradient)?;
-        self.leaves.gradients.lock().insert(self.index, sum.detach());
-        Ok(None)
+    fn add_gradient(&self, index: usize, gradient: Tensor) -> Result<()> {
+        self.add(Leaf::Parameter(index), gradient)
     }
 }

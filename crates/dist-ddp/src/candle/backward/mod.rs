@@ -7,6 +7,7 @@
 mod fused_norm;
 mod leaves;
 mod pass;
+mod rough;
 mod seed;
 
 use std::collections::{BTreeMap, HashMap};
@@ -15,15 +16,19 @@ use std::sync::{Arc, PoisonError};
 
 use candle_core::{DType, Tensor};
 pub(super) use fused_norm::find_fused_norm;
-pub(super) use leaves::{Anchor, Leaves, Meaning};
-pub(super) use pass::{Pass, is_rough};
-pub(super) use seed::backward_from;
+pub(super) use leaves::{Anchor, Leaf, Leaves, Meaning};
+pub(super) use pass::Pass;
+pub(super) use seed::{backward_from, seeded};
 
 use super::graph::Graph;
 use crate::{DdpError, Result};
 
 /// Adds the gradients of `loss` to the step in progress.
 pub(super) fn backward(graph: &Arc<Graph>, loss: &Tensor, weight: usize, last: bool) -> Result<()> {
+    dist_nn::autograd::with_grad(|| run_passes(graph, loss, weight, last))
+}
+
+fn run_passes(graph: &Arc<Graph>, loss: &Tensor, weight: usize, last: bool) -> Result<()> {
     if loss.elem_count() != 1 {
         return Err(DdpError::invalid(format!("the loss must be one number, not of shape {:?}", loss.dims())));
     }
@@ -40,7 +45,7 @@ pub(super) fn backward(graph: &Arc<Graph>, loss: &Tensor, weight: usize, last: b
     let pass = Pass::begin(graph, scale, value.is_finite(), survey.escaped.values().map(|run| run.serial).collect());
     survey.report_strangers(&pass);
     let nodes = loss.sorted_nodes();
-    pass.note(&nodes);
+    pass.note(&nodes, false)?;
     if pass.looks_for_fused_norms {
         let trained = |node: &Tensor| match Meaning::of(node) {
             Some(Meaning::Call(of, unit)) if of.ptr_eq(&Arc::downgrade(graph)) => graph.trained_in(unit).next(),
@@ -55,7 +60,8 @@ pub(super) fn backward(graph: &Arc<Graph>, loss: &Tensor, weight: usize, last: b
     while let Some(seed) = pass.next_attempt(&survey.calls, is_final)? {
         graph.replica.lock().reducer.begin_backward(survey.awaited(graph), is_final);
         let seed = loss.ones_like()?.affine(seed, 0.0)?;
-        let mut gradients = seed::root(survey.escaped.values(), loss, &seed)?.backward()?;
+        let root = seed::root(survey.escaped.values(), loss, &seed)?;
+        let mut gradients = dist_nn::with_frozen(graph.frozen.clone(), || root.backward())?;
         pass.deliver(survey.direct.iter().map(|(index, whole)| (*index, gradients.remove(whole))))?;
         graph.replica.lock().reducer.end_backward()?;
     }
@@ -98,26 +104,31 @@ impl Survey {
         match Meaning::of(variable) {
             Some(Meaning::Call(of, unit)) => match of.upgrade() {
                 Some(of) if Arc::ptr_eq(&of, graph) => self.calls.push(unit),
-                Some(other) => {
-                    self.strangers.extend(other.trained_in(unit).filter_map(|index| other.wholes[index].clone()))
-                }
+                Some(other) => self.add_other(&other, unit),
                 None => {}
             },
-            Some(Meaning::Run(run)) => self.escaped.extend(run.upgrade().map(|run| (run.serial, run))),
+            Some(Meaning::Run(run)) => {
+                let Some(run) = run.upgrade() else { return };
+                if !Arc::ptr_eq(&run.graph, graph) {
+                    self.add_other(&run.graph, run.unit);
+                }
+                self.escaped.insert(run.serial, run);
+            }
             Some(Meaning::Collective) => {}
             None => self.strangers.push(variable.clone()),
         }
     }
 
+    fn add_other(&mut self, model: &Graph, unit: usize) {
+        self.strangers.extend(model.trained_in(unit).filter_map(|index| model.wholes[index].clone()));
+    }
+
     /// How many gradients of each parameter will come.
     fn awaited(&self, graph: &Arc<Graph>) -> Vec<usize> {
-        let in_units = self.calls.iter().flat_map(|&unit| graph.trained_in(unit));
-        let escaped = self.escaped.values().filter(|run| Arc::ptr_eq(&run.graph, graph)).flat_map(|run| run.gathered());
+        let escaped = self.escaped.values().filter(|run| Arc::ptr_eq(&run.graph, graph)).map(|run| run.unit);
+        let in_units = self.calls.iter().copied().chain(escaped).flat_map(|unit| graph.trained_in(unit));
         let mut awaited = vec![0; graph.specs.len()];
-        in_units
-            .chain(escaped)
-            .chain(self.direct.iter().map(|(index, _)| *index))
-            .for_each(|index| awaited[index] += 1);
+        in_units.chain(self.direct.iter().map(|(index, _)| *index)).for_each(|index| awaited[index] += 1);
         awaited
     }
 

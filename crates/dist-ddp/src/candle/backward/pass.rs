@@ -10,9 +10,11 @@ use std::sync::atomic::Ordering;
 use candle_core::{DType, Tensor};
 use dist_collectives::{Communicator, ReduceOp};
 
+use super::rough::is_rough;
 use crate::buffer::is_finite;
 use crate::candle::device::buffer_of;
 use crate::candle::graph::Graph;
+use crate::reduce::Purpose;
 use crate::{DdpError, Result};
 
 /// Each attempt starts from a gradient that is this much smaller. The last one's is still an `f16`.
@@ -37,6 +39,9 @@ pub(in crate::candle) struct Pass {
     /// What this attempt's gradients are worth to the core. With a weight of 0, it is 0 until a collective brings any.
     factor: Cell<f64>,
     may_retry: Cell<bool>,
+    is_final: Cell<bool>,
+    /// Whether it is one of a gradient check.
+    is_check: bool,
     /// The units that it has yet to reach, in order.
     upcoming: RefCell<VecDeque<usize>>,
     deliveries: RefCell<Deliveries>,
@@ -88,6 +93,8 @@ impl Pass {
             attempts: Cell::new(0),
             factor: Cell::new(0.0),
             may_retry: Cell::new(false),
+            is_final: Cell::new(false),
+            is_check: replica.reducer.purpose != Purpose::Training,
             upcoming: RefCell::default(),
             deliveries: RefCell::default(),
             groups: RefCell::default(),
@@ -112,15 +119,23 @@ impl Pass {
         let seed = SHRINK.powi(attempts);
         self.attempts.set(attempts + 1);
         self.may_retry.set(!is_final && self.is_finite && attempts + 1 < ATTEMPTS);
+        self.is_final.set(is_final);
         self.factor.set(self.scale / seed);
         *self.upcoming.borrow_mut() = calls.iter().copied().filter(|&unit| self.graph.is_sharded(unit)).collect();
         Ok(Some(if self.scale > 0.0 { seed } else { 0.0 }))
     }
 
-    /// Looks at a graph that the pass is about to run through.
-    pub(in crate::candle) fn note(&self, nodes: &[&Tensor]) {
+    /// Looks at a graph that the pass is about to run through. Where a check may follow, it tells whether none can judge it.
+    pub(in crate::candle) fn note(&self, nodes: &[&Tensor], is_unchecked: bool) -> Result<bool> {
         self.graph.has_f16.fetch_or(nodes.iter().any(|node| node.dtype() == DType::F16), Ordering::Relaxed);
-        self.graph.is_rough.fetch_or(is_rough(nodes), Ordering::Relaxed);
+        let is_rough = (is_unchecked || self.looks_for_fused_norms || self.is_check) && is_rough(nodes)?;
+        self.graph.is_rough.fetch_or(is_rough, Ordering::Relaxed);
+        Ok(is_rough)
+    }
+
+    /// Whether the weights will have changed before any other pass.
+    pub(in crate::candle) fn is_final(&self) -> bool {
+        self.is_final.get()
     }
 
     /// Notes that the pass has reached `unit`, and tells which one it will have to gather after that.
@@ -175,18 +190,4 @@ impl Pass {
         }
         self.factor.get()
     }
-}
-
-/// Whether a graph's gradient need not be the slope of its result, though nothing is cut.
-///
-/// Half precision rounds small steps away. And candle's own gradient of pooling is not exact: that of `max_pool2d` is
-/// too small by the window's area.
-pub(in crate::candle) fn is_rough(nodes: &[&Tensor]) -> bool {
-    let is_pooling = |pair: &[&Tensor]| match (pair[0].dims(), pair[1].dims()) {
-        ([n, c, h, w], [m, d, height, width]) => {
-            (n, c) == (m, d) && h <= height && w <= width && (h, w) != (height, width) && (h < height) == (w < width)
-        }
-        _ => false,
-    };
-    nodes.iter().any(|node| !matches!(node.dtype(), DType::F32 | DType::F64)) || nodes.windows(2).any(is_pooling)
 }

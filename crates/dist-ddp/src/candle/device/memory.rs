@@ -2,10 +2,8 @@
 
 use std::cell::Cell;
 
-use candle_core::backend::{BackendDevice, BackendStorage};
-use candle_core::{CpuStorage, CudaStorage, DType, Device, InplaceOp1, Layout, Shape, Storage, Tensor, Var, WithDType};
+use candle_core::{CpuStorage, DType, Device, InplaceOp1, Layout, Storage, Tensor, Var};
 use dist_collectives::ElementType;
-use parking_lot::Mutex;
 
 use crate::{DdpError, Memory, Result};
 
@@ -46,85 +44,6 @@ pub(in crate::candle) fn dtype(element_type: ElementType) -> Result<DType> {
 
 pub(in crate::candle) fn fresh_variable(tensor: &Tensor) -> candle_core::Result<Tensor> {
     Ok(Var::from_tensor(&tensor.detach())?.into_inner())
-}
-
-/// Values that a custom operation already has, in the form in which it must return them.
-pub(in crate::candle) struct Output {
-    /// Until candle has asked for them.
-    values: Mutex<Option<Tensor>>,
-    device: Device,
-    takes_memory: bool,
-}
-
-impl Output {
-    pub(in crate::candle) fn copying(values: &Tensor) -> Self {
-        Self { values: Mutex::new(Some(values.detach())), device: values.device().clone(), takes_memory: false }
-    }
-
-    /// For a new tensor that has its memory to itself, and is never used again.
-    pub(in crate::candle) fn taking(values: &Tensor) -> Self {
-        Self { takes_memory: true, ..Self::copying(values) }
-    }
-
-    pub(in crate::candle) fn device(&self) -> &Device {
-        &self.device
-    }
-
-    fn values(&self) -> Result<Tensor> {
-        self.values.lock().take().ok_or_else(|| DdpError::invalid("candle applied an operation twice"))
-    }
-
-    pub(in crate::candle) fn cpu(&self) -> candle_core::Result<(CpuStorage, Shape)> {
-        let (values, taken) = (self.values()?, Take::default());
-        if self.takes_memory {
-            values.inplace_op1(&taken)?;
-        }
-        let copy =
-            |storage: &_, (start, end)| with_values!(storage, all => WithDType::to_cpu_storage(&all[start..end]));
-        let storage = taken.cpu.take().map_or_else(|| with_storage(&values.contiguous()?, copy), Ok)?;
-        Ok((storage, values.shape().clone()))
-    }
-
-    pub(in crate::candle) fn cuda(&self) -> candle_core::Result<(CudaStorage, Shape)> {
-        let (values, taken) = (self.values()?, Take::default());
-        if self.takes_memory {
-            values.inplace_op1(&taken)?;
-        }
-        if let Some(storage) = taken.cuda.take() {
-            return Ok((storage, values.shape().clone()));
-        }
-        let (storage, layout) = values.storage_and_layout();
-        let Storage::Cuda(storage) = &*storage else {
-            return Err(DdpError::invalid("a tensor has left its GPU").into());
-        };
-        let mut copy = storage.device().zeros_impl(values.shape(), values.dtype())?;
-        storage.copy_strided_src(&mut copy, 0, layout)?;
-        Ok((copy, values.shape().clone()))
-    }
-}
-
-/// Takes a tensor's memory away from it.
-#[derive(Default)]
-struct Take {
-    cpu: Cell<Option<CpuStorage>>,
-    cuda: Cell<Option<CudaStorage>>,
-}
-
-impl InplaceOp1 for Take {
-    fn name(&self) -> &'static str {
-        "dist-take"
-    }
-
-    fn cpu_fwd(&self, storage: &mut CpuStorage, _: &Layout) -> candle_core::Result<()> {
-        self.cpu.set(Some(std::mem::replace(storage, CpuStorage::U8(Vec::new()))));
-        Ok(())
-    }
-
-    fn cuda_fwd(&self, storage: &mut CudaStorage, _: &Layout) -> candle_core::Result<()> {
-        let nothing = storage.device().zeros_impl(&().into(), DType::U8)?;
-        self.cuda.set(Some(std::mem::replace(storage, nothing)));
-        Ok(())
-    }
 }
 
 fn with_storage<R>(tensor: &Tensor, look: impl FnOnce(&CpuStorage, (usize, usize)) -> Result<R>) -> Result<R> {

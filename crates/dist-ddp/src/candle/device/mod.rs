@@ -19,7 +19,7 @@ use comm::{Exclusive, Shared};
 pub use cuda::cuda;
 use dist_collectives::{Communicator, Element, ElementType};
 
-pub(super) use memory::{Output, dtype, element_type, fresh_variable};
+pub(super) use memory::{dtype, element_type, fresh_variable};
 
 use crate::{Buffer, HostBuffer, Memory, Result};
 

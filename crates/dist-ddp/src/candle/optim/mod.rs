@@ -69,7 +69,16 @@ macro_rules! optimizer {
         impl $name {
             /// Turns weight decay off for some of its variables, typically biases and norms.
             pub fn without_decay(mut self, vars: &[Var]) -> candle_core::Result<Self> {
-                self.slots.exempt_from_decay(vars)?;
+                self.slots.change(vars, |slot| slot.decays = false)?;
+                Ok(self)
+            }
+
+            /// Gives some of its variables `factor` times the learning rate, whatever that is set to.
+            pub fn with_rate_factor(mut self, vars: &[Var], factor: f64) -> candle_core::Result<Self> {
+                if !(factor >= 0.0 && factor.is_finite()) {
+                    return Err(DdpError::invalid(format!("a learning rate's factor cannot be {factor}")).into());
+                }
+                self.slots.change(vars, |slot| slot.rate = factor)?;
                 Ok(self)
             }
         }
@@ -109,8 +118,8 @@ macro_rules! optimizer {
             }
 
             fn settings(&self, var: &Var) -> Vec<(&'static str, f64)> {
-                let of = |slot: &slot::Slot| [self.rule.settings(), vec![("decays", u8::from(slot.decays).into())]].concat();
-                self.slots.get(var).map(of).unwrap_or_default()
+                let own = |slot: &slot::Slot| vec![("decays", u8::from(slot.decays).into()), ("rate factor", slot.rate)];
+                self.slots.get(var).map(|slot| [self.rule.settings(), own(slot)].concat()).unwrap_or_default()
             }
 
             fn replace_vars(&mut self, successors: &HashMap<TensorId, Var>) -> candle_core::Result<()> {

@@ -19,6 +19,8 @@ pub(super) struct Slots(HashMap<TensorId, Slot>);
 pub(super) struct Slot {
     var: Var,
     pub(super) decays: bool,
+    /// What the learning rate is multiplied by.
+    pub(super) rate: f64,
     pub(super) state: Arc<State>,
     _entry: Arc<Entry>,
 }
@@ -35,17 +37,17 @@ impl Slots {
 
     pub(super) fn replace(&mut self, successors: &HashMap<TensorId, Var>, rule: &impl TensorRule) -> Result<()> {
         for (old, new) in successors {
-            if let Some(decays) = self.0.remove(old).map(|slot| slot.decays) {
-                self.0.insert(new.id(), Slot { decays, ..Slot::new(new.clone(), rule)? });
+            if let Some((decays, rate)) = self.0.remove(old).map(|slot| (slot.decays, slot.rate)) {
+                self.0.insert(new.id(), Slot { decays, rate, ..Slot::new(new.clone(), rule)? });
             }
         }
         Ok(())
     }
 
-    pub(super) fn exempt_from_decay(&mut self, vars: &[Var]) -> Result<()> {
+    pub(super) fn change(&mut self, vars: &[Var], change: impl Fn(&mut Slot)) -> Result<()> {
         vars.iter().try_for_each(|var| {
-            let slot = self.0.get_mut(&var.id()).map(|slot| slot.decays = false);
-            slot.ok_or_else(|| DdpError::invalid("a variable to exempt from decay is not one of the optimizer's"))
+            let slot = self.0.get_mut(&var.id()).map(&change);
+            slot.ok_or_else(|| DdpError::invalid("a variable of this group is not one of the optimizer's"))
         })
     }
 
@@ -59,7 +61,8 @@ impl Slots {
             let reason = format!("a gradient of shape {:?} for a variable of {:?}", gradient.dims(), slot.var.dims());
             return Err(DdpError::invalid(reason));
         }
-        due.into_iter().try_for_each(|(slot, gradient)| slot.step(rule, gradient, !slot.var.device().is_cpu()))
+        due.into_iter()
+            .try_for_each(|(slot, gradient)| slot.step(&rule.times(slot.rate), gradient, !slot.var.device().is_cpu()))
     }
 }
 
@@ -72,7 +75,7 @@ impl Slot {
         let zeros = |of| buffer_of(Var::zeros(&shape, dtype(of)?, var.device())?.as_tensor());
         let moments = Moments::new(rule, buffer_of(&var)?.element_type(), zeros)?;
         let state = entry.keep(share.unwrap_or(0..var.elem_count()), moments);
-        Ok(Self { var, decays: true, state, _entry: entry })
+        Ok(Self { var, decays: true, rate: 1.0, state, _entry: entry })
     }
 
     /// `gradient` is that of the variable, or of the elements that it has state for.

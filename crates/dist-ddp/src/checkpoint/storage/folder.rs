@@ -30,7 +30,8 @@ fn serial_number(name: &str) -> Option<u64> {
 fn parse_partial(name: &str) -> Option<(u64, u64)> {
     let (finished, rest) = name.strip_suffix(PARTIAL)?.split_once('.')?;
     let generation = if rest.is_empty() { 0 } else { rest.strip_suffix('.')?.parse().ok()? };
-    Some((serial_number(finished)?, generation))
+    // A date has more digits.
+    Some((serial_number(finished).filter(|_| finished.find('-') == Some(SERIAL_DIGITS))?, generation))
 }
 
 fn names_in(folder: &Path) -> io::Result<Vec<String>> {

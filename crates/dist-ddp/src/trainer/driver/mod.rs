@@ -18,7 +18,8 @@ use serde::de::DeserializeOwned;
 use super::Ending;
 use crate::agree::{Settings, check_same, from_rank_zero, if_all_succeed};
 use crate::announce::Call;
-use crate::checkpoint::Requested;
+use crate::checkpoint::{Requested, Unsaved};
+use crate::model::{Role, Spec};
 use crate::optim::{Optimizer, check_fits};
 use crate::reduce::Average;
 use crate::replica::{Prepared, is_joiner};
@@ -91,6 +92,7 @@ pub(crate) struct Driver<B, S> {
     save_every: u64,
     /// The step of the last save, unless that may have failed.
     saved: Option<u64>,
+    unsaved: Option<Unsaved>,
     /// What this rank is recovering from, and how often since the last step that has cost no rank.
     failure: Option<TransportError>,
     fruitless_regroups: u32,
@@ -126,6 +128,7 @@ impl<B: Buffer, S: Clone + PartialEq + Serialize + DeserializeOwned> Driver<B, S
             checkpoints: None,
             save_every: 0,
             saved: None,
+            unsaved: None,
             failure: None,
             fruitless_regroups: 0,
             job,
@@ -135,6 +138,14 @@ impl<B: Buffer, S: Clone + PartialEq + Serialize + DeserializeOwned> Driver<B, S
     pub(super) fn resume(&mut self, parts: &mut Parts<B>, checkpoints: Checkpoints, every: u64) -> Result<()> {
         if self.version > 0 || self.checkpoints.is_some() {
             return Err(DdpError::invalid("a Trainer takes its checkpoints once, before its first step"));
+        }
+        let is_sharded = |spec: &&Spec| spec.role == Role::Frozen && !spec.resident;
+        let needs_source = checkpoints.settings().without_frozen && parts.replica.frozen_source.is_none();
+        if let Some(spec) = parts.replica.model.specs.iter().find(is_sharded).filter(|_| needs_source) {
+            return Err(DdpError::invalid(format!(
+                "a lost rank's share of the frozen `{}` would be in no checkpoint: call Ddp::keep_source first",
+                spec.name
+            )));
         }
         if self.has_state {
             let (comm, writer) = (parts.replica.groups.host(), parts.replica.writer());
@@ -295,7 +306,7 @@ impl<B: Buffer, S: Clone + PartialEq + Serialize + DeserializeOwned> Driver<B, S
     fn depart(&mut self, parts: &Parts<B>, phase: Phase) {
         parts.replica.locks.release();
         self.job.leave();
-        self.phase = phase;
+        (self.phase, self.unsaved) = (phase, None);
     }
 
     /// Tells whether ranks had trained alone since their last average.
@@ -339,6 +350,7 @@ impl<B: Buffer, S: Clone + PartialEq + Serialize + DeserializeOwned> Driver<B, S
             Change::Step(prepared, state) => {
                 let step = parts.replica.apply(prepared, |_, updates| parts.optimizer.apply(updates))?;
                 self.unreported = Some((step, parts.replica.steps()));
+                self.unsaved = self.unsaved.take().or_else(|| self.checkpoints.as_ref().map(Checkpoints::unsaved));
                 (self.state, self.fruitless_regroups) = (state, 0);
                 true
             }
@@ -372,7 +384,7 @@ impl<B: Buffer, S: Clone + PartialEq + Serialize + DeserializeOwned> Driver<B, S
             self.average(parts)?;
         }
         if let Some(checkpoints) = &mut self.checkpoints {
-            self.saved = None;
+            (self.saved, self.unsaved) = (None, None);
             parts.replica.write(checkpoints, parts.optimizer.states(), parts.optimizer.learning_rate(), &self.state)?;
             self.saved = Some(parts.replica.steps());
         }
