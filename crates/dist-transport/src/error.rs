@@ -79,6 +79,11 @@ pub enum TransportError {
     #[error("ranks disagree on call {number}: rank {rank} made {call}, but rank {other_rank} made {other_call}")]
     CallMismatch { number: u64, rank: usize, call: String, other_rank: usize, other_call: String },
 
+    /// The call was made in a forked child of this rank. The job knows nothing of it.
+    #[error("this process is a forked child of rank {rank}, and only that rank's own process can make its calls")]
+    #[non_exhaustive]
+    ForkedChild { rank: usize },
+
     /// This rank, which is `rank`, can be in no later generation. It may rejoin.
     #[error("rank {rank} is out of the job: {reason}")]
     #[non_exhaustive]
@@ -115,6 +120,7 @@ impl TransportError {
             Self::Timeout { late, .. } => late.first().copied(),
             Self::NoQuorum { lost, .. } | Self::TooFewRanks { lost, .. } => lost.first().copied(),
             Self::InvalidRank { rank, .. }
+            | Self::ForkedChild { rank }
             | Self::Excluded { rank, .. }
             | Self::CannotRegroup { rank, .. }
             | Self::NotAMember { rank }

@@ -29,6 +29,7 @@ pub mod launcher;
 mod log;
 mod membership;
 mod net;
+mod process;
 mod table;
 pub mod testing;
 mod wire;

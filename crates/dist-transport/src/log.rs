@@ -1,15 +1,67 @@
 //! Words for errors, and warnings that a user must see even if the program never set up `tracing`.
 
-/// Sends a warning to the `tracing` subscriber, or to standard error if there is none.
+use std::sync::atomic::AtomicUsize;
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::Duration;
+
+use tracing::{Dispatch, Level, dispatcher};
+
+use crate::process::{PerProcess, WriteQueue, is_service_thread};
+
+/// How long a thread of the program waits for its words to be out, since it may be about to end the process.
+const FLUSH_TIME: Duration = Duration::from_millis(500);
+
+static QUEUE: PerProcess<WriteQueue> = PerProcess::new();
+static DROPPED: AtomicUsize = AtomicUsize::new(0);
+
+/// Sends a warning to the `tracing` subscriber, or to standard error if no subscriber takes it. Either may be stuck,
+/// so another thread does the writing.
 pub fn warn(text: &str) {
-    if tracing::dispatcher::has_been_set() {
+    let text = text.to_owned();
+    emit(move || {
+        write_warning(&text);
+        match DROPPED.swap(0, Relaxed) {
+            0 => {}
+            count => write_warning(&format!("{count} messages were dropped while the output was stuck")),
+        }
+    });
+}
+
+fn write_warning(text: &str) {
+    if tracing::event_enabled!(target: "dist", Level::WARN) {
         tracing::warn!(target: "dist", "{text}");
     } else {
-        // One write, so that the lines of ranks that share a terminal do not mix. The macro lets a test capture it, but
-        // panics if standard error has closed.
+        // One write, so that the lines of ranks that share a terminal do not mix. The macro lets a test capture it.
         let line = format!("dist: {text}\n");
-        let _ = std::panic::catch_unwind(|| eprint!("{line}"));
+        eprint!("{line}");
     }
+}
+
+/// Tells the subscriber, if there is one, of a failure that a call is about to return.
+pub(crate) fn failure(rank: usize, culprit: Option<usize>, text: String) {
+    if tracing::level_enabled!(Level::ERROR) {
+        emit(move || tracing::error!(target: "dist", rank, culprit, "{text}"));
+    } else {
+        flush();
+    }
+}
+
+/// Gives what has been logged a little time to come out.
+pub(crate) fn flush() {
+    if !is_service_thread() {
+        QUEUE.get().flush(FLUSH_TIME);
+    }
+}
+
+fn emit(write: impl FnOnce() + Send + 'static) {
+    // Setting a subscriber where there has never been one would turn off `tracing`'s way out through the `log` crate.
+    let subscriber = dispatcher::has_been_set().then(|| dispatcher::get_default(Dispatch::clone));
+    let is_queued = QUEUE.get().push(move || match subscriber {
+        Some(subscriber) => dispatcher::with_default(&subscriber, write),
+        None => write(),
+    });
+    DROPPED.fetch_add(usize::from(!is_queued), Relaxed);
+    flush();
 }
 
 /// Writes sorted ranks as `rank 3`, or `rank 1, rank 4 and rank 5`; a long list ends with a count.

@@ -5,7 +5,7 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::mpsc;
 use std::thread::{self, ThreadId};
 
-use dist_transport::engine::{Awaiting, panic_message};
+use dist_transport::engine::{Awaiting, clock, panic_message, spawn};
 use parking_lot::{Condvar, Mutex, MutexGuard};
 
 use super::claim::Claim;
@@ -117,6 +117,7 @@ impl Communicator {
 
     /// Counts a new job and says where to send it, or gives `None` within a job.
     fn admit(&self) -> Result<Option<(mpsc::Sender<Job>, Option<Claim>)>> {
+        self.backend().group().check_process()?;
         let queue = &self.shared.queue;
         let mut inner = queue.inner.lock();
         if inner.is_in_job() && !queue.is_empty() {
@@ -145,7 +146,7 @@ impl Communicator {
         let (sender, jobs) = mpsc::channel::<Job>();
         // A job's result, and its caller's waker, are the user's code too: neither may end the thread.
         let work = move || jobs.into_iter().for_each(|job| drop(panic::catch_unwind(AssertUnwindSafe(job))));
-        match thread::Builder::new().name("dist-collectives".to_owned()).spawn(work) {
+        match spawn(thread::Builder::new().name("dist-collectives".to_owned()), work) {
             Ok(worker) => Ok((sender, worker.thread().id())),
             Err(error) => Err(self.job_failed(format!("cannot start a thread: {error}"))),
         }
@@ -157,6 +158,7 @@ impl Communicator {
 
     #[cold]
     pub(super) fn take_turn_after_queue(&self) -> Result<MutexGuard<'_, State>> {
+        self.backend().group().check_process()?;
         let mut inner = self.shared.queue.inner.lock();
         if !inner.is_in_job() {
             self.claim()?;
@@ -176,7 +178,10 @@ impl Communicator {
         if !queue.is_empty() {
             // A wait with a timeout of its own is no deadlock.
             inner.awaiting = self.settings.timeout.is_none().then(|| group.awaiting());
-            queue.emptied.wait_while_for(inner, |_| !queue.is_empty(), waited);
+            let deadline = clock::after(waited);
+            while !queue.is_empty() && clock::now() < deadline {
+                queue.emptied.wait_until(inner, clock::wake_time(deadline));
+            }
         }
         (inner.has_waiter, inner.awaiting) = (false, None);
         if queue.is_empty() { Ok(()) } else { Err(CollectiveError::QueueTimeout { waited }) }

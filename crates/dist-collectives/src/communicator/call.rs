@@ -111,7 +111,9 @@ impl Communicator {
     pub(super) fn try_turn(&self) -> Result<MutexGuard<'_, State>> {
         match self.shared.state.try_lock() {
             Some(state) => Ok(state),
-            None => Err(CollectiveError::ConcurrentUse),
+            None => {
+                Err(self.backend().group().check_process().map_or_else(Into::into, |()| CollectiveError::ConcurrentUse))
+            }
         }
     }
 

@@ -73,6 +73,7 @@ impl<R> Pending<R> {
     pub fn wait(self) -> Result<R> {
         let mut state = self.slot.state.lock();
         while let Some(group) = &state.group {
+            group.check_process()?;
             state.awaiting = Some(group.awaiting());
             self.slot.filled.wait(&mut state);
         }
@@ -91,7 +92,8 @@ impl<R> Future for Pending<R> {
     fn poll(self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Result<R>> {
         let Self { slot, claim } = self.get_mut();
         let mut state = slot.state.lock();
-        if state.group.is_some() {
+        if let Some(group) = &state.group {
+            group.check_process()?;
             state.waker = Some(context.waker().clone());
             return Poll::Pending;
         }

@@ -13,6 +13,7 @@ use parking_lot::{Condvar, Mutex};
 
 use super::pipes::PipeBackend;
 use crate::carrier::pipe::{ByteQueue, Pipe, Readiness, ready};
+use crate::process::spawn_service;
 
 const PIPES: usize = PipeBackend::PIPES;
 /// The most that one pipe sends before the others get a turn.
@@ -62,7 +63,7 @@ impl Threads {
     fn start(transport: &Arc<dyn BlockingTransport>, peer: usize) -> io::Result<Self> {
         let threads = Self(Arc::default());
         let (queues, sender) = (Arc::clone(&threads.0), Arc::clone(transport));
-        thread::Builder::new().name("dist-pipe-send".into()).spawn(move || {
+        spawn_service("dist-pipe-send", move || {
             // The receiving thread meets a dead peer too, but only after that peer's last bytes.
             let _ = queues.send_all(&*sender, peer);
             queues.outgoing.iter().for_each(ByteQueue::close);
@@ -70,7 +71,7 @@ impl Threads {
             queues.sender_ended.1.notify_all();
         })?;
         let (queues, receiver) = (Arc::clone(&threads.0), Arc::clone(transport));
-        thread::Builder::new().name("dist-pipe-recv".into()).spawn(move || {
+        spawn_service("dist-pipe-recv", move || {
             let _ = queues.recv_all(&*receiver, peer);
             queues.incoming.iter().for_each(ByteQueue::close);
         })?;

@@ -12,6 +12,7 @@ use crate::engine::{Application, Dialer, Endpoint, Failure, Group, Lane, Monitor
 use crate::error::{Result, TransportError};
 use crate::launcher::{self, Report};
 use crate::net::{self, CONTROL_LANE, Connection, Exits, Host, Meeting, Roster, Switchboard};
+use crate::process::fill_standard_descriptors;
 
 /// How many members' addresses a process is given for joining.
 const CONTACTS: usize = 32;
@@ -57,6 +58,7 @@ impl Backend for TcpBackend {
 
 fn join(mut config: Config) -> Result<Group> {
     config.validate()?;
+    fill_standard_descriptors();
     let is_late = !config.join.is_empty();
     if config.world_size == 1 && !is_late {
         return Monitor::start(config, Roster::apart(1), View::first(1), |_, _| Ok(None));

@@ -7,12 +7,13 @@ use std::os::fd::{AsFd, AsRawFd};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::task::Waker;
-use std::thread::{self, JoinHandle};
+use std::thread::JoinHandle;
 
 use parking_lot::Mutex;
 use polling::{Event, Events, Poller};
 
 use super::pipe::Readiness;
+use crate::process::{close_in_children, spawn_service};
 
 /// Owns the thread, and ends it when dropped.
 pub(crate) struct ReactorThread {
@@ -37,7 +38,7 @@ impl ReactorThread {
     pub(crate) fn start() -> io::Result<Self> {
         let reactor = Arc::new(Reactor { poller: Poller::new()?, wakers: Mutex::default(), stopped: false.into() });
         let running = Arc::clone(&reactor);
-        let thread = thread::Builder::new().name("dist-reactor".into()).spawn(move || running.run())?;
+        let thread = spawn_service("dist-reactor", move || running.run())?;
         Ok(Self { reactor, thread: Some(thread) })
     }
 
@@ -57,6 +58,7 @@ impl Drop for ReactorThread {
 
 impl Reactor {
     pub(crate) fn watch<S: AsFd>(self: &Arc<Self>, socket: S) -> io::Result<Watched<S>> {
+        close_in_children(&socket);
         let descriptor = socket.as_fd().as_raw_fd();
         // SAFETY: `Watched` owns the socket and deletes it from the poller before closing it.
         unsafe { self.poller.add(descriptor, Event::none(descriptor as usize))? };

@@ -37,7 +37,9 @@ pub(super) struct Channel {
 impl Channel {
     pub(super) fn open(members: &Arc<Members>, id: u64, lane: Lane, describe: Option<fn(Signature) -> String>) -> Self {
         let record = Arc::new(Record::new(id, describe));
-        members.endpoint.records.lock().open(&record);
+        if !members.endpoint.is_forked_child() {
+            members.endpoint.records.lock().open(&record);
+        }
         let (endpoint, members) = (Arc::clone(&members.endpoint), Arc::clone(members));
         let (troubles_seen, departures_seen, closed) = Default::default();
         Self { id, lane, endpoint, record, members, limit: u64::MAX.into(), troubles_seen, departures_seen, closed }
@@ -213,7 +215,7 @@ impl Channel {
 
     /// Frees what the channel holds. Peers that wait on it find out by probing, or at once if `tell_members`.
     pub(super) fn close(&self, tell_members: bool) {
-        if self.closed.swap(true, Relaxed) {
+        if self.closed.swap(true, Relaxed) || self.endpoint.is_forked_child() {
             return;
         }
         let peers = || self.members.job_ranks().iter().copied().filter(|&peer| peer != self.endpoint.rank());

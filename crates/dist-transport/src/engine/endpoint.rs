@@ -21,10 +21,11 @@ use super::timeline::{Event, Timeline};
 use super::waits::Waits;
 use crate::agreement::View;
 use crate::carrier::{Broken, Carrier};
-use crate::config::{Config, MAX_RANKS, deadline_after};
+use crate::config::{Config, MAX_RANKS};
 use crate::error::{Result, TransportError};
 use crate::membership::Change;
 use crate::net::Roster;
+use crate::process::Process;
 use crate::table::Table;
 
 /// How many failures of groups and channels are remembered. Those of ranks and of the job are never forgotten.
@@ -106,6 +107,7 @@ impl Troubles {
 /// Ranks here are numbered as in the job.
 pub(crate) struct Endpoint {
     pub(crate) config: Config,
+    process: Process,
     pub(super) roster: Mutex<Arc<Roster>>,
     pub(super) max_piece: usize,
     pub(super) patience: Patience,
@@ -154,6 +156,7 @@ impl Endpoint {
             succession: Succession::new(config.rank, view),
             timeline: config.timeline.as_deref().map(|path| Timeline::new(config.rank, path)).transpose()?,
             config,
+            process: Process::current(),
             roster: Mutex::new(roster),
             patience,
             fabric,
@@ -174,6 +177,16 @@ impl Endpoint {
 
     pub(crate) fn rank(&self) -> usize {
         self.config.rank
+    }
+
+    #[inline]
+    pub(super) fn is_forked_child(&self) -> bool {
+        !self.process.is_current()
+    }
+
+    #[inline]
+    pub(super) fn check_process(&self) -> Result<()> {
+        if self.is_forked_child() { Err(TransportError::ForkedChild { rank: self.rank() }) } else { Ok(()) }
     }
 
     pub(crate) fn max_piece(&self) -> usize {
@@ -286,7 +299,7 @@ impl Endpoint {
                 self.news.notify();
             }
             Notice::Table { channel, text } => self.inquiries.print_once(channel, &text),
-            Notice::Events { json } => self.timeline.iter().for_each(|timeline| timeline.write(&json)),
+            Notice::Events { json } => self.timeline.iter().for_each(|timeline| timeline.write(json.clone())),
         }
     }
 
@@ -330,8 +343,9 @@ impl Endpoint {
     }
 
     pub(crate) fn change(&self, index: usize, timeout: Duration) -> Option<Change> {
+        self.check_process().ok()?;
         let change = || self.troubles.lock().changes.get(index).cloned();
-        self.news.wait_until(deadline_after(timeout), || change().is_some());
+        self.news.wait_for(timeout, || change().is_some());
         change()
     }
 
@@ -346,7 +360,9 @@ impl Endpoint {
 
     pub(crate) fn abort(&self, reason: &str) {
         let cause = Cause::Aborted { rank: self.rank(), reason: reason.chars().take(MAX_REASON).collect() };
-        self.declare(Failure { scope: Scope::Job {}, cause });
+        if !self.is_forked_child() {
+            self.declare(Failure { scope: Scope::Job {}, cause });
+        }
     }
 
     pub(crate) fn record(&self, failure: Failure) {
@@ -386,8 +402,8 @@ impl Endpoint {
     pub(super) fn fail(&self, cause: Cause) -> TransportError {
         let error = TransportError::from(cause.clone());
         if self.last_cause.lock().replace(cause.clone()) != Some(cause) {
-            tracing::error!(target: "dist", rank = self.rank(), culprit = error.rank(), "{error}");
             crate::launcher::blame(&self.config, &error);
+            crate::log::failure(self.rank(), error.rank(), error.to_string());
             self.flush_timeline();
         }
         self.has_last_cause.store(true, Relaxed);
@@ -447,9 +463,13 @@ impl Endpoint {
         }
         self.fabric.stop(!panicking, self.ranks().end);
         self.timeline.iter().for_each(Timeline::finish);
+        crate::log::flush();
     }
 
     pub(super) fn counters(&self) -> Counters {
+        if self.is_forked_child() {
+            return Counters::default();
+        }
         let (bytes_sent, bytes_received) =
             self.links().map(Link::traffic).fold((0, 0), |total, link| (total.0 + link.0, total.1 + link.1));
         let waited = Duration::from_nanos(self.waited_nanos.load(Relaxed));

@@ -310,12 +310,22 @@ impl Group {
     /// Gives the group's failure, if it has one. Does not block.
     #[inline]
     pub fn check(&self) -> Result<()> {
+        self.check_process()?;
         self.0.messages.channel().check(0)
+    }
+
+    /// Fails in a forked child, which must not touch what the parent's other threads may have locked.
+    #[inline]
+    pub fn check_process(&self) -> Result<()> {
+        self.endpoint().check_process()
     }
 
     /// Fails the group on every rank, for what was found outside the engine. Gives the first cause, which may be an
     /// earlier one. An error that cannot travel as it is counts as the loss of this rank.
     pub fn fail(&self, error: TransportError) -> TransportError {
+        if let Err(forked) = self.check_process() {
+            return forked;
+        }
         let cause = Cause::of(error, self.endpoint().rank());
         self.endpoint().fail(self.0.messages.channel().declare(0, Scope::Group { group: self.members().id }, cause))
     }
@@ -325,6 +335,7 @@ impl Group {
     }
 
     pub(crate) fn barrier(&self) -> Result<()> {
+        self.check_process()?;
         // Barriers are all alike, so threads can simply take turns; the holder's own deadline bounds the wait.
         let mut sequence = self.0.barrier.lock();
         let mut call = sequence.begin(Signature([0; 3]), None)?;

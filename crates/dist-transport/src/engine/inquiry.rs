@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, HashMap};
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use parking_lot::Mutex;
 
@@ -70,7 +70,7 @@ impl Endpoint {
         self.inquiries.open.lock().insert(inquiry, Answers::new());
         let asked = || self.ranks().filter(|&rank| self.is_present(rank));
         asked().for_each(|rank| self.tell(rank, &Notice::Ask { inquiry, channel, number }));
-        self.news.wait_until(Instant::now() + ANSWER_TIME, || {
+        self.news.wait_for(ANSWER_TIME, || {
             settled()
                 || self.inquiries.open.lock().get(&inquiry).is_none_or(|got| asked().all(|r| got.contains_key(&r)))
         });

@@ -41,6 +41,7 @@ impl Mailbox {
     /// Sends one piece, or gives `false` if there is no credit or no room yet.
     pub fn try_send(&self, to: usize, tag: u64, parts: &[&[u8]]) -> Result<bool> {
         let (channel, peer) = (&self.0, self.0.members.peer(to)?);
+        channel.endpoint.check_process()?;
         self.check(peer, true)?;
         // The caller may not be receiving, so credit has to be dug out from behind the peer's pieces.
         let effort = EFFORT.get().max(Effort::Drain);
@@ -56,6 +57,7 @@ impl Mailbox {
     #[inline]
     pub fn try_recv(&self, from: usize, take: impl FnOnce(u64, &[u8])) -> Result<bool> {
         let (channel, peer) = (&self.0, self.0.members.peer(from)?);
+        channel.endpoint.check_process()?;
         let turn = Turn::single(channel.id);
         if !channel.is_closed()
             && channel.try_recv(peer, turn, &mut AnyPiece(Some(take)), EFFORT.get()) == Received::Taken
@@ -92,7 +94,9 @@ impl Mailbox {
 
     /// Makes every `wait` on this rank poll again. Costs no system call if none sleeps.
     pub fn wake(&self) {
-        self.0.endpoint.signal(self.0.lane).notify();
+        if !self.0.endpoint.is_forked_child() {
+            self.0.endpoint.signal(self.0.lane).notify();
+        }
     }
 
     /// Ends the mailbox, as dropping it does. Its peers get `ChannelClosed` once they have taken what was sent.

@@ -164,6 +164,7 @@ impl Messages {
     /// wait for the message's start. Any other timeout fails the group.
     pub fn exchange(&self, transfers: &mut [Transfer<'_>], timeout: Option<Duration>) -> Result<()> {
         let channel = &self.0;
+        channel.endpoint.check_process()?;
         self.prepare(transfers)?;
         let began = channel.endpoint.timeline.is_some().then(SystemTime::now);
         let mut deadline = Deadline::new(channel, timeout);

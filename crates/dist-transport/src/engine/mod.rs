@@ -51,6 +51,12 @@ pub(crate) use watch::BEATS;
 pub use crate::carrier::MAX_PARTS;
 pub use crate::copy::{append, copy_raw};
 pub use crate::log::{name_ranks, panic_message, warn};
+pub use crate::process::spawn;
+
+/// The clock for deadlines, which stands still while the process is suspended.
+pub mod clock {
+    pub use crate::process::clock::{after, now, wake_time};
+}
 
 /// Folds `value` into `hash`. Every rank must get the same result, so this is no `std` hasher.
 #[inline]

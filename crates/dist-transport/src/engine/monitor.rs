@@ -7,7 +7,7 @@ use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::SeqCst;
 use std::task::{Wake, Waker};
-use std::thread::{self, JoinHandle};
+use std::thread::JoinHandle;
 use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
@@ -101,7 +101,7 @@ impl Monitor {
         let group = Group::world(Arc::clone(&endpoint));
         if group.size() > 1 {
             let watch = Watch::new(Arc::clone(&monitor), Arc::clone(&endpoint));
-            let thread = thread::Builder::new().name("dist-monitor".into()).spawn(move || watch.run());
+            let thread = crate::process::spawn_service("dist-monitor", move || watch.run());
             *monitor.thread.lock() = Some(thread.map_err(|error| TransportError::io("start a thread", error))?);
             super::exit::leave_at_exit(&endpoint);
         }

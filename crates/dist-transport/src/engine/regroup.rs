@@ -10,15 +10,16 @@ use super::group::Group;
 use super::notice::Notice;
 use super::record::this_thread;
 use crate::agreement::View;
-use crate::config::deadline_after;
 use crate::error::{Result, TransportError};
 use crate::log::name_ranks;
+use crate::process::clock;
 
 /// How often ranks without a quorum ask whether the lost ones have ended.
 const ASK_EVERY: Duration = Duration::from_millis(2);
 
 impl Group {
     pub(crate) fn regroup(&self) -> Result<Self> {
+        self.check_process()?;
         let _alone = self.endpoint().succession.turn.lock();
         let (generation, current) = (self.membership().generation, self.endpoint().view().generation);
         let refuse = |reason| Err(TransportError::CannotRegroup { rank: self.endpoint().rank(), reason });
@@ -50,7 +51,7 @@ impl Group {
     /// The current generation, as soon as it has enough members. `before` are those that are not new to the caller.
     fn fill(&self, before: &[usize]) -> Result<Self> {
         let (endpoint, config) = (self.endpoint(), self.config());
-        let (least, deadline) = (config.min_ranks.unwrap_or(1), deadline_after(config.timeout));
+        let (least, deadline) = (config.min_ranks.unwrap_or(1), clock::after(config.timeout));
         loop {
             let view = endpoint.view();
             if view.ranks.len() >= least {
@@ -58,7 +59,7 @@ impl Group {
                 return Ok(self.successor(before));
             }
             let has_news = || endpoint.succession.is_wanted() || endpoint.check_standing().is_err();
-            if !config.elastic || !endpoint.news.wait_until(deadline, has_news) {
+            if !config.elastic || !endpoint.news.wait_for(deadline - clock::now(), has_news) {
                 let lost = before.iter().copied().filter(|&rank| !view.contains(rank)).collect();
                 return Err(TransportError::TooFewRanks { ranks: view.ranks.len(), min_ranks: least, lost });
             }
@@ -75,20 +76,24 @@ impl Group {
                 || endpoint.succession.is_wanted()
                 || view.ranks.iter().any(|&rank| !endpoint.is_present(rank))
         };
-        is_due() || !wait.is_zero() && endpoint.news.wait_until(deadline_after(wait), is_due)
+        !endpoint.is_forked_child() && (is_due() || !wait.is_zero() && endpoint.news.wait_for(wait, is_due))
     }
 
     pub(crate) fn leave(&self) {
         let endpoint = self.endpoint();
+        if endpoint.is_forked_child() {
+            return;
+        }
         endpoint.leave(false);
         endpoint.record(Failure { scope: Scope::Job {}, cause: Cause::Left { rank: endpoint.rank() } });
     }
 
     pub(crate) fn join_addresses(&self) -> Vec<String> {
-        self.endpoint().fabric.contacts()
+        self.check_process().map(|()| self.endpoint().fabric.contacts()).unwrap_or_default()
     }
 
     pub(crate) fn rejoin(&self) -> Result<Self> {
+        self.check_process()?;
         let apply = self.endpoint().fabric.reapply(self.config()).ok_or_else(|| {
             let reason = "its transport has no way in for a new process, or it has left".to_owned();
             TransportError::CannotRegroup { rank: self.endpoint().rank(), reason }
@@ -101,7 +106,7 @@ impl Group {
 impl Endpoint {
     /// Takes part in the agreement until the next generation is installed.
     fn next_generation(&self, patience: Duration) -> Result<()> {
-        *self.succession.waiter.lock() = Some((this_thread(), Instant::now()));
+        *self.succession.waiter.lock() = Some((this_thread(), clock::now()));
         let outcome = self.await_agreement(patience);
         *self.succession.waiter.lock() = None;
         outcome
@@ -112,7 +117,7 @@ impl Endpoint {
         self.check_standing()?;
         let (view, applicants) = (self.view(), self.succession.applicants());
         self.agree(|agreement| agreement.enter(applicants));
-        let (mut deadline, mut short_since, mut shared) = (deadline_after(patience), None, Vec::new());
+        let (mut deadline, mut short_since, mut shared) = (clock::after(patience), None, Vec::new());
         let mut has_had_time = false;
         while self.view().generation == view.generation {
             self.check_standing()?;
@@ -125,7 +130,7 @@ impl Endpoint {
                 listener.sleep(Some(Instant::now() + ASK_EVERY));
                 continue;
             };
-            let (mut wake, is_late) = (deadline, Instant::now() >= deadline);
+            let (mut wake, is_late) = (clock::wake_time(deadline), clock::now() >= deadline);
             if has_quorum {
                 self.share_losses(&view, &mut shared);
             } else {
@@ -147,7 +152,7 @@ impl Endpoint {
                 let reason = format!("it did not come to regroup within {patience:?}");
                 absent.into_iter().for_each(|rank| self.declare(Failure::lost(rank, &reason)));
                 // What is left needs only background threads, and a silent one is found out within this time.
-                (deadline, has_had_time) = (deadline_after(4 * self.config.heartbeat_timeout), true);
+                (deadline, has_had_time) = (clock::after(4 * self.config.heartbeat_timeout), true);
                 continue;
             }
             listener.sleep(Some(wake));
@@ -198,7 +203,7 @@ impl Endpoint {
         let has_begun = record.is_some_and(|(_, calls)| (1..=calls).contains(&number));
         // Another thread may be working for the one that regroups, as with asynchronous calls.
         let is_deserted =
-            record.is_none_or(|(user, _)| user == thread) || since.elapsed() >= self.config.heartbeat_timeout;
+            record.is_none_or(|(user, _)| user == thread) || clock::now() - since >= self.config.heartbeat_timeout;
         let view = self.view();
         let cause = self.troubles.lock().cause_to_regroup(&view);
         if let Some(cause) = cause.filter(|_| is_deserted && !has_begun && !self.succession.has_entered(peer)) {

@@ -5,7 +5,7 @@
 //! arrives, a stalled call finds out by probing its peer.
 
 use std::iter::once;
-use std::time::{Duration, Instant, SystemTime};
+use std::time::{Duration, SystemTime};
 
 use super::backoff::Effort;
 use super::channel::Channel;
@@ -50,6 +50,7 @@ impl Sequence {
     /// Starts the next call. Without a timeout, the job's applies.
     #[inline(always)]
     pub fn begin(&mut self, signature: Signature, timeout: Option<Duration>) -> Result<Call<'_>> {
+        self.channel.endpoint.check_process()?;
         self.count(signature);
         self.channel.check(self.number)?;
         self.deadline = Deadline::new(&self.channel, timeout);
@@ -228,7 +229,7 @@ impl Call<'_> {
         let Sequence { ref channel, number, stamp, .. } = *self.sequence;
         let endpoint = &channel.endpoint;
         endpoint.tell(peer, &Notice::Probe { channel: channel.id, number, stamp, insist: true });
-        endpoint.signal(channel.lane).wait_until(Instant::now() + TAIL_TIME, || {
+        endpoint.signal(channel.lane).wait_for(TAIL_TIME, || {
             channel.known_cause(number).is_some()
                 || !endpoint.is_present(peer)
                 || channel.record.evidence(peer).is_some()

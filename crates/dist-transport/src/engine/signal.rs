@@ -2,9 +2,11 @@
 
 use std::sync::atomic::Ordering::SeqCst;
 use std::sync::atomic::{AtomicU64, AtomicUsize, fence};
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use parking_lot::{Condvar, Mutex};
+
+use crate::process::clock;
 
 /// An event count. A thread listens, then looks at what it waits for, then sleeps; a `notify` after the `listen` ends
 /// that sleep, so no change is missed.
@@ -43,14 +45,14 @@ impl Signal {
         self.count.load(SeqCst)
     }
 
-    /// Sleeps until `done`, which only changes before a `notify`, or the deadline. Gives the last answer of `done`.
-    pub(crate) fn wait_until(&self, deadline: Instant, mut done: impl FnMut() -> bool) -> bool {
-        let mut listener = self.listen();
+    /// Sleeps until `done`, which only changes before a `notify`, or for `timeout`. Gives the last answer of `done`.
+    pub(crate) fn wait_for(&self, timeout: Duration, mut done: impl FnMut() -> bool) -> bool {
+        let (mut listener, deadline) = (self.listen(), clock::after(timeout));
         while !done() {
-            if Instant::now() >= deadline {
+            if clock::now() >= deadline {
                 return false;
             }
-            listener.sleep(Some(deadline));
+            listener.sleep(Some(clock::wake_time(deadline)));
         }
         true
     }

@@ -4,21 +4,28 @@ use std::fmt::Write as _;
 use std::fs::File;
 use std::io::Write as _;
 use std::path::Path;
+use std::sync::{Arc, Once};
 use std::time::{Duration, Instant, SystemTime, UNIX_EPOCH};
 
 use parking_lot::Mutex;
 
 use crate::error::{Result, TransportError};
+use crate::log::warn;
+use crate::process::{WriteQueue, fill_standard_descriptors};
 
 /// Events are sent on when there are this many bytes of them, or after `HELD_FOR`.
 const HELD_BYTES: usize = 64 << 10;
 const HELD_FOR: Duration = Duration::from_secs(1);
+/// How long rank 0 waits for the file as it leaves.
+const FLUSH_TIME: Duration = Duration::from_secs(5);
 
 pub(super) struct Timeline {
     rank: usize,
     held: Mutex<(String, Instant)>,
-    /// On rank 0, until the job ends or a write fails.
-    file: Mutex<Option<File>>,
+    /// On rank 0, until the job ends or a write fails. Only the queue's thread locks it.
+    file: Arc<Mutex<Option<File>>>,
+    writes: WriteQueue,
+    warning: Once,
 }
 
 /// One finished call.
@@ -34,6 +41,7 @@ pub(super) struct Event<'a> {
 impl Timeline {
     pub(super) fn new(rank: usize, path: &Path) -> Result<Self> {
         let create = || {
+            fill_standard_descriptors();
             let mut file = File::create(path)?;
             file.write_all(br#"[{"ph":"M","pid":0,"name":"process_sort_index","args":{"sort_index":0}}"#)?;
             Ok(file)
@@ -45,7 +53,8 @@ impl Timeline {
         let name = format!(
             ",\n{{\"ph\":\"M\",\"pid\":{rank},\"name\":\"process_name\",\"args\":{{\"name\":\"rank {rank}\"}}}}"
         );
-        Ok(Self { rank, held: Mutex::new((name, Instant::now())), file: Mutex::new(file) })
+        let (held, file) = (Mutex::new((name, Instant::now())), Arc::new(Mutex::new(file)));
+        Ok(Self { rank, held, file, writes: WriteQueue::default(), warning: Once::new() })
     }
 
     /// Gives whether it is time to `take`.
@@ -71,17 +80,35 @@ impl Timeline {
         (!json.is_empty()).then_some(json)
     }
 
-    pub(super) fn write(&self, json: &str) {
-        let mut file = self.file.lock();
-        if let Some(Err(error)) = file.as_mut().map(|file| file.write_all(json.as_bytes())) {
-            *file = None;
-            crate::log::warn(&format!("the timeline ends here, because it cannot be written: {error}"));
-        }
+    pub(super) fn write(&self, json: String) {
+        self.queue(json, false);
     }
 
     /// Closes the list. The format allows that to be missing, so the file of a killed job opens too.
     pub(super) fn finish(&self) {
-        self.write("\n]\n");
-        *self.file.lock() = None;
+        if self.rank == 0 {
+            self.queue("\n]\n".to_owned(), true);
+            self.writes.flush(FLUSH_TIME);
+        }
+    }
+
+    pub(super) fn note_dropped(&self) {
+        let rank = self.rank;
+        self.warning.call_once(|| warn(&format!("rank {rank} drops events of the timeline, which cannot keep up")));
+    }
+
+    fn queue(&self, json: String, is_last: bool) {
+        let file = Arc::clone(&self.file);
+        let is_queued = self.writes.push(move || {
+            let mut file = file.lock();
+            let error = file.as_mut().and_then(|file| file.write_all(json.as_bytes()).err());
+            if is_last || error.is_some() {
+                *file = None;
+            }
+            error.inspect(|error| warn(&format!("the timeline ends here, because it cannot be written: {error}")));
+        });
+        if !is_queued {
+            self.note_dropped();
+        }
     }
 }

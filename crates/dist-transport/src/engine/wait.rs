@@ -12,6 +12,7 @@ use super::notice::Notice;
 use super::waits::Sleeper;
 use crate::error::{Result, TransportError};
 use crate::log::{name_ranks, warn};
+use crate::process::clock;
 
 /// A stalled call first asks its peer whether they agree after this long, then ever more seldom.
 const FIRST_PROBE: Duration = Duration::from_millis(50);
@@ -20,11 +21,13 @@ const LONGEST_PROBE_GAP: Duration = Duration::from_millis(400);
 const WARN_AFTER: Duration = Duration::from_secs(60);
 
 /// A call's time limit. It runs from the call's first noticeable wait, so a call that never waits reads no clock.
+/// Time in which the process was suspended does not count.
 pub(super) struct Deadline {
     pub timeout: Duration,
     /// The caller chose the timeout.
     pub explicit: bool,
-    began: Option<Instant>,
+    /// By the system's clock, and how long the process had been suspended by then.
+    began: Option<(Instant, Duration)>,
     warned: bool,
     /// The longest wait so far, and for whom.
     pub longest_wait: Option<(Duration, usize)>,
@@ -38,7 +41,16 @@ impl Deadline {
     }
 
     pub(super) fn elapsed(&self) -> Duration {
-        self.began.map_or(Duration::ZERO, |began| began.elapsed())
+        let now = Instant::now();
+        self.began
+            .map_or(Duration::ZERO, |(began, before)| (now - began).saturating_sub(clock::suspended(now) - before))
+    }
+
+    /// Starts the time if it has not begun. The system's clock runs at least as fast, and is quicker to compare.
+    #[inline]
+    fn has_passed(&mut self, stalled_at: Instant, now: Instant) -> bool {
+        let (began, _) = *self.began.get_or_insert_with(|| (stalled_at, clock::suspended(now)));
+        now.saturating_duration_since(began) >= self.timeout && self.elapsed() >= self.timeout
     }
 }
 
@@ -84,15 +96,13 @@ impl<'a> Wait<'a> {
         self.blocked = blocked.clone().next().unwrap_or(self.blocked);
         let mut until = None;
         if let Some((stalled_at, now)) = self.backoff.clock() {
-            let began = *self.deadline.began.get_or_insert(stalled_at);
-            let expired = now.saturating_duration_since(began) >= self.deadline.timeout;
+            let expired = self.deadline.has_passed(stalled_at, now);
             if expired || self.effort() == Effort::Arm {
                 until = Some(self.before_sleep(&mut blocked.clone(), stalled_at, now)?);
             }
             if expired {
                 return Ok(false);
             }
-            until = until.map(|until| began.checked_add(self.deadline.timeout).map_or(until, |end| end.min(until)));
         }
         self.backoff.pause(until);
         Ok(true)
@@ -143,7 +153,8 @@ impl<'a> Wait<'a> {
             self.deadline.warned = true;
             self.warn_of_lateness();
         }
-        Ok(next_probe(self.probed_at))
+        let left = self.deadline.timeout.saturating_sub(self.deadline.elapsed());
+        Ok(next_probe(self.probed_at).min(Instant::now() + left.min(LONGEST_PROBE_GAP)))
     }
 
     /// A collective call that one member cannot finish is lost to all.

@@ -61,6 +61,7 @@ impl Watch {
 
     pub(super) fn run(mut self) {
         let chores = Arc::clone(&self.monitor.chores);
+        let ticker = crate::process::clock::Ticker::new();
         let mut listener = chores.signal.listen();
         let interval = self.endpoint.config.heartbeat_timeout / BEATS;
         let (mut next_beat, mut meant_to_wake) = (Instant::now() + interval, Instant::now());
@@ -100,7 +101,8 @@ impl Watch {
             if self.endpoint.is_large() {
                 std::thread::sleep(REST_PER_PEER * self.peers.len() as u32);
             }
-            listener.sleep(Some(meant_to_wake));
+            listener.sleep(Some(meant_to_wake.min(now + crate::process::clock::TICK)));
+            ticker.tick();
         }
     }
 

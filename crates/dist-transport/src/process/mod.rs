@@ -1,0 +1,18 @@
+//! Being a good guest in the program's process, which may fork, wait for signals, close descriptors, be suspended, or
+//! unload the library that holds this crate.
+
+pub(crate) mod clock;
+mod descriptors;
+mod fork;
+mod queue;
+#[cfg_attr(target_os = "linux", path = "linux.rs")]
+#[cfg_attr(not(target_os = "linux"), path = "portable.rs")]
+mod system;
+mod threads;
+
+pub(crate) use descriptors::fill_standard_descriptors;
+pub(crate) use fork::{PerProcess, Process, close_in_children};
+pub(crate) use queue::WriteQueue;
+pub(crate) use system::stay_loaded;
+pub use threads::spawn;
+pub(crate) use threads::{is_service_thread, spawn_service};

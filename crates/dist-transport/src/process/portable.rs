@@ -1,0 +1,10 @@
+//! The functions of `linux.rs`, for other systems.
+
+pub(crate) type ThreadNumber = std::thread::ThreadId;
+
+pub(crate) fn thread_number() -> ThreadNumber {
+    std::thread::current().id()
+}
+
+/// macOS never unloads a library that has thread-local variables, as this one does.
+pub(crate) fn stay_loaded() {}
