@@ -12,6 +12,8 @@ With no flag, runs the multi-process tests.
   --chaos N      N jobs with a kill, a freeze or a mismatch at a seeded moment; --seed S gives the first job's seed,
                  and --namespaces spreads each job over hosts
   --model        the larger jobs of the regrouping protocol's model checker
+  --simulate N   N simulated jobs whose connections are reset or stall, and whose ranks are suspended, crash or exit, at
+                 any moment; --seed S gives the first job's seed
   --histories N  N simulated training jobs with seeded crashes, freezes, partitions and joins; --processes runs real
                  ones, --namespaces also partitions those, and --seed S gives the first job's seed
   --training N   N seeded models and jobs, each held to one process; --seed S gives the first one's seed
@@ -62,12 +64,20 @@ pub(crate) fn run(mut flags: Flags) -> Result {
         let across_hosts = flags.switch("--namespaces");
         return flags.finish().and_then(|()| seeded("chaos::", jobs, seed, across_hosts));
     }
+    if let Some(jobs) = flags.value("--simulate")? {
+        let seed = flags.value("--seed")?.unwrap_or(0);
+        return flags.finish().and_then(|()| simulated("dist-transport", jobs, seed));
+    }
     if let Some(jobs) = flags.value("--histories")? {
         let seed = flags.value("--seed")?.unwrap_or(0);
         let [processes, across_hosts] = ["--processes", "--namespaces"].map(|flag| flags.switch(flag));
         flags.finish()?;
         let is_real = processes || across_hosts;
-        return if is_real { seeded("histories::", jobs, seed, across_hosts) } else { simulated_histories(jobs, seed) };
+        return if is_real {
+            seeded("histories::", jobs, seed, across_hosts)
+        } else {
+            simulated("dist-ddp", jobs, seed)
+        };
     }
     if let Some(cases) = flags.value("--training")? {
         let seed = flags.value("--seed")?.unwrap_or(0);
@@ -93,8 +103,9 @@ fn seeded(filter: &str, jobs: NonZeroU32, first_seed: u32, across_hosts: bool) -
     shell::run(test.env("FAULTS_JOBS", jobs.to_string()).env("FAULTS_SEED", first_seed.to_string()))
 }
 
-fn simulated_histories(jobs: NonZeroU32, first_seed: u32) -> Result {
-    let mut test = shell::cargo("test --package dist-ddp --test histories -- --nocapture no_history");
+/// Runs a package's seeded histories of simulated jobs.
+fn simulated(package: &str, jobs: NonZeroU32, first_seed: u32) -> Result {
+    let mut test = shell::cargo(&format!("test --package {package} --test histories -- --nocapture no_history"));
     shell::run(test.env("HISTORIES", jobs.to_string()).env("HISTORIES_SEED", first_seed.to_string()))
 }
 

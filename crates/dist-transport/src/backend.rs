@@ -16,7 +16,8 @@ use crate::membership::{Changes, Membership};
 /// - **Order.** Messages from one rank to another arrive whole and in the order they were sent. Collectives, RPC and
 ///   each sub-group have channels of their own, and never take or delay these messages.
 /// - **Blocking.** `send` does not wait for the receiver's program while, counting the message, at most 1 MiB is
-///   unreceived, where each message counts 64 bytes more than its length. Beyond that it may wait for `recv`.
+///   unreceived, where an empty message counts as a byte. Beyond that it may wait for `recv`, as it may once 256 MiB to
+///   that rank are unreceived on all channels together.
 /// - **Threads.** Any number may call at once, also for the same peer.
 /// - **Failure.** A rank that is lost, an abort, or a call that passes [`Config::timeout`](crate::Config::timeout)
 ///   fails every call on the group, on every rank, with the first cause. A rank that ends cleanly fails only the
@@ -117,8 +118,16 @@ pub trait Backend: Any + Send + Sync {
     }
 
     /// Says goodbye to the job now, as dropping the last handle would. Later calls of this process fail.
+    ///
+    /// It waits until the other ranks have all that this one sent, for as long as they are heard from and at most for
+    /// [`Config::timeout`](crate::Config::timeout). It warns of those that may not have it.
     fn leave(&self) {
         self.group().leave();
+    }
+
+    /// Like [`leave`](Self::leave), but gives [`Undelivered`](crate::TransportError::Undelivered) in place of the warning.
+    fn try_leave(&self) -> Result<()> {
+        self.group().try_leave()
     }
 
     /// Leaves, and joins again under a new job rank when the others next regroup. This is for a rank that is out.

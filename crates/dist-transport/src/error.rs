@@ -79,6 +79,11 @@ pub enum TransportError {
     #[error("ranks disagree on call {number}: rank {rank} made {call}, but rank {other_rank} made {other_call}")]
     CallMismatch { number: u64, rank: usize, call: String, other_rank: usize, other_call: String },
 
+    /// This rank, which is `rank`, has left without word from `peers` that all it sent them has come.
+    #[error("rank {rank} has left, and what it last sent may not have reached {}", name_ranks(peers))]
+    #[non_exhaustive]
+    Undelivered { rank: usize, peers: Vec<usize> },
+
     /// The call was made in a forked child of this rank. The job knows nothing of it.
     #[error("this process is a forked child of rank {rank}, and only that rank's own process can make its calls")]
     #[non_exhaustive]
@@ -118,6 +123,7 @@ impl TransportError {
             Self::InvalidWorldSize { .. } | Self::InvalidSetting { .. } | Self::Io { .. } => None,
             Self::Start(error) => error.rank(),
             Self::Timeout { late, .. } => late.first().copied(),
+            Self::Undelivered { peers, .. } => peers.first().copied(),
             Self::NoQuorum { lost, .. } | Self::TooFewRanks { lost, .. } => lost.first().copied(),
             Self::InvalidRank { rank, .. }
             | Self::ForkedChild { rank }

@@ -141,7 +141,7 @@ impl Communicator {
     fn next_origin(&self) -> Origin {
         let in_job = self.shared.queue.is_in_job();
         let count = self.shared.children[usize::from(in_job)].fetch_add(1, Ordering::Relaxed);
-        Origin { channel: self.shared.id, number: 2 * count + u64::from(in_job) }
+        Origin { channel: self.shared.id ^ u64::from(in_job), number: count }
     }
 
     /// This rank's number, from 0.

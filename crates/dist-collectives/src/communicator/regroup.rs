@@ -42,6 +42,11 @@ impl Communicator {
         self.backend().leave();
     }
 
+    /// Like [`leave`](Self::leave), but fails where that warns: if what this rank sent may not have arrived.
+    pub fn try_leave(&self) -> Result<()> {
+        Ok(self.backend().try_leave()?)
+    }
+
     /// Leaves, and joins again under a new job rank when the others next regroup. This is for a rank that is out.
     pub fn rejoin(&self) -> Result<Self> {
         Ok(self.carried_to(self.backend().rejoin()?))

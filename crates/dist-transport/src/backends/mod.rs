@@ -3,6 +3,7 @@
 pub(crate) mod blocking;
 pub(crate) mod hub;
 pub(crate) mod pipes;
+mod shuns;
 pub(crate) mod simulated;
 pub(crate) mod sockets;
 pub(crate) mod sub;

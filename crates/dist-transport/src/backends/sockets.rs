@@ -3,12 +3,13 @@
 use std::io;
 use std::sync::{Arc, Weak};
 
+use super::shuns::{self, ShunListener};
 use crate::agreement::{Applicant, View};
 use crate::backend::{Backend, JobBackend};
 use crate::carrier::reactor::{Reactor, ReactorThread};
 use crate::carrier::{Broken, Carrier, Layout, SharedMemory, Stream};
 use crate::config::{Config, Transport};
-use crate::engine::{Application, Dialer, Endpoint, Failure, Group, Lane, Monitor};
+use crate::engine::{Application, Endpoint, Fabric, Failure, Group, Lane, Monitor, ShunAddress};
 use crate::error::{Result, TransportError};
 use crate::launcher::{self, Report};
 use crate::net::{self, CONTROL_LANE, Connection, Exits, Host, Meeting, Roster, Switchboard};
@@ -91,6 +92,7 @@ struct Sockets {
     switchboard: Switchboard,
     shared_bytes: usize,
     exits: Exits,
+    shuns: Option<ShunListener>,
     /// Where some of the members listen.
     contacts: Vec<String>,
     _reactor: ReactorThread,
@@ -115,7 +117,8 @@ impl Sockets {
             }
         }));
         let (shared_bytes, exits) = (Layout::new(endpoint.max_piece()).bytes(), Exits::open(&config));
-        let mut sockets = Self { config, switchboard, shared_bytes, exits, contacts: Vec::new(), _reactor: thread };
+        let (shuns, contacts) = (ShunListener::open().ok(), Vec::new());
+        let mut sockets = Self { config, switchboard, shared_bytes, exits, shuns, contacts, _reactor: thread };
         sockets.choose_contacts(&endpoint.view());
         sockets
     }
@@ -127,7 +130,7 @@ impl Sockets {
     }
 }
 
-impl Dialer for Sockets {
+impl Fabric for Sockets {
     fn open(&self, peer: usize, lane: Lane) {
         self.switchboard.request(peer, lane_number(lane), self.shared_bytes);
     }
@@ -139,19 +142,32 @@ impl Dialer for Sockets {
         self.exits.read();
     }
 
-    fn has_exited(&mut self, peer: usize, is_drained: bool, generation: u64) -> bool {
-        is_drained && self.switchboard.has_closed(peer) || self.exits.has_ended_in(peer, generation)
+    fn has_ended_in(&mut self, peer: usize, generation: u64) -> bool {
+        self.exits.has_ended_in(peer, generation)
+    }
+
+    fn has_ended_without_shun(&mut self, peer: usize) -> bool {
+        // In this order: until it has ended, it can still shun.
+        self.switchboard.has_closed(peer) && self.shuns.as_mut().is_some_and(|shuns| shuns.has_none_from(peer))
+    }
+
+    fn shun_address(&mut self, peer: usize) -> Option<ShunAddress> {
+        self.shuns.as_mut()?.address_for(peer).ok()
+    }
+
+    fn shun(&self, address: &ShunAddress) -> io::Result<()> {
+        shuns::send(address)
     }
 
     fn contacts(&self) -> Vec<String> {
         self.contacts.clone()
     }
 
-    fn reapply(&self, config: &Config) -> Application {
+    fn reapply(&self, config: &Config) -> Option<Application> {
         let master = config.master_port.filter(|_| !config.torchrun_store);
         let master = master.map(|port| format!("[{}]:{port}", config.master_host()));
         let config = Config { join: self.contacts.iter().cloned().chain(master).collect(), ..config.clone() };
-        Box::new(|| join(config))
+        Some(Box::new(|| join(config)))
     }
 
     fn stand_down(&mut self) {

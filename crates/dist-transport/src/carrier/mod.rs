@@ -45,8 +45,9 @@ pub(crate) enum Broken {
     Io(io::ErrorKind),
     #[error("it broke the protocol ({0})")]
     Garbled(&'static str),
-    #[error("it sent one rank over {0} MiB ahead of its receives, on many communicators at once")]
-    Flooded(u32),
+    /// No fault: the peer's last frame has come.
+    #[error("it has left")]
+    Ended,
 }
 
 pub(crate) enum Carrier {
@@ -109,12 +110,20 @@ impl Carrier {
         }
     }
 
-    /// Whether frames can be on their way after the peer has said goodbye. Such a carrier ends with a `Broken`.
+    /// Whether frames can be on their way after the peer has said goodbye. Such a carrier needs a last frame.
     pub(crate) fn has_transit(&self) -> bool {
         matches!(self, Self::Stream(_))
     }
 
-    /// Tells the peer that no more frames follow.
+    /// How many frames have been sent, and how many consumed. The counts wrap.
+    pub(crate) fn frames(&self) -> [u32; 2] {
+        match self {
+            Self::Shared(shared) => shared.frames(),
+            Self::Stream(stream) => stream.frames(),
+        }
+    }
+
+    /// Ends the stream.
     pub(crate) fn close(&mut self) {
         if let Self::Stream(stream) = self {
             stream.pipe().close();

@@ -147,6 +147,10 @@ impl Ring {
         Ok(made_room && self.peer_sleeps_for(WANTS_ROOM))
     }
 
+    pub(super) fn frames(&self) -> [u32; 2] {
+        [self.sent, self.consumed]
+    }
+
     /// Asks the peer to ring at the next change. The change may have come already, so the caller must look again.
     pub(super) fn announce_sleep(&mut self, ready: Readiness) {
         self.word(ASLEEP).fetch_or(if ready == Readiness::Readable { WANTS_FRAME } else { WANTS_ROOM }, Relaxed);

@@ -66,6 +66,10 @@ impl SharedMemory {
         }
     }
 
+    pub(super) fn frames(&self) -> [u32; 2] {
+        self.ring.frames()
+    }
+
     #[cold]
     fn ring_doorbell(&self) {
         // If this fails, the socket is full of unheard rings or the peer is gone.

@@ -29,6 +29,8 @@ pub(crate) struct Stream {
     output: Vec<u8>,
     written: usize,
     is_frugal: bool,
+    sent: u32,
+    consumed: u32,
 }
 
 impl Stream {
@@ -42,6 +44,8 @@ impl Stream {
             output: Vec::new(),
             written: 0,
             is_frugal: false,
+            sent: 0,
+            consumed: 0,
         }
     }
 
@@ -54,7 +58,18 @@ impl Stream {
         &*self.pipe
     }
 
+    pub(super) fn frames(&self) -> [u32; 2] {
+        [self.sent, self.consumed]
+    }
+
+    #[inline]
     pub(super) fn send(&mut self, header: Header, parts: &[&[u8]]) -> bool {
+        let is_taken = self.take_frame(header, parts);
+        self.sent = self.sent.wrapping_add(is_taken.into());
+        is_taken
+    }
+
+    fn take_frame(&mut self, header: Header, parts: &[&[u8]]) -> bool {
         if !self.flush() {
             return false;
         }
@@ -119,7 +134,7 @@ impl Stream {
             return Ok(false);
         }
         take(&self.input[self.start + HEADER..self.start + total]);
-        self.start += total;
+        (self.start, self.consumed) = (self.start + total, self.consumed.wrapping_add(1));
         if self.is_frugal && self.input.len() > SKEW + READ_AHEAD {
             self.input = self.input[self.start..self.end].to_vec();
             (self.start, self.end) = (0, self.input.len());
@@ -143,7 +158,7 @@ impl Stream {
             }
         }
         if filled == dst.len() {
-            self.start = self.end;
+            (self.start, self.consumed) = (self.end, self.consumed.wrapping_add(1));
             return Ok(true);
         }
         // Another thread may read the rest, so what has come goes back into the stream's own buffer.

@@ -11,6 +11,7 @@ use super::endpoint::{Endpoint, Lane};
 use super::failure::{Cause, Failure, Scope};
 use super::group::Members;
 use super::inquiry::Answers;
+use super::link::Link;
 use super::matching::{Received, Sent, Sink, Turn};
 use super::notice::Notice;
 use super::record::{Closed, Record, Signature};
@@ -19,6 +20,8 @@ use crate::error::{Result, TransportError};
 
 /// How long two ranks that disagree wait for a third to show which of them is right.
 const WITNESS_TIME: Duration = Duration::from_millis(750);
+/// After this many closes all links are read, so that no piece lies unread until its channel has been forgotten.
+const SWEEP_EVERY: usize = 1024;
 
 /// Ranks here are numbered as in the job. Calls are numbered from 1; sends and receives all pass 0.
 pub(super) struct Channel {
@@ -218,6 +221,7 @@ impl Channel {
         if self.closed.swap(true, Relaxed) || self.endpoint.is_forked_child() {
             return;
         }
+        self.endpoint.closed_channels.add(self.id);
         let peers = || self.members.job_ranks().iter().copied().filter(|&peer| peer != self.endpoint.rank());
         let forget = |peer| Some((peer, self.endpoint.existing_link(peer, self.lane)?.forget(self.id)));
         let closed = Closed { tail: self.record.tail(), sent: peers().filter_map(forget).collect() };
@@ -225,12 +229,8 @@ impl Channel {
             let notice = Notice::Tail { tail: closed.tail.clone(), closed_after: Some(closed.sent_to(peer)) };
             self.endpoint.tell(peer, &notice);
         }
-        let forgotten = self.endpoint.records.lock().close(closed);
-        // Pieces that came after a channel closed are dropped when it is forgotten.
-        if let Some(channel) = forgotten {
-            for link in self.endpoint.links() {
-                link.forget(channel);
-            }
+        if self.endpoint.records.lock().close(closed).is_multiple_of(SWEEP_EVERY) {
+            self.endpoint.links().for_each(Link::call_caretaker);
         }
     }
 }

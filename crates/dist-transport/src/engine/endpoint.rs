@@ -9,11 +9,12 @@ use std::time::Duration;
 use parking_lot::Mutex;
 
 use super::backoff::Patience;
-use super::fabric::Fabric;
 use super::failure::{Cause, Failure, Scope};
+use super::ids::ClosedChannels;
 use super::inquiry::Inquiries;
 use super::link::Link;
-use super::notice::{Farewell, History, Notice};
+use super::monitor::{Chore, Monitor};
+use super::notice::{Farewell, Notice, ShunAddress};
 use super::record::{Evidence, Records};
 use super::signal::Signal;
 use super::succession::Succession;
@@ -32,12 +33,14 @@ use crate::table::Table;
 const FAILURES_KEPT: usize = 4096;
 /// The most characters of an abort's reason that reach the other ranks.
 const MAX_REASON: usize = 4096;
+/// Events of the timeline are dropped while this many bytes wait to go to rank 0, so that they hold up no heartbeat.
+const MAX_EVENT_BACKLOG: usize = 16 << 20;
 
 /// In a job of more ranks, buffers kept for each peer would add up to too much.
 const LARGE_JOB: usize = 64;
 
 /// Each lane has links of its own, so that RPC and bulk data never queue behind each other.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub(crate) enum Lane {
     Bulk,
     Rpc,
@@ -66,8 +69,11 @@ pub(super) struct Peer {
     links: [OnceLock<Box<Link>>; 2],
     pub farewell: OnceLock<Farewell>,
     pub lost: AtomicBool,
-    /// Its control pipe has been read to the end.
-    pub is_drained: AtomicBool,
+    pub has_confirmed_goodbye: AtomicBool,
+    /// For a rank of this host: whether it has given its address or said that it has none, and keeps this rank's.
+    pub shun_address: OnceLock<Box<ShunAddress>>,
+    pub has_offered_address: AtomicBool,
+    pub keeps_shun_address: AtomicBool,
     /// It is not in this rank's generation, and is told nothing more.
     pub is_retired: AtomicBool,
 }
@@ -117,7 +123,7 @@ pub(crate) struct Endpoint {
     signals: [Arc<Signal>; 2],
     /// For threads that wait for the control lane.
     pub(super) news: Signal,
-    pub(super) fabric: Box<dyn Fabric>,
+    pub(crate) monitor: Arc<Monitor>,
     pub(super) succession: Succession,
     pub(super) troubles: Mutex<Troubles>,
     /// Grows with each change of `troubles`, so that a healthy call needs only to compare it.
@@ -125,14 +131,17 @@ pub(crate) struct Endpoint {
     /// Why the last call failed, if it did.
     last_cause: Mutex<Option<Cause>>,
     has_last_cause: AtomicBool,
+    /// Some call has given the program a failure of the job.
+    pub(super) has_reported_failure: AtomicBool,
     pub(super) records: Mutex<Records>,
+    pub(super) closed_channels: Arc<ClosedChannels>,
     pub(crate) waits: Waits,
     pub(super) inquiries: Inquiries,
     pub(super) timeline: Option<Timeline>,
     pub(super) waited_nanos: AtomicU64,
     pub(super) is_aborted: AtomicBool,
-    has_left: AtomicBool,
-    leaving: Mutex<()>,
+    pub(super) has_left: AtomicBool,
+    pub(super) leaving: Mutex<()>,
 }
 
 impl Endpoint {
@@ -141,14 +150,14 @@ impl Endpoint {
         roster: Arc<Roster>,
         view: Arc<View>,
         patience: Patience,
-        fabric: Box<dyn Fabric>,
-    ) -> Result<Self> {
+        monitor: Arc<Monitor>,
+    ) -> Result<Arc<Self>> {
         let peers = Table::<Peer>::new(view.next_rank);
         for peer in (0..view.next_rank).filter(|&rank| !view.contains(rank)).map(|rank| &peers[rank]) {
             peer.lost.store(true, Relaxed);
             peer.is_retired.store(true, Relaxed);
         }
-        Ok(Self {
+        Ok(Arc::new(Self {
             max_piece: roster.max_piece,
             peers,
             known_ranks: view.next_rank.into(),
@@ -159,20 +168,22 @@ impl Endpoint {
             process: Process::current(),
             roster: Mutex::new(roster),
             patience,
-            fabric,
+            monitor,
             signals: Default::default(),
             troubles: Mutex::default(),
             trouble_count: 0.into(),
             last_cause: Mutex::default(),
             has_last_cause: false.into(),
+            has_reported_failure: false.into(),
             records: Mutex::default(),
+            closed_channels: Arc::default(),
             waits: Waits::default(),
             inquiries: Inquiries::default(),
             waited_nanos: 0.into(),
             is_aborted: false.into(),
             has_left: false.into(),
             leaving: Mutex::default(),
-        })
+        }))
     }
 
     pub(crate) fn rank(&self) -> usize {
@@ -225,7 +236,8 @@ impl Endpoint {
     pub(super) fn link(&self, peer: usize, lane: Lane) -> &Link {
         self.peers[peer].links[lane as usize].get_or_init(|| {
             let signal = Arc::clone(&self.signals[lane as usize]);
-            Box::new(Link::new(signal, self.fabric.caretaker(peer, lane), self.is_large()))
+            let caretaker = self.monitor.waker(Chore::Link { peer, lane });
+            Box::new(Link::new(signal, caretaker, Arc::clone(&self.closed_channels), self.is_large()))
         })
     }
 
@@ -236,17 +248,33 @@ impl Endpoint {
     /// Asks for a carrier if nobody has.
     pub(super) fn request_link(&self, peer: usize, lane: Lane) {
         if self.link(peer, lane).claim_request() {
-            self.fabric.open(peer, lane);
+            self.monitor.with_fabric(|fabric| fabric.open(peer, lane));
+            self.link(peer, lane).call_caretaker();
         }
     }
 
     pub(crate) fn attach(&self, peer: usize, lane: Lane, carrier: Result<Carrier, Broken>) {
-        self.link(peer, lane).attach(carrier);
+        let link = self.link(peer, lane);
+        // The goodbye may have gone out already, and said that nothing comes on this lane.
+        if self.has_left() {
+            link.close();
+        }
+        link.attach(carrier);
     }
 
     /// Whether the peer has neither left nor been lost.
     pub(crate) fn is_present(&self, peer: usize) -> bool {
-        self.peers[peer].farewell.get().is_none() && !self.is_lost(peer)
+        !self.has_departed(peer) && !self.is_lost(peer)
+    }
+
+    /// Whether the peer has said goodbye.
+    pub(super) fn has_departed(&self, peer: usize) -> bool {
+        self.peers[peer].farewell.get().is_some()
+    }
+
+    /// For the simulator: it rises with each failure that is not yet known.
+    pub(crate) fn failures_known(&self) -> usize {
+        self.troubles.lock().failures.len()
     }
 
     #[inline]
@@ -259,20 +287,27 @@ impl Endpoint {
     }
 
     /// A rank that has been counted out must not take others with it when it wakes. The agreement has its own rules.
-    pub(crate) fn heeds(&self, peer: usize, notice: &Notice) -> bool {
-        !self.is_lost(peer) || matches!(notice, Notice::Agreement { .. })
+    pub(super) fn heeds(&self, peer: usize, notice: &Notice) -> bool {
+        !self.is_lost(peer) || matches!(notice, Notice::Agreement { .. } | Notice::ShunAddressKept {})
     }
 
     pub(super) fn tell(&self, peer: usize, notice: &Notice) {
         if peer == self.rank() {
             self.hear(peer, notice.clone());
-        } else if self.peers[peer].farewell.get().is_none() && !self.is_retired(peer) {
-            self.fabric.tell(peer, notice);
+        } else if !self.has_departed(peer) && !self.is_retired(peer) {
+            self.monitor.tell(peer, notice);
+        }
+    }
+
+    /// A peer listens after its goodbye, until that is confirmed.
+    pub(super) fn tell_even_if_departed(&self, peer: usize, notice: &Notice) {
+        if self.has_departed(peer) || !self.is_retired(peer) {
+            self.monitor.tell(peer, notice);
         }
     }
 
     /// Acts on a peer's notice.
-    pub(crate) fn hear(&self, peer: usize, notice: Notice) {
+    pub(super) fn hear(&self, peer: usize, notice: Notice) {
         match notice {
             Notice::Heartbeat {} => {}
             Notice::Failed { failure } => self.record(failure),
@@ -282,6 +317,12 @@ impl Endpoint {
                     link.call_caretaker();
                 }
             }
+            Notice::Dial { lane } => {
+                Lane::ALL.get(usize::from(lane)).into_iter().for_each(|&lane| self.request_link(peer, lane))
+            }
+            Notice::GoodbyeConfirmed {} => self.peers[peer].has_confirmed_goodbye.store(true, SeqCst),
+            Notice::ShunAddress { address } => self.keep_shun_address(peer, address),
+            Notice::ShunAddressKept {} => self.peers[peer].keeps_shun_address.store(true, SeqCst),
             Notice::Probe { channel, number, stamp, insist } => self.answer_probe(peer, channel, number, stamp, insist),
             Notice::Tail { tail, closed_after } => {
                 self.records.lock().add_evidence(Evidence { peer, tail, closed_after });
@@ -323,15 +364,19 @@ impl Endpoint {
         if peer == 0 {
             self.flush_timeline();
         }
-        for lane in Lane::ALL.into_iter().filter(|&lane| farewell.lanes[lane as usize]) {
-            self.link(peer, lane).note_peer_left();
-        }
+        let lanes = farewell.lanes;
         let mut troubles = self.troubles.lock();
         self.note_change(&mut troubles, peer, &Cause::Left { rank: peer });
         if self.peers[peer].farewell.set(farewell).is_ok() {
             troubles.departed.push(peer);
             self.trouble_count.fetch_add(1, Release);
             self.wake_all();
+        }
+        drop(troubles);
+        for lane in
+            Lane::ALL.into_iter().filter(|&lane| lanes[lane as usize] || self.existing_link(peer, lane).is_some())
+        {
+            self.link(peer, lane).call_caretaker();
         }
     }
 
@@ -407,7 +452,12 @@ impl Endpoint {
             self.flush_timeline();
         }
         self.has_last_cause.store(true, Relaxed);
+        self.has_reported_failure.store(true, Relaxed);
         error
+    }
+
+    pub(super) fn cause_of_last_call(&self) -> Option<Cause> {
+        self.last_cause.lock().clone().filter(|_| self.has_last_cause.load(Relaxed))
     }
 
     /// A call has succeeded, so if this rank leaves now, an earlier failure is not why.
@@ -424,46 +474,18 @@ impl Endpoint {
         }
     }
 
-    fn flush_timeline(&self) {
-        match self.timeline.as_ref().and_then(Timeline::take) {
-            Some(json) if self.rank() == 0 => self.hear(0, Notice::Events { json }),
-            // Rank 0 still listens for a while after its goodbye.
-            Some(json) if !self.is_retired(0) => self.fabric.tell(0, &Notice::Events { json }),
-            _ => {}
-        }
-    }
-
-    pub(super) fn has_left(&self) -> bool {
-        self.has_left.load(SeqCst)
-    }
-
-    /// Says goodbye, or that this rank has panicked, and stops the background threads.
-    pub(super) fn leave(&self, panicking: bool) {
-        // A second caller may be about to end the process, so it waits for the first.
-        let _leaving = self.leaving.lock();
-        if self.has_left.swap(true, SeqCst) {
+    pub(super) fn flush_timeline(&self) {
+        let Some((timeline, json)) = self.timeline.as_ref().and_then(|timeline| Some((timeline, timeline.take()?)))
+        else {
             return;
-        }
-        self.succession.stop();
-        self.flush_timeline();
-        let cause = self.last_cause.lock().clone().filter(|_| self.has_last_cause.load(Relaxed));
-        if panicking {
-            let failure = Failure::lost(self.rank(), "it panicked");
-            self.declare(Failure { cause: cause.unwrap_or(failure.cause), ..failure });
+        };
+        if self.rank() == 0 {
+            timeline.write(json);
+        } else if self.monitor.controls[0].lock().backlog() > MAX_EVENT_BACKLOG {
+            timeline.note_dropped();
         } else {
-            let (tails, complete) = self.records.lock().tails();
-            let history = Arc::new(History { tails, complete, cause });
-            for peer in self.others() {
-                let lanes = Lane::ALL.map(|lane| self.existing_link(peer, lane).is_some_and(Link::close));
-                self.tell(peer, &Notice::Goodbye { farewell: Farewell { lanes, history: Arc::clone(&history) } });
-            }
-            for link in self.links() {
-                link.tend();
-            }
+            self.tell_even_if_departed(0, &Notice::Events { json });
         }
-        self.fabric.stop(!panicking, self.ranks().end);
-        self.timeline.iter().for_each(Timeline::finish);
-        crate::log::flush();
     }
 
     pub(super) fn counters(&self) -> Counters {

@@ -6,10 +6,18 @@ use std::hash::{BuildHasherDefault, Hasher};
 use crate::carrier::{Broken, Header};
 use crate::copy::append;
 
-/// The cost of the pieces that a channel may have sent to one rank and that rank not yet have received. A piece costs
-/// its length and `PIECE_COST`. Receivers return credit a quarter at a time, so three quarters can be counted on.
+/// The cost of the pieces that a channel may have sent to one rank and that rank not yet have received. Receivers
+/// return credit a quarter at a time, so three quarters can be counted on.
 pub(super) const WINDOW: u32 = 2 << 20;
-pub(super) const PIECE_COST: u32 = 64;
+/// What a flow with parked pieces counts as beside their bytes, and what each of them does.
+const FLOW_BYTES: usize = 4096;
+const PIECE_BYTES: usize = size_of::<(u64, u32)>();
+
+/// A piece costs its length, however small, so that what a user may send ahead is a number of bytes.
+#[inline]
+fn cost(len: u32) -> u32 {
+    len.max(1)
+}
 
 /// Counters are running totals of cost, and wrap.
 #[derive(Default)]
@@ -33,7 +41,7 @@ pub(super) struct Flow {
 impl Flow {
     #[inline]
     pub(super) fn has_credit(&self, len: u32) -> bool {
-        self.sent.wrapping_sub(self.granted) + len + PIECE_COST <= WINDOW
+        self.sent.wrapping_sub(self.granted) + cost(len) <= WINDOW
     }
 
     /// The credit to put in the next header.
@@ -44,7 +52,7 @@ impl Flow {
 
     #[inline]
     pub(super) fn note_sent(&mut self, len: u32) {
-        self.sent = self.sent.wrapping_add(len + PIECE_COST);
+        self.sent = self.sent.wrapping_add(cost(len));
         self.note_reported();
     }
 
@@ -58,7 +66,7 @@ impl Flow {
         self.received.wrapping_sub(self.reported) >= WINDOW / 4
     }
 
-    /// Ignores credit for more than was sent, which belongs to an earlier life of the channel or to a broken peer.
+    /// Ignores credit for more than was sent, which comes from a broken peer.
     #[inline]
     pub(super) fn grant(&mut self, credit: u32) {
         if self.sent.wrapping_sub(credit) <= self.sent.wrapping_sub(self.granted) {
@@ -69,12 +77,12 @@ impl Flow {
     /// Counts a piece that went straight from the carrier to its receiver.
     #[inline]
     pub(super) fn note_received(&mut self, len: u32) {
-        self.received = self.received.wrapping_add(len + PIECE_COST);
+        self.received = self.received.wrapping_add(cost(len));
         self.arrived = self.received;
     }
 
     pub(super) fn check_room(&self, header: Header) -> Result<(), Broken> {
-        if self.parked_cost() + header.len + PIECE_COST > WINDOW {
+        if self.arrived.wrapping_sub(self.received) + cost(header.len) > WINDOW {
             return Err(Broken::Garbled("it sent more than its credit"));
         }
         Ok(())
@@ -88,11 +96,15 @@ impl Flow {
         }
         append(&mut self.parked_bytes, bytes);
         self.parked.push_back((tag, bytes.len() as u32));
-        self.arrived = self.arrived.wrapping_add(bytes.len() as u32 + PIECE_COST);
+        self.arrived = self.arrived.wrapping_add(cost(bytes.len() as u32));
     }
 
-    pub(super) fn parked_cost(&self) -> u32 {
-        self.arrived.wrapping_sub(self.received)
+    /// About how much memory the parked pieces take.
+    pub(super) fn parked_memory(&self) -> usize {
+        match self.parked.len() {
+            0 => 0,
+            pieces => FLOW_BYTES + pieces * PIECE_BYTES + self.parked_bytes.len() - self.parked_start,
+        }
     }
 
     /// The tag and length of the first parked piece.
@@ -107,7 +119,7 @@ impl Flow {
         take(&self.parked_bytes[self.parked_start..][..len as usize]);
         self.parked.pop_front();
         self.parked_start += len as usize;
-        self.received = self.received.wrapping_add(len + PIECE_COST);
+        self.received = self.received.wrapping_add(cost(len));
         if self.parked.is_empty() {
             self.parked_bytes.clear();
             self.parked_start = 0;

@@ -8,8 +8,9 @@ use parking_lot::Mutex;
 
 use super::channel::Channel;
 use super::endpoint::{Counters, Endpoint, Lane};
-use super::exit::Presence;
+use super::exit_hook::Presence;
 use super::failure::{Cause, Scope};
+use super::ids::id;
 use super::mailbox::Mailbox;
 use super::messages::{Messages, Transfer};
 use super::mix;
@@ -92,7 +93,7 @@ impl Members {
 
     fn id_for(&self, kind: u64, origin: Option<Origin>) -> u64 {
         match origin {
-            Some(Origin { channel, number }) => [kind, channel, number].into_iter().fold(self.id, mix).max(1),
+            Some(Origin { channel, number }) => id(mix(mix(self.id, kind), channel), number),
             None => self.next_id(kind),
         }
     }
@@ -102,7 +103,7 @@ impl Members {
         let mut made = self.made.lock();
         let count = made.entry(kind).or_default();
         *count += 1;
-        mix(mix(self.id, kind), *count).max(1)
+        id(mix(self.id, kind), *count)
     }
 
     /// The job's rank for the other end of a transfer.

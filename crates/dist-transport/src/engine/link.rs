@@ -6,15 +6,32 @@ use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::SeqCst;
 use std::task::{Wake, Waker};
+use std::time::Duration;
 
-use parking_lot::Mutex;
+use parking_lot::{Mutex, MutexGuard};
 
 use super::backoff::Effort;
 use super::flow::Flow;
+use super::ids::ClosedChannels;
 use super::matching::{Received, Sent, Sink, State, Turn};
 use super::signal::Signal;
 use crate::carrier::pipe::Readiness;
 use crate::carrier::{Broken, Carrier};
+
+/// How long the background work waits for the lock, under which a user's reduction may run for any time.
+const LOCK_TIME: Duration = Duration::from_millis(1);
+/// The most frames that it parks before its other duties get a turn.
+const FRAMES_A_TURN: usize = 256;
+
+pub(super) enum Condition {
+    /// A carrier has been asked for.
+    Opening,
+    /// It works, or nobody has needed it.
+    Open,
+    /// The peer has left, and all that it sent has come.
+    Ended,
+    Broken(Broken),
+}
 
 pub(crate) struct Link {
     state: Mutex<State>,
@@ -46,9 +63,18 @@ impl Wake for Bell {
 }
 
 impl Link {
-    pub(crate) fn new(signal: Arc<Signal>, caretaker: Waker, is_frugal: bool) -> Self {
+    pub(super) fn new(
+        signal: Arc<Signal>,
+        caretaker: Waker,
+        closed_channels: Arc<ClosedChannels>,
+        is_frugal: bool,
+    ) -> Self {
         let bell = Arc::new(Bell { signal, caretaker, needs_care: false.into() });
-        Self { state: Mutex::new(State { is_frugal, ..State::default() }), waker: Arc::clone(&bell).into(), bell }
+        Self {
+            state: Mutex::new(State { is_frugal, closed_channels, ..State::default() }),
+            waker: Arc::clone(&bell).into(),
+            bell,
+        }
     }
 
     /// Gives `true` to the one caller that should ask for a carrier.
@@ -138,51 +164,67 @@ impl Link {
         self.bell.caretaker.wake_by_ref();
     }
 
-    /// Does what no caller is there to do: empties the carrier, and writes what is owed. Gives why the link is
-    /// broken, if it is.
-    pub(crate) fn tend(&self) -> Option<Broken> {
-        let state = &mut *self.state.lock();
-        self.park_until(state, None);
+    /// Does what no caller is there to do: empties the carrier, and writes what is owed. Gives `None` if a caller holds
+    /// the link for too long.
+    pub(super) fn tend(&self, peer_left: bool) -> Option<Condition> {
+        let state = &mut *self.lock_briefly()?;
+        if peer_left && !std::mem::replace(&mut state.peer_left, true) {
+            self.bell.signal.notify();
+        }
+        self.park_a_turn(state);
         self.or_break(state, (), State::pay_credit);
-        let flushed = state.carrier.as_mut().is_none_or(Carrier::flush);
-        if let Some(carrier) = state.carrier.as_mut().filter(|_| flushed && state.closing) {
-            carrier.close();
-        }
-        let ended = state.has_ended();
-        let wants_room = (state.in_debt || !flushed) && !state.peer_left;
-        let needs_care = state.broken.is_none() && (wants_room || state.peer_left && !ended);
+        let is_flushed = self.or_break(state, true, State::flush);
+        let wants_room = (state.in_debt || !is_flushed) && !state.peer_left;
+        let needs_care = state.broken.is_none() && (wants_room || state.peer_left && !state.has_ended());
         self.bell.needs_care.store(needs_care, SeqCst);
-        if needs_care {
-            self.arm(state, wants_room);
+        match (needs_care, state.is_full(), &mut state.carrier) {
+            (true, true, Some(carrier)) => carrier.wake_when(Readiness::Writable, &self.waker),
+            (true, ..) => self.arm(state, wants_room),
+            (false, ..) => {}
         }
-        state.broken.clone()
+        Some(match &state.broken {
+            _ if state.has_ended() => Condition::Ended,
+            Some(broken) => Condition::Broken(broken.clone()),
+            None if state.requested && state.carrier.is_none() => Condition::Opening,
+            None => Condition::Open,
+        })
     }
 
-    /// Whether nothing more can arrive.
-    pub(crate) fn has_ended(&self) -> bool {
-        self.state.lock().has_ended()
+    fn lock_briefly(&self) -> Option<MutexGuard<'_, State>> {
+        self.state.try_lock_for(LOCK_TIME)
     }
 
-    /// Starts to close this side. Gives whether the peer has a carrier to read to its end.
+    fn park_a_turn(&self, state: &mut State) {
+        let consumed = |state: &State| state.carrier.as_ref().map_or(0, |carrier| carrier.frames()[1]);
+        let before = consumed(state);
+        self.park(state, None, if state.is_full() { 0 } else { FRAMES_A_TURN });
+        if consumed(state).wrapping_sub(before) as usize == FRAMES_A_TURN {
+            self.call_caretaker();
+        }
+    }
+
+    /// Starts to close this side. Gives whether anything has been sent on it.
     pub(crate) fn close(&self) -> bool {
         let mut state = self.state.lock();
         state.closing = true;
-        state.carrier.is_some()
+        self.call_caretaker();
+        state.bytes_sent > 0 || state.carrier.as_ref().is_some_and(|carrier| carrier.frames()[0] > 0)
     }
 
-    /// Gives up the carrier, with its descriptors and memory, after parking what has arrived.
-    pub(crate) fn retire(&self) {
-        let mut state = self.state.lock();
+    /// Gives up the carrier, with its descriptors and memory, after parking what has arrived. Gives `false`, and has
+    /// the caretaker called, if a caller holds the link for too long.
+    pub(crate) fn retire(&self) -> bool {
+        let Some(mut state) = self.lock_briefly() else {
+            self.call_caretaker();
+            return false;
+        };
         self.park_until(&mut state, None);
-        state.broken.get_or_insert(Broken::Closed);
+        let end = if state.has_ended() { Broken::Ended } else { Broken::Closed };
+        state.broken.get_or_insert(end);
         let carrier = state.carrier.take();
         drop(state);
         drop(carrier);
-    }
-
-    pub(crate) fn note_peer_left(&self) {
-        self.state.lock().peer_left = true;
-        self.call_caretaker();
+        true
     }
 
     /// Whether every piece that will ever come on `channel` has been received, given that the peer has left or, if
@@ -200,7 +242,7 @@ impl Link {
     pub(crate) fn forget(&self, channel: u64) -> u32 {
         let state = &mut *self.state.lock();
         let flow = state.flows.remove(&channel).unwrap_or_default();
-        state.parked -= flow.parked_cost();
+        state.parked -= flow.parked_memory();
         flow.sent()
     }
 
@@ -222,8 +264,12 @@ impl Link {
 
     /// Parks what has arrived, up to the first piece on channel `stop`.
     fn park_until(&self, state: &mut State, stop: Option<u64>) {
+        self.park(state, stop, usize::MAX);
+    }
+
+    fn park(&self, state: &mut State, stop: Option<u64>, most: usize) {
         let mut parked_some = false;
-        self.or_break(state, None, |state| state.advance_to(stop, &mut parked_some));
+        self.or_break(state, None, |state| state.advance_to(stop, most, &mut parked_some));
         if parked_some {
             self.progressed(state);
         }

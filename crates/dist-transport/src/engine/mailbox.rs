@@ -1,7 +1,7 @@
 //! Tagged pieces on the RPC lane, with no blocking and no fate shared between peers.
 
 use std::cell::Cell;
-use std::sync::atomic::Ordering::Acquire;
+use std::sync::atomic::Ordering::{Acquire, Relaxed};
 use std::time::Instant;
 
 use super::backoff::{Backoff, Effort};
@@ -122,6 +122,7 @@ impl Mailbox {
     #[cold]
     fn loss(&self, peer: usize) -> TransportError {
         let endpoint = &self.0.endpoint;
+        endpoint.has_reported_failure.store(true, Relaxed);
         let scopes = [Scope::Job {}, Scope::Rank { rank: peer }, Scope::Rank { rank: endpoint.rank() }];
         let failure = endpoint.troubles.lock().failures.iter().find(|failure| scopes.contains(&failure.scope)).cloned();
         let Some(failure) = failure else { return TransportError::ChannelClosed { rank: peer } };

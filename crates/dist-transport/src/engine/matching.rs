@@ -1,14 +1,18 @@
 //! What happens under a link's lock: matching frames to channels, credit, and parking what belongs to others.
 
-use super::flow::{ByChannel, Flow, PIECE_COST};
+use std::sync::Arc;
+
+use super::flow::{ByChannel, Flow};
+use super::ids::ClosedChannels;
 use crate::carrier::{Broken, Carrier, Header};
 
 /// In place of a channel: a frame that only returns credit, to the channel in its tag.
 const CREDIT_ONLY: u64 = 0;
-/// The most channels that a peer can have pieces waiting on.
-const MAX_CHANNELS: usize = 1 << 16;
-/// The most that all of them together can have parked. To make the peer wait instead would tie channels to each other.
-const MAX_PARKED: u32 = 256 << 20;
+/// The last frame of a stream. Without it, a connection that was cut short could pass for one that has ended.
+const END: Header = Header { channel: CREDIT_ONLY, tag: 0, credit: 0, len: 0 };
+/// With this much memory parked the background work stops reading the link, and so the peer has to wait. A call reads
+/// on, since what it waits for may lie behind.
+const MAX_PARKED: usize = 256 << 20;
 
 /// Which channel a piece is on, and which transfer it is part of. Pieces of two transfers never interleave.
 #[derive(Clone, Copy)]
@@ -72,16 +76,18 @@ pub(super) struct State {
     /// Once set, nothing more arrives.
     pub broken: Option<Broken>,
     pub flows: ByChannel<Flow>,
-    /// The cost of what all flows have parked.
-    pub parked: u32,
+    /// The memory that all flows have parked.
+    pub parked: usize,
+    pub closed_channels: Arc<ClosedChannels>,
     /// Buffers are given back as soon as they are empty.
     pub is_frugal: bool,
     /// A thread may be asleep for this link, so any progress must notify.
     pub watched: bool,
     /// Some flow's credit found no room.
     pub in_debt: bool,
-    /// This side is leaving: the carrier closes once it is flushed.
+    /// This side is leaving, and sends no more pieces.
     pub closing: bool,
+    pub has_sent_end: bool,
     /// The peer has left: read until the carrier ends.
     pub peer_left: bool,
     pub bytes_sent: u64,
@@ -98,7 +104,9 @@ impl Flow {
 impl State {
     #[inline]
     pub(super) fn send(&mut self, turn: Turn, tag: u64, parts: &[&[u8]], len: u32) -> Result<Sent, Broken> {
-        let (Some(carrier), None) = (&mut self.carrier, &self.broken) else { return Ok(Sent::NoCarrier) };
+        let (Some(carrier), None, false) = (&mut self.carrier, &self.broken, self.closing) else {
+            return Ok(Sent::NoCarrier);
+        };
         let flow = self.flows.entry(turn.channel).or_default();
         if !flow.has_credit(len) || flow.sender != 0 && flow.sender != turn.transfer {
             return Ok(Sent::NotYet);
@@ -128,14 +136,15 @@ impl State {
                 if !sink.accepts(tag, len as usize) {
                     return Ok(Received::Other { tag, len: len as usize });
                 }
+                let before = flow.parked_memory();
                 flow.unpark(self.is_frugal, |bytes| sink.take(tag, bytes));
-                self.parked -= len + PIECE_COST;
+                self.parked -= before - flow.parked_memory();
                 len
             } else {
                 let (Some(carrier), None) = (&mut self.carrier, &self.broken) else { return Ok(Received::NotYet) };
                 let Some(header) = carrier.peek()? else { return Ok(Received::NotYet) };
                 if header.channel != turn.channel {
-                    match self.advance_to(Some(turn.channel), parked_some)? {
+                    match self.advance_to(Some(turn.channel), usize::MAX, parked_some)? {
                         Some(_) => continue,
                         None => return Ok(Received::NotYet),
                     }
@@ -161,30 +170,32 @@ impl State {
         }
     }
 
-    /// Parks frames until the carrier is empty or the next one is on channel `stop`, whose header it then gives.
-    pub(super) fn advance_to(&mut self, stop: Option<u64>, parked_some: &mut bool) -> Result<Option<Header>, Broken> {
+    /// Parks up to `most` frames, until the carrier is empty or the next one is on channel `stop`, whose header it then
+    /// gives. Those of closed channels are dropped.
+    pub(super) fn advance_to(
+        &mut self,
+        stop: Option<u64>,
+        most: usize,
+        parked_some: &mut bool,
+    ) -> Result<Option<Header>, Broken> {
         let (Some(carrier), None) = (&mut self.carrier, &self.broken) else { return Ok(None) };
-        while let Some(header) = carrier.peek()? {
+        for _ in 0..most {
+            let Some(header) = carrier.peek()? else { break };
             let id = if header.channel == CREDIT_ONLY { header.tag } else { header.channel };
-            if let Some(flow) = self.flows.get_mut(&id) {
-                flow.grant(header.credit);
-            } else if self.flows.len() >= MAX_CHANNELS {
-                return Err(Broken::Garbled("it sent on too many channels"));
-            }
+            let is_known = self.flows.get_mut(&id).map(|flow| flow.grant(header.credit)).is_some();
             let whole = if Some(header.channel) == stop {
                 return Ok(Some(header));
-            } else if header.channel == CREDIT_ONLY {
+            } else if header == END {
+                return Err(Broken::Ended);
+            } else if header.channel == CREDIT_ONLY || !is_known && self.closed_channels.contains(id) {
                 carrier.lend(header, |_| ())?
             } else {
                 let flow = self.flows.entry(id).or_default();
                 flow.check_room(header)?;
-                let parked = self.parked + header.len + PIECE_COST;
-                if parked > MAX_PARKED {
-                    return Err(Broken::Flooded(MAX_PARKED >> 20));
-                }
                 carrier.lend(header, |bytes| {
+                    let before = flow.parked_memory();
                     flow.park(header.tag, bytes);
-                    self.parked = parked;
+                    self.parked += flow.parked_memory() - before;
                 })?
             };
             if !whole {
@@ -195,9 +206,30 @@ impl State {
         Ok(None)
     }
 
+    /// Whether the background work must not park more. A peer that has left has little more to come, and waits for it.
+    pub(super) fn is_full(&self) -> bool {
+        self.parked >= MAX_PARKED && !self.peer_left
+    }
+
+    /// Writes what `send` left over and, if this side is leaving, the last frame. Gives whether nothing is left.
+    pub(super) fn flush(&mut self) -> Result<bool, Broken> {
+        let Some(carrier) = &mut self.carrier else { return Ok(true) };
+        let ends = self.closing && carrier.has_transit();
+        if ends && !self.has_sent_end {
+            self.has_sent_end = carrier.send(END, &[])?;
+        }
+        let is_flushed = carrier.flush() && ends == self.has_sent_end;
+        if is_flushed && ends {
+            carrier.close();
+        }
+        Ok(is_flushed)
+    }
+
     pub(super) fn pay_credit(&mut self) -> Result<(), Broken> {
         // Bytes sent to a peer that has left could reset its socket, and cut off what it sent last.
-        let (Some(carrier), None, true) = (&mut self.carrier, &self.broken, self.in_debt && !self.peer_left) else {
+        let (Some(carrier), None, true) =
+            (&mut self.carrier, &self.broken, self.in_debt && !self.peer_left && !self.closing)
+        else {
             self.in_debt = false;
             return Ok(());
         };
@@ -211,7 +243,11 @@ impl State {
         Ok(())
     }
 
+    /// Whether the peer has left, and all that it sent has come.
     pub(super) fn has_ended(&self) -> bool {
-        self.broken.is_some() || self.peer_left && self.carrier.as_ref().is_some_and(|carrier| !carrier.has_transit())
+        match &self.broken {
+            Some(broken) => *broken == Broken::Ended,
+            None => self.peer_left && self.carrier.as_ref().is_some_and(|carrier| !carrier.has_transit()),
+        }
     }
 }

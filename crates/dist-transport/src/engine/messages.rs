@@ -16,6 +16,8 @@ const KIND_SHIFT: u32 = 56;
 /// Once a batch has met a message that does not fit, how long its other transfers may stall before they are given up.
 /// The peer has likely met the same, and will not take what it is being sent.
 const WIND_DOWN: Duration = Duration::from_secs(1);
+/// The most bytes in a small message.
+const SMALL: usize = 4096;
 
 /// A channel for sends and receives, which any number of threads may use at once.
 pub struct Messages(Channel);
@@ -27,8 +29,11 @@ pub struct Transfer<'a> {
     kind: u8,
     /// `rank` as numbered in the job.
     peer: usize,
-    /// The earlier transfer of the batch with the same peer and direction, which must end first.
-    after: Option<usize>,
+    /// The next transfer of the batch with the same peer and direction, which starts when this one ends.
+    successor: Option<usize>,
+    /// While this one is under way, the next that is too.
+    next_active: Option<usize>,
+    has_nudged: bool,
     moved: usize,
     state: State,
 }
@@ -46,8 +51,6 @@ enum State {
     Done,
     /// The next message has this tag, and stays queued.
     Refused(u64),
-    /// Behind a refused one.
-    Skipped,
 }
 
 impl<'a> Transfer<'a> {
@@ -68,7 +71,17 @@ impl<'a> Transfer<'a> {
     }
 
     fn new(rank: usize, buffer: Buffer<'a>) -> Self {
-        Self { rank, buffer, kind: 0, peer: 0, after: None, moved: 0, state: State::New }
+        Self {
+            rank,
+            buffer,
+            kind: 0,
+            peer: 0,
+            successor: None,
+            next_active: None,
+            has_nudged: false,
+            moved: 0,
+            state: State::New,
+        }
     }
 
     fn len(&self) -> usize {
@@ -80,10 +93,6 @@ impl<'a> Transfer<'a> {
 
     fn is_send(&self) -> bool {
         matches!(self.buffer, Buffer::Send(_))
-    }
-
-    fn is_pending(&self) -> bool {
-        matches!(self.state, State::New | State::Moving | State::Flushing)
     }
 
     /// Moves one piece if it can, and gives whether anything changed.
@@ -102,6 +111,11 @@ impl<'a> Transfer<'a> {
                 Sent::Whole | Sent::Unflushed => (self.state, self.moved) = (next, range.end),
                 // The end of the piece before may be what the receiver needs before it can give credit.
                 Sent::NotYet if self.state == State::Moving => drop(channel.try_flush(self.peer, effort)),
+                // Few small messages fill a carrier, so a run of them would otherwise stop for a sleep again and again.
+                Sent::NoRoom if effort == Effort::Drain && len <= SMALL && !self.has_nudged => {
+                    self.has_nudged = true;
+                    channel.nudge(self.peer);
+                }
                 Sent::NotYet | Sent::NoRoom | Sent::NoCarrier => {}
             },
             Buffer::Recv(dst) => {
@@ -120,10 +134,10 @@ impl<'a> Transfer<'a> {
         before != (self.state, self.moved)
     }
 
-    fn refusal(&self) -> Option<TransportError> {
-        let State::Refused(tag) = self.state else { return None };
+    fn check_fit(&self) -> Result<()> {
+        let State::Refused(tag) = self.state else { return Ok(()) };
         let (rank, kind, actual) = (self.rank, (tag >> KIND_SHIFT) as u8, (tag & ((1 << KIND_SHIFT) - 1)) as usize);
-        Some(if kind == self.kind {
+        Err(if kind == self.kind {
             TransportError::SizeMismatch { rank, expected: self.len(), actual }
         } else {
             TransportError::TypeMismatch { rank, expected: self.kind, actual: kind }
@@ -148,6 +162,49 @@ impl Sink for Part<'_> {
     }
 }
 
+/// How far a batch has come. Each step looks only at the transfers that are under way.
+#[derive(Default)]
+struct Progress {
+    first_active: Option<usize>,
+    has_begun: bool,
+    /// The first transfer that was refused. Those behind it are left out.
+    refused: Option<usize>,
+}
+
+impl Progress {
+    fn active<'t, 'a>(
+        &self,
+        transfers: &'t [Transfer<'a>],
+    ) -> impl Iterator<Item = &'t Transfer<'a>> + Clone + use<'t, 'a> {
+        let at = |index: Option<usize>| Some(&transfers[index?]);
+        std::iter::successors(at(self.first_active), move |transfer| at(transfer.next_active))
+    }
+
+    /// Gives whether any transfer changed.
+    fn advance(&mut self, transfers: &mut [Transfer<'_>], channel: &Channel, effort: Effort) -> bool {
+        let (mut changed, mut previous, mut current) = (false, None::<usize>, self.first_active);
+        while let Some(index) = current {
+            changed |= transfers[index].advance(channel, effort);
+            let Transfer { state, successor, next_active, .. } = transfers[index];
+            current = next_active;
+            match (state, successor) {
+                (State::New | State::Moving | State::Flushing, _) => {
+                    previous = Some(index);
+                    continue;
+                }
+                (State::Done, Some(successor)) => {
+                    (transfers[successor].next_active, current) = (current, Some(successor))
+                }
+                (State::Done, None) => {}
+                (State::Refused(_), _) => self.refused = Some(self.refused.map_or(index, |first| first.min(index))),
+            }
+            *previous.map_or(&mut self.first_active, |previous| &mut transfers[previous].next_active) = current;
+        }
+        self.has_begun |= changed;
+        changed
+    }
+}
+
 impl Messages {
     #[inline]
     pub(super) fn channel(&self) -> &Channel {
@@ -165,10 +222,10 @@ impl Messages {
     pub fn exchange(&self, transfers: &mut [Transfer<'_>], timeout: Option<Duration>) -> Result<()> {
         let channel = &self.0;
         channel.endpoint.check_process()?;
-        self.prepare(transfers)?;
+        let mut progress = self.prepare(transfers)?;
         let began = channel.endpoint.timeline.is_some().then(SystemTime::now);
         let mut deadline = Deadline::new(channel, timeout);
-        let result = self.drive(transfers, &mut deadline);
+        let result = self.drive(transfers, &mut progress, &mut deadline);
         if let Some(began) = began {
             let sends = transfers.iter().filter(|transfer| transfer.is_send()).count();
             let name = if sends == 0 {
@@ -189,64 +246,53 @@ impl Messages {
         result
     }
 
-    fn prepare(&self, transfers: &mut [Transfer<'_>]) -> Result<()> {
-        let channel = &self.0;
+    fn prepare(&self, transfers: &mut [Transfer<'_>]) -> Result<Progress> {
+        let (channel, mut progress, mut last_active) = (&self.0, Progress::default(), None::<usize>);
         for index in 0..transfers.len() {
-            let (rank, is_send) = (transfers[index].rank, transfers[index].is_send());
-            let after = transfers[..index].iter().rposition(|other| other.rank == rank && other.is_send() == is_send);
-            let transfer = &mut transfers[index];
-            (transfer.peer, transfer.after) = (channel.members.peer(rank)?, after);
-            (transfer.state, transfer.moved) = (State::New, 0);
+            let (earlier, [transfer, ..]) = transfers.split_at_mut(index) else { break };
+            (transfer.peer, transfer.state, transfer.moved) = (channel.members.peer(transfer.rank)?, State::New, 0);
+            (transfer.successor, transfer.next_active, transfer.has_nudged) = (None, None, false);
+            match earlier.iter_mut().rfind(|other| other.rank == transfer.rank && other.is_send() == transfer.is_send())
+            {
+                Some(predecessor) => predecessor.successor = Some(index),
+                None => match last_active.replace(index) {
+                    Some(last) => earlier[last].next_active = Some(index),
+                    None => progress.first_active = Some(index),
+                },
+            }
         }
         channel.record.count_call();
         channel.check(0)?;
-        match transfers.iter().find(|transfer| transfer.is_send() && channel.is_gone(transfer.peer, true)) {
+        match progress.active(transfers).find(|transfer| transfer.is_send() && channel.is_gone(transfer.peer, true)) {
             Some(transfer) => Err(channel.endpoint.fail(channel.why_gone(transfer.peer))),
-            None => Ok(()),
+            None => Ok(progress),
         }
     }
 
-    fn drive(&self, transfers: &mut [Transfer<'_>], deadline: &mut Deadline) -> Result<()> {
+    fn drive(&self, transfers: &mut [Transfer<'_>], progress: &mut Progress, deadline: &mut Deadline) -> Result<()> {
         let channel = &self.0;
-        while transfers.iter().any(Transfer::is_pending) {
-            let refusal = transfers.iter().find_map(Transfer::refusal);
-            let has_begun = transfers.iter().any(|transfer| transfer.state != State::New);
-            if refusal.is_some() {
+        while progress.first_active.is_some() {
+            let Progress { refused, has_begun, .. } = *progress;
+            if refused.is_some() {
                 *deadline = Deadline::new(channel, Some(WIND_DOWN));
             } else if has_begun && deadline.explicit && matches!(transfers, [only] if !only.is_send()) {
                 *deadline = Deadline::new(channel, None);
             }
             let is_harmless = deadline.explicit && !has_begun;
             let mut wait = Wait::new(channel, 0, deadline);
-            while !self.advance_all(transfers, wait.effort()) {
-                let pending = || transfers.iter().filter(|transfer| transfer.is_pending());
+            while !progress.advance(transfers, channel, wait.effort()) {
+                let active = progress.active(transfers);
                 // Receives first: a send waits only because its receiver waits for something.
-                let blocked = pending().filter(|t| !t.is_send()).chain(pending().filter(|t| t.is_send()));
-                match (wait.pause(blocked.map(|t| Blocked { peer: t.peer, sending: t.is_send() })), &refusal) {
+                let blocked = active.clone().filter(|t| !t.is_send()).chain(active.filter(|t| t.is_send()));
+                match (wait.pause(blocked.map(|t| Blocked { peer: t.peer, sending: t.is_send() })), refused) {
                     (Ok(true), _) => {}
-                    (_, Some(refusal)) => return Err(refusal.clone()),
+                    (_, Some(refused)) => return transfers[refused].check_fit(),
                     (Ok(false), None) => return Err(if is_harmless { wait.timed_out() } else { wait.give_up() }),
                     (Err(error), None) => return Err(error),
                 }
             }
         }
-        transfers.iter().find_map(Transfer::refusal).map_or(Ok(()), Err)
-    }
-
-    /// Gives whether any transfer changed.
-    fn advance_all(&self, transfers: &mut [Transfer<'_>], effort: Effort) -> bool {
-        let mut changed = false;
-        for index in 0..transfers.len() {
-            let earlier = transfers[index].after.map_or(State::Done, |earlier| transfers[earlier].state);
-            let transfer = &mut transfers[index];
-            match earlier {
-                _ if !transfer.is_pending() => {}
-                State::Done => changed |= transfer.advance(&self.0, effort),
-                State::Refused(_) | State::Skipped => (transfer.state, changed) = (State::Skipped, true),
-                State::New | State::Moving | State::Flushing => {}
-            }
-        }
-        changed
+        progress.refused.map_or(Ok(()), |refused| transfers[refused].check_fit())
     }
 
     /// Half a message can be neither finished nor taken back, so the group is of no more use.

@@ -1,11 +1,8 @@
-//! The fabric of a real rank: a control pipe to each peer, and a background thread (`watch`) with its list of chores.
-//!
-//! On a control pipe, a notice is its length as a little-endian `u32` and then its bytes.
+//! What a rank's threads share with its background work (`watch`): the control pipes, the fabric, and a list of chores.
 
-use std::io::IoSlice;
 use std::sync::Arc;
-use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::SeqCst;
+use std::sync::atomic::{AtomicBool, AtomicU64};
 use std::task::{Wake, Waker};
 use std::thread::JoinHandle;
 use std::time::{Duration, Instant};
@@ -13,186 +10,170 @@ use std::time::{Duration, Instant};
 use parking_lot::Mutex;
 
 use super::backoff::Patience;
+use super::control::Control;
 use super::endpoint::{Endpoint, Lane};
-use super::fabric::{Application, Fabric};
+use super::fabric::Fabric;
 use super::group::Group;
 use super::notice::Notice;
 use super::signal::Signal;
 use super::watch::Watch;
 use crate::agreement::View;
-use crate::carrier::pipe::{Pipe, Readiness, ready};
+use crate::carrier::pipe::Pipe;
 use crate::config::Config;
 use crate::error::{Result, TransportError};
 use crate::net::Roster;
+use crate::process::clock::{TICK, Ticker};
+use crate::process::spawn_service;
 use crate::table::Table;
-use crate::wire::Wire;
-
-/// The longest notice, and the most that is queued for a peer that does not read.
-pub(super) const MAX_NOTICE: usize = 16 << 20;
-/// The longest that a rank which leaves waits for its peers to read what it sent.
-const LINGER: Duration = Duration::from_secs(2);
-
-/// Opens links, and owns whatever threads they need. Dropped when the rank leaves. The methods are [`Fabric`]'s.
-pub(crate) trait Dialer: Send {
-    fn open(&self, peer: usize, lane: Lane);
-    fn install(&mut self, view: &Arc<View>, roster: &Arc<Roster>);
-    fn has_exited(&mut self, peer: usize, is_drained: bool, generation: u64) -> bool;
-    fn contacts(&self) -> Vec<String>;
-    fn reapply(&self, config: &Config) -> Application;
-    /// This rank is out, and must no longer speak for the job.
-    fn stand_down(&mut self);
-}
 
 pub(crate) struct Monitor {
-    pub(super) wires: Table<Mutex<Control>>,
-    pub(super) chores: Arc<Chores>,
-    pub(super) dialer: Mutex<Option<Box<dyn Dialer>>>,
-    thread: Mutex<Option<JoinHandle<()>>>,
-    /// The thread ends at this time, or sooner if no peer is left to wait for.
-    pub(super) stop_by: Mutex<Option<Instant>>,
-}
-
-/// The control lane to one peer. Notices to a newcomer wait here until its pipe comes.
-#[derive(Default)]
-pub(super) struct Control {
-    pub pipe: Option<(Box<dyn Pipe>, Waker)>,
-    unsent: Vec<u8>,
-}
-
-/// What needs a look. A peer has a chore for its control pipe, and then one for each lane.
-pub(super) struct Chores {
-    pub due: Table<[AtomicBool; 1 + Lane::ALL.len()]>,
-    pub signal: Signal,
-}
-
-struct Chore {
+    pub(super) controls: Table<Mutex<Control>>,
+    /// There is none over a user's pipes, nor after the rank has left.
+    pub(super) fabric: Mutex<Option<Box<dyn Fabric>>>,
     chores: Arc<Chores>,
-    peer: usize,
-    index: usize,
+    /// Whether there is a `Watch`, and the signal of its end.
+    pub(super) is_watched: AtomicBool,
+    pub(super) watch_ended: Signal,
+    thread: Mutex<Option<JoinHandle<()>>>,
 }
 
-impl Wake for Chore {
+/// Something that needs a look.
+#[derive(Clone, Copy)]
+pub(super) enum Chore {
+    Control {
+        peer: usize,
+    },
+    Link {
+        peer: usize,
+        lane: Lane,
+    },
+    /// A generation has been installed.
+    Generation,
+    /// A regrouping lacks its quorum.
+    AskForExits,
+    /// The rank has said goodbye or, without `linger`, has panicked.
+    Stop {
+        linger: bool,
+    },
+}
+
+struct Chores {
+    list: Mutex<Vec<Chore>>,
+    /// Rises once the list has been taken, and before its chores are done.
+    round: AtomicU64,
+    /// Gets `Watch::poll` called.
+    driver: Waker,
+}
+
+impl Chores {
+    fn add(&self, chore: Chore) {
+        self.list.lock().push(chore);
+        self.driver.wake_by_ref();
+    }
+}
+
+struct ChoreWaker {
+    chores: Arc<Chores>,
+    chore: Chore,
+    /// The `round` in which it was last listed. Once in a round is enough, which bounds the list.
+    listed_in: AtomicU64,
+}
+
+impl Wake for ChoreWaker {
     fn wake(self: Arc<Self>) {
         self.wake_by_ref();
     }
 
     fn wake_by_ref(self: &Arc<Self>) {
-        self.chores.due[self.peer][self.index].store(true, SeqCst);
-        self.chores.signal.notify();
+        let round = self.chores.round.load(SeqCst);
+        if self.listed_in.swap(round, SeqCst) != round {
+            self.chores.add(self.chore);
+        }
     }
 }
 
 impl Monitor {
-    /// Starts a rank as a member of `view`. `connect` attaches the pipes and links that there are so far.
+    /// `driver` is woken whenever the rank's `Watch` should be polled.
+    pub(crate) fn new(ranks: usize, driver: Waker) -> Arc<Self> {
+        let chores = Arc::new(Chores { list: Mutex::default(), round: 1.into(), driver });
+        let (fabric, is_watched, watch_ended, thread) = Default::default();
+        Arc::new(Self { controls: Table::new(ranks), fabric, chores, is_watched, watch_ended, thread })
+    }
+
+    /// Starts a real rank as a member of `view`. `connect` attaches the pipes and links that there are so far.
     pub(crate) fn start(
         config: Config,
         roster: Roster,
         view: View,
-        connect: impl FnOnce(&Arc<Endpoint>, &Arc<Self>) -> Result<Option<Box<dyn Dialer>>>,
+        connect: impl FnOnce(&Arc<Endpoint>, &Arc<Self>) -> Result<Option<Box<dyn Fabric>>>,
     ) -> Result<Group> {
-        let chores = Arc::new(Chores { due: Table::new(view.next_rank), signal: Signal::default() });
-        let (dialer, thread, stop_by) = Default::default();
-        let monitor = Arc::new(Self { wires: Table::new(view.next_rank), chores, dialer, thread, stop_by });
+        let signal = Arc::new(Signal::default());
+        let monitor = Self::new(view.next_rank, Arc::clone(&signal).into());
         let patience = if roster.crowded[config.rank] { Patience::CROWDED } else { Patience::SPACIOUS };
-        let fabric = Box::new(Arc::clone(&monitor));
-        let endpoint = Arc::new(Endpoint::new(config, Arc::new(roster), Arc::new(view), patience, fabric)?);
-        let dialer = connect(&endpoint, &monitor)?;
-        *monitor.dialer.lock() = dialer;
+        let endpoint = Endpoint::new(config, Arc::new(roster), Arc::new(view), patience, Arc::clone(&monitor))?;
+        connect(&endpoint, &monitor)?.into_iter().for_each(|fabric| monitor.set_fabric(fabric));
         let group = Group::world(Arc::clone(&endpoint));
         if group.size() > 1 {
-            let watch = Watch::new(Arc::clone(&monitor), Arc::clone(&endpoint));
-            let thread = crate::process::spawn_service("dist-monitor", move || watch.run());
+            let (watch, ticker) = (Watch::new(Arc::clone(&endpoint), Instant::now()), Ticker::new());
+            let thread = spawn_service("dist-monitor", move || drive(watch, &signal, &ticker));
             *monitor.thread.lock() = Some(thread.map_err(|error| TransportError::io("start a thread", error))?);
-            super::exit::leave_at_exit(&endpoint);
+            super::exit_hook::leave_at_exit(&endpoint);
+            endpoint.await_shun_addresses();
         }
         Ok(group)
     }
 
+    pub(crate) fn set_fabric(&self, fabric: Box<dyn Fabric>) {
+        *self.fabric.lock() = Some(fabric);
+    }
+
+    pub(super) fn with_fabric<T>(&self, action: impl FnOnce(&mut dyn Fabric) -> T) -> Option<T> {
+        self.fabric.lock().as_mut().map(|fabric| action(&mut **fabric))
+    }
+
     pub(crate) fn attach(&self, peer: usize, pipe: Box<dyn Pipe>) {
-        let waker = self.chore(peer, 0);
-        let mut control = self.wires[peer].lock();
-        control.unsent.reserve(128);
-        control.pipe = Some((pipe, waker.clone()));
-        drop(control);
-        waker.wake();
+        self.controls[peer].lock().attach(pipe, self.waker(Chore::Control { peer }));
     }
 
-    fn chore(&self, peer: usize, index: usize) -> Waker {
-        Arc::new(Chore { chores: Arc::clone(&self.chores), peer, index }).into()
-    }
-}
-
-impl Fabric for Arc<Monitor> {
-    fn open(&self, peer: usize, lane: Lane) {
-        self.dialer.lock().iter().for_each(|dialer| dialer.open(peer, lane));
+    /// Gets a notice to the peer's `Endpoint::hear`, in order.
+    pub(super) fn tell(&self, peer: usize, notice: &Notice) {
+        self.controls[peer].lock().send(notice);
     }
 
-    fn tell(&self, peer: usize, notice: &Notice) {
-        let control = &mut *self.wires[peer].lock();
-        let unsent = &mut control.unsent;
-        // A peer that leaves this much unread is frozen, and will soon be lost.
-        if unsent.len() < MAX_NOTICE {
-            let start = unsent.len();
-            unsent.extend([0; 4]);
-            notice.put(unsent);
-            let len = (unsent.len() - start - 4) as u32;
-            unsent[start..start + 4].copy_from_slice(&len.to_le_bytes());
-            control.flush();
-        }
+    pub(super) fn add_chore(&self, chore: Chore) {
+        self.chores.add(chore);
     }
 
-    fn caretaker(&self, peer: usize, lane: Lane) -> Waker {
-        self.chore(peer, 1 + lane as usize)
+    pub(super) fn waker(&self, chore: Chore) -> Waker {
+        Arc::new(ChoreWaker { chores: Arc::clone(&self.chores), chore, listed_in: 0.into() }).into()
     }
 
-    fn install(&self, view: &Arc<View>, roster: &Arc<Roster>) {
-        self.dialer.lock().iter_mut().for_each(|dialer| dialer.install(view, roster));
-        self.chores.signal.notify();
+    /// `spare` is an empty list, whose room the next chores use.
+    pub(super) fn take_chores(&self, spare: &mut Vec<Chore>) {
+        std::mem::swap(&mut *self.chores.list.lock(), spare);
+        self.chores.round.fetch_add(1, SeqCst);
     }
 
-    fn has_exited(&self, peer: usize, is_drained: bool, generation: u64) -> bool {
-        self.dialer.lock().as_mut().is_some_and(|dialer| dialer.has_exited(peer, is_drained, generation))
-    }
-
-    /// Enough for a launcher to kill a frozen rank and tell the other nodes.
-    fn exit_news_time(&self) -> Duration {
-        Duration::from_secs(3)
-    }
-
-    fn contacts(&self) -> Vec<String> {
-        self.dialer.lock().as_ref().map(|dialer| dialer.contacts()).unwrap_or_default()
-    }
-
-    fn reapply(&self, config: &Config) -> Option<Application> {
-        self.dialer.lock().as_ref().map(|dialer| dialer.reapply(config))
-    }
-
-    fn stop(&self, linger: bool, ranks: usize) {
-        *self.stop_by.lock() = Some(Instant::now() + if linger { LINGER } else { Duration::ZERO });
-        self.chores.signal.notify();
+    /// Stops all background work; if `linger`, only once the peers have what was sent or are given up. This rank knows
+    /// of the job ranks below `ranks`.
+    pub(super) fn stop(&self, linger: bool, ranks: usize) {
+        self.add_chore(Chore::Stop { linger });
+        // The watch keeps the deadline.
+        self.watch_ended.wait_for(Duration::MAX, || !self.is_watched.load(SeqCst));
         if let Some(thread) = self.thread.lock().take() {
             let _ = thread.join();
         }
-        (0..ranks).for_each(|peer| self.wires[peer].lock().close());
-        let dialer = self.dialer.lock().take();
-        drop(dialer);
+        (0..ranks).for_each(|peer| self.controls[peer].lock().close());
+        let fabric = self.fabric.lock().take();
+        drop(fabric);
     }
 }
 
-impl Control {
-    pub(super) fn flush(&mut self) {
-        let Self { pipe: Some((pipe, waker)), unsent } = self else { return };
-        while !unsent.is_empty() {
-            match ready(pipe.try_write(&[IoSlice::new(unsent)])) {
-                Ok(Some(count @ 1..)) => drop(unsent.drain(..count.min(unsent.len()))),
-                Ok(_) => return pipe.wake_when(Readiness::Writable, waker),
-                // Reading meets the same failure, but only after the peer's last notices.
-                Err(_) => unsent.clear(),
-            }
-        }
-    }
-
-    pub(super) fn close(&self) {
-        self.pipe.iter().for_each(|(pipe, _)| pipe.close());
+/// The thread of a real rank.
+fn drive(mut watch: Watch, signal: &Signal, ticker: &Ticker) {
+    let mut listener = signal.listen();
+    while let Some(wake) = watch.poll(Instant::now()) {
+        listener.sleep(Some(wake.min(Instant::now() + TICK)));
+        ticker.tick();
     }
 }

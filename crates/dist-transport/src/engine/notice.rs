@@ -55,6 +55,18 @@ pub(crate) enum Notice {
     Agreement {
         message: Message,
     },
+    /// All that the receiver sent before its goodbye has come, or the sender is leaving too.
+    GoodbyeConfirmed {},
+    /// The sender's attempt to open the link on this lane gets nowhere: please try from your end.
+    Dial {
+        lane: u8,
+    },
+    /// To a rank of the same host. There is no address if the system has no way to make one.
+    ShunAddress {
+        address: Option<ShunAddress>,
+    },
+    /// The sender will use the receiver's address before it votes without the receiver.
+    ShunAddressKept {},
 }
 wire_enum!(Notice {
     0 => Heartbeat {},
@@ -68,20 +80,36 @@ wire_enum!(Notice {
     8 => Table { channel, text },
     9 => Events { json },
     10 => Agreement { message },
+    11 => GoodbyeConfirmed {},
+    12 => Dial { lane },
+    13 => ShunAddress { address },
+    14 => ShunAddressKept {},
 });
+
+/// Where one peer tells a rank of its host, past all connections, that it is about to vote without that rank.
+#[derive(Clone, Debug, PartialEq)]
+pub(crate) struct ShunAddress {
+    pub listener: [u8; 16],
+    /// The name under which to come, which only that peer knows.
+    pub sender: [u8; 16],
+}
+wire_struct!(ShunAddress { listener, sender });
 
 /// What a rank leaves with one peer when it ends cleanly.
 #[derive(Clone, Debug, PartialEq)]
 pub(crate) struct Farewell {
-    /// The lanes on which it may have sent that peer something.
+    /// The lanes on which it has sent that peer something.
     pub lanes: [bool; 2],
+    /// It counts that peer as lost, and so may have waited in vain for what the peer sent.
+    pub has_given_up: bool,
     pub history: Arc<History>,
 }
-wire_struct!(Farewell { lanes, history });
+wire_struct!(Farewell { lanes, has_given_up, history });
 
 /// The part of a farewell that is the same for all peers.
 #[derive(Debug, PartialEq)]
 pub(crate) struct History {
+    /// Sorted by channel.
     pub tails: Vec<Tail>,
     /// No channel has been forgotten, so the rank made no call on one that is not in `tails`.
     pub complete: bool,
@@ -92,7 +120,7 @@ wire_struct!(History { tails, complete, cause });
 
 impl History {
     pub(super) fn tail(&self, channel: u64) -> Option<&Tail> {
-        self.tails.iter().find(|tail| tail.channel == channel)
+        self.tails.binary_search_by_key(&channel, |tail| tail.channel).ok().map(|index| &self.tails[index])
     }
 
     /// How many calls the rank made on a channel, if that is known.

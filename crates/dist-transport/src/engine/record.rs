@@ -183,7 +183,7 @@ impl Record {
 pub(super) struct Records {
     open: ByChannel<Arc<Record>>,
     closed: VecDeque<Closed>,
-    has_forgotten: bool,
+    closed_count: usize,
     calls_on_closed: u64,
     early: VecDeque<Evidence>,
 }
@@ -212,14 +212,14 @@ impl Records {
         self.open.insert(record.channel, Arc::clone(record));
     }
 
-    /// Gives the channel that has been forgotten to make room, if any.
-    pub(super) fn close(&mut self, closed: Closed) -> Option<u64> {
+    /// Gives how many channels have been closed so far.
+    pub(super) fn close(&mut self, closed: Closed) -> usize {
         self.open.remove(&closed.tail.channel);
         self.calls_on_closed += closed.tail.calls;
         self.closed.push_back(closed);
-        let forgotten = if self.closed.len() > CLOSED_KEPT { self.closed.pop_front() } else { None };
-        self.has_forgotten |= forgotten.is_some();
-        forgotten.map(|closed| closed.tail.channel)
+        self.closed.drain(..self.closed.len().saturating_sub(CLOSED_KEPT));
+        self.closed_count += 1;
+        self.closed_count
     }
 
     pub(super) fn get(&self, channel: u64) -> Option<&Arc<Record>> {
@@ -244,7 +244,9 @@ impl Records {
     /// The tail of every channel that is remembered, and whether that is all there have been.
     pub(super) fn tails(&self) -> (Vec<Tail>, bool) {
         let open = self.open.values().map(|record| record.tail());
-        (open.chain(self.closed.iter().map(|closed| closed.tail.clone())).collect(), !self.has_forgotten)
+        let mut tails = Vec::from_iter(open.chain(self.closed.iter().map(|closed| closed.tail.clone())));
+        tails.sort_unstable_by_key(|tail| tail.channel);
+        (tails, self.closed_count <= CLOSED_KEPT)
     }
 
     /// The calls on all open channels of collective calls.

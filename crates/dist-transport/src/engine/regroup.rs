@@ -1,21 +1,19 @@
 //! A program's call for the next generation: all of its waits, and why it may fail.
 
 use std::sync::Arc;
-use std::sync::atomic::Ordering::Acquire;
-use std::time::{Duration, Instant};
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::Duration;
 
 use super::endpoint::Endpoint;
 use super::failure::{Cause, Failure, Scope};
 use super::group::Group;
+use super::monitor::Chore;
 use super::notice::Notice;
 use super::record::this_thread;
 use crate::agreement::View;
 use crate::error::{Result, TransportError};
 use crate::log::name_ranks;
 use crate::process::clock;
-
-/// How often ranks without a quorum ask whether the lost ones have ended.
-const ASK_EVERY: Duration = Duration::from_millis(2);
 
 impl Group {
     pub(crate) fn regroup(&self) -> Result<Self> {
@@ -33,6 +31,7 @@ impl Group {
         let has_timed_out = |failure: &Failure| matches!(failure.cause, Cause::Timeout { .. });
         let is_hurried = self.endpoint().troubles.lock().recent_failures().iter().any(has_timed_out);
         let patience = if is_hurried { config.timeout.min(config.heartbeat_timeout) } else { config.timeout };
+        self.endpoint().has_reported_failure.store(true, Relaxed);
         // No call may have failed, yet the launcher must hear of a frozen rank, and of why this one gives up.
         for &rank in self.membership().ranks.iter().filter(|&&rank| self.endpoint().is_lost(rank)) {
             let cause = self.endpoint().troubles.lock().cause_of_loss(rank);
@@ -55,6 +54,7 @@ impl Group {
         loop {
             let view = endpoint.view();
             if view.ranks.len() >= least {
+                endpoint.await_shun_addresses();
                 endpoint.note_success();
                 return Ok(self.successor(before));
             }
@@ -80,24 +80,38 @@ impl Group {
     }
 
     pub(crate) fn leave(&self) {
-        let endpoint = self.endpoint();
-        if endpoint.is_forked_child() {
-            return;
+        if self.check_process().is_ok() {
+            self.endpoint().leave(false);
+            self.fail_later_calls();
         }
-        endpoint.leave(false);
+    }
+
+    pub(crate) fn try_leave(&self) -> Result<()> {
+        self.check_process()?;
+        let outcome = self.endpoint().try_leave(false);
+        self.fail_later_calls();
+        outcome
+    }
+
+    fn fail_later_calls(&self) {
+        let endpoint = self.endpoint();
         endpoint.record(Failure { scope: Scope::Job {}, cause: Cause::Left { rank: endpoint.rank() } });
     }
 
     pub(crate) fn join_addresses(&self) -> Vec<String> {
-        self.check_process().map(|()| self.endpoint().fabric.contacts()).unwrap_or_default()
+        self.check_process()
+            .ok()
+            .and_then(|()| self.endpoint().monitor.with_fabric(|fabric| fabric.contacts()))
+            .unwrap_or_default()
     }
 
     pub(crate) fn rejoin(&self) -> Result<Self> {
         self.check_process()?;
-        let apply = self.endpoint().fabric.reapply(self.config()).ok_or_else(|| {
-            let reason = "its transport has no way in for a new process, or it has left".to_owned();
-            TransportError::CannotRegroup { rank: self.endpoint().rank(), reason }
-        })?;
+        let apply =
+            self.endpoint().monitor.with_fabric(|fabric| fabric.reapply(self.config())).flatten().ok_or_else(|| {
+                let reason = "its transport has no way in for a new process, or it has left".to_owned();
+                TransportError::CannotRegroup { rank: self.endpoint().rank(), reason }
+            })?;
         self.leave();
         apply()
     }
@@ -117,8 +131,7 @@ impl Endpoint {
         self.check_standing()?;
         let (view, applicants) = (self.view(), self.succession.applicants());
         self.agree(|agreement| agreement.enter(applicants));
-        let (mut deadline, mut short_since, mut shared) = (clock::after(patience), None, Vec::new());
-        let mut has_had_time = false;
+        let (mut deadline, mut shared, mut has_had_time) = (clock::after(patience), Vec::new(), false);
         while self.view().generation == view.generation {
             self.check_standing()?;
             // The agreement may be a generation ahead, with the courier about to install it.
@@ -127,22 +140,21 @@ impl Endpoint {
                 Arc::ptr_eq(agreement.view(), &view).then(look)
             });
             let Some((lost, absent, has_quorum)) = look else {
-                listener.sleep(Some(Instant::now() + ASK_EVERY));
+                listener.sleep(None);
                 continue;
             };
-            let (mut wake, is_late) = (clock::wake_time(deadline), clock::now() >= deadline);
             if has_quorum {
                 self.share_losses(&view, &mut shared);
+            } else if *self.succession.no_quorum_in.lock() == Some(view.generation) {
+                return Err(self.give_up(TransportError::NoQuorum { ranks: view.ranks.len(), lost }));
             } else {
-                self.gather_exits(&view, &lost);
-                wake = Instant::now() + ASK_EVERY;
+                self.monitor.add_chore(Chore::AskForExits);
             }
-            short_since = short_since.or(Some(Instant::now())).filter(|_| !has_quorum && absent.is_empty());
-            if short_since.is_some_and(|since| since.elapsed() >= self.fabric.exit_news_time()) {
-                let error = TransportError::NoQuorum { ranks: view.ranks.len(), lost };
-                return Err(self.give_up(error));
-            }
-            if is_late && short_since.is_none() {
+            if !has_quorum && absent.is_empty() {
+                // Only word of exits can help, and the watch bounds the wait for that.
+                listener.sleep(None);
+                continue;
+            } else if clock::now() >= deadline {
                 self.gather_exits(&view, &lost);
                 if has_had_time || !self.agree(|agreement| agreement.has_quorum(&absent)) {
                     let late = if absent.is_empty() { view.ranks.clone() } else { absent };
@@ -155,7 +167,7 @@ impl Endpoint {
                 (deadline, has_had_time) = (clock::after(4 * self.config.heartbeat_timeout), true);
                 continue;
             }
-            listener.sleep(Some(wake));
+            listener.sleep(Some(clock::wake_time(deadline)));
         }
         Ok(())
     }
@@ -188,13 +200,6 @@ impl Endpoint {
         }
     }
 
-    fn gather_exits(&self, view: &View, lost: &[usize]) {
-        let has_exited =
-            |&rank: &usize| self.fabric.has_exited(rank, self.peers[rank].is_drained.load(Acquire), view.generation);
-        let exited: Vec<usize> = lost.iter().copied().filter(has_exited).collect();
-        self.agree(|agreement| agreement.suspect(&[], &exited));
-    }
-
     /// A peer waits for this rank in a call of a group that has lost nobody. If the thread that would make the call is
     /// regrouping, each would wait for the other, so the call fails too.
     pub(super) fn release_if_deserted(&self, peer: usize, channel: u64, number: u64) {
@@ -211,7 +216,6 @@ impl Endpoint {
         }
     }
 
-    /// This rank has entered, so it must not be left looking as if it would still vote.
     fn give_up(&self, error: TransportError) -> TransportError {
         let reason = match &error {
             TransportError::Timeout { late, .. } => {
@@ -219,8 +223,7 @@ impl Endpoint {
             }
             _ => "it had no quorum".to_owned(),
         };
-        self.succession.stop();
-        self.declare(Failure::lost(self.rank(), reason));
+        self.withhold_vote(reason);
         error
     }
 }

@@ -1,7 +1,9 @@
 //! Lets threads sleep until something may have changed, at almost no cost to those who change it.
 
+use std::sync::Arc;
 use std::sync::atomic::Ordering::SeqCst;
 use std::sync::atomic::{AtomicU64, AtomicUsize, fence};
+use std::task::Wake;
 use std::time::{Duration, Instant};
 
 use parking_lot::{Condvar, Mutex};
@@ -55,6 +57,16 @@ impl Signal {
             listener.sleep(Some(clock::wake_time(deadline)));
         }
         true
+    }
+}
+
+impl Wake for Signal {
+    fn wake(self: Arc<Self>) {
+        self.notify();
+    }
+
+    fn wake_by_ref(self: &Arc<Self>) {
+        self.notify();
     }
 }
 

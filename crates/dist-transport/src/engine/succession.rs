@@ -9,8 +9,9 @@ use parking_lot::Mutex;
 
 use super::endpoint::Endpoint;
 use super::failure::Failure;
+use super::monitor::Chore;
 use super::notice::Notice;
-use crate::agreement::{Action, Agreement, Applicant, View};
+use crate::agreement::{Action, Agreement, Applicant, Message, View};
 use crate::launcher::Report;
 use crate::membership::Change;
 
@@ -22,6 +23,8 @@ pub(super) struct Succession {
     pub turn: Mutex<()>,
     /// The thread that waits for the other members, and since when.
     pub waiter: Mutex<Option<(usize, Instant)>>,
+    /// The generation whose regrouping has waited in vain for word that would give it a quorum.
+    pub no_quorum_in: Mutex<Option<u64>>,
 }
 
 struct State {
@@ -40,7 +43,8 @@ impl Succession {
         let agreement = Agreement::new(rank, Arc::clone(&view));
         let (applicants, admitted) = Default::default();
         let state = State { agreement, troubles_seen: 0, installed: (view, 0), applicants, admitted };
-        Self { state: Mutex::new(state), courier: Mutex::default(), turn: Mutex::default(), waiter: Mutex::default() }
+        let (courier, turn, waiter, no_quorum_in) = Default::default();
+        Self { state: Mutex::new(state), courier, turn, waiter, no_quorum_in }
     }
 
     pub(super) fn installed(&self) -> (Arc<View>, usize) {
@@ -98,7 +102,7 @@ impl Endpoint {
             let mut absent = state.agreement.view().ranks.clone();
             absent.retain(|&rank| !self.is_present(rank));
             let mut left = absent.clone();
-            left.retain(|&rank| self.peers[rank].farewell.get().is_some());
+            left.retain(|&rank| self.has_departed(rank));
             state.agreement.suspect(&absent, &left);
         }
         let result = input(&mut state.agreement);
@@ -114,17 +118,28 @@ impl Endpoint {
 
     fn carry_out(&self, action: Action) {
         match action {
+            Action::Send(peer, message @ Message::Shun {}) => {
+                self.tell(peer, &Notice::Agreement { message });
+                if let Err(error) = self.record_shun(peer) {
+                    self.withhold_vote(format!("it could not tell rank {peer} of its vote: {error}"));
+                }
+            }
             Action::Send(peer, message) => self.tell(peer, &Notice::Agreement { message }),
             // The launcher will vouch for this rank's votes after its death, so it must know of each.
             Action::Vote(generation) => {
                 if self.config.exits_fd.is_some() && !(Report::Votes { generation }).send(&self.config) {
-                    self.succession.stop();
-                    self.declare(Failure::lost(self.rank(), "it could not tell its launcher of its vote"));
+                    self.withhold_vote("it could not tell its launcher of its vote".to_owned());
                 }
             }
             Action::Install(view) => self.install(view),
             Action::Excluded(by) => self.record(Failure::lost(self.rank(), format!("rank {by} went on without it"))),
         }
+    }
+
+    /// This rank has entered, so it must not be left looking as if it would still vote.
+    pub(super) fn withhold_vote(&self, reason: String) {
+        self.succession.stop();
+        self.declare(Failure::lost(self.rank(), reason));
     }
 
     fn install(&self, view: Arc<View>) {
@@ -144,7 +159,8 @@ impl Endpoint {
         }
         self.known_ranks.store(view.next_rank, SeqCst);
         drop(troubles);
-        self.fabric.install(&view, &roster);
+        self.monitor.with_fabric(|fabric| fabric.install(&view, &roster));
+        self.monitor.add_chore(Chore::Generation);
 
         let State { installed, applicants, admitted, troubles_seen, .. } = &mut *self.succession.state.lock();
         admitted.extend(view.newcomers.iter().map(|newcomer| newcomer.token));

@@ -32,7 +32,7 @@ fn notices(channel: u64) -> Vec<Notice> {
     let status = Status { calls: 1, signature: Some(Signature([0; 3])), call: text(), waits_for: vec![0] };
     let others = [
         Notice::Heartbeat {},
-        Notice::Goodbye { farewell: Farewell { lanes: [false, true], history } },
+        Notice::Goodbye { farewell: Farewell { lanes: [false, true], has_given_up: false, history } },
         Notice::Nudge { lane: 1 },
         Notice::Probe { channel, number: 1, stamp: 2, insist: true },
         Notice::Tail { tail: tail(), closed_after: Some(0) },
@@ -114,9 +114,6 @@ fn a_peer_that_breaks_the_protocol_is_lost() {
     assert!(error_after(0, &[0xff; 4]).contains("makes no sense"));
     assert!(error_after(0, &[1, 0, 0, 0, 99]).contains("makes no sense"));
     assert!(error_after(1, &frame(7, u32::MAX)).contains("a frame is too long"));
-    assert!(error_after(1, &frame(7, 0).repeat(40_000)).contains("more than its credit"));
-    let many: Vec<u8> = (1..70_000).flat_map(|channel| frame(super::mix(0, channel), 0)).collect();
-    assert!(error_after(2, &many).contains("too many channels"));
-    let piece = |number: u64| [frame(super::mix(0, number / 7), 256 << 10), vec![0; 256 << 10]].concat();
-    assert!(error_after(1, &(0..1024).map(piece).collect::<Vec<_>>().concat()).contains("over 256 MiB ahead"));
+    let piece = [frame(7, 256 << 10), vec![0; 256 << 10]].concat();
+    assert!(error_after(1, &piece.repeat(9)).contains("more than its credit"));
 }

@@ -6,3 +6,5 @@ mod simulation;
 
 pub use processes::{Processes, RankFailure};
 pub use simulation::Simulation;
+
+pub use crate::backends::hub::Connection;

@@ -10,7 +10,7 @@ use std::time::Duration;
 
 use super::deadlock::Detector;
 use crate::backend::Backend;
-use crate::backends::hub::{Fault, Hub, Kind, Script};
+use crate::backends::hub::{Connection, Fault, Hub, Kind, Script};
 use crate::backends::simulated::SimulatedBackend;
 use crate::config::Config;
 use crate::engine::{Endpoint, Group, mix};
@@ -39,6 +39,9 @@ enum Event<T> {
 /// assert!(errors.iter().all(|error| error.rank() == Some(1)));
 /// ```
 ///
+/// The ranks find out about a fault as real ones do, by their connections and heartbeats. Those run on simulated time,
+/// so half a minute of silence passes in milliseconds. The timeouts of a program's own calls are in real time.
+///
 /// The seed fixes each delay and the moment of each fault. It does not fix how the system schedules the threads.
 #[derive(Clone, Debug)]
 #[must_use]
@@ -47,6 +50,7 @@ pub struct Simulation {
     hosts: Option<Vec<usize>>,
     seed: u64,
     max_delay: Duration,
+    counts_notices: bool,
     /// Each with the range that its piece is drawn from.
     faults: Vec<(Fault, Range<u64>)>,
 }
@@ -55,7 +59,7 @@ impl Simulation {
     /// A healthy job of `ranks` ranks on one host, with seed 0.
     pub fn new(ranks: usize) -> Self {
         let config = Config { world_size: ranks, ..Config::default() };
-        Self { config, hosts: None, seed: 0, max_delay: Duration::ZERO, faults: Vec::new() }
+        Self { config, hosts: None, seed: 0, max_delay: Duration::ZERO, counts_notices: false, faults: Vec::new() }
     }
 
     /// Sets the timeout and the other settings of every rank. The config's rank and world size are ignored.
@@ -80,14 +84,44 @@ impl Simulation {
         Self { max_delay: longest, ..self }
     }
 
+    /// Counts what a rank sends on the control lane and as it leaves as pieces too. Faults can then strike in the middle
+    /// of a regrouping or a goodbye, at moments that also depend on how the threads are scheduled.
+    pub fn count_notices(self) -> Self {
+        Self { counts_notices: true, ..self }
+    }
+
     /// Crashes a rank after it has sent a number of pieces drawn from `after_pieces`. Its closure runs on, but
     /// nothing that it sends arrives, and its own calls fail too.
     pub fn crash(self, rank: usize, after_pieces: Range<u64>) -> Self {
         self.fault(&[rank], after_pieces, Kind::Crash)
     }
 
-    /// Freezes a rank for a few milliseconds, after it has sent a number of pieces drawn from `after_pieces`. The others
-    /// count it as lost at once. It learns that when it wakes, and may rejoin.
+    /// Has a rank exit, after it has sent a number of pieces drawn from `after_pieces`, as if another of its threads had
+    /// called `process::exit`: it says goodbye, and then fares as after a [`crash`](Self::crash).
+    pub fn exit(self, rank: usize, after_pieces: Range<u64>) -> Self {
+        self.fault(&[rank], after_pieces, Kind::Exit)
+    }
+
+    /// Stops some ranks, or all, for a simulated `time`, after the first of them has sent a number of pieces drawn from
+    /// `after_pieces`. They neither send nor receive meanwhile.
+    pub fn suspend(self, ranks: &[usize], time: Duration, after_pieces: Range<u64>) -> Self {
+        self.fault(ranks, after_pieces, Kind::Suspend(time))
+    }
+
+    /// Resets one connection between two ranks, after the first has sent a number of pieces drawn from `after_pieces`.
+    /// What is on its way is lost.
+    pub fn reset(self, ranks: [usize; 2], connection: Connection, after_pieces: Range<u64>) -> Self {
+        self.fault(&ranks, after_pieces, Kind::Reset(connection))
+    }
+
+    /// Holds up one connection between two ranks for a simulated `time`, after the first has sent a number of pieces
+    /// drawn from `after_pieces`. What is on its way is lost only if one of them ends meanwhile.
+    pub fn stall(self, ranks: [usize; 2], connection: Connection, time: Duration, after_pieces: Range<u64>) -> Self {
+        self.fault(&ranks, after_pieces, Kind::Stall(connection, time))
+    }
+
+    /// Suspends a rank for just long enough that the others count it as lost, after it has sent a number of pieces drawn
+    /// from `after_pieces`. It learns that when it wakes, and may rejoin.
     pub fn freeze(self, rank: usize, after_pieces: Range<u64>) -> Self {
         self.fault(&[rank], after_pieces, Kind::Freeze)
     }
@@ -99,21 +133,25 @@ impl Simulation {
     }
 
     /// Cuts the ranks of `side` off from the others, after the first of them has sent a number of pieces drawn from
-    /// `after_pieces`. Each side counts the other as lost at once, with no wait for the heartbeat timeout.
+    /// `after_pieces`.
     pub fn partition(self, side: &[usize], after_pieces: Range<u64>) -> Self {
         self.fault(side, after_pieces, Kind::Partition)
     }
 
     fn fault(mut self, side: &[usize], pieces: Range<u64>, kind: Kind) -> Self {
-        // Each join or freeze so far may bring a new job rank.
-        let arrivals = self.faults.iter().filter(|(fault, _)| matches!(fault.kind, Kind::Join | Kind::Freeze)).count();
+        // Each join so far may bring a new job rank, and so may each rank that is put out but lives.
+        let may_bring = |(fault, _): &(Fault, _)| match fault.kind {
+            Kind::Crash | Kind::Exit | Kind::Partition => 0,
+            _ => fault.ranks.len(),
+        };
+        let arrivals: usize = self.faults.iter().map(may_bring).sum();
         let ranks = self.config.world_size + if kind == Kind::Partition { 0 } else { arrivals };
         assert!(
             !side.is_empty() && side.iter().all(|&rank| rank < ranks),
             "{side:?} are not ranks of a job of {ranks}"
         );
         assert!(!pieces.is_empty(), "the range {pieces:?} has no moment for the fault");
-        self.faults.push((Fault { side: side.to_vec(), piece: 0, kind }, pieces));
+        self.faults.push((Fault { ranks: side.to_vec(), piece: 0, kind }, pieces));
         self
     }
 
@@ -177,7 +215,11 @@ impl Simulation {
                     // The detector must see every rank, which it does not if one has rejoined.
                     Err(_) if began < hub.count() => {}
                     Err(_) => {
-                        if let Some((stuck, waits)) = detector.look() {
+                        // The answer to a probe may be on its way at the first look.
+                        if detector.look().is_some()
+                            && hub.is_idle()
+                            && let Some((stuck, waits)) = detector.look()
+                        {
                             stuck.abort(&format!("deadlock:{waits}"));
                             first_failure.get_or_insert(format!("deadlock:{waits}"));
                         }
@@ -204,6 +246,7 @@ impl Simulation {
         Script {
             seed: self.seed,
             max_delay: self.max_delay,
+            counts_notices: self.counts_notices,
             faults: self.faults.iter().enumerate().map(draw).collect(),
         }
     }

@@ -8,9 +8,9 @@ use std::time::{Duration, Instant};
 
 use parking_lot::{Condvar, Mutex};
 
-use super::Hub;
+use super::{Connection, Hub};
 use crate::agreement::{Applicant, View};
-use crate::engine::{Failure, Group};
+use crate::engine::Group;
 use crate::error::Result;
 use crate::net::{Roster, StartError};
 
@@ -72,33 +72,28 @@ impl Hub {
             true => StartError::JobGone { addresses: "the simulator".to_owned() },
             false => StartError::JoinRefused { reason: "the job did not regroup in time".to_owned() },
         };
-        group.ok_or(error)??.settle_in()
+        let group = group.ok_or(error)??;
+        group.endpoint().await_shun_addresses();
+        self.ranks[group.endpoint().rank()].has_started.store(true, SeqCst);
+        group.settle_in()
     }
 
-    /// Makes a generation's newcomers, if no other member has, before `member` can tell them anything.
+    /// Makes a generation's newcomers, if no other member has, and connects `member` to them.
     pub(super) fn admit(self: &Arc<Self>, member: usize, view: &Arc<View>, roster: &Arc<Roster>) {
+        let Some(endpoint) = self.endpoint(member).filter(|_| !view.newcomers.is_empty()) else { return };
         let mut waiting = self.lobby.waiting.lock();
         for (rank, newcomer) in view.arrivals().filter(|(rank, _)| self.ranks[*rank].endpoint.get().is_none()) {
             match waiting.get_mut(&newcomer.token) {
                 Some(guest) => guest.group = Some(self.add(rank, guest.beside, view, roster)),
-                None => self.ranks[rank].has_stopped.store(true, SeqCst),
+                None => self.end_process(rank),
             }
         }
         drop(waiting);
         self.lobby.admitted.notify_all();
         for (rank, _) in view.arrivals() {
-            self.find_losses(rank);
-            // A rank that stopped before it knew of another never says goodbye to it.
-            let pairs = view.ranks.iter().map(|&other| (rank, other)).chain([(member, rank)]);
-            for (watcher, lost) in pairs.filter(|(_, lost)| self.ranks[*lost].has_stopped.load(SeqCst)) {
-                self.note_hang_up(watcher, lost);
-            }
+            endpoint.monitor.attach(rank, self.pipe(member, rank, Connection::Control));
         }
-    }
-
-    pub(super) fn note_hang_up(&self, watcher: usize, lost: usize) {
-        if let Some(endpoint) = self.endpoint(watcher).filter(|endpoint| endpoint.is_present(lost)) {
-            endpoint.record(Failure::lost(lost, "it ended without a goodbye (simulated)"));
-        }
+        // A newcomer may lie beyond a partition.
+        self.let_time_pass();
     }
 }

@@ -1,0 +1,96 @@
+//! Which lost ranks have certainly ended without having helped another group to go on.
+//!
+//! That a process has ended proves little: it may have voted without this rank first, and its `Shun` have gone down with
+//! a connection. So a vote leaves a record that no network can lose and that outlives the voter. The launcher gets one,
+//! and so does each suspect on the voter's host, through the kernel. An end counts only beside such a record.
+
+use std::sync::atomic::Ordering::SeqCst;
+use std::time::Duration;
+
+use super::endpoint::Endpoint;
+use super::notice::{Notice, ShunAddress};
+use crate::agreement::View;
+
+/// The longest wait for the addresses of this host's ranks. Until a rank has a peer's, its own end proves nothing there.
+const ADDRESS_TIME: Duration = Duration::from_secs(2);
+
+pub(super) enum Quorum {
+    /// There is one, or no regrouping waits for one.
+    Settled,
+    Lacking {
+        generation: u64,
+        all_have_entered: bool,
+    },
+}
+
+impl Endpoint {
+    pub(super) fn offer_shun_address(&self, peer: usize) {
+        let roster = self.roster();
+        if roster.hosts[peer] == roster.hosts[self.rank()] && self.is_present(peer) {
+            let address = self.monitor.with_fabric(|fabric| fabric.shun_address(peer)).flatten();
+            self.tell(peer, &Notice::ShunAddress { address });
+        }
+    }
+
+    pub(super) fn keep_shun_address(&self, peer: usize, address: Option<ShunAddress>) {
+        if address.is_some_and(|address| self.peers[peer].shun_address.set(Box::new(address)).is_ok()) {
+            self.tell(peer, &Notice::ShunAddressKept {});
+        }
+        self.peers[peer].has_offered_address.store(true, SeqCst);
+        self.news.notify();
+    }
+
+    /// To be called before the program gets a generation, in which it may end at once.
+    pub(crate) fn await_shun_addresses(&self) {
+        let (mut awaited, roster) = (self.view().ranks.clone(), self.roster());
+        awaited.retain(|&peer| peer != self.rank() && roster.hosts[peer] == roster.hosts[self.rank()]);
+        self.news.wait_for(ADDRESS_TIME, || {
+            awaited.retain(|&peer| self.is_present(peer) && !self.peers[peer].has_offered_address.load(SeqCst));
+            awaited.is_empty() || self.is_lost(self.rank())
+        });
+    }
+
+    /// Leaves the record of a `Shun` that has been sent. If the peer's address comes only later, so does the word that
+    /// it is kept, behind the `Shun` on one pipe.
+    pub(super) fn record_shun(&self, peer: usize) -> std::io::Result<()> {
+        let Some(address) = self.peers[peer].shun_address.get() else { return Ok(()) };
+        self.monitor.with_fabric(|fabric| fabric.shun(address)).unwrap_or(Err(std::io::ErrorKind::NotConnected.into()))
+    }
+
+    /// Tells the agreement which of the `lost` members of `view` have certainly ended.
+    pub(super) fn gather_exits(&self, view: &View, lost: &[usize]) {
+        let mut exited = lost.to_vec();
+        exited.retain(|&peer| {
+            let could_shun = self.peers[peer].keeps_shun_address.load(SeqCst);
+            let has_ended = self.monitor.with_fabric(|fabric| {
+                could_shun && fabric.has_ended_without_shun(peer) || fabric.has_ended_in(peer, view.generation)
+            });
+            has_ended == Some(true)
+        });
+        self.agree(|agreement| {
+            // The launcher's word is good for one generation only.
+            if agreement.view().generation == view.generation {
+                agreement.suspect(&[], &exited);
+            }
+        });
+    }
+
+    pub(super) fn seek_quorum(&self) -> Quorum {
+        let (view, lost) = self.agree(|agreement| (agreement.view().clone(), Vec::from_iter(agreement.suspects())));
+        self.gather_exits(&view, &lost);
+        let is_regrouping = self.succession.waiter.lock().is_some();
+        self.agree(|agreement| match is_regrouping && !agreement.has_quorum(&[]) {
+            true => Quorum::Lacking {
+                generation: agreement.view().generation,
+                all_have_entered: agreement.absent().is_empty(),
+            },
+            false => Quorum::Settled,
+        })
+    }
+
+    /// Ends the regrouping of that generation, unless it has found a quorum meanwhile.
+    pub(super) fn note_no_quorum(&self, generation: u64) {
+        *self.succession.no_quorum_in.lock() = Some(generation);
+        self.news.notify();
+    }
+}
