@@ -2,6 +2,7 @@
 //! as the docs of a struct.
 
 mod network;
+mod plugin;
 
 pub use network::{Host, Network};
 

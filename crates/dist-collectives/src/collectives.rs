@@ -25,24 +25,30 @@ pub trait Collectives: Sized + Send + Sync + 'static {
 
     fn duplicate(&self) -> Result<Self, Self::Error>;
 
+    #[track_caller]
     fn split(&self, color: usize, key: usize) -> Result<Self, Self::Error>;
 
+    #[track_caller]
     fn allreduce<T: Element>(&self, data: Self::BufferMut<'_, T>, op: ReduceOp) -> Result<(), Self::Error>;
 
+    #[track_caller]
     fn allreduce_many<T: Element>(
         &self,
         buffers: &mut [Self::BufferMut<'_, T>],
         op: ReduceOp,
     ) -> Result<(), Self::Error>;
 
+    #[track_caller]
     fn broadcast<T: Element>(&self, data: Self::BufferMut<'_, T>, root: usize) -> Result<(), Self::Error>;
 
+    #[track_caller]
     fn all_gather<T: Element>(
         &self,
         part: Self::Buffer<'_, T>,
         whole: Self::BufferMut<'_, T>,
     ) -> Result<(), Self::Error>;
 
+    #[track_caller]
     fn reduce_scatter<T: Element>(
         &self,
         whole: Self::Buffer<'_, T>,
@@ -50,6 +56,7 @@ pub trait Collectives: Sized + Send + Sync + 'static {
         op: ReduceOp,
     ) -> Result<(), Self::Error>;
 
+    #[track_caller]
     fn all_to_all<T: Element>(
         &self,
         send: Self::Buffer<'_, T>,

@@ -50,23 +50,27 @@ pub trait Backend: Any + Send + Sync {
     }
 
     /// Sends a message of any length, also none. When this returns, `data` can be reused.
+    #[track_caller]
     fn send(&self, data: &[u8], dst_rank: usize) -> Result<()> {
         self.group().transfer(Transfer::send(dst_rank, data), None)
     }
 
     /// Receives the next message from a rank. If `dst` does not have its length, this fails with
     /// [`SizeMismatch`](crate::TransportError::SizeMismatch), and the message stays queued.
+    #[track_caller]
     fn recv(&self, dst: &mut [u8], src_rank: usize) -> Result<()> {
         self.group().transfer(Transfer::recv(src_rank, dst), None)
     }
 
     /// Like [`recv`](Self::recv), but fails with [`Timeout`](crate::TransportError::Timeout) if no message has begun
     /// to arrive in time. That consumes nothing, tells no peer, and leaves the group usable.
+    #[track_caller]
     fn recv_timeout(&self, dst: &mut [u8], src_rank: usize, timeout: Duration) -> Result<()> {
         self.group().transfer(Transfer::recv(src_rank, dst), Some(timeout))
     }
 
     /// Returns once every rank of the group has called it.
+    #[track_caller]
     fn barrier(&self) -> Result<()> {
         self.group().barrier()
     }

@@ -79,6 +79,17 @@ pub enum TransportError {
     #[error("ranks disagree on call {number}: rank {rank} made {call}, but rank {other_rank} made {other_call}")]
     CallMismatch { number: u64, rank: usize, call: String, other_rank: usize, other_call: String },
 
+    /// The `ranks` wait for each other in a cycle that no thread can end. `cycle` has a line for each, with its call
+    /// and the line of the program. This fails every call of the job.
+    #[error("deadlock:{cycle}")]
+    #[non_exhaustive]
+    Deadlock { ranks: Vec<usize>, cycle: String },
+
+    /// Two threads of a rank did something whose order the other ranks must share, so results may be wrong.
+    #[error("two threads of rank {rank} {what}")]
+    #[non_exhaustive]
+    ConcurrentUse { rank: usize, what: String },
+
     /// This rank, which is `rank`, has left without word from `peers` that all it sent them has come.
     #[error("rank {rank} has left, and what it last sent may not have reached {}", name_ranks(peers))]
     #[non_exhaustive]
@@ -123,10 +134,11 @@ impl TransportError {
             Self::InvalidWorldSize { .. } | Self::InvalidSetting { .. } | Self::Io { .. } => None,
             Self::Start(error) => error.rank(),
             Self::Timeout { late, .. } => late.first().copied(),
-            Self::Undelivered { peers, .. } => peers.first().copied(),
+            Self::Undelivered { peers: ranks, .. } | Self::Deadlock { ranks, .. } => ranks.first().copied(),
             Self::NoQuorum { lost, .. } | Self::TooFewRanks { lost, .. } => lost.first().copied(),
             Self::InvalidRank { rank, .. }
             | Self::ForkedChild { rank }
+            | Self::ConcurrentUse { rank, .. }
             | Self::Excluded { rank, .. }
             | Self::CannotRegroup { rank, .. }
             | Self::NotAMember { rank }

@@ -5,6 +5,15 @@
 use std::sync::Arc;
 use std::time::Duration;
 
+/// The version of all that the engines of two ranks say to each other, which start-up compares. `engine/golden.rs` fails
+/// when that changes and this does not.
+macro_rules! engine_version {
+    () => {
+        "2"
+    };
+}
+pub(crate) use engine_version;
+
 /// A value that can cross the wire.
 pub(crate) trait Wire: Sized {
     fn put(&self, out: &mut Vec<u8>);

@@ -2,7 +2,9 @@
 
 #![cfg(target_os = "linux")]
 
+mod ahead;
 mod chaos;
+mod deadlocks;
 mod harness;
 mod histories;
 mod joining;
@@ -11,6 +13,7 @@ mod launcher;
 mod leaving;
 mod lost;
 mod namespaces;
+mod process;
 mod records;
 mod regrouping;
 mod seeds;

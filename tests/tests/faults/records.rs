@@ -5,6 +5,7 @@ use std::thread::sleep;
 use std::time::Duration;
 
 use dist::ReduceOp;
+use dist_transport::engine::warn;
 use serde_json::Value;
 use tracing::field::Field;
 use tracing::span::{Attributes, Id, Record};
@@ -59,8 +60,10 @@ fn a_mismatch_prints_one_table_of_which_call_each_rank_is_in() {
     }
 }
 
-/// Prints each event as a line.
-struct Printer;
+/// Prints each event as a line, unless it filters them all out.
+struct Printer {
+    is_enabled: bool,
+}
 
 impl Subscriber for Printer {
     fn event(&self, event: &Event<'_>) {
@@ -69,7 +72,7 @@ impl Subscriber for Printer {
         println!("{line}");
     }
     fn enabled(&self, _: &Metadata<'_>) -> bool {
-        true
+        self.is_enabled
     }
     fn new_span(&self, _: &Attributes<'_>) -> Id {
         Id::from_u64(1)
@@ -83,7 +86,7 @@ impl Subscriber for Printer {
 #[test]
 fn calls_and_failures_go_through_tracing() {
     ranks_run(|comm| {
-        tracing::subscriber::set_global_default(Printer).unwrap();
+        tracing::subscriber::set_global_default(Printer { is_enabled: true }).unwrap();
         comm.barrier()?;
         if comm.rank() == 1 { Ok(()) } else { comm.barrier() }
     });
@@ -92,6 +95,21 @@ fn calls_and_failures_go_through_tracing() {
         let has = |start: &str, words: &str| output.lines().any(|line| line.starts_with(start) && line.contains(words));
         assert!(has("TRACE dist:", "call 1, barrier") && has("ERROR dist:", "culprit=1"), "{output}");
     }
+}
+
+#[test]
+fn a_warning_that_no_subscriber_takes_goes_to_standard_error() {
+    ranks_run(|comm| {
+        let printer = |is_enabled| Printer { is_enabled };
+        tracing::subscriber::with_default(printer(true), || warn("taken"));
+        warn("after a subscriber");
+        tracing::subscriber::set_global_default(printer(false)).unwrap();
+        warn("filtered out");
+        comm.barrier()
+    });
+    let output = Spec::new(1, dist::Transport::Auto).start().exit(0).1;
+    let lines = Vec::from_iter(output.lines().filter(|line| line.contains("dist:")));
+    assert_eq!(lines, ["WARN dist: message=taken", "dist: after a subscriber", "dist: filtered out"]);
 }
 
 #[test]

@@ -64,6 +64,35 @@ fn on_one_host_either_rank_of_two_outlives_the_other() {
     }
 }
 
+/// Resets this rank's TCP connections, which over shared memory are only those of the control lane.
+#[allow(unsafe_code)]
+fn reset_connections() {
+    for descriptor in 3..100 {
+        // SAFETY: each call gets an address with its length, and fails on a descriptor that is no connected socket.
+        unsafe {
+            let (mut peer, mut len) = (std::mem::zeroed::<libc::sockaddr>(), size_of::<libc::sockaddr>() as u32);
+            if libc::getpeername(descriptor, &mut peer, &mut len) == 0 && i32::from(peer.sa_family) == libc::AF_INET {
+                peer.sa_family = libc::AF_UNSPEC as _;
+                assert_eq!(libc::connect(descriptor, &peer, len), 0);
+            }
+        }
+    }
+}
+
+#[test]
+fn the_exit_of_a_rank_that_went_on_alone_does_not_let_the_other_go_on_too() {
+    ranks_run(|comm| {
+        comm.barrier()?;
+        if comm.rank() == 1 {
+            reset_connections();
+        }
+        carry_on(comm, |comm| comm.world_size() == 1)
+    });
+    let mut job = Spec::new(2, Transport::Shm).start();
+    finishes(&mut job, 0, &["with [0]"]);
+    job.blames(1, "end", 0, "no quorum");
+}
+
 #[test]
 fn only_rank_0_of_two_outlives_a_frozen_peer_unless_the_launcher_kills_that() {
     ranks_run(lose_one);

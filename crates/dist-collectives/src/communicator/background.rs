@@ -5,7 +5,7 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::mpsc;
 use std::thread::{self, ThreadId};
 
-use dist_transport::engine::{Awaiting, clock, panic_message, spawn};
+use dist_transport::engine::{Awaiting, CallSite, clock, panic_message, spawn};
 use parking_lot::{Condvar, Mutex, MutexGuard};
 
 use super::claim::Claim;
@@ -33,7 +33,7 @@ struct Inner {
     worker: Option<(mpsc::Sender<Job>, ThreadId)>,
     /// A thread is waiting for the queue to empty, so its call is the next.
     has_waiter: bool,
-    /// Tells the simulator that the waiter is stuck for as long as the jobs are.
+    /// Tells the search for deadlocks that the waiter is stuck for as long as the jobs are.
     awaiting: Option<Awaiting>,
 }
 
@@ -79,7 +79,7 @@ impl Communicator {
     /// A job that fails counts as a refused call: unless it fails on every rank, the next call is a mismatch.
     ///
     /// Until its result is taken, a collective call from another thread fails with
-    /// [`ConcurrentUse`](CollectiveError::ConcurrentUse), and so does the job.
+    /// [`ConcurrentUse`](CollectiveError::ConcurrentUse), and so does the job. The communicator then fails on every rank.
     ///
     /// Once 65,536 jobs are waiting, it blocks until they have run.
     pub fn submit<R: Send + 'static>(&self, job: impl FnOnce(&Self) -> Result<R> + Send + 'static) -> Pending<R> {
@@ -94,8 +94,9 @@ impl Communicator {
             Ok(None) => promise.keep(job(self)),
             Ok(Some((worker, claim))) => {
                 pending.claim.clone_from(&claim);
-                let communicator = self.clone();
+                let (communicator, site) = (self.clone(), CallSite::current());
                 let job = Box::new(move || {
+                    let _call = site.map(CallSite::resume);
                     let result = panic::catch_unwind(AssertUnwindSafe(|| job(&communicator)));
                     let result = result.unwrap_or_else(|panic| {
                         Err(communicator.job_failed(format!("it panicked: {}", panic_message(&*panic))))
@@ -139,7 +140,9 @@ impl Communicator {
     }
 
     fn claim(&self) -> Result<Option<Claim>> {
-        (!self.settings.any_thread).then(|| self.shared.claims.add()).transpose()
+        let claim = (!self.settings.any_thread).then(|| self.shared.claims.add()).transpose();
+        // The calls that are outstanding may have been paired with the other thread's elsewhere.
+        claim.inspect_err(|_| self.backend().group().fail_for_concurrent_use(self.shared.id))
     }
 
     fn start_worker(&self) -> Result<(mpsc::Sender<Job>, ThreadId)> {

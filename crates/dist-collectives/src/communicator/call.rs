@@ -6,7 +6,7 @@ use parking_lot::MutexGuard;
 
 use super::{Communicator, Lists, Shared, State};
 use crate::executor::Executor;
-use crate::kernel::Kernel;
+use crate::kernel::{DefaultEnvironment, Kernel};
 use crate::memory::{Buffers, Memory, Scratch};
 use crate::plan::{Plan, Task};
 use crate::reduction::Reducer;
@@ -44,6 +44,7 @@ impl Running<'_, '_> {
         let Choice { algorithm, piece_bytes, depth, bypass_cache } = *self.choice;
         let Shared { rank, ranks, ref layout, .. } = *self.communicator.shared;
         let piece = piece_bytes >> kernel.size(true).trailing_zeros();
+        let _environment = kernel.is_float.then(DefaultEnvironment::enter);
         let memory = Memory::new(&mut buffers, kernel, self.scratch, bypass_cache);
         let plan = Plan { algorithm, layout, rank, ranks, piece, depth };
         Ok(plan.run(task, &mut Executor { call: self.call, memory })?)
@@ -52,11 +53,13 @@ impl Running<'_, '_> {
 
 impl Communicator {
     /// A call of one plan.
+    #[track_caller]
     pub(super) fn perform(&self, request: &Request<'_>, task: &Task<'_>, buffers: Buffers<'_>) -> Result<()> {
         self.call(request, |running, kernel, _| running.run(task, buffers, kernel))
     }
 
     #[inline]
+    #[track_caller]
     pub(super) fn call<R>(
         &self,
         request: &Request<'_>,

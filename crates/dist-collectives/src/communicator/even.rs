@@ -8,6 +8,7 @@ use crate::{Element, ElementType, Operation, Reduction, Result};
 
 impl Communicator {
     /// Replaces `data` on every rank with the reduction of all ranks' `data`. All ranks get the same bits.
+    #[track_caller]
     pub fn allreduce<T: Element>(&self, data: &mut [T], op: impl Reduction<T>) -> Result<()> {
         let len = data.len();
         let request = Request::new(Operation::Allreduce, T::TYPE, len).by(op.reducer());
@@ -15,6 +16,7 @@ impl Communicator {
     }
 
     /// The [`allreduce`](Self::allreduce) of one number.
+    #[track_caller]
     pub fn allreduce_scalar<T: Element>(&self, mut value: T, op: impl Reduction<T>) -> Result<T> {
         self.allreduce(std::slice::from_mut(&mut value), op)?;
         Ok(value)
@@ -22,6 +24,7 @@ impl Communicator {
 
     /// One [`allreduce`](Self::allreduce) over separate buffers, as if they lay end to end. They are sent from and
     /// reduced into where they are. Every rank must pass buffers of the same lengths.
+    #[track_caller]
     pub fn allreduce_many<T: Element>(&self, buffers: &mut [&mut [T]], op: impl Reduction<T>) -> Result<()> {
         let lengths = buffers.iter().map(|buffer| buffer.len());
         let request = Request::new(Operation::Allreduce, T::TYPE, lengths.clone().sum()).by(op.reducer());
@@ -32,6 +35,7 @@ impl Communicator {
     }
 
     /// Replaces `data` on `root` with the reduction of all ranks' `data`. The other ranks' buffers do not change.
+    #[track_caller]
     pub fn reduce<T: Element>(&self, data: &mut [T], op: impl Reduction<T>, root: usize) -> Result<()> {
         let len = data.len();
         let request = Request { root, ..Request::new(Operation::Reduce, T::TYPE, len).by(op.reducer()) };
@@ -39,6 +43,7 @@ impl Communicator {
     }
 
     /// Replaces `data` on every rank with that of `root`.
+    #[track_caller]
     pub fn broadcast<T: Element>(&self, data: &mut [T], root: usize) -> Result<()> {
         let len = data.len();
         let request = Request { root, ..Request::new(Operation::Broadcast, T::TYPE, len) };
@@ -46,6 +51,7 @@ impl Communicator {
     }
 
     /// Fills `whole` on every rank with all ranks' `part`, in rank order.
+    #[track_caller]
     pub fn all_gather<T: Element>(&self, part: &[T], whole: &mut [T]) -> Result<()> {
         self.check_whole("all_gather", whole.len(), part.len())?;
         let task = Task::AllGather { shares: Shares::Even(part.len()), in_place: false };
@@ -53,6 +59,7 @@ impl Communicator {
     }
 
     /// Fills `whole` on `root` with all ranks' `part`, in rank order. The other ranks' `whole` is ignored.
+    #[track_caller]
     pub fn gather<T: Element>(&self, part: &[T], whole: &mut [T], root: usize) -> Result<()> {
         if self.rank() == root {
             self.check_whole("gather", whole.len(), part.len())?;
@@ -62,6 +69,7 @@ impl Communicator {
     }
 
     /// Fills each rank's `part` with its share of `whole` on `root`. The other ranks' `whole` is ignored.
+    #[track_caller]
     pub fn scatter<T: Element>(&self, whole: &[T], part: &mut [T], root: usize) -> Result<()> {
         if self.rank() == root {
             self.check_whole("scatter", whole.len(), part.len())?;
@@ -71,6 +79,7 @@ impl Communicator {
     }
 
     /// Fills each rank's `part` with its share of the reduction of all ranks' `whole`.
+    #[track_caller]
     pub fn reduce_scatter<T: Element>(&self, whole: &[T], part: &mut [T], op: impl Reduction<T>) -> Result<()> {
         self.check_whole("reduce_scatter", whole.len(), part.len())?;
         let request = Request::new(Operation::ReduceScatter, T::TYPE, whole.len()).by(op.reducer());
@@ -78,6 +87,7 @@ impl Communicator {
     }
 
     /// Sends each rank its share of `send`, and fills `recv` with what each rank sent to this one, in rank order.
+    #[track_caller]
     pub fn all_to_all<T: Element>(&self, send: &[T], recv: &mut [T]) -> Result<()> {
         let (len, ranks) = (send.len(), self.world_size());
         if len != recv.len() || len % ranks != 0 {
@@ -89,6 +99,7 @@ impl Communicator {
     }
 
     /// Replaces `data` with the reduction of the `data` of this rank and those before it.
+    #[track_caller]
     pub fn scan<T: Element>(&self, data: &mut [T], op: impl Reduction<T>) -> Result<()> {
         let len = data.len();
         let request = Request::new(Operation::Scan, T::TYPE, len).by(op.reducer());
@@ -96,6 +107,7 @@ impl Communicator {
     }
 
     /// Replaces `data` with the reduction of the `data` of the ranks before this one. Rank 0's buffer does not change.
+    #[track_caller]
     pub fn exclusive_scan<T: Element>(&self, data: &mut [T], op: impl Reduction<T>) -> Result<()> {
         let len = data.len();
         let request = Request::new(Operation::ExclusiveScan, T::TYPE, len).by(op.reducer());
@@ -103,11 +115,13 @@ impl Communicator {
     }
 
     /// Returns once every rank has made this call, and all before it alike.
+    #[track_caller]
     pub fn barrier(&self) -> Result<()> {
         self.meet(Form::Plain, 0)
     }
 
     /// A barrier that also compares `shape`.
+    #[track_caller]
     pub(super) fn meet(&self, form: Form, shape: u64) -> Result<()> {
         let request = Request { form, shape, ..Request::new(Operation::Barrier, ElementType::U8, 0) };
         self.call(&request, |running, _, _| Ok(running.call.barrier()?))

@@ -13,6 +13,7 @@ use crate::{CollectiveError, ElementType, Operation, Result};
 impl Communicator {
     /// Gives each rank a communicator of the ranks that passed the same `color`, numbered by `key`, and then by rank.
     /// It keeps this handle's settings.
+    #[track_caller]
     pub fn split(&self, color: usize, key: usize) -> Result<Self> {
         let mut all = vec![0; 2 * self.world_size()];
         let request = Request { form: Form::Split, ..Request::new(Operation::AllGather, ElementType::U64, all.len()) };
@@ -26,6 +27,7 @@ impl Communicator {
 
     /// Lays the ranks out on a grid with these named axes, whose sizes multiply to the number of ranks. Neighbours on
     /// the last axis are neighbouring ranks, so put last the axis that communicates most. Every rank must call it alike.
+    #[track_caller]
     pub fn mesh(&self, axes: &[(&str, usize)]) -> Result<Mesh> {
         let ranks = self.world_size();
         if axes.iter().try_fold(1usize, |product, &(_, size)| product.checked_mul(size)) != Some(ranks) {

@@ -11,16 +11,19 @@ use crate::{CollectiveError, Element, ElementType, Result};
 impl Communicator {
     /// Sends `data` to rank `to`. A small message returns at once, and a large one waits for its receiver. Messages
     /// between two ranks keep their order. Any thread may send and receive, also during a collective call.
+    #[track_caller]
     pub fn send<T: Element>(&self, data: &[T], to: usize) -> Result<()> {
         self.exchange(&mut [outgoing(data, to)])
     }
 
     /// Receives the next message of rank `from`. One of another type or length is an error, and stays queued.
+    #[track_caller]
     pub fn recv<T: Element>(&self, data: &mut [T], from: usize) -> Result<()> {
         self.exchange(&mut [incoming(data, from)])
     }
 
     /// Like [`recv`](Self::recv), but resizes `data` to the message's length.
+    #[track_caller]
     pub fn recv_uneven<T: Element>(&self, data: &mut Vec<T>, from: usize) -> Result<()> {
         // A message that does not fit stays queued, but another thread may take it before the next attempt.
         loop {
@@ -37,6 +40,7 @@ impl Communicator {
 
     /// Sends and receives at once, so that ranks in a ring cannot block each other. If both peers are this rank, as in
     /// a ring of one, it copies.
+    #[track_caller]
     pub fn sendrecv<T: Element>(&self, send: &[T], to: usize, recv: &mut [T], from: usize) -> Result<()> {
         if to != self.rank() || from != self.rank() {
             return self.exchange(&mut [outgoing(send, to), incoming(recv, from)]);
@@ -54,6 +58,7 @@ impl Communicator {
         Batch { communicator: self, transfers: Vec::new() }
     }
 
+    #[track_caller]
     fn exchange(&self, transfers: &mut [Transfer<'_>]) -> Result<()> {
         let element = |kind: u8| ElementType::ALL.get(usize::from(kind)).copied();
         self.shared.messages.exchange(transfers, self.settings.timeout).map_err(|error| {
@@ -99,6 +104,7 @@ impl<'a> Batch<'a> {
     }
 
     /// Returns when all are done.
+    #[track_caller]
     pub fn run(mut self) -> Result<()> {
         self.communicator.exchange(&mut self.transfers)
     }

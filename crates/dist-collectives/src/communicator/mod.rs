@@ -7,6 +7,8 @@ mod claim;
 mod even;
 mod groups;
 mod messages;
+#[cfg(feature = "serde")]
+mod nulls;
 mod pending;
 mod regroup;
 mod uneven;
@@ -16,12 +18,11 @@ mod values;
 use std::fmt;
 use std::ops::Range;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::Duration;
 
 pub use call::calls_of_this_thread;
 use dist_transport::Backend;
-use dist_transport::engine::{Messages, Origin, Sequence};
+use dist_transport::engine::{Children, Messages, Origin, Sequence};
 pub use groups::Mesh;
 pub use messages::Batch;
 use parking_lot::Mutex;
@@ -67,9 +68,9 @@ struct Shared {
     queue: background::Queue,
     claims: claim::Claims,
     messages: Messages,
-    /// The sequence's id, and how many communicators have been made from this one, outside jobs and in them.
+    /// The sequence's id, and the communicators that are made from this one.
     id: u64,
-    children: [AtomicU64; 2],
+    children: Children,
     backend: Arc<dyn Backend>,
 }
 
@@ -93,14 +94,14 @@ struct Lists {
 
 impl Communicator {
     /// Opens a channel of its own on `backend`, without communicating. The communicators of a backend pair up across
-    /// ranks in the order in which they are made.
+    /// ranks in the order in which they are made, so one thread makes them, as with [`duplicate`](Self::duplicate).
     pub fn new(backend: Arc<dyn Backend>) -> Self {
         let channels = (backend.group().sequence(describe), backend.group().messages());
         Self::on(backend, channels)
     }
 
     fn on(backend: Arc<dyn Backend>, (sequence, messages): (Sequence, Messages)) -> Self {
-        let (group, id) = (backend.group(), sequence.id());
+        let (group, id, children) = (backend.group(), sequence.id(), sequence.children());
         let layout = Layout::new(group.hosts());
         let selector = Selector::new(Facts {
             ranks: group.size(),
@@ -123,7 +124,7 @@ impl Communicator {
             claims: claim::Claims::default(),
             messages,
             id,
-            children: Default::default(),
+            children,
             backend,
         };
         Self { shared: Arc::new(shared), settings }
@@ -131,6 +132,10 @@ impl Communicator {
 
     /// A communicator with the same ranks and settings, whose calls are independent of this one's. It does not
     /// communicate: the duplicates of one communicator pair up across ranks in the order in which they are made.
+    ///
+    /// So make them on one thread, and hand them out. Two threads that both make one fail the job with
+    /// [`ConcurrentUse`](dist_transport::TransportError::ConcurrentUse). To catch that in time, the first `duplicate` on
+    /// another thread than the one that made or last called this communicator waits half a second.
     #[must_use]
     pub fn duplicate(&self) -> Self {
         let channels = self.backend().group().channels_from(self.next_origin(), describe);
@@ -140,8 +145,7 @@ impl Communicator {
     /// Jobs run beside their caller, so the two count apart.
     fn next_origin(&self) -> Origin {
         let in_job = self.shared.queue.is_in_job();
-        let count = self.shared.children[usize::from(in_job)].fetch_add(1, Ordering::Relaxed);
-        Origin { channel: self.shared.id ^ u64::from(in_job), number: count }
+        self.shared.children.next(in_job.into(), !in_job && !self.settings.any_thread)
     }
 
     /// This rank's number, from 0.
@@ -199,8 +203,8 @@ impl Communicator {
         self.with(Settings { reproducible, ..self.settings })
     }
 
-    /// A handle on which a thread may make calls while another's asynchronous calls are outstanding. The caller then
-    /// answers for their order, as one task does that its runtime moves between threads.
+    /// A handle on which a thread may make calls while another's asynchronous calls are outstanding, and any thread
+    /// may make duplicates. The caller then answers for their order, as one task does that its runtime moves between threads.
     #[must_use]
     pub fn with_any_thread(&self, any_thread: bool) -> Self {
         self.with(Settings { any_thread, ..self.settings })

@@ -30,7 +30,7 @@ struct State<R> {
     /// Until the call ends.
     group: Option<Group>,
     waker: Option<Waker>,
-    /// Tells the simulator that the caller is stuck for as long as the call is.
+    /// Tells the search for deadlocks that the caller is stuck for as long as the call is.
     awaiting: Option<Awaiting>,
 }
 

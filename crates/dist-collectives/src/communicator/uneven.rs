@@ -15,6 +15,7 @@ const ONE_EACH: Shares<'static> = Shares::Even(1);
 impl Communicator {
     /// An [`all_gather`](Self::all_gather) in which each rank's share already lies in its `whole`. `counts` holds every
     /// rank's length, and is the same on all.
+    #[track_caller]
     pub fn all_gather_in_place<T: Element>(&self, whole: &mut [T], counts: &[usize]) -> Result<()> {
         self.check_counts("all_gather_in_place", counts, whole.len())?;
         let request = Request::new(Operation::AllGather, T::TYPE, whole.len());
@@ -26,10 +27,12 @@ impl Communicator {
     }
 
     /// Resizes `whole` on every rank to hold all ranks' `part`, in rank order. Returns each rank's length.
+    #[track_caller]
     pub fn all_gather_uneven<T: Element>(&self, part: &[T], whole: &mut Vec<T>) -> Result<Vec<usize>> {
         self.all_gather_any(uneven::<T>(Operation::AllGather, 0), part, whole)
     }
 
+    #[track_caller]
     pub(super) fn all_gather_any<T: Element>(
         &self,
         request: Request<'_>,
@@ -49,6 +52,7 @@ impl Communicator {
 
     /// Resizes `whole` on `root` to hold all ranks' `part`, in rank order, and returns each rank's length there. On the
     /// other ranks `whole` does not change, and the result is empty.
+    #[track_caller]
     pub fn gather_uneven<T: Element>(&self, part: &[T], whole: &mut Vec<T>, root: usize) -> Result<Vec<usize>> {
         self.call(&uneven::<T>(Operation::Gather, root), |running, kernel, lists| {
             let task = Task::Gather { shares: ONE_EACH, root };
@@ -65,6 +69,7 @@ impl Communicator {
 
     /// Resizes each rank's `part` to hold its share of `whole` on `root`, whose `counts` holds each rank's length. The
     /// other ranks' `whole` and `counts` are ignored.
+    #[track_caller]
     pub fn scatter_uneven<T: Element>(
         &self,
         whole: &[T],
@@ -90,6 +95,7 @@ impl Communicator {
 
     /// Fills each rank's `part` with its share of the reduction of all ranks' `whole`. `counts` holds every rank's
     /// length, and is the same on all.
+    #[track_caller]
     pub fn reduce_scatter_uneven<T: Element>(
         &self,
         whole: &[T],
@@ -112,6 +118,7 @@ impl Communicator {
 
     /// Sends each rank the next `counts[rank]` elements of `send`, and resizes `recv` to hold what each rank sent
     /// to this one, in rank order. Returns how many elements came from each.
+    #[track_caller]
     pub fn all_to_all_uneven<T: Element>(&self, send: &[T], counts: &[usize], recv: &mut Vec<T>) -> Result<Vec<usize>> {
         self.check_counts("all_to_all_uneven", counts, send.len())?;
         self.call(&uneven::<T>(Operation::AllToAll, 0), |running, kernel, lists| {

@@ -5,7 +5,8 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 
 use super::Communicator;
-use crate::kernel::Kernel;
+use super::nulls;
+use crate::kernel::{DefaultEnvironment, Kernel};
 use crate::memory::Buffers;
 use crate::plan::Task;
 use crate::signature::{Form, Request, digest};
@@ -14,8 +15,9 @@ use crate::{CollectiveError, ElementType, Operation, Result};
 impl Communicator {
     /// Replaces `value` on every rank with that of `root`.
     ///
-    /// Values travel as CBOR which, like JSON, has one null: `Some(None)` and `Some(())` arrive as `None`. Ranks compare the
-    /// name of `V`, without module paths, as they do an element type.
+    /// Values travel as CBOR which, like JSON, has one null. A value with `Some(None)` or `Some(())` in it would arrive
+    /// changed, and is refused. Ranks compare the name of `V`, without module paths, as they do an element type.
+    #[track_caller]
     pub fn broadcast_value<V: Serialize + DeserializeOwned>(&self, value: &mut V, root: usize) -> Result<()> {
         let request = Request { root, ..request::<V>(Operation::Broadcast) };
         if self.rank() == root {
@@ -28,6 +30,7 @@ impl Communicator {
     }
 
     /// Every rank's `value`, in rank order. They travel as in [`broadcast_value`](Self::broadcast_value).
+    #[track_caller]
     pub fn all_gather_values<V: Serialize + DeserializeOwned>(&self, value: &V) -> Result<Vec<V>> {
         let mut bytes = Vec::new();
         let counts = self.all_gather_any(request::<V>(Operation::AllGather), &self.encode(value)?, &mut bytes)?;
@@ -39,6 +42,7 @@ impl Communicator {
         counts.into_iter().enumerate().map(decode).collect()
     }
 
+    #[track_caller]
     fn broadcast_bytes(&self, request: Request<'_>, bytes: &mut Vec<u8>) -> Result<()> {
         let root = request.root;
         self.call(&request, |running, kernel, _| {
@@ -51,7 +55,9 @@ impl Communicator {
     }
 
     fn encode<V: Serialize>(&self, value: &V) -> Result<Vec<u8>> {
-        let mut bytes = Vec::new();
+        // CBOR converts between widths of float.
+        let (_environment, mut bytes) = (DefaultEnvironment::enter(), Vec::new());
+        nulls::check(value).map_err(|error| self.refuse(self.invalid_value(self.rank(), &error)))?;
         match ciborium::into_writer(value, &mut bytes) {
             Ok(()) => Ok(bytes),
             Err(error) => Err(self.refuse(self.invalid_value(self.rank(), &error))),
@@ -59,6 +65,7 @@ impl Communicator {
     }
 
     fn decode<V: DeserializeOwned>(&self, bytes: &[u8], sender: usize) -> Result<V> {
+        let _environment = DefaultEnvironment::enter();
         ciborium::from_reader(bytes).map_err(|error| self.invalid_value(sender, &error))
     }
 
@@ -68,8 +75,24 @@ impl Communicator {
 }
 
 fn request<V>(operation: Operation) -> Request<'static> {
-    // Module paths differ between programs and between compilers.
-    let words = std::any::type_name::<V>().split_inclusive(['<', '(', '[', ' ', '&']);
-    let name = words.flat_map(|word| word.rsplit("::").next().unwrap_or(word).bytes());
-    Request { form: Form::Value, shape: digest(name.map(usize::from)), ..Request::new(operation, ElementType::U8, 0) }
+    let shape = digest(plain_words(std::any::type_name::<V>()).flat_map(str::bytes).map(usize::from));
+    Request { form: Form::Value, shape, ..Request::new(operation, ElementType::U8, 0) }
+}
+
+/// The names and numbers in a type's name. Module paths, lifetimes, punctuation and the default parameters of the standard
+/// collections are left out, since compilers differ in how they write those, and whether.
+fn plain_words(name: &str) -> impl Iterator<Item = &str> {
+    let paths = name.split(|letter: char| !letter.is_alphanumeric() && !"_:'".contains(letter));
+    let words = paths.filter_map(|path| path.rsplit(':').next());
+    words.filter(|word| !word.is_empty() && !word.starts_with('\'') && !["Global", "RandomState"].contains(word))
+}
+
+#[test]
+fn a_types_name_is_compared_without_what_compilers_differ_in() {
+    for name in [
+        "std::collections::hash::map::HashMap<alloc::borrow::Cow<'_, str>, [u8; 3]>",
+        "hashbrown::HashMap<Cow<str>,[u8;3], std::hash::random::RandomState, alloc::alloc::Global>",
+    ] {
+        assert_eq!(Vec::from_iter(plain_words(name)), ["HashMap", "Cow", "str", "u8", "3"]);
+    }
 }

@@ -5,6 +5,7 @@
 #![allow(unsafe_code)]
 
 mod combine;
+mod environment;
 mod format;
 mod loops;
 mod stream;
@@ -16,6 +17,7 @@ use std::marker::PhantomData;
 use std::mem::MaybeUninit;
 use std::ptr;
 
+pub(crate) use environment::DefaultEnvironment;
 pub(crate) use stream::copy_around_cache;
 pub use table::InstructionSet;
 pub(crate) use table::Table;
@@ -76,6 +78,8 @@ pub(crate) struct Kernel<'a> {
     loops: Loops,
     context: usize,
     size: usize,
+    /// It computes with floats, or runs the user's code, and so needs a [`DefaultEnvironment`].
+    pub(crate) is_float: bool,
     borrow: PhantomData<Custom<'a>>,
 }
 
@@ -101,10 +105,13 @@ impl<'a> Kernel<'a> {
         contributions: usize,
     ) -> Result<Self, ReduceOp> {
         match reducer {
-            Reducer::Custom { combine, .. } => Ok(Self::plain(combine.fold, combine.closure, combine.size)),
+            Reducer::Custom { combine, .. } => {
+                Ok(Self { is_float: true, ..Self::plain(combine.fold, combine.closure, combine.size) })
+            }
             Reducer::BuiltIn(op) => Ok(Self {
                 loops: *table.get(element, op).ok_or(op)?,
                 context: if op == ReduceOp::Mean { contributions.max(1) } else { 1 },
+                is_float: matches!(element, ElementType::F16 | ElementType::BF16 | ElementType::F32 | ElementType::F64),
                 ..Self::moving(element)
             }),
         }
@@ -112,7 +119,7 @@ impl<'a> Kernel<'a> {
 
     #[inline]
     fn plain(fold: Loop, context: usize, size: usize) -> Self {
-        Self { loops: Loops::plain(fold, size), context, size, borrow: PhantomData }
+        Self { loops: Loops::plain(fold, size), context, size, is_float: false, borrow: PhantomData }
     }
 
     /// The bytes in one element of the caller's, or in one partial result.

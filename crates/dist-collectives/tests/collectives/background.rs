@@ -5,7 +5,7 @@ use std::sync::{Arc, mpsc};
 use std::task::{Context, Poll, Wake, Waker};
 
 use dist_collectives::{CollectiveError, ReduceOp};
-use dist_transport::Transport;
+use dist_transport::{Transport, TransportError};
 
 use crate::{simulate, spawn};
 
@@ -137,23 +137,34 @@ fn calls_of_two_threads_never_pair_crosswise() {
         for result in [first.wait(), second.wait()] {
             assert!(matches!(result, Err(CollectiveError::ConcurrentUse)), "{result:?}");
         }
-        // Threads may take turns.
-        for elsewhere in [true, false] {
-            assert_eq!(start(1, elsewhere).wait().unwrap(), [2]);
+    });
+}
+
+/// Only rank 1 can see that anything is wrong, and only after rank 0 has its result.
+#[test]
+fn a_rank_that_was_paired_with_the_wrong_thread_gets_an_error() {
+    spawn(2, Transport::Auto, |comm| {
+        let first = comm.allreduce_async([[1, 100][comm.rank()]], ReduceOp::Sum);
+        while !first.is_finished() {
+            std::thread::yield_now();
         }
+        if comm.rank() == 1 {
+            let second = std::thread::scope(|scope| scope.spawn(|| comm.barrier()).join().unwrap());
+            assert!(matches!(second, Err(CollectiveError::ConcurrentUse)) && first.wait().is_err());
+        }
+        let error = comm.barrier().unwrap_err();
+        assert!(matches!(error, CollectiveError::Transport(TransportError::ConcurrentUse { rank: 1, .. })), "{error}");
     });
 }
 
 #[test]
-fn a_blocking_call_beside_another_threads_asynchronous_one_needs_any_thread() {
+fn threads_may_take_turns_and_with_any_thread_overlap() {
     simulate(2, |comm| {
-        for any_thread in [false, true] {
-            let comm = comm.with_any_thread(any_thread);
-            let pending = comm.barrier_async();
-            let blocking = std::thread::scope(|scope| scope.spawn(|| comm.barrier()).join().unwrap());
-            for result in [blocking, pending.wait()] {
-                assert!(matches!((any_thread, &result), (true, Ok(())) | (false, Err(CollectiveError::ConcurrentUse))));
-            }
-        }
+        std::thread::scope(|scope| scope.spawn(|| comm.barrier_async().wait()).join().unwrap()).unwrap();
+        comm.barrier_async().wait().unwrap();
+        let comm = comm.with_any_thread(true);
+        let pending = comm.barrier_async();
+        std::thread::scope(|scope| scope.spawn(|| comm.barrier()).join().unwrap()).unwrap();
+        pending.wait().unwrap();
     });
 }

@@ -1,8 +1,13 @@
 //! `split`, meshes and the trait.
 
-use dist_collectives::{Algorithm, Collectives, Communicator, ReduceOp};
+use std::sync::Arc;
+use std::thread;
+use std::time::Duration;
 
-use crate::{simulate, simulate_hosts};
+use dist_collectives::{Algorithm, CollectiveError, Collectives, Communicator, ReduceOp};
+use dist_transport::{SubBackend, Transport, TransportError};
+
+use crate::{simulate, simulate_hosts, spawn};
 
 /// Who the ranks of `part` are in `world`.
 fn members(part: &Communicator, world: &Communicator) -> Vec<u32> {
@@ -81,5 +86,52 @@ fn children_pair_by_their_parent_whatever_the_order() {
             let sums = [0, 1].map(|child| children[child].allreduce_async([10 + order[child] as u32], ReduceOp::Sum));
             assert_eq!(sums.map(|sum| sum.wait().unwrap()[0]), order.map(|parent| 20 + 2 * parent as u32));
         }
+    });
+}
+
+/// Two threads each make a communicator, in opposite orders on the two ranks. Crosswise, their sums would be 11.
+fn race(world: &Communicator, make: fn(&Communicator) -> Communicator) {
+    thread::scope(|scope| {
+        for (index, value) in [1, 10].into_iter().enumerate() {
+            scope.spawn(move || {
+                thread::sleep(Duration::from_millis(if index == world.rank() { 0 } else { 20 }));
+                let error = make(world).allreduce_scalar(value, ReduceOp::Sum).unwrap_err();
+                assert!(matches!(error, CollectiveError::Transport(TransportError::ConcurrentUse { .. })), "{error}");
+            });
+        }
+    });
+}
+
+#[test]
+fn duplicates_that_two_threads_make_are_refused() {
+    spawn(2, Transport::Auto, |world| race(&world, Communicator::duplicate));
+}
+
+#[test]
+fn communicators_and_sub_groups_that_two_threads_make_are_refused() {
+    simulate(2, |world| race(&world, |world| Communicator::new(Arc::clone(world.backend()))));
+    let sub_group = |world: &Communicator| SubBackend::new(Arc::clone(world.backend()), vec![0, 1]).unwrap();
+    simulate(2, |world| {
+        thread::scope(|scope| (0..2).for_each(|_| drop(scope.spawn(|| sub_group(&world)))));
+        assert!(world.barrier().unwrap_err().to_string().contains("make them on one thread"));
+    });
+}
+
+#[test]
+fn one_thread_after_another_may_make_duplicates() {
+    simulate(2, |world| {
+        let check = |world: &Communicator| assert_eq!(world.duplicate().allreduce_scalar(1, ReduceOp::Sum).unwrap(), 2);
+        for _ in 0..20 {
+            check(&world);
+            (0..2).for_each(|_| thread::scope(|scope| drop(scope.spawn(|| check(&world)))));
+        }
+        // A thread that lives on hands over to one that makes a call, or that answers for the order itself.
+        thread::scope(|scope| {
+            scope.spawn(|| {
+                check(&world);
+                thread::scope(|scope| drop(scope.spawn(|| check(&world.with_any_thread(true)))));
+                thread::scope(|scope| drop(scope.spawn(|| check(&world.split(0, 0).map(|_| world.clone()).unwrap()))));
+            });
+        });
     });
 }

@@ -2,6 +2,8 @@
 
 mod arguments;
 mod background;
+#[cfg(target_arch = "x86_64")]
+mod environment;
 mod exactness;
 mod groups;
 mod messages;

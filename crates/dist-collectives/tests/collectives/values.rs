@@ -61,3 +61,23 @@ fn types_of_one_name_in_different_modules_must_still_decode() {
         comm.barrier().unwrap();
     });
 }
+
+#[test]
+fn a_value_that_would_arrive_changed_is_refused() {
+    #[derive(Debug, PartialEq, serde::Serialize, serde::Deserialize)]
+    struct Wrapped(Option<u8>);
+    crate::spawn(2, dist_transport::Transport::Auto, |comm| {
+        for result in [
+            comm.all_gather_values(&Some(None::<u8>)).map(drop),
+            comm.all_gather_values(&BTreeMap::from([(1, vec![Ok::<_, ()>(Some(()))])])).map(drop),
+            comm.all_gather_values(&Some(Wrapped(None))).map(drop),
+        ] {
+            assert!(matches!(result, Err(CollectiveError::InvalidValue { .. })), "{result:?}");
+        }
+        let plain = (None::<Option<u8>>, Some(Some(1)), Some(vec![None::<u8>]), Some(Wrapped(Some(0))), ());
+        assert_eq!(comm.all_gather_values(&plain).unwrap()[1 - comm.rank()], plain);
+
+        let mut value = Some(()).filter(|()| comm.rank() == 0);
+        assert!(comm.broadcast_value(&mut value, 0).and_then(|()| comm.barrier()).is_err());
+    });
+}

@@ -106,3 +106,22 @@ wire_enum!(Message {
     3 => Shun {},
     4 => Decided { view },
 });
+
+#[cfg(all(test, not(loom)))]
+impl Message {
+    /// One of each kind.
+    pub(crate) fn samples() -> [Self; 5] {
+        let applicant = Applicant { token: [1; 16], host: 2, shared: Some(3), crowded: true, contact: vec![4] };
+        let view =
+            Arc::new(View { generation: 1, ranks: vec![0, 2], newcomers: vec![applicant.clone()], next_rank: 3 });
+        let vote = Vote { ballot: 1, view: Arc::clone(&view) };
+        let stand = Stand { suspects: vec![1], exited: vec![5], applicants: vec![applicant], vote: Some(vote.clone()) };
+        [
+            Self::Stand { generation: 6, stand: Arc::new(stand) },
+            Self::Propose { generation: 7, vote },
+            Self::Accept { generation: 8, ballot: 9 },
+            Self::Shun {},
+            Self::Decided { view },
+        ]
+    }
+}

@@ -15,6 +15,7 @@ impl SimulatedBackend {
     /// Makes every rank of a group, in order. Give each a thread of its own.
     pub fn create_group(world_size: usize) -> Result<Vec<Self>> {
         let (_, groups) = Hub::start(&Config { world_size, ..Config::default() }, None, Script::default())?;
+        groups.iter().for_each(|group| group.set_owner(false));
         Ok(groups.into_iter().map(Self).collect())
     }
 }

@@ -5,8 +5,8 @@
 //! ```
 //!
 //! Every accessor checks its index, so nothing that the peer writes can lead outside the mapping. Who may touch which
-//! bytes when is the business of `ring`. A peer that breaks those rules can change bytes while they are lent, which
-//! garbles them as a bad network would. So whoever parses lent bytes must copy a value out before checking it.
+//! payload when is the business of `ring`, so the functions that do are `unsafe`: another mapping of the memory can write
+//! to it whatever this one has borrowed.
 #![allow(unsafe_code)]
 
 #[cfg(loom)]
@@ -78,8 +78,9 @@ mod real {
     }
 
     impl Region {
-        /// `memory` must be sealed against shrinking, or touching it could raise SIGBUS.
-        pub(in crate::carrier) fn map(memory: &OwnedFd, layout: Layout) -> io::Result<Self> {
+        /// # Safety
+        /// `memory` cannot shrink, and all others who map it use its words as atomics only.
+        pub(in crate::carrier) unsafe fn map(memory: &OwnedFd, layout: Layout) -> io::Result<Self> {
             if rustix::fs::fstat(memory)?.st_size as u64 != layout.bytes() as u64 {
                 return Err(io::Error::other("the shared memory has the wrong size"));
             }
@@ -99,8 +100,10 @@ mod real {
             unsafe { &*self.map.as_ptr().add(self.slot_offset(side, slot)).cast() }
         }
 
+        /// # Safety
+        /// No other mapping reads or writes the place until this returns.
         #[inline]
-        pub(in crate::carrier) fn write(&mut self, place: Place, parts: &[&[u8]]) {
+        pub(in crate::carrier) unsafe fn write(&mut self, place: Place, parts: &[&[u8]]) {
             let (mut offset, mut room) = self.locate(place);
             for part in parts {
                 assert!(part.len() <= room);
@@ -110,12 +113,14 @@ mod real {
             }
         }
 
+        /// # Safety
+        /// No other mapping writes to the place until this returns.
         #[inline]
-        pub(in crate::carrier) fn lend(&self, place: Place, len: usize, take: impl FnOnce(&[u8])) {
+        pub(in crate::carrier) unsafe fn lend(&self, place: Place, len: usize, take: impl FnOnce(&[u8])) {
             let (offset, room) = self.locate(place);
             assert!(len <= room);
-            // SAFETY: the range lies inside the place, this process writes only through `&mut self`, and the ring
-            // lends only places that the peer has handed over.
+            // SAFETY: the range lies inside the place, this mapping writes only through `&mut self`, and the
+            // caller answers for other mappings.
             take(unsafe { std::slice::from_raw_parts(self.map.as_ptr().add(offset), len) });
         }
 
@@ -185,7 +190,7 @@ mod model {
     unsafe impl Sync for Cells {}
 
     impl Region {
-        pub(in crate::carrier) fn map(_: &OwnedFd, _: Layout) -> io::Result<Self> {
+        pub(in crate::carrier) unsafe fn map(_: &OwnedFd, _: Layout) -> io::Result<Self> {
             Err(io::Error::other("a loom build maps no memory"))
         }
 
@@ -207,12 +212,12 @@ mod model {
             &self.0.slots[side * self.0.layout.slots + slot]
         }
 
-        pub(in crate::carrier) fn write(&mut self, place: Place, parts: &[&[u8]]) {
+        pub(in crate::carrier) unsafe fn write(&mut self, place: Place, parts: &[&[u8]]) {
             // SAFETY: loom checks that the access is exclusive.
             self.cell(place).with_mut(|bytes| unsafe { *bytes = parts.concat() });
         }
 
-        pub(in crate::carrier) fn lend(&self, place: Place, len: usize, take: impl FnOnce(&[u8])) {
+        pub(in crate::carrier) unsafe fn lend(&self, place: Place, len: usize, take: impl FnOnce(&[u8])) {
             // SAFETY: loom checks that no write overlaps the access.
             self.cell(place).with(|bytes| take(&unsafe { &*bytes }[..len]));
         }

@@ -8,6 +8,7 @@
 //! instead of two. A side that only reads returns the blocks that it has too many of.
 //!
 //! Nothing that the peer wrote is used as an index or a length before it has been checked.
+#![allow(unsafe_code)]
 
 use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release, SeqCst};
 
@@ -63,8 +64,8 @@ pub(super) struct Ring {
     /// What the peer had consumed when last asked.
     known_consumed: u32,
     consumed: u32,
-    /// The checked mark of the frame that `peek` gave.
-    next: Mark,
+    /// The checked mark of the frame that `peek` gave, until it is consumed.
+    next: Option<Mark>,
     /// Small blocks, then large ones.
     pools: [Pool; 2],
     /// A bit for each block in `pools`.
@@ -72,7 +73,9 @@ pub(super) struct Ring {
 }
 
 impl Ring {
-    pub(super) fn new(region: Region, layout: Layout, side: usize) -> Self {
+    /// # Safety
+    /// The memory is zeroed at first, and its only other user is one ring with this layout and the other `side`.
+    pub(super) unsafe fn new(region: Region, layout: Layout, side: usize) -> Self {
         let pool = |first: usize, count: usize| {
             let mut free = Vec::with_capacity(count);
             free.extend((first..first + count).skip(side * count / 2).take(count / 2).map(|block| block as u8));
@@ -80,8 +83,7 @@ impl Ring {
         };
         let pools = [pool(0, layout.small_blocks), pool(layout.small_blocks, layout.large_blocks)];
         let owned = pools.iter().flat_map(|pool| &pool.free).map(|block| 1 << block).sum();
-        let next = Mark::unpack(0);
-        Self { region, layout, side, sent: 0, known_consumed: 0, consumed: 0, next, pools, owned }
+        Self { region, layout, side, sent: 0, known_consumed: 0, consumed: 0, next: None, pools, owned }
     }
 
     /// Gives `None` if there is no room, else whether to ring.
@@ -97,7 +99,8 @@ impl Ring {
             let Some(block) = self.take_block(usize::from(header.len as usize > SMALL_BYTES))? else { return Ok(None) };
             (Place::Block(block.into()), block)
         };
-        self.region.write(place, parts);
+        // SAFETY: the peer has consumed this slot, or this side owns the block. The mark below hands either over.
+        unsafe { self.region.write(place, parts) };
         self.sent = self.sent.wrapping_add(1);
         let [mark, channel, tag, credit] = self.region.slot_words(self.side, slot);
         channel.store(header.channel, Relaxed);
@@ -127,7 +130,7 @@ impl Ring {
         if mark.len as usize > room {
             return Err(Broken::Garbled("a frame is too long"));
         }
-        self.next = mark;
+        self.next = Some(mark);
         let credit = credit.load(Relaxed) as u32;
         Ok(Some(Header { channel: channel.load(Relaxed), tag: tag.load(Relaxed), credit, len: mark.len }))
     }
@@ -135,9 +138,11 @@ impl Ring {
     /// Lends and consumes the frame that `peek` has just given. Gives whether to ring.
     #[inline]
     pub(super) fn lend(&mut self, take: impl FnOnce(&[u8])) -> Result<bool, Broken> {
-        let Mark { len, block, .. } = self.next;
+        let Mark { len, block, .. } = self.next.take().expect("a frame is lent once, after it is peeked");
         let inline = Place::Inline { side: 1 - self.side, slot: self.next_slot() };
-        self.region.lend(if block == INLINE { inline } else { Place::Block(block.into()) }, len as usize, take);
+        let place = if block == INLINE { inline } else { Place::Block(block.into()) };
+        // SAFETY: the peer handed the place over with the mark that `peek` saw, and gets it back only below.
+        unsafe { self.region.lend(place, len as usize, take) };
         self.consumed = self.consumed.wrapping_add(1);
         let mut made_room = block != INLINE && self.keep_block(block)?;
         if self.consumed as usize & (self.layout.slots.div_ceil(4) - 1) == 0 {

@@ -69,7 +69,8 @@ fn model(first: fn(&mut Side), second: fn(&mut Side)) {
     model.check(move || {
         let (region, bells) = (Region::model(TINY), [Arc::<Doorbell>::default(), Arc::default()]);
         let [mut zero, mut one] = [0, 1].map(|side| Side {
-            ring: Ring::new(region.clone(), TINY, side),
+            // SAFETY: the region is new, and has these two sides.
+            ring: unsafe { Ring::new(region.clone(), TINY, side) },
             own: bells[side].clone(),
             peers: bells[1 - side].clone(),
         });

@@ -16,7 +16,8 @@ fn rings() -> ([Ring; 2], File) {
     let layout = Layout::new(LARGE);
     let memory = rustix::fs::memfd_create("test", rustix::fs::MemfdFlags::CLOEXEC).unwrap();
     rustix::fs::ftruncate(&memory, layout.bytes() as u64).unwrap();
-    ([0, 1].map(|side| Ring::new(Region::map(&memory, layout).unwrap(), layout, side)), memory.into())
+    // SAFETY: one thread has both sides, and scribbles only between their calls. No test shrinks the file.
+    ([0, 1].map(|side| unsafe { Ring::new(Region::map(&memory, layout).unwrap(), layout, side) }), memory.into())
 }
 
 fn send(ring: &mut Ring, tag: u64, len: usize) -> Result<bool, Broken> {
@@ -86,6 +87,14 @@ fn a_frame_cannot_claim_a_block_or_a_length_that_it_lacks() {
         memory.write_at(&Mark { number: 1, len: len as u32, block }.pack().to_ne_bytes(), 4096).unwrap();
         assert!(matches!(reader.peek(), Err(Broken::Garbled(_))), "{len} bytes in block {block}");
     }
+}
+
+#[test]
+#[should_panic(expected = "lent once")]
+fn a_frame_that_has_gone_back_to_its_sender_cannot_be_lent() {
+    let ([mut writer, mut reader], _) = rings();
+    assert!(send(&mut writer, 1, 1).unwrap() && reader.peek().unwrap().is_some());
+    (0..2).for_each(|_| _ = reader.lend(|_| ()));
 }
 
 #[test]

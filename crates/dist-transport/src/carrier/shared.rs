@@ -1,4 +1,5 @@
 //! A ring with its doorbell: a Unix socket on which a byte wakes a sleeping peer.
+#![allow(unsafe_code)]
 
 use std::io::{self, Read};
 use std::os::fd::OwnedFd;
@@ -20,15 +21,19 @@ pub(crate) struct SharedMemory {
 }
 
 impl SharedMemory {
-    /// The two ends pass different `side`s, 0 and 1.
-    pub(crate) fn new(
+    /// # Safety
+    /// `memory` is new, cannot shrink, and is used only here and by the other end, which passes the same layout and the
+    /// other `side` of 0 and 1.
+    pub(crate) unsafe fn new(
         memory: &OwnedFd,
         layout: Layout,
         side: usize,
         doorbell: UnixStream,
         reactor: &Arc<Reactor>,
     ) -> io::Result<Self> {
-        Ok(Self { ring: Ring::new(Region::map(memory, layout)?, layout, side), doorbell: reactor.watch(doorbell)? })
+        // SAFETY: the caller's promise is passed on.
+        let ring = unsafe { Ring::new(Region::map(memory, layout)?, layout, side) };
+        Ok(Self { ring, doorbell: reactor.watch(doorbell)? })
     }
 
     #[inline]

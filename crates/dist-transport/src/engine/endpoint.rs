@@ -9,6 +9,7 @@ use std::time::Duration;
 use parking_lot::Mutex;
 
 use super::backoff::Patience;
+use super::deadlock::Search;
 use super::failure::{Cause, Failure, Scope};
 use super::ids::ClosedChannels;
 use super::inquiry::Inquiries;
@@ -137,6 +138,7 @@ pub(crate) struct Endpoint {
     pub(super) closed_channels: Arc<ClosedChannels>,
     pub(crate) waits: Waits,
     pub(super) inquiries: Inquiries,
+    pub(super) search: Search,
     pub(super) timeline: Option<Timeline>,
     pub(super) waited_nanos: AtomicU64,
     pub(super) is_aborted: AtomicBool,
@@ -179,6 +181,7 @@ impl Endpoint {
             closed_channels: Arc::default(),
             waits: Waits::default(),
             inquiries: Inquiries::default(),
+            search: Search::default(),
             waited_nanos: 0.into(),
             is_aborted: false.into(),
             has_left: false.into(),
@@ -335,6 +338,11 @@ impl Endpoint {
                 self.inquiries.add_answer(inquiry, peer, status);
                 self.news.notify();
             }
+            Notice::AskWaits { survey, with_threads } => {
+                self.tell(peer, &Notice::Waits { survey, state: self.rank_state(with_threads) });
+            }
+            Notice::Waits { survey, state } => self.take_rank_state(survey, peer, state),
+            Notice::Cycle { cycle } => self.print_cycle_once(cycle),
             Notice::Agreement { message } => {
                 self.agree(|agreement| agreement.receive(peer, message));
                 self.news.notify();
@@ -448,6 +456,10 @@ impl Endpoint {
         let error = TransportError::from(cause.clone());
         if self.last_cause.lock().replace(cause.clone()) != Some(cause) {
             crate::launcher::blame(&self.config, &error);
+            // A program that is in a deadlock may well be one that drops its errors.
+            if matches!(error, TransportError::Deadlock { .. }) {
+                crate::log::warn(&format!("rank {} gives up in a {error}", self.rank()));
+            }
             crate::log::failure(self.rank(), error.rank(), error.to_string());
             self.flush_timeline();
         }

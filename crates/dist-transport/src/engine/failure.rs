@@ -51,6 +51,8 @@ pub(crate) enum Cause {
     Aborted { rank: usize, reason: String },
     Timeout { call: String, waited: Duration, late: Vec<usize> },
     Mismatch { number: u64, rank: usize, call: String, other_rank: usize, other_call: String },
+    Deadlock { ranks: Vec<usize>, cycle: String },
+    ConcurrentUse { rank: usize, what: String },
 }
 wire_enum!(Cause {
     0 => Lost { rank, reason },
@@ -59,6 +61,8 @@ wire_enum!(Cause {
     3 => Aborted { rank, reason },
     4 => Timeout { call, waited, late },
     5 => Mismatch { number, rank, call, other_rank, other_call },
+    6 => Deadlock { ranks, cycle },
+    7 => ConcurrentUse { rank, what },
 });
 
 impl Failure {
@@ -79,6 +83,8 @@ impl Cause {
             TransportError::CallMismatch { number, rank, call, other_rank, other_call } => {
                 Self::Mismatch { number, rank, call, other_rank, other_call }
             }
+            TransportError::Deadlock { ranks, cycle } => Self::Deadlock { ranks, cycle },
+            TransportError::ConcurrentUse { rank, what } => Self::ConcurrentUse { rank, what },
             other => Self::Lost { rank: own_rank, reason: other.to_string() },
         }
     }
@@ -92,6 +98,8 @@ impl From<Cause> for TransportError {
             Cause::Left { rank } => Self::ChannelClosed { rank },
             Cause::Aborted { rank, reason } => Self::Aborted { rank, reason },
             Cause::Timeout { call, waited, late } => Self::Timeout { call, waited, late },
+            Cause::Deadlock { ranks, cycle } => Self::Deadlock { ranks, cycle },
+            Cause::ConcurrentUse { rank, what } => Self::ConcurrentUse { rank, what },
             Cause::Mismatch { number, rank, call, other_rank, other_call } => {
                 Self::CallMismatch { number, rank, call, other_rank, other_call }
             }

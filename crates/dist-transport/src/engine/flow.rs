@@ -15,7 +15,7 @@ const PIECE_BYTES: usize = size_of::<(u64, u32)>();
 
 /// A piece costs its length, however small, so that what a user may send ahead is a number of bytes.
 #[inline]
-fn cost(len: u32) -> u32 {
+pub(super) fn cost(len: u32) -> u32 {
     len.max(1)
 }
 

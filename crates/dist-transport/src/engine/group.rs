@@ -7,9 +7,10 @@ use std::time::Duration;
 use parking_lot::Mutex;
 
 use super::channel::Channel;
+use super::creation::{CreationOrder, Origin};
 use super::endpoint::{Counters, Endpoint, Lane};
 use super::exit_hook::Presence;
-use super::failure::{Cause, Scope};
+use super::failure::{Cause, Failure, Scope};
 use super::ids::id;
 use super::mailbox::Mailbox;
 use super::messages::{Messages, Transfer};
@@ -31,16 +32,6 @@ enum Kind {
     FramedMessages,
 }
 
-/// Names something by the channel that it comes from, so that threads with channels of their own need not agree on an
-/// order in which they make things. No two things of a kind may have the same.
-#[derive(Clone, Copy, Debug)]
-pub struct Origin {
-    /// That channel's [`Sequence::id`].
-    pub channel: u64,
-    /// Tells apart the things that come from it.
-    pub number: u64,
-}
-
 /// Who is in a group. Its channels share this.
 pub(super) struct Members {
     pub endpoint: Arc<Endpoint>,
@@ -54,8 +45,7 @@ pub(super) struct Members {
     hosts: Vec<usize>,
     all_shared_memory: bool,
     crowded: bool,
-    /// How many of each thing have been made.
-    made: Mutex<HashMap<u64, u64>>,
+    order: CreationOrder,
 }
 
 impl Members {
@@ -75,7 +65,8 @@ impl Members {
             hosts: hosts.collect(),
             all_shared_memory: shared.is_some() && job_ranks.iter().all(|&rank| roster.shared[rank] == shared),
             crowded: job_ranks.iter().any(|&rank| roster.crowded[rank]),
-            made: Mutex::default(),
+            // The first sequence is that of the barriers.
+            order: CreationOrder::new(Arc::clone(&endpoint), super::ids::id(mix(id, Kind::Sequence as u64), 1)),
             rank: membership.rank_of(endpoint.rank()).expect("a rank is in its own groups"),
             endpoint,
             presence,
@@ -93,17 +84,14 @@ impl Members {
 
     fn id_for(&self, kind: u64, origin: Option<Origin>) -> u64 {
         match origin {
-            Some(Origin { channel, number }) => id(mix(mix(self.id, kind), channel), number),
+            Some(Origin { family, number }) => id(mix(mix(self.id, kind), family), number),
             None => self.next_id(kind),
         }
     }
 
     /// The id of the next thing of this kind, which every member derives alike. Never 0.
     fn next_id(&self, kind: u64) -> u64 {
-        let mut made = self.made.lock();
-        let count = made.entry(kind).or_default();
-        *count += 1;
-        id(mix(self.id, kind), *count)
+        id(mix(self.id, kind), self.order.next(kind, self.job_ranks().len() > 1))
     }
 
     /// The job's rank for the other end of a transfer.
@@ -331,10 +319,24 @@ impl Group {
         self.endpoint().fail(self.0.messages.channel().declare(0, Scope::Group { group: self.members().id }, cause))
     }
 
+    /// Fails all calls of the sequence with this id on every rank, since two threads of this one have made calls on it.
+    pub fn fail_for_concurrent_use(&self, channel: u64) {
+        let what = "overlapped asynchronous calls on this communicator, so its last results may be wrong".to_owned();
+        let cause = Cause::ConcurrentUse { rank: self.endpoint().rank(), what };
+        self.endpoint().declare(Failure { scope: Scope::Calls { channel, from: 0 }, cause });
+    }
+
+    /// For the simulator, which makes groups for other threads: see `CreationOrder::set_owner`.
+    pub(crate) fn set_owner(&self, is_here: bool) {
+        self.members().order.set_owner(is_here);
+    }
+
+    #[track_caller]
     pub(crate) fn transfer(&self, transfer: Transfer<'_>, timeout: Option<Duration>) -> Result<()> {
         self.0.messages.exchange(&mut [transfer], timeout)
     }
 
+    #[track_caller]
     pub(crate) fn barrier(&self) -> Result<()> {
         self.check_process()?;
         // Barriers are all alike, so threads can simply take turns; the holder's own deadline bounds the wait.

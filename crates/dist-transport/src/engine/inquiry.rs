@@ -98,12 +98,12 @@ impl Endpoint {
         drop(records);
         let sleepers = self.waits.sleepers.lock();
         let here = sleepers.iter().any(|sleeper| sleeper.record.channel == channel);
-        // A receive that has slept through the rank's collective calls is a thread that listens, and holds nothing up.
         let holds_up = |sleeper: &&Sleeper| match here {
             true => sleeper.record.channel == channel,
-            false => sleeper.record.is_collective() || sleeper.calls_before == calls,
+            false => !sleeper.is_listener(calls),
         };
-        for sleeper in sleepers.iter().filter(holds_up) {
+        // A thread that waits for several peers is held up by the first.
+        for sleeper in sleepers.chunk_by(|a, b| a.thread == b.thread).map(|entries| &entries[0]).filter(holds_up) {
             status.waits_for.push(sleeper.peer);
             status.call = sleeper.call();
             if !here && sleeper.record.is_collective() {

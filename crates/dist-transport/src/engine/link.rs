@@ -11,6 +11,7 @@ use std::time::Duration;
 use parking_lot::{Mutex, MutexGuard};
 
 use super::backoff::Effort;
+use super::deadlock::LinkState;
 use super::flow::Flow;
 use super::ids::ClosedChannels;
 use super::matching::{Received, Sent, Sink, State, Turn};
@@ -188,6 +189,17 @@ impl Link {
             None if state.requested && state.carrier.is_none() => Condition::Opening,
             None => Condition::Open,
         })
+    }
+
+    /// For the search for deadlocks. It reads what has come, so that only what is still on its way is missing.
+    pub(super) fn state(&self, peer: usize) -> LinkState {
+        let Some(state) = &mut self.lock_briefly() else {
+            return LinkState { peer, is_busy: true, ..LinkState::default() };
+        };
+        self.park_a_turn(state);
+        let [sent, consumed] = state.carrier.as_ref().map_or([0; 2], Carrier::frames);
+        let is_busy = state.in_debt || state.broken.is_some() || state.requested && state.carrier.is_none();
+        LinkState { peer, sent, consumed, is_busy, is_full: state.is_full() }
     }
 
     fn lock_briefly(&self) -> Option<MutexGuard<'_, State>> {

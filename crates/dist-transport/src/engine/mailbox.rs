@@ -1,6 +1,7 @@
 //! Tagged pieces on the RPC lane, with no blocking and no fate shared between peers.
 
 use std::cell::Cell;
+use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::{Acquire, Relaxed};
 use std::time::Instant;
 
@@ -9,10 +10,18 @@ use super::channel::Channel;
 use super::failure::Scope;
 use super::matching::{Received, Sent, Sink, Turn};
 use crate::error::{Result, TransportError};
+use crate::process::clock;
 
 thread_local! {
     /// How far the `wait` that this thread is polling for has come.
     static EFFORT: Cell<Effort> = const { Cell::new(Effort::Poll) };
+}
+
+/// How many mailboxes this process has.
+static COUNT: AtomicUsize = AtomicUsize::new(0);
+
+pub(super) fn is_any_open() -> bool {
+    COUNT.load(Relaxed) > 0
 }
 
 /// A channel on the RPC lane, which any number of threads may use at once. A rank that is lost or has left fails only
@@ -35,6 +44,7 @@ impl<F: FnOnce(u64, &[u8])> Sink for AnyPiece<F> {
 
 impl Mailbox {
     pub(super) fn new(channel: Channel) -> Self {
+        COUNT.fetch_add(1, Relaxed);
         Self(channel)
     }
 
@@ -68,7 +78,8 @@ impl Mailbox {
     }
 
     /// Calls `poll` until it gives a value or the deadline passes. In between it spins, then yields, then sleeps until
-    /// an operation that failed in the last `poll` may succeed, a peer fails, or `wake` is called.
+    /// an operation that failed in the last `poll` may succeed, a peer fails, or `wake` is called. The deadline is a
+    /// moment of [`clock::now`].
     pub fn wait<T>(&self, deadline: Option<Instant>, mut poll: impl FnMut() -> Option<T>) -> Option<T> {
         /// Resets the effort even if `poll` panics.
         struct Restore(Effort);
@@ -85,10 +96,11 @@ impl Mailbox {
             if let Some(value) = poll() {
                 return Some(value);
             }
-            if backoff.clock().zip(deadline).is_some_and(|((_, now), deadline)| now >= deadline) {
+            // The system's clock is never behind, and has been read already.
+            if backoff.clock().zip(deadline).is_some_and(|((_, now), end)| now >= end && clock::now() >= end) {
                 return None;
             }
-            backoff.pause(deadline);
+            backoff.pause(deadline.filter(|_| backoff.effort() == Effort::Arm).map(clock::wake_time));
         }
     }
 
@@ -139,5 +151,6 @@ impl Mailbox {
 impl Drop for Mailbox {
     fn drop(&mut self) {
         self.close();
+        COUNT.fetch_sub(1, Relaxed);
     }
 }

@@ -219,6 +219,7 @@ impl Messages {
     ///
     /// A `timeout` that passes before any transfer has begun harms nothing. For a lone receive it bounds only the
     /// wait for the message's start. Any other timeout fails the group.
+    #[track_caller]
     pub fn exchange(&self, transfers: &mut [Transfer<'_>], timeout: Option<Duration>) -> Result<()> {
         let channel = &self.0;
         channel.endpoint.check_process()?;
@@ -269,6 +270,7 @@ impl Messages {
         }
     }
 
+    #[track_caller]
     fn drive(&self, transfers: &mut [Transfer<'_>], progress: &mut Progress, deadline: &mut Deadline) -> Result<()> {
         let channel = &self.0;
         while progress.first_active.is_some() {

@@ -6,14 +6,19 @@
 
 mod backoff;
 mod blame;
+mod call_site;
 mod channel;
 mod control;
+mod creation;
+mod deadlock;
 mod endpoint;
 mod exit_hook;
 mod exits;
 mod fabric;
 mod failure;
 mod flow;
+#[cfg(all(test, target_os = "linux", not(loom)))]
+mod golden;
 mod group;
 mod ids;
 mod inquiry;
@@ -37,17 +42,19 @@ mod waits;
 mod watch;
 
 pub(crate) use backoff::Patience;
+pub use call_site::{CallScope, CallSite};
+pub use creation::Origin;
 pub use endpoint::Counters;
 pub(crate) use endpoint::{Endpoint, Lane};
 pub(crate) use fabric::{Application, Fabric};
 pub(crate) use failure::Failure;
-pub use group::{Group, Origin};
+pub use group::Group;
 pub use mailbox::Mailbox;
 pub use messages::{Messages, Transfer};
 pub(crate) use monitor::Monitor;
 pub(crate) use notice::ShunAddress;
 pub use record::Signature;
-pub use sequence::{Call, IN_FLIGHT, Sequence};
+pub use sequence::{Call, Children, IN_FLIGHT, Sequence};
 pub(crate) use waits::Stuck;
 pub use waits::{Awaiting, Busy};
 pub(crate) use watch::{BEATS, Watch, longest_silence};

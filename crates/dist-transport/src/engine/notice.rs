@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 
+use super::deadlock::RankState;
 use super::failure::{Cause, Failure};
 use super::inquiry::Status;
 use super::record::Tail;
@@ -67,6 +68,19 @@ pub(crate) enum Notice {
     },
     /// The sender will use the receiver's address before it votes without the receiver.
     ShunAddressKept {},
+    /// What do you wait for, and can any of your other threads wake?
+    AskWaits {
+        survey: u64,
+        with_threads: bool,
+    },
+    Waits {
+        survey: u64,
+        state: RankState,
+    },
+    /// The receiver is in this cycle of waits, which is not proved to last.
+    Cycle {
+        cycle: String,
+    },
 }
 wire_enum!(Notice {
     0 => Heartbeat {},
@@ -84,6 +98,9 @@ wire_enum!(Notice {
     12 => Dial { lane },
     13 => ShunAddress { address },
     14 => ShunAddressKept {},
+    15 => AskWaits { survey, with_threads },
+    16 => Waits { survey, state },
+    17 => Cycle { cycle },
 });
 
 /// Where one peer tells a rank of its host, past all connections, that it is about to vote without that rank.

@@ -5,10 +5,12 @@
 //! arrives, a stalled call finds out by probing its peer.
 
 use std::iter::once;
+use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
 use super::backoff::Effort;
 use super::channel::Channel;
+use super::creation::{CreationOrder, Origin};
 use super::failure::{Cause, Scope};
 use super::matching::{Received, Sent, Sink, Turn};
 use super::mix;
@@ -47,8 +49,15 @@ impl Sequence {
         self.channel.id
     }
 
+    /// Numbers the things that are made from this sequence.
+    pub fn children(&self) -> Children {
+        let order = CreationOrder::new(Arc::clone(&self.channel.endpoint), self.id());
+        Children { order, channel: self.id(), has_peers: self.channel.members.job_ranks().len() > 1 }
+    }
+
     /// Starts the next call. Without a timeout, the job's applies.
     #[inline(always)]
+    #[track_caller]
     pub fn begin(&mut self, signature: Signature, timeout: Option<Duration>) -> Result<Call<'_>> {
         self.channel.endpoint.check_process()?;
         self.count(signature);
@@ -77,6 +86,20 @@ impl Sequence {
         let Channel { endpoint, record, .. } = &self.channel;
         tracing::trace!(target: "dist", rank = endpoint.rank(), "{}", record.describe_call(self.number));
         self.began = endpoint.timeline.is_some().then(SystemTime::now);
+    }
+}
+
+/// See [`Sequence::children`].
+pub struct Children {
+    order: CreationOrder,
+    channel: u64,
+    has_peers: bool,
+}
+
+impl Children {
+    /// Names the next thing. Each `kind` is counted apart. If `is_checked`, threads whose order is uncertain fail the job.
+    pub fn next(&self, kind: u64, is_checked: bool) -> Origin {
+        Origin { family: mix(self.channel, kind), number: self.order.next(kind, is_checked && self.has_peers) }
     }
 }
 

@@ -8,15 +8,18 @@ use std::time::Duration;
 use proptest::prelude::*;
 use proptest::sample::Index;
 
+use super::deadlock::{LinkState, RankState, WaitState};
 use super::failure::{Cause, Failure, Scope};
 use super::inquiry::Status;
-use super::notice::{Farewell, History, Notice};
+use super::notice::{Farewell, History, Notice, ShunAddress};
 use super::record::{Signature, Tail};
+use crate::agreement::Message;
 use crate::carrier::pipe::ByteQueue;
 use crate::wire::Wire;
 use crate::{Backend, Config, Pipe, PipeBackend, Readiness, SimulatedBackend, TransportError, seeded};
 
-fn notices(channel: u64) -> Vec<Notice> {
+/// One of each kind.
+pub(super) fn notices(channel: u64) -> Vec<Notice> {
     let text = || "tëxt".to_owned();
     let tail = || Tail { channel, calls: 2, last: vec![Signature([1, 2, 3]); 2] };
     let causes = [
@@ -26,7 +29,11 @@ fn notices(channel: u64) -> Vec<Notice> {
         Cause::Aborted { rank: 1, reason: text() },
         Cause::Timeout { call: text(), waited: Duration::from_secs(1), late: vec![1, 2] },
         Cause::Mismatch { number: 1, rank: 1, call: text(), other_rank: 0, other_call: text() },
+        Cause::Deadlock { ranks: vec![0, 1], cycle: text() },
+        Cause::ConcurrentUse { rank: 1, what: text() },
     ];
+    let waits = vec![WaitState { id: 1, peer: 0, call: text(), is_listener: true }];
+    let links = vec![LinkState { peer: 0, sent: 2, consumed: 3, is_busy: true, is_full: false }];
     let scopes = [Scope::Job {}, Scope::Rank { rank: 1 }, Scope::Group { group: 0 }, Scope::Calls { channel, from: 1 }];
     let history = Arc::new(History { tails: vec![tail()], complete: true, cause: Some(causes[0].clone()) });
     let status = Status { calls: 1, signature: Some(Signature([0; 3])), call: text(), waits_for: vec![0] };
@@ -38,10 +45,19 @@ fn notices(channel: u64) -> Vec<Notice> {
         Notice::Tail { tail: tail(), closed_after: Some(0) },
         Notice::Ask { inquiry: 0, channel, number: 1 },
         Notice::Answer { inquiry: 0, status },
+        Notice::Table { channel, text: text() },
         Notice::Events { json: text() },
+        Notice::GoodbyeConfirmed {},
+        Notice::Dial { lane: 1 },
+        Notice::ShunAddress { address: Some(ShunAddress { listener: [1; 16], sender: [2; 16] }) },
+        Notice::ShunAddressKept {},
+        Notice::AskWaits { survey: 1, with_threads: true },
+        Notice::Waits { survey: 1, state: RankState { waits, links, tried_at: 4, woken_at: 5, threads: Some(6) } },
+        Notice::Cycle { cycle: text() },
     ];
     let failures = causes.into_iter().zip(scopes.into_iter().cycle());
-    failures.map(|(cause, scope)| Notice::Failed { failure: Failure { scope, cause } }).chain(others).collect()
+    let failures = failures.map(|(cause, scope)| Notice::Failed { failure: Failure { scope, cause } });
+    failures.chain(others).chain(Message::samples().map(|message| Notice::Agreement { message })).collect()
 }
 
 fn encoded(notice: &Notice) -> Vec<u8> {

@@ -1,22 +1,27 @@
 //! A blocking call's wait: backing off, and all that keeps it from hanging.
 
+use std::panic::Location;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
 use super::backoff::{Backoff, Effort};
 use super::blame;
+use super::call_site::CallSite;
 use super::channel::Channel;
 use super::failure::{Cause, Scope};
 use super::notice::Notice;
 use super::waits::Sleeper;
 use crate::error::{Result, TransportError};
 use crate::log::{name_ranks, warn};
-use crate::process::clock;
+use crate::process::{ThreadNumber, clock, thread_number};
 
 /// A stalled call first asks its peer whether they agree after this long, then ever more seldom.
 const FIRST_PROBE: Duration = Duration::from_millis(50);
 const LONGEST_PROBE_GAP: Duration = Duration::from_millis(400);
+/// A wait first looks for a deadlock after this long, then ever more seldom.
+const FIRST_SURVEY: Duration = Duration::from_secs(1);
+const LONGEST_SURVEY_GAP: Duration = Duration::from_secs(60);
 /// A call that has taken this long says once whom it waits for.
 const WARN_AFTER: Duration = Duration::from_secs(60);
 
@@ -29,15 +34,17 @@ pub(super) struct Deadline {
     /// By the system's clock, and how long the process had been suspended by then.
     began: Option<(Instant, Duration)>,
     warned: bool,
+    location: &'static Location<'static>,
     /// The longest wait so far, and for whom.
     pub longest_wait: Option<(Duration, usize)>,
 }
 
 impl Deadline {
     #[inline]
+    #[track_caller]
     pub(super) fn new(channel: &Channel, timeout: Option<Duration>) -> Self {
         let (explicit, timeout) = (timeout.is_some(), timeout.unwrap_or(channel.endpoint.config.timeout));
-        Self { timeout, explicit, began: None, warned: false, longest_wait: None }
+        Self { timeout, explicit, began: None, warned: false, location: Location::caller(), longest_wait: None }
     }
 
     pub(super) fn elapsed(&self) -> Duration {
@@ -70,9 +77,19 @@ pub(super) struct Wait<'a> {
     /// The first of what the last attempt was held up by.
     blocked: Blocked,
     probed_at: Option<Instant>,
-    calls_before: Option<u64>,
+    asleep: Option<Asleep>,
     /// The peer of a send has been seen to be gone.
     saw_peer_gone: bool,
+}
+
+/// What a wait has from its first sleep on.
+#[derive(Clone, Copy)]
+struct Asleep {
+    thread: ThreadNumber,
+    id: u64,
+    calls_before: u64,
+    /// Counted from the start of the wait.
+    next_survey: Duration,
 }
 
 impl<'a> Wait<'a> {
@@ -80,7 +97,7 @@ impl<'a> Wait<'a> {
     pub(super) fn new(channel: &'a Channel, number: u64, deadline: &'a mut Deadline) -> Self {
         let backoff = Backoff::new(channel.endpoint.signal(channel.lane), channel.endpoint.patience);
         let blocked = Blocked { peer: 0, sending: false };
-        Self { channel, deadline, number, backoff, blocked, probed_at: None, calls_before: None, saw_peer_gone: false }
+        Self { channel, deadline, number, backoff, blocked, probed_at: None, asleep: None, saw_peer_gone: false }
     }
 
     #[inline]
@@ -98,7 +115,7 @@ impl<'a> Wait<'a> {
         if let Some((stalled_at, now)) = self.backoff.clock() {
             let expired = self.deadline.has_passed(stalled_at, now);
             if expired || self.effort() == Effort::Arm {
-                until = Some(self.before_sleep(&mut blocked.clone(), stalled_at, now)?);
+                until = Some(self.before_sleep(blocked, stalled_at, now)?);
             }
             if expired {
                 return Ok(false);
@@ -112,7 +129,7 @@ impl<'a> Wait<'a> {
     #[cold]
     fn before_sleep(
         &mut self,
-        blocked: &mut dyn Iterator<Item = Blocked>,
+        blocked: impl Iterator<Item = Blocked> + Clone,
         stalled_at: Instant,
         now: Instant,
     ) -> Result<Instant> {
@@ -122,7 +139,7 @@ impl<'a> Wait<'a> {
             None => stalled_at + FIRST_PROBE,
         };
         let probe = now >= next_probe(self.probed_at);
-        for Blocked { peer, sending } in blocked {
+        for Blocked { peer, sending } in blocked.clone() {
             let is_gone = channel.is_gone(peer, sending);
             // Another thread may have written the send's last bytes since the last attempt, so there is one more.
             if is_gone && sending && !std::mem::replace(&mut self.saw_peer_gone, true) {
@@ -141,13 +158,7 @@ impl<'a> Wait<'a> {
             self.probed_at = Some(now);
         }
         if let Some(sleeps_at) = self.backoff.sleeps_at() {
-            let Blocked { peer, sending } = self.blocked;
-            let (thread, record) = (std::thread::current().id(), Arc::clone(&channel.record));
-            let (timed, probed_at) = (self.deadline.explicit, self.probed_at);
-            let calls_before =
-                *self.calls_before.get_or_insert_with(|| channel.endpoint.records.lock().collective_calls());
-            let sleeper = Sleeper { thread, record, number, peer, sending, timed, sleeps_at, probed_at, calls_before };
-            channel.endpoint.waits.set(sleeper);
+            self.list_as_sleeper(blocked, sleeps_at, now - stalled_at);
         }
         if !self.deadline.warned && !self.deadline.explicit && self.deadline.elapsed() >= WARN_AFTER {
             self.deadline.warned = true;
@@ -155,6 +166,35 @@ impl<'a> Wait<'a> {
         }
         let left = self.deadline.timeout.saturating_sub(self.deadline.elapsed());
         Ok(next_probe(self.probed_at).min(Instant::now() + left.min(LONGEST_PROBE_GAP)))
+    }
+
+    /// Says what this thread waits for, and now and then looks for a deadlock.
+    fn list_as_sleeper(&mut self, blocked: impl Iterator<Item = Blocked>, sleeps_at: u64, waited: Duration) {
+        let (Self { channel, number, probed_at, .. }, endpoint) = (&*self, &self.channel.endpoint);
+        let asleep @ Asleep { thread, id, calls_before, next_survey } = self.asleep.unwrap_or_else(|| Asleep {
+            thread: thread_number(),
+            id: endpoint.waits.new_id(),
+            calls_before: endpoint.records.lock().collective_calls(),
+            next_survey: FIRST_SURVEY,
+        });
+        let sleeper = |Blocked { peer, sending }| Sleeper {
+            thread,
+            id,
+            location: self.deadline.location,
+            site: CallSite::current(),
+            record: Arc::clone(&channel.record),
+            number: *number,
+            peer,
+            sending,
+            timed: self.deadline.explicit,
+            sleeps_at,
+            probed_at: *probed_at,
+            calls_before,
+        };
+        endpoint.waits.set(thread, blocked.map(sleeper));
+        let has_surveyed = waited >= FIRST_SURVEY && endpoint.survey(waited >= next_survey);
+        let next_survey = if has_surveyed { waited + waited.min(LONGEST_SURVEY_GAP) } else { next_survey };
+        self.asleep = Some(Asleep { next_survey, ..asleep });
     }
 
     /// A collective call that one member cannot finish is lost to all.
@@ -215,8 +255,8 @@ impl Drop for Wait<'_> {
         let (endpoint, waited) = (&self.channel.endpoint, now - stalled_at);
         endpoint.waited_nanos.fetch_add(waited.as_nanos() as u64, Relaxed);
         self.deadline.longest_wait = self.deadline.longest_wait.max(Some((waited, self.blocked.peer)));
-        if self.effort() == Effort::Arm {
-            endpoint.waits.clear(std::thread::current().id());
+        if let Some(asleep) = self.asleep {
+            endpoint.waits.set(asleep.thread, []);
         }
     }
 }

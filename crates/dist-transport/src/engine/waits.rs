@@ -1,18 +1,26 @@
 //! The list of a rank's sleeping calls: who waits for whom.
 
+use std::panic::Location;
 use std::sync::Arc;
-use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::SeqCst;
-use std::thread::ThreadId;
+use std::sync::atomic::{AtomicU64, AtomicUsize};
 use std::time::Instant;
 
 use parking_lot::Mutex;
 
+use super::call_site::CallSite;
 use super::endpoint::{Endpoint, Lane};
 use super::record::Record;
+use crate::process::{ThreadNumber, thread_number};
 
+/// One thread's wait for one peer.
 pub(super) struct Sleeper {
-    pub thread: ThreadId,
+    pub thread: ThreadNumber,
+    /// Tells it from the thread's earlier waits.
+    pub id: u64,
+    /// Where the call was made, and the user's call around it if a library made it.
+    pub location: &'static Location<'static>,
+    pub site: Option<CallSite>,
     pub record: Arc<Record>,
     pub number: u64,
     pub peer: usize,
@@ -30,6 +38,18 @@ impl Sleeper {
     pub(super) fn call(&self) -> String {
         name_call(&self.record, self.number, self.sending)
     }
+
+    pub(super) fn call_and_line(&self) -> String {
+        match self.site {
+            Some(CallSite { name, location }) => format!("{name} ({}) at {location}", self.call()),
+            None => format!("{} at {}", self.call(), self.location),
+        }
+    }
+
+    /// A receive that has slept through the rank's collective calls is a thread that listens, and holds nothing up.
+    pub(super) fn is_listener(&self, collective_calls: u64) -> bool {
+        !self.record.is_collective() && self.calls_before != collective_calls
+    }
 }
 
 pub(super) fn name_call(record: &Record, number: u64, sending: bool) -> String {
@@ -42,27 +62,37 @@ pub(super) fn name_call(record: &Record, number: u64, sending: bool) -> String {
 
 pub(crate) struct Waits {
     pub(super) sleepers: Mutex<Vec<Sleeper>>,
-    busy: AtomicUsize,
-    awaiting: Mutex<Vec<ThreadId>>,
+    next_id: AtomicU64,
+    pub(super) busy: AtomicUsize,
+    awaiting: Mutex<Vec<ThreadNumber>>,
 }
 
 impl Default for Waits {
     fn default() -> Self {
         // Room from the start, so that the first call that sleeps allocates nothing.
-        Self { sleepers: Mutex::new(Vec::with_capacity(4)), busy: 0.into(), awaiting: Mutex::default() }
+        Self {
+            sleepers: Mutex::new(Vec::with_capacity(4)),
+            next_id: 0.into(),
+            busy: 0.into(),
+            awaiting: Mutex::default(),
+        }
     }
 }
 
 impl Waits {
-    /// Adds or updates the entry of the sleeper's thread.
-    pub(super) fn set(&self, sleeper: Sleeper) {
-        let mut sleepers = self.sleepers.lock();
-        sleepers.retain(|other| other.thread != sleeper.thread);
-        sleepers.push(sleeper);
+    pub(super) fn new_id(&self) -> u64 {
+        self.next_id.fetch_add(1, SeqCst)
     }
 
-    pub(super) fn clear(&self, thread: ThreadId) {
-        self.sleepers.lock().retain(|sleeper| sleeper.thread != thread);
+    /// Replaces a thread's entries.
+    pub(super) fn set(&self, thread: ThreadNumber, entries: impl IntoIterator<Item = Sleeper>) {
+        let mut sleepers = self.sleepers.lock();
+        sleepers.retain(|sleeper| sleeper.thread != thread);
+        sleepers.extend(entries);
+    }
+
+    pub(super) fn awaiting(&self) -> Vec<ThreadNumber> {
+        self.awaiting.lock().clone()
     }
 }
 
@@ -78,7 +108,7 @@ pub(crate) struct Stuck {
 impl Endpoint {
     /// For the simulator: whether this rank is stuck, and whether all of its sleepers have probed their peers since
     /// `since`. `main` is its own thread, or `None` if that has ended.
-    pub(crate) fn stuck(&self, main: Option<ThreadId>, since: Instant) -> Option<(Stuck, bool)> {
+    pub(crate) fn stuck(&self, main: Option<ThreadNumber>, since: Instant) -> Option<(Stuck, bool)> {
         let sleepers = self.waits.sleepers.lock();
         let signal_count = self.signal(Lane::Bulk).count();
         let main_sleeps = main.is_none_or(|main| {
@@ -94,7 +124,7 @@ impl Endpoint {
     }
 }
 
-/// While this lives, the simulator does not take its rank for deadlocked.
+/// While this lives, its rank is not taken for deadlocked.
 #[must_use]
 pub struct Busy(Arc<Endpoint>);
 
@@ -111,13 +141,13 @@ impl Drop for Busy {
     }
 }
 
-/// Tells the simulator that the thread which made it sleeps until another thread's call ends.
+/// Tells the search for deadlocks that the thread which made it sleeps until another thread's call ends.
 #[must_use]
-pub struct Awaiting(Arc<Endpoint>, ThreadId);
+pub struct Awaiting(Arc<Endpoint>, ThreadNumber);
 
 impl Awaiting {
     pub(super) fn new(endpoint: &Arc<Endpoint>) -> Self {
-        let thread = std::thread::current().id();
+        let thread = thread_number();
         endpoint.waits.awaiting.lock().push(thread);
         Self(Arc::clone(endpoint), thread)
     }

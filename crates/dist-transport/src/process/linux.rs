@@ -1,6 +1,9 @@
 //! What this module asks of Linux. `portable.rs` has the same for other systems.
 #![allow(unsafe_code)]
 
+use std::hash::{DefaultHasher, Hash, Hasher};
+use std::{fs, io};
+
 /// The kernel's number for a thread.
 pub(crate) type ThreadNumber = i32;
 
@@ -24,4 +27,29 @@ pub(crate) fn stay_loaded() {
             }
         }
     }
+}
+
+/// Gives a digest of how often the threads other than `skipped` have run, if each of them sleeps with no timeout on a
+/// futex that only this process can reach. Idle pools do, and threads that wait for a lock, a channel or each other.
+pub(super) fn sleepers_for_ever(skipped: &[ThreadNumber]) -> Option<u64> {
+    let number = |entry: io::Result<fs::DirEntry>| entry.ok()?.file_name().to_str()?.parse().ok();
+    let threads: Vec<ThreadNumber> = fs::read_dir("/proc/self/task").ok()?.map(number).collect::<Option<_>>()?;
+    // A `/proc` of another PID namespace has other numbers.
+    threads.contains(&thread_number()).then_some(())?;
+    let mut digest = DefaultHasher::new();
+    for thread in threads.iter().filter(|thread| !skipped.contains(thread)) {
+        let read = |file| fs::read_to_string(format!("/proc/self/task/{thread}/{file}")).ok();
+        // The call's number, and then its arguments in hexadecimal: address, operation, value and timeout.
+        let call = read("syscall")?;
+        let (name, arguments) = call.split_once(' ')?;
+        let mut arguments = arguments.split(' ').skip(1).map(|word| u64::from_str_radix(word.get(2..)?, 16).ok());
+        let [operation, value, timeout] = [arguments.next()??, arguments.next()??, arguments.next()??];
+        // `pthread_join` waits on a shared futex that holds the other thread's number.
+        let is_ours = operation as i32 & libc::FUTEX_PRIVATE_FLAG != 0 || threads.contains(&(value as ThreadNumber));
+        let is_wait = matches!(operation as i32 & libc::FUTEX_CMD_MASK, libc::FUTEX_WAIT | libc::FUTEX_WAIT_BITSET);
+        (name.parse() == Ok(libc::SYS_futex) && is_wait && is_ours && timeout == 0).then_some(())?;
+        let status = read("status")?;
+        (thread, status.lines().find(|line| line.starts_with("voluntary_ctxt_switches"))?).hash(&mut digest);
+    }
+    Some(digest.finish())
 }

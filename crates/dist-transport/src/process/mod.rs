@@ -13,6 +13,6 @@ mod threads;
 pub(crate) use descriptors::fill_standard_descriptors;
 pub(crate) use fork::{PerProcess, Process, close_in_children};
 pub(crate) use queue::WriteQueue;
-pub(crate) use system::stay_loaded;
+pub(crate) use system::{ThreadNumber, stay_loaded, thread_number};
 pub use threads::spawn;
-pub(crate) use threads::{is_service_thread, spawn_service};
+pub(crate) use threads::{is_service_thread, program_at_rest, spawn_service};

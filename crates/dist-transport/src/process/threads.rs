@@ -56,3 +56,10 @@ pub(crate) fn spawn_service<T: Send + 'static>(
 pub(crate) fn is_service_thread() -> bool {
     SERVICE_THREADS.get().lock().contains(&system::thread_number())
 }
+
+/// Gives a number if, of the program's threads other than those `in_calls`, none can wake unless another wakes it. The
+/// number stays the same only for as long as none of them runs.
+pub(crate) fn program_at_rest(in_calls: &[ThreadNumber]) -> Option<u64> {
+    let skipped = [in_calls, &SERVICE_THREADS.get().lock()].concat();
+    system::sleepers_for_ever(&skipped)
+}

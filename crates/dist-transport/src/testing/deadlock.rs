@@ -1,16 +1,16 @@
 //! Finding that no simulated rank can ever go on.
 
 use std::sync::Arc;
-use std::thread::ThreadId;
 use std::time::Instant;
 
 use crate::engine::{Endpoint, Stuck};
+use crate::process::ThreadNumber;
 
 /// Looks at the ranks again and again. A deadlock is the same stuck state in two looks, with every sleeping call
 /// having probed its peer in between, since a probe may still turn up a mismatch.
 pub(super) struct Detector {
     /// Each with its thread, until that has ended.
-    ranks: Vec<(Arc<Endpoint>, Option<ThreadId>)>,
+    ranks: Vec<(Arc<Endpoint>, Option<ThreadNumber>)>,
     state: Vec<Stuck>,
     since: Instant,
 }
@@ -21,12 +21,12 @@ impl Detector {
     }
 
     /// Watches a rank that runs on `thread`.
-    pub(super) fn add(&mut self, endpoint: Arc<Endpoint>, thread: ThreadId) {
+    pub(super) fn add(&mut self, endpoint: Arc<Endpoint>, thread: ThreadNumber) {
         self.ranks.push((endpoint, Some(thread)));
         self.ranks.sort_by_key(|(endpoint, _)| endpoint.rank());
     }
 
-    pub(super) fn note_end(&mut self, thread: ThreadId) {
+    pub(super) fn note_end(&mut self, thread: ThreadNumber) {
         self.ranks.iter_mut().for_each(|(_, main)| *main = main.filter(|&main| main != thread));
     }
 

@@ -5,7 +5,7 @@ use std::ops::Range;
 use std::panic::{self, AssertUnwindSafe};
 use std::sync::Arc;
 use std::sync::mpsc;
-use std::thread::{self, ThreadId};
+use std::thread;
 use std::time::Duration;
 
 use super::deadlock::Detector;
@@ -14,6 +14,7 @@ use crate::backends::hub::{Connection, Fault, Hub, Kind, Script};
 use crate::backends::simulated::SimulatedBackend;
 use crate::config::Config;
 use crate::engine::{Endpoint, Group, mix};
+use crate::process::{ThreadNumber, thread_number};
 
 /// How often the ranks are checked for a deadlock.
 const LOOK_EVERY: Duration = Duration::from_millis(25);
@@ -21,9 +22,9 @@ const LOOK_EVERY: Duration = Duration::from_millis(25);
 const START_EVERY: Duration = Duration::from_millis(1);
 
 enum Event<T> {
-    Began(ThreadId, Arc<Endpoint>),
+    Began(ThreadNumber, Arc<Endpoint>),
     /// With its job rank and its closure's outcome, unless it was never admitted.
-    Ended(ThreadId, Option<(usize, thread::Result<T>)>),
+    Ended(ThreadNumber, Option<(usize, thread::Result<T>)>),
 }
 
 /// Runs a closure on N [`SimulatedBackend`] ranks, a thread each, with seeded delays, faults and joins.
@@ -175,11 +176,12 @@ impl Simulation {
                 let (sender, rank) = (sender.clone(), &rank);
                 let thread = thread::Builder::new().name(name).spawn_scoped(scope, move || {
                     let outcome = enter().map(|group| {
+                        group.set_owner(true);
                         let (number, endpoint) = (group.endpoint().rank(), Arc::clone(group.endpoint()));
-                        let _ = sender.send(Event::Began(thread::current().id(), endpoint));
+                        let _ = sender.send(Event::Began(thread_number(), endpoint));
                         (number, panic::catch_unwind(AssertUnwindSafe(|| rank(Arc::new(SimulatedBackend(group))))))
                     });
-                    let _ = sender.send(Event::Ended(thread::current().id(), outcome));
+                    let _ = sender.send(Event::Ended(thread_number(), outcome));
                 });
                 thread.expect("cannot start a rank's thread");
             };

@@ -1,0 +1,61 @@
+//! Which of the user's calls a thread is in, for the report of a deadlock.
+
+use std::cell::Cell;
+use std::marker::PhantomData;
+use std::panic::Location;
+
+thread_local! {
+    static CURRENT: Cell<Option<CallSite>> = const { Cell::new(None) };
+}
+
+/// A call of the user's into a library that communicates for it. A deadlock inside is then reported with that call's name
+/// and the user's line, and not with the library's.
+///
+/// ```
+/// use dist_transport::engine::CallSite;
+///
+/// #[track_caller]
+/// pub fn save(backend: &dyn dist_transport::Backend) -> dist_transport::Result<()> {
+///     let _call = CallSite::enter("save");
+///     backend.barrier()
+/// }
+/// ```
+#[derive(Clone, Copy, Debug)]
+pub struct CallSite {
+    pub(super) name: &'static str,
+    pub(super) location: &'static Location<'static>,
+}
+
+impl CallSite {
+    /// Names this thread's calls until the scope is dropped, unless an outer scope does.
+    #[track_caller]
+    pub fn enter(name: &'static str) -> CallScope {
+        Self { name, location: Location::caller() }.resume()
+    }
+
+    /// The call that this thread is in.
+    pub fn current() -> Option<Self> {
+        CURRENT.get()
+    }
+
+    /// Like [`enter`](Self::enter), on a thread that works for the one which made the call.
+    pub fn resume(self) -> CallScope {
+        let outer = CURRENT.get();
+        CURRENT.set(outer.or(Some(self)));
+        CallScope { outer, thread: PhantomData }
+    }
+}
+
+/// See [`CallSite::enter`].
+#[derive(Debug)]
+#[must_use = "the name holds only while this lives"]
+pub struct CallScope {
+    outer: Option<CallSite>,
+    thread: PhantomData<*const ()>,
+}
+
+impl Drop for CallScope {
+    fn drop(&mut self) {
+        CURRENT.set(self.outer);
+    }
+}

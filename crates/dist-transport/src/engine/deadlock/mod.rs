@@ -1,0 +1,130 @@
+//! Finding that ranks wait for each other in a cycle.
+//!
+//! A call that has waited a second starts a *survey*: its rank asks itself what it waits for, then the ranks that it waits
+//! for, and so on. Background threads ask and answer, so the call is not held up. `graph` judges the answers.
+
+mod graph;
+
+use std::collections::BTreeSet;
+use std::sync::atomic::Ordering::SeqCst;
+use std::time::{Duration, Instant};
+
+use parking_lot::Mutex;
+
+pub(super) use self::graph::{LinkState, RankState, WaitState};
+use self::graph::{Survey, Verdict};
+use super::endpoint::{Endpoint, Lane};
+use super::failure::{Cause, Failure, Scope};
+use super::mailbox;
+use super::notice::Notice;
+use super::waits::Sleeper;
+use crate::log::warn;
+use crate::process::program_at_rest;
+
+/// The least time between the starts of two surveys of one rank.
+const SURVEY_GAP: Duration = Duration::from_millis(300);
+
+#[derive(Default)]
+pub(super) struct Search(Mutex<State>);
+
+#[derive(Default)]
+struct State {
+    /// The latest survey's number, its start, and the answers that it has and lacks.
+    number: u64,
+    began: Option<Instant>,
+    answers: Survey,
+    awaited: BTreeSet<usize>,
+    /// The last survey showed a cycle, so this one also asks about threads, which costs more.
+    is_suspicious: bool,
+    /// The last survey, if it asked about threads too.
+    earlier: Option<Survey>,
+    printed: String,
+}
+
+impl Endpoint {
+    /// Starts a survey if `is_due` or the last one calls for another. Gives whether it did.
+    pub(super) fn survey(&self, is_due: bool) -> bool {
+        let mut state = self.search.0.lock();
+        if !is_due && !state.is_suspicious || state.began.is_some_and(|began| began.elapsed() < SURVEY_GAP) {
+            return false;
+        }
+        (state.number, state.began) = (state.number + 1, Some(Instant::now()));
+        (state.answers, state.awaited) = (Survey::new(), BTreeSet::from([self.rank()]));
+        let question = Notice::AskWaits { survey: state.number, with_threads: state.is_suspicious };
+        drop(state);
+        self.tell(self.rank(), &question);
+        true
+    }
+
+    pub(super) fn rank_state(&self, with_threads: bool) -> RankState {
+        let (calls, sleepers) = (self.records.lock().collective_calls(), self.waits.sleepers.lock());
+        // A send or receive with a timeout of its own ends by itself, and harms nothing.
+        let waits = sleepers.iter().filter(|sleeper| !sleeper.timed || sleeper.record.is_collective());
+        let state_of = |sleeper: &Sleeper| WaitState {
+            id: sleeper.id,
+            peer: sleeper.peer,
+            call: sleeper.call_and_line(),
+            is_listener: sleeper.is_listener(calls),
+        };
+        let waits: Vec<_> = waits.map(state_of).collect();
+        let tried_at = sleepers.iter().map(|sleeper| sleeper.sleeps_at).min().unwrap_or(0);
+        let mut in_calls = self.waits.awaiting();
+        in_calls.extend(sleepers.iter().filter(|sleeper| !sleeper.timed).map(|sleeper| sleeper.thread));
+        drop(sleepers);
+        if waits.is_empty() {
+            return RankState::default();
+        }
+        let link_state = |peer| Some(self.existing_link(peer, Lane::Bulk)?.state(peer));
+        let links = self.others().filter_map(link_state).collect();
+        // Any rank may make an RPC agent run a handler.
+        let may_be_woken = self.waits.busy.load(SeqCst) > 0 || mailbox::is_any_open();
+        let threads = (with_threads && !may_be_woken).then(|| program_at_rest(&in_calls)).flatten();
+        let signal = self.signal(Lane::Bulk);
+        signal.notify();
+        RankState { waits, links, tried_at, woken_at: signal.count(), threads }
+    }
+
+    pub(super) fn take_rank_state(&self, survey: u64, peer: usize, answer: RankState) {
+        let mut state = self.search.0.lock();
+        if survey != state.number || !state.awaited.remove(&peer) {
+            return;
+        }
+        let mut next = Vec::from_iter(answer.waits.iter().map(|wait| wait.peer));
+        state.answers.insert(peer, answer);
+        next.retain(|&rank| {
+            let is_new = self.ranks().contains(&rank) && !state.answers.contains_key(&rank);
+            is_new && self.is_present(rank) && state.awaited.insert(rank)
+        });
+        if !state.awaited.is_empty() {
+            let question = Notice::AskWaits { survey, with_threads: state.is_suspicious };
+            drop(state);
+            return next.into_iter().for_each(|rank| self.tell(rank, &question));
+        }
+        let answers = std::mem::take(&mut state.answers);
+        let Some(earlier) = state.earlier.take() else {
+            let was_suspicious = std::mem::replace(&mut state.is_suspicious, graph::has_cycle(&answers));
+            state.earlier = (was_suspicious && state.is_suspicious).then_some(answers);
+            return;
+        };
+        state.is_suspicious = false;
+        drop(state);
+        match graph::judge(&earlier, &answers) {
+            Some(Verdict { ranks, cycle, is_proved: true }) => {
+                self.declare(Failure { scope: Scope::Job {}, cause: Cause::Deadlock { ranks, cycle } });
+            }
+            Some(Verdict { ranks, cycle, .. }) => {
+                let notice = Notice::Cycle { cycle };
+                let others = ranks.into_iter().filter(|&rank| rank != self.rank());
+                others.chain([self.rank()]).for_each(|rank| self.tell(rank, &notice));
+            }
+            None => {}
+        }
+    }
+
+    pub(super) fn print_cycle_once(&self, cycle: String) {
+        let text = format!("rank {} sees a deadlock, and waits on in case another thread ends it:{cycle}", self.rank());
+        if std::mem::replace(&mut self.search.0.lock().printed, cycle.clone()) != cycle {
+            warn(&text);
+        }
+    }
+}
