@@ -75,6 +75,9 @@ impl ByteQueue {
         if queued.bytes.is_empty() && !queued.closed {
             return Err(io::ErrorKind::WouldBlock.into());
         }
+        if queued.bytes.is_empty() {
+            queued.bytes = VecDeque::new();
+        }
         queued.bytes.read(buffer)
     }
 

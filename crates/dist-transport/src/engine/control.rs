@@ -10,7 +10,7 @@ use crate::wire::Wire;
 /// The longest notice, and the most that is queued for a peer.
 const MAX_BYTES: usize = 1 << 30;
 /// What a buffer keeps of its room once it is empty.
-const KEPT_BYTES: usize = 4096;
+const KEPT_BYTES: usize = 128;
 
 /// The writing side. Notices to a newcomer wait here until its pipe comes.
 ///

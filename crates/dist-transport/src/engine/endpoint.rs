@@ -200,7 +200,11 @@ impl Endpoint {
 
     #[inline]
     pub(super) fn check_process(&self) -> Result<()> {
-        if self.is_forked_child() { Err(TransportError::ForkedChild { rank: self.rank() }) } else { Ok(()) }
+        if self.is_forked_child() {
+            std::hint::cold_path();
+            return Err(TransportError::ForkedChild { rank: self.rank() });
+        }
+        Ok(())
     }
 
     pub(crate) fn max_piece(&self) -> usize {
