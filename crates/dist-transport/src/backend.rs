@@ -129,7 +129,8 @@ pub trait Backend: Any + Send + Sync {
         self.group().leave();
     }
 
-    /// Like [`leave`](Self::leave), but gives [`Undelivered`](crate::TransportError::Undelivered) in place of the warning.
+    /// Like [`leave`](Self::leave), but gives [`Undelivered`](crate::TransportError::Undelivered) in place of the
+    /// warning.
     fn try_leave(&self) -> Result<()> {
         self.group().try_leave()
     }

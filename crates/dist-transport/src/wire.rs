@@ -5,8 +5,8 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-/// The version of all that the engines of two ranks say to each other, which start-up compares. `engine/golden.rs` fails
-/// when that changes and this does not.
+/// The version of all that the engines of two ranks say to each other, which start-up compares. `engine/golden.rs`
+/// fails when that changes and this does not.
 macro_rules! engine_version {
     () => {
         "2"

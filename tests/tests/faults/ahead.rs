@@ -88,11 +88,15 @@ fn messages_for_dropped_communicators_do_not_pile_up() {
 #[test]
 fn seventy_thousand_communicators_can_each_have_a_message_waiting() {
     ranks_run(|comm| {
-        sleep(Duration::from_secs(1) * comm.rank() as u32);
-        (0..70_000_u32).try_for_each(|round| {
-            let mut value = [round * (1 - comm.rank() as u32)];
+        let is_sender = comm.rank() == 0;
+        let broadcast = |round: u32| {
+            let mut value = [if is_sender { round } else { 0 }];
             comm.duplicate().broadcast(&mut value, 0).map(|()| assert_eq!(value, [round]))
-        })
+        };
+        match is_sender {
+            true => (0..70_000).try_for_each(broadcast).and_then(|()| comm.barrier()),
+            false => comm.barrier().and_then(|()| (0..70_000).try_for_each(broadcast)),
+        }
     });
     succeeds_on_each_transport();
 }

@@ -33,7 +33,7 @@ fn a_forked_child_is_not_the_rank() {
     // The child must drop the last handle, which `ranks_run` would keep.
     if std::env::var("RANK").is_ok() {
         let mut comm = Some(dist::init().unwrap());
-        let mut pending = comm.as_ref().map(|comm| comm.submit(|comm| Ok(sleep(SECOND)).and_then(|()| comm.barrier())));
+        let mut pending = comm.as_ref().map(|comm| comm.submit(|comm| (sleep(SECOND), comm.barrier()).1));
         let refused = fork(|| {
             let comm = comm.take().unwrap();
             comm.leave();
@@ -51,7 +51,10 @@ fn a_forked_child_is_not_the_rank() {
         });
         pending.take().unwrap().wait().unwrap();
         let returns = fork(|| drop(comm.take()));
-        let panics = fork(|| comm.take().into_iter().for_each(|_comm| std::panic::resume_unwind(Box::new(()))));
+        let panics = fork(|| {
+            let _comm = comm.take();
+            std::panic::resume_unwind(Box::new(()));
+        });
         assert_eq!([refused, returns, panics].map(status_of), [Some(0), Some(0), Some(101)]);
         return report("end", &comm.unwrap().allreduce_scalar(1, ReduceOp::Sum).map(|sum| assert_eq!(sum, 2)));
     }

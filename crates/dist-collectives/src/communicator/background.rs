@@ -79,7 +79,8 @@ impl Communicator {
     /// A job that fails counts as a refused call: unless it fails on every rank, the next call is a mismatch.
     ///
     /// Until its result is taken, a collective call from another thread fails with
-    /// [`ConcurrentUse`](CollectiveError::ConcurrentUse), and so does the job. The communicator then fails on every rank.
+    /// [`ConcurrentUse`](CollectiveError::ConcurrentUse), and so does the job. The communicator then fails on every
+    /// rank.
     ///
     /// Once 65,536 jobs are waiting, it blocks until they have run.
     pub fn submit<R: Send + 'static>(&self, job: impl FnOnce(&Self) -> Result<R> + Send + 'static) -> Pending<R> {

@@ -134,8 +134,8 @@ impl Communicator {
     /// communicate: the duplicates of one communicator pair up across ranks in the order in which they are made.
     ///
     /// So make them on one thread, and hand them out. Two threads that both make one fail the job with
-    /// [`ConcurrentUse`](dist_transport::TransportError::ConcurrentUse). To catch that in time, the first `duplicate` on
-    /// another thread than the one that made or last called this communicator waits half a second.
+    /// [`ConcurrentUse`](dist_transport::TransportError::ConcurrentUse). To catch that in time, the first `duplicate`
+    /// on another thread than the one that made or last called this communicator waits half a second.
     #[must_use]
     pub fn duplicate(&self) -> Self {
         let channels = self.backend().group().channels_from(self.next_origin(), describe);
@@ -204,7 +204,8 @@ impl Communicator {
     }
 
     /// A handle on which a thread may make calls while another's asynchronous calls are outstanding, and any thread
-    /// may make duplicates. The caller then answers for their order, as one task does that its runtime moves between threads.
+    /// may make duplicates. The caller then answers for their order, as one task does that its runtime moves between
+    /// threads.
     #[must_use]
     pub fn with_any_thread(&self, any_thread: bool) -> Self {
         self.with(Settings { any_thread, ..self.settings })

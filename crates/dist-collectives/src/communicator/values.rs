@@ -79,8 +79,8 @@ fn request<V>(operation: Operation) -> Request<'static> {
     Request { form: Form::Value, shape, ..Request::new(operation, ElementType::U8, 0) }
 }
 
-/// The names and numbers in a type's name. Module paths, lifetimes, punctuation and the default parameters of the standard
-/// collections are left out, since compilers differ in how they write those, and whether.
+/// The names and numbers in a type's name. Module paths, lifetimes, punctuation and the default parameters of the
+/// standard collections are left out, since compilers differ in how they write those, and whether.
 fn plain_words(name: &str) -> impl Iterator<Item = &str> {
     let paths = name.split(|letter: char| !letter.is_alphanumeric() && !"_:'".contains(letter));
     let words = paths.filter_map(|path| path.rsplit(':').next());

@@ -1,7 +1,7 @@
 //! A shun that the kernel keeps: a connection in the queue of the shunned rank's Unix listener.
 //!
-//! It is there as soon as `connect` returns, even if that rank is frozen, and stays there when its sender ends. The name
-//! that the sender was bound to says who it was, so there is nothing to write or read.
+//! It is there as soon as `connect` returns, even if that rank is frozen, and stays there when its sender ends. The
+//! name that the sender was bound to says who it was, so there is nothing to write or read.
 
 use std::collections::HashMap;
 use std::ffi::OsStr;

@@ -241,8 +241,8 @@ fn carrier(endpoint: &Endpoint, peer: usize, connection: Connection, reactor: &A
         Connection::Tcp(socket) => Carrier::Stream(Stream::new(Box::new(reactor.watch(socket)?), endpoint.max_piece())),
         Connection::Shared { memory, doorbell } => {
             let (layout, side) = (Layout::new(endpoint.max_piece()), usize::from(endpoint.rank() > peer));
-            // SAFETY: `link` has checked the seal. The memory was made for this link alone, and its other end has proved
-            // to be a rank of this job and release, which is trusted as this process's own code is.
+            // SAFETY: `link` has checked the seal. The memory was made for this link alone, and its other end has
+            // proved to be a rank of this job and release, which is trusted as this process's own code is.
             #[allow(unsafe_code)]
             Carrier::Shared(unsafe { SharedMemory::new(&memory, layout, side, doorbell, reactor)? })
         }

@@ -5,8 +5,8 @@
 //! ```
 //!
 //! Every accessor checks its index, so nothing that the peer writes can lead outside the mapping. Who may touch which
-//! payload when is the business of `ring`, so the functions that do are `unsafe`: another mapping of the memory can write
-//! to it whatever this one has borrowed.
+//! payload when is the business of `ring`, so the functions that do are `unsafe`: another mapping of the memory can
+//! write to it whatever this one has borrowed.
 #![allow(unsafe_code)]
 
 #[cfg(loom)]

@@ -8,8 +8,8 @@ thread_local! {
     static CURRENT: Cell<Option<CallSite>> = const { Cell::new(None) };
 }
 
-/// A call of the user's into a library that communicates for it. A deadlock inside is then reported with that call's name
-/// and the user's line, and not with the library's.
+/// A call of the user's into a library that communicates for it. A deadlock inside is then reported with that call's
+/// name and the user's line, and not with the library's.
 ///
 /// ```
 /// use dist_transport::engine::CallSite;

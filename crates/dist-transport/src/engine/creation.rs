@@ -1,8 +1,9 @@
 //! Things that pair up across ranks by the order in which they are made, and the threads that make them.
 //!
-//! Two threads have no order that other ranks share. So those of one parent come from its owner, which is the thread that
-//! made it or last called it, and then from one other thread at a time. Anything else fails the job. The first of two
-//! rivals cannot know of the second, so the first time that another thread makes one, it waits a little for a rival.
+//! Two threads have no order that other ranks share. So those of one parent come from its owner, which is the thread
+//! that made it or last called it, and then from one other thread at a time. Anything else fails the job. The first of
+//! two rivals cannot know of the second, so the first time that another thread makes one, it waits a little for a
+//! rival.
 
 use std::collections::HashMap;
 use std::hash::{Hash, Hasher};

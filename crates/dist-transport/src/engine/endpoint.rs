@@ -71,9 +71,8 @@ pub(super) struct Peer {
     pub farewell: OnceLock<Farewell>,
     pub lost: AtomicBool,
     pub has_confirmed_goodbye: AtomicBool,
-    /// For a rank of this host: whether it has given its address or said that it has none, and keeps this rank's.
+    /// For a rank of this host: where to shun it, and whether it knows where to shun this rank.
     pub shun_address: OnceLock<Box<ShunAddress>>,
-    pub has_offered_address: AtomicBool,
     pub keeps_shun_address: AtomicBool,
     /// It is not in this rank's generation, and is told nothing more.
     pub is_retired: AtomicBool,
@@ -329,7 +328,10 @@ impl Endpoint {
             }
             Notice::GoodbyeConfirmed {} => self.peers[peer].has_confirmed_goodbye.store(true, SeqCst),
             Notice::ShunAddress { address } => self.keep_shun_address(peer, address),
-            Notice::ShunAddressKept {} => self.peers[peer].keeps_shun_address.store(true, SeqCst),
+            Notice::ShunAddressKept {} => {
+                self.peers[peer].keeps_shun_address.store(true, SeqCst);
+                self.news.notify();
+            }
             Notice::Probe { channel, number, stamp, insist } => self.answer_probe(peer, channel, number, stamp, insist),
             Notice::Tail { tail, closed_after } => {
                 self.records.lock().add_evidence(Evidence { peer, tail, closed_after });

@@ -1,8 +1,8 @@
 //! Which lost ranks have certainly ended without having helped another group to go on.
 //!
-//! That a process has ended proves little: it may have voted without this rank first, and its `Shun` have gone down with
-//! a connection. So a vote leaves a record that no network can lose and that outlives the voter. The launcher gets one,
-//! and so does each suspect on the voter's host, through the kernel. An end counts only beside such a record.
+//! That a process has ended proves little: it may have voted without this rank first, and its `Shun` have gone down
+//! with a connection. So a vote leaves a record that no network can lose and that outlives the voter. The launcher gets
+//! one, and so does each suspect on the voter's host, through the kernel. An end counts only beside such a record.
 
 use std::sync::atomic::Ordering::SeqCst;
 use std::time::Duration;
@@ -11,7 +11,8 @@ use super::endpoint::Endpoint;
 use super::notice::{Notice, ShunAddress};
 use crate::agreement::View;
 
-/// The longest wait for the addresses of this host's ranks. Until a rank has a peer's, its own end proves nothing there.
+/// The longest wait for the addresses of this host's ranks. Until a rank has a peer's, its own end proves nothing
+/// there.
 const ADDRESS_TIME: Duration = Duration::from_secs(2);
 
 pub(super) enum Quorum {
@@ -33,19 +34,19 @@ impl Endpoint {
     }
 
     pub(super) fn keep_shun_address(&self, peer: usize, address: Option<ShunAddress>) {
-        if address.is_some_and(|address| self.peers[peer].shun_address.set(Box::new(address)).is_ok()) {
-            self.tell(peer, &Notice::ShunAddressKept {});
+        if let Some(address) = address {
+            self.peers[peer].shun_address.get_or_init(|| Box::new(address));
         }
-        self.peers[peer].has_offered_address.store(true, SeqCst);
-        self.news.notify();
+        self.tell(peer, &Notice::ShunAddressKept {});
     }
 
-    /// To be called before the program gets a generation, in which it may end at once.
+    /// To be called before the program gets a generation, in which a rank may end at once. A peer offers its address
+    /// before it answers this rank's offer, so by then each has the other's.
     pub(crate) fn await_shun_addresses(&self) {
         let (mut awaited, roster) = (self.view().ranks.clone(), self.roster());
         awaited.retain(|&peer| peer != self.rank() && roster.hosts[peer] == roster.hosts[self.rank()]);
         self.news.wait_for(ADDRESS_TIME, || {
-            awaited.retain(|&peer| self.is_present(peer) && !self.peers[peer].has_offered_address.load(SeqCst));
+            awaited.retain(|&peer| self.is_present(peer) && !self.peers[peer].keeps_shun_address.load(SeqCst));
             awaited.is_empty() || self.is_lost(self.rank())
         });
     }

@@ -55,7 +55,8 @@ impl Pipe for Recorder {
     fn close(&self) {}
 }
 
-/// What a rank writes on both lanes, for each kind of channel. That holds the ids, tags, stamps, pieces and last frames.
+/// What a rank writes on both lanes, for each kind of channel. That holds the ids, tags, stamps, pieces and last
+/// frames.
 fn frames() -> Vec<u8> {
     let pipes: [Recorder; PipeBackend::PIPES] = Default::default();
     let config = Config { world_size: 2, timeout: Duration::from_millis(1), ..Config::default() };

@@ -141,7 +141,10 @@ impl Monitor {
     }
 
     pub(super) fn add_chore(&self, chore: Chore) {
-        self.chores.add(chore);
+        // In a world of one nobody would take it.
+        if self.is_watched.load(SeqCst) {
+            self.chores.add(chore);
+        }
     }
 
     pub(super) fn waker(&self, chore: Chore) -> Waker {

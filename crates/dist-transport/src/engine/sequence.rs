@@ -97,7 +97,8 @@ pub struct Children {
 }
 
 impl Children {
-    /// Names the next thing. Each `kind` is counted apart. If `is_checked`, threads whose order is uncertain fail the job.
+    /// Names the next thing. Each `kind` is counted apart. If `is_checked`, threads whose order is uncertain fail the
+    /// job.
     pub fn next(&self, kind: u64, is_checked: bool) -> Origin {
         Origin { family: mix(self.channel, kind), number: self.order.next(kind, is_checked && self.has_peers) }
     }

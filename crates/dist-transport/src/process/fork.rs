@@ -73,8 +73,8 @@ fn watch_forks() {
 /// Each socket is replaced and not closed, so that its owner's number never comes to mean another file.
 unsafe extern "C" fn in_child() {
     FORKS.fetch_add(1, Relaxed);
-    // SAFETY: the child has one thread, so no descriptor changes meanwhile, and `fstat` refuses one that is closed. Only
-    // descriptors that still are our sockets are replaced.
+    // SAFETY: the child has one thread, so no descriptor changes meanwhile, and `fstat` refuses one that is closed.
+    // Only descriptors that still are our sockets are replaced.
     unsafe {
         let null = libc::open(c"/dev/null".as_ptr(), libc::O_RDWR | libc::O_CLOEXEC);
         for (descriptor, entry) in (0..).zip(&SOCKETS[..SOCKETS_END.swap(0, Relaxed)]) {

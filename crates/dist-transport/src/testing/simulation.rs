@@ -85,8 +85,8 @@ impl Simulation {
         Self { max_delay: longest, ..self }
     }
 
-    /// Counts what a rank sends on the control lane and as it leaves as pieces too. Faults can then strike in the middle
-    /// of a regrouping or a goodbye, at moments that also depend on how the threads are scheduled.
+    /// Counts what a rank sends on the control lane and as it leaves as pieces too. Faults can then strike in the
+    /// middle of a regrouping or a goodbye, at moments that also depend on how the threads are scheduled.
     pub fn count_notices(self) -> Self {
         Self { counts_notices: true, ..self }
     }
@@ -97,8 +97,8 @@ impl Simulation {
         self.fault(&[rank], after_pieces, Kind::Crash)
     }
 
-    /// Has a rank exit, after it has sent a number of pieces drawn from `after_pieces`, as if another of its threads had
-    /// called `process::exit`: it says goodbye, and then fares as after a [`crash`](Self::crash).
+    /// Has a rank exit, after it has sent a number of pieces drawn from `after_pieces`, as if another of its threads
+    /// had called `process::exit`: it says goodbye, and then fares as after a [`crash`](Self::crash).
     pub fn exit(self, rank: usize, after_pieces: Range<u64>) -> Self {
         self.fault(&[rank], after_pieces, Kind::Exit)
     }
@@ -121,8 +121,8 @@ impl Simulation {
         self.fault(&ranks, after_pieces, Kind::Stall(connection, time))
     }
 
-    /// Suspends a rank for just long enough that the others count it as lost, after it has sent a number of pieces drawn
-    /// from `after_pieces`. It learns that when it wakes, and may rejoin.
+    /// Suspends a rank for just long enough that the others count it as lost, after it has sent a number of pieces
+    /// drawn from `after_pieces`. It learns that when it wakes, and may rejoin.
     pub fn freeze(self, rank: usize, after_pieces: Range<u64>) -> Self {
         self.fault(&[rank], after_pieces, Kind::Freeze)
     }

@@ -1,7 +1,7 @@
 //! The simulator's network and hosts, which connect endpoints in one process.
 //!
-//! Each rank has the engine's own `Watch`, which finds out from its pipes and its clock what has happened. Only what lies
-//! beneath that is simulated: connections, the kernel's word on processes, start-up, and time.
+//! Each rank has the engine's own `Watch`, which finds out from its pipes and its clock what has happened. Only what
+//! lies beneath that is simulated: connections, the kernel's word on processes, start-up, and time.
 
 mod connection;
 mod faults;

@@ -1,8 +1,8 @@
 //! From two surveys of who waits for whom to a cycle, and to whether it can never end. Pure functions.
 //!
 //! A wait is *stuck* if its peer waits too and nothing is on its way between them, so a slow network is never a
-//! deadlock. A cycle of waits that were stuck in both surveys is printed. It is *proved* if every wait of every surveyed
-//! rank is such a wait and was tried again between the surveys, and no other thread of those ranks can wake.
+//! deadlock. A cycle of waits that were stuck in both surveys is printed. It is *proved* if every wait of every
+//! surveyed rank is such a wait and was tried again between the surveys, and no other thread of those ranks can wake.
 
 use std::collections::BTreeMap;
 use std::fmt::Write;

@@ -1,7 +1,7 @@
 //! Finding that ranks wait for each other in a cycle.
 //!
-//! A call that has waited a second starts a *survey*: its rank asks itself what it waits for, then the ranks that it waits
-//! for, and so on. Background threads ask and answer, so the call is not held up. `graph` judges the answers.
+//! A call that has waited a second starts a *survey*: its rank asks itself what it waits for, then the ranks that it
+//! waits for, and so on. Background threads ask and answer, so the call is not held up. `graph` judges the answers.
 
 mod graph;
 

@@ -185,7 +185,8 @@ impl Watch {
         }
     }
 
-    /// What a peer sent before its goodbye is still owed to the groups that it was in, so it is kept until that has come.
+    /// What a peer sent before its goodbye is still owed to the groups that it was in, so it is kept until that has
+    /// come.
     fn free_retired(&mut self) {
         let Self { endpoint, peers, retiring, .. } = self;
         retiring.retain(|&peer| {
