@@ -32,9 +32,7 @@ pub(super) fn resolve(host: &str, port: u16, deadline: Instant) -> io::Result<Ve
     }
     let (sender, receiver) = mpsc::channel();
     let name = host.to_owned();
-    std::thread::Builder::new()
-        .name("dist-resolve".into())
-        .spawn(move || sender.send((name, port).to_socket_addrs()))?;
+    crate::process::spawn_service("dist-resolve", move || sender.send((name, port).to_socket_addrs()))?;
     let answer = receiver.recv_timeout(deadline.saturating_duration_since(Instant::now()));
     let answer = answer.map_err(|_| io::Error::new(ErrorKind::TimedOut, "the name server did not answer"))?;
     let mut addresses: Vec<_> =
@@ -163,6 +161,7 @@ pub(super) fn listen_on(address: &SockAddr) -> io::Result<Socket> {
     socket.bind(address)?;
     // The kernel lowers this to its own limit.
     socket.listen(i32::MAX)?;
+    crate::process::close_in_children(&socket);
     Ok(socket)
 }
 

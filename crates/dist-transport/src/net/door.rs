@@ -107,6 +107,7 @@ impl Door {
     }
 
     fn accept(&mut self, listener: usize, now: Instant) {
+        crate::process::fill_standard_descriptors();
         // A few at a time, so that a flood cannot push out a caller before it has had its turns.
         for _ in 0..SPARE_CALLERS / 8 {
             let Some(accepted) = self.listener(listener).map(Socket::accept) else { return };

@@ -65,8 +65,7 @@ impl Switchboard {
         ringing.set_nonblocking(true)?;
         let orders = Arc::<Mutex<Orders>>::default();
         let theirs = orders.clone();
-        let thread = thread::Builder::new().name("dist-links".into());
-        let thread = thread.spawn(move || run(operator, early, &theirs, &ringing))?;
+        let thread = crate::process::spawn_service("dist-links", move || run(operator, early, &theirs, &ringing))?;
         Ok(Self { rank, roster: roster.clone(), entries, key, orders, bell, thread: Some(thread), master })
     }
 

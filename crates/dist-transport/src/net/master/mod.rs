@@ -8,7 +8,7 @@ use std::cell::RefCell;
 use std::net::Shutdown;
 use std::os::unix::net::UnixStream;
 use std::sync::{Arc, Weak};
-use std::thread::{self, JoinHandle};
+use std::thread::JoinHandle;
 use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
@@ -102,7 +102,7 @@ impl Master {
 
     fn spawn(venue: Venue, run: impl FnOnce(&UnixStream) + Send + 'static) -> std::io::Result<Arc<Self>> {
         let (stop, stopped) = UnixStream::pair()?;
-        let thread = thread::Builder::new().name("dist-master".into()).spawn(move || run(&stopped))?;
+        let thread = crate::process::spawn_service("dist-master", move || run(&stopped))?;
         Ok(Arc::new(Self { venue, stop, thread: Mutex::new(Some(thread)) }))
     }
 

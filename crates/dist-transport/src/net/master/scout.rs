@@ -32,7 +32,7 @@ impl Scout {
             self.next = Instant::now() + INTERVAL;
             let (config, secret, join) = (config.clone(), self.secret.clone(), join.clone());
             let thread = thread::Builder::new().name("dist-scout".into());
-            self.out = thread.spawn(move || seek::find_rival(&config, &secret, started, join)).ok();
+            self.out = crate::process::spawn(thread, move || seek::find_rival(&config, &secret, started, join)).ok();
         }
         Ok(())
     }
