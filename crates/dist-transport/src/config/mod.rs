@@ -13,7 +13,7 @@ mod variables;
 
 use std::fmt;
 use std::path::PathBuf;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 pub(crate) use self::host::split_address;
 pub use self::host::{is_loopback, parse_address};
@@ -29,11 +29,6 @@ pub(crate) const MAX_RANKS: usize = 65_536;
 
 /// The longest timeout, about 31 years. Adding it to the clock cannot overflow.
 const MAX_TIMEOUT: Duration = Duration::from_secs(1_000_000_000);
-
-/// The moment that any timeout from now ends.
-pub(crate) fn deadline_after(timeout: Duration) -> Instant {
-    Instant::now() + timeout.min(MAX_TIMEOUT)
-}
 
 /// The most bytes in a host name or a run id.
 const MAX_NAME: usize = 1024;
