@@ -18,7 +18,7 @@ use std::time::{Duration, Instant};
 use cudarc::driver::{CudaContext, CudaEvent, CudaStream};
 use dist_collectives::CollectiveError;
 use dist_transport::TransportError;
-use dist_transport::engine::{Group, warn};
+use dist_transport::engine::{Group, clock, warn};
 use parking_lot::Mutex;
 pub(crate) use start::{agree, prepare};
 
@@ -319,7 +319,7 @@ struct Pause(Option<Instant>);
 impl Pause {
     /// Gives the time since the first.
     fn take(&mut self) -> Duration {
-        let waited = self.0.get_or_insert_with(Instant::now).elapsed();
+        let waited = clock::now() - *self.0.get_or_insert_with(clock::now);
         match waited.as_millis() {
             0..2 => thread::yield_now(),
             _ => thread::sleep((waited / 64).min(Duration::from_millis(1))),

@@ -1,7 +1,9 @@
 //! The thread that aborts the communicator on any failure. That frees a program which waits for its stream.
 
 use std::thread;
-use std::time::{Duration, Instant};
+use std::time::Duration;
+
+use dist_transport::engine::clock;
 
 use super::Shared;
 use crate::Result;
@@ -27,7 +29,7 @@ fn look(shared: &Shared) -> Result<()> {
     // Until its checks have passed, work may only be waiting for a late rank, which the checker will name.
     let books = &mut *shared.books.lock();
     let Some(oldest) = books.flights.front_mut().filter(|flight| flight.checks <= books.passed) else { return Ok(()) };
-    let (call, waited) = (oldest.call, oldest.due_since.get_or_insert_with(Instant::now).elapsed());
+    let (call, waited) = (oldest.call, clock::now() - *oldest.due_since.get_or_insert_with(clock::now));
     if waited < shared.group.config().timeout {
         return Ok(());
     }
