@@ -146,7 +146,7 @@ fn a_second_job_is_refused_but_not_by_one_that_is_dead_or_frozen() -> Result {
             std::thread::sleep(Duration::from_millis(5));
         }
         assert!(matches!(save_once(folder.path()), Err(DdpError::FolderInUse { .. })));
-        on_ranks(1, |comm| Ok(Run::new(comm, Options::default())?.load(folder.path())?.unwrap()));
+        assert!(on_ranks(1, |comm| Ok(Run::new(comm, Options::default())?.load(folder.path())?.is_some()))[0]);
         kill_process(Pid::from_child(&first.0), signal)?;
         save_once(folder.path())?;
         assert_eq!(fs::read_dir(folder.path())?.count(), 2, "only the checkpoints stay");

@@ -43,6 +43,7 @@ pub(super) fn resolve(host: &str, port: u16, deadline: Instant) -> io::Result<Ve
 
 /// Starts a connection without waiting for it. A Unix listener whose queue is full gives `WouldBlock`.
 pub(super) fn start_connecting(address: &SockAddr) -> io::Result<Socket> {
+    crate::process::fill_standard_descriptors();
     let socket = Socket::new(address.domain(), Type::STREAM, None)?;
     socket.set_nonblocking(true)?;
     if !address.is_unix() {
