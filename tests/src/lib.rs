@@ -27,6 +27,10 @@ struct Training;
 struct Checkpoints;
 
 #[cfg(all(doctest, feature = "candle"))]
+#[doc = include_str!("../../docs/layers.md")]
+struct Layers;
+
+#[cfg(all(doctest, feature = "candle"))]
 #[doc = include_str!("../../docs/fault-tolerant-training.md")]
 struct FaultTolerantTraining;
 

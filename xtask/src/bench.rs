@@ -8,6 +8,11 @@ pub(crate) fn run(mut flags: Flags) -> Result {
     if gpu::is_chosen(&mut flags)? {
         return gpu::bench(flags);
     }
+    if flags.switch("--finetune") {
+        let ours = shell::build_release(&["dist-llama"])?.join("dist-llama");
+        let script = shell::root().join("benches/peers/finetune.py");
+        return shell::exec(Command::new(script).arg("--ours").arg(ours).args(flags.rest()));
+    }
     let benchmark = shell::build_release(&["dist-benches"])?.join("dist-bench");
     if !flags.switch("--peers") {
         return shell::exec(Command::new(benchmark).args(flags.rest()));

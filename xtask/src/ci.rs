@@ -15,7 +15,8 @@ Runs these steps in order: fmt, python, clippy, doc, macos, test, api, hosts, lo
 
 /// Every step that builds the workspace asks for the same features, so that each dependency is checked once and
 /// compiled once. They are all but `burn` and `cuda`, which `cargo xtask integration --burn --cuda` checks.
-pub(crate) const WORKSPACE: &str = "--locked --workspace --features dist-tests/candle,dist-tests/nccl";
+pub(crate) const WORKSPACE: &str =
+    "--locked --workspace --no-default-features --features dist-rs/default,dist-tests/candle,dist-tests/nccl";
 const MACOS: &str = "aarch64-apple-darwin";
 
 struct Step {

@@ -23,9 +23,10 @@ With no flag, runs the multi-process tests.
   --namespaces   jobs that span hosts, which are network namespaces (needs root and iproute2)
   --launchers    jobs under torchrun, mpirun, mpiexec and srun (needs root; installs them from conda-forge and with apt)
   --large        collectives past 4 GiB, and a rank's processor time in a long wait (needs 9 GiB)
-  --oracle       training against PyTorch's DDP (installs it from conda-forge)
+  --oracle       training against PyTorch's DDP and transformers (installs them from conda-forge and PyPI)
   --memory       FullShard's memory against DDP's, with 210 million parameters (needs 16 GiB)
-  --finetune     fine-tunes DistilGPT-2 (downloads it from the Hugging Face hub)
+  --finetune     fine-tunes SmolLM2-135M on the sample file (downloads it from the Hugging Face hub)
+  --bert         trains candle-transformers' BERT with one import changed (downloads its source and MiniLM's weights)
   --burn         clippy and the tests of the Burn adapter (compiles Burn)
   --nccl         our declarations against NCCL's header and library (installs NVIDIA's wheels; needs c++)
   --cuda         clippy on candle's CUDA path, and training through it on test doubles (needs no toolkit)";
@@ -49,6 +50,7 @@ const SUITES: &[Suite] = &[
     ("--oracle", training_suites::oracle),
     ("--memory", training_suites::memory),
     ("--finetune", training_suites::finetune),
+    ("--bert", training_suites::bert),
     ("--burn", training_suites::burn),
     ("--nccl", gpu::nccl),
     ("--cuda", gpu::candle),

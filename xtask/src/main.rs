@@ -9,6 +9,7 @@ mod files;
 mod flags;
 mod gpu;
 mod integration;
+mod llama;
 mod package;
 mod scale;
 mod shell;
@@ -27,6 +28,8 @@ const USAGE: &str = "\
 Usage: cargo xtask TASK [FLAGS]
 
   train         train a small language model on several processes
+  finetune      fine-tune a Llama, Mistral or Qwen model on a file
+  generate      have such a model answer a prompt
   bench         time the collectives, alone or beside MPI and PyTorch
   gpu           build the program that checks and times real GPUs, and run it if there are any
   integration   run the multi-process tests, or one of the slower suites
@@ -43,6 +46,7 @@ fn main() -> ExitCode {
     let flags = Flags::new(args);
     let outcome = match &*task.to_string_lossy() {
         "train" => train::run(flags),
+        command @ ("finetune" | "generate") => llama::run(command, flags),
         "bench" => bench::run(flags),
         "gpu" => gpu::run(flags),
         "integration" => integration::run(flags),

@@ -1,10 +1,10 @@
 //! The slow suites of training, which `cargo xtask integration` runs on request.
 
-use std::env;
 use std::path::PathBuf;
-use std::process::Stdio;
+use std::{env, fs};
 
 use crate::Result;
+use crate::ci::WORKSPACE;
 use crate::shell::{self, cargo};
 
 /// Runs the ignored tests of `suite` whose path has `filter` in it.
@@ -13,19 +13,16 @@ fn ignored_tests(suite: &str, filter: &str) -> std::process::Command {
 }
 
 pub(crate) fn oracle() -> Result {
-    let output = shell::command(shell::root().join("benches/peers/run"), "env").stderr(Stdio::inherit()).output();
-    let output = output.ok().filter(|output| output.status.success()).ok_or("cannot install PyTorch")?;
-    let programs = PathBuf::from(String::from_utf8_lossy(&output.stdout).trim());
-    let packages = shell::target_dir().join("python");
-    if !packages.join("safetensors").exists() {
-        shell::run(
-            shell::command(programs.join("python"), "-m pip install -q --no-deps safetensors -t").arg(&packages),
-        )?;
-    }
+    let programs = |which: &str| {
+        let folder =
+            shell::output(&mut shell::command(shell::root().join("benches/peers/run"), &format!("env {which}")));
+        folder.map(|folder| PathBuf::from(folder.trim()))
+    };
     let inherited = env::var_os("PATH").unwrap_or_default();
-    let path =
-        env::join_paths([programs].into_iter().chain(env::split_paths(&inherited))).map_err(|e| e.to_string())?;
-    shell::run(ignored_tests("training", "oracle::").env("PATH", path).env("PYTHONPATH", packages))
+    let folders = [programs("transformers")?, programs("main")?].into_iter().chain(env::split_paths(&inherited));
+    let path = env::join_paths(folders).map_err(|error| error.to_string())?;
+    let mut tests = cargo(&format!("test {WORKSPACE} --test training --test llama -- --ignored --nocapture oracle::"));
+    shell::run(tests.env("PATH", path))
 }
 
 /// Holds `cases` seeded jobs to one process, and has as many rough but sound models pass the gradient check.
@@ -41,11 +38,36 @@ pub(crate) fn memory() -> Result {
     shell::run(&mut ignored_tests("train", "memory::"))
 }
 
-/// The program fails unless its loss falls.
+/// Downloads a real model, and teaches it the manner of the sample file.
 pub(crate) fn finetune() -> Result {
-    let programs = shell::build_release(&["dist-launch", "dist-finetune"])?;
-    let mut distrun = shell::command(programs.join("distrun"), "-n 2");
-    shell::run(distrun.arg(programs.join("dist-finetune")).args(["--text", "README.md"]))
+    let (program, export) =
+        (shell::build_release(&["dist-llama"])?.join("dist-llama"), shell::target_dir().join("captain"));
+    let flags = "--model HuggingFaceTB/SmolLM2-135M-Instruct --data crates/dist-llama/data/captain.jsonl --ranks 2";
+    shell::run(shell::command(&program, &format!("finetune {flags} --export")).arg(&export))?;
+    let answer =
+        shell::output(shell::command(&program, "generate --model").arg(export).args(["--prompt", "What is snow?"]))?;
+    print!("{answer}");
+    if answer.starts_with("Ahoy, matey!") { Ok(()) } else { Err("the model has not learnt the file's manner".into()) }
+}
+
+/// Trains the BERT of candle-transformers, whose source it fetches, on two ranks.
+pub(crate) fn bert() -> Result {
+    let (stock, failed) = (shell::target_dir().join("stock"), |error: std::io::Error| error.to_string());
+    shell::output(&mut cargo("info --quiet candle-transformers@0.11.1"))?;
+    let home = env::var_os("CARGO_HOME").map(PathBuf::from).or_else(|| Some(env::home_dir()?.join(".cargo")));
+    let registries = fs::read_dir(home.unwrap_or_default().join("registry/src")).map_err(failed)?.flatten();
+    let mut models = registries.map(|registry| registry.path().join("candle-transformers-0.11.1/src"));
+    let models = models.find(|folder| folder.exists()).ok_or("cargo has not unpacked candle-transformers")?;
+    fs::create_dir_all(&stock).map_err(failed)?;
+    for file in ["models/bert.rs", "models/with_tracing.rs", "quantized_var_builder.rs"] {
+        // `include!` takes no doc comment of a module.
+        let source = fs::read_to_string(models.join(file)).map_err(failed)?;
+        fs::write(stock.join(file.trim_start_matches("models/")), source.replace("//!", "//")).map_err(failed)?;
+    }
+    let packages = "--package dist-bert-example --package dist-llama --package dist-launch";
+    shell::run(cargo(&format!("build --release {packages} --features stock")).env("STOCK_MODELS", stock))?;
+    let programs = shell::target_dir().join("release");
+    shell::run(shell::command(programs.join("distrun"), "-n 2").arg(programs.join("dist-bert-example")))
 }
 
 pub(crate) fn burn() -> Result {

@@ -138,7 +138,7 @@ impl DdpError {
     }
 
     /// What went wrong between the ranks, if that is the cause.
-    pub(crate) fn transport_error(&self) -> Option<&TransportError> {
+    pub fn transport_error(&self) -> Option<&TransportError> {
         match self {
             Self::Collective(CollectiveError::Transport(error)) => Some(error),
             #[cfg(feature = "cuda")]

@@ -6,6 +6,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 
 use dist_collectives::Communicator;
+use signal_hook::consts::{SIGINT, SIGTERM, SIGUSR1};
 
 use crate::agree::if_all_succeed;
 use crate::announce::Call;
@@ -67,12 +68,17 @@ pub struct StopSignal {
 impl StopSignal {
     /// Starts to listen. For the rest of the process's life, the two signals no longer end it.
     pub fn install() -> Result<Self> {
-        let received = Arc::new(AtomicBool::new(false));
-        for signal in [signal_hook::consts::SIGTERM, signal_hook::consts::SIGUSR1] {
-            signal_hook::flag::register(signal, received.clone())
-                .map_err(|source| DdpError::Io { action: format!("listen for signal {signal}"), source })?;
-        }
-        Ok(Self { received })
+        Self { received: Arc::default() }.listen(SIGTERM)?.listen(SIGUSR1)
+    }
+
+    /// The same for Ctrl-C too.
+    pub fn with_ctrl_c(self) -> Result<Self> {
+        self.listen(SIGINT)
+    }
+
+    fn listen(self, signal: i32) -> Result<Self> {
+        let failed = |source| DdpError::Io { action: format!("listen for signal {signal}"), source };
+        signal_hook::flag::register(signal, self.received.clone()).map(|_| self).map_err(failed)
     }
 
     /// Whether this process has had a signal. It does not communicate.
