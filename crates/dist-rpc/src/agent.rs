@@ -3,9 +3,10 @@
 use std::mem::take;
 use std::panic::Location;
 use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use dist_transport::Backend;
+use dist_transport::engine::clock;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
@@ -135,7 +136,7 @@ impl RpcAgent {
     ) {
         let handler = Handler { types, signature, run: Box::new(run) };
         self.client.core.update(|state| match state.stopped() {
-            None => state.server.register(name, handler, Instant::now(), &mut state.effects),
+            None => state.server.register(name, handler, clock::now(), &mut state.effects),
             Some(_) => state.effects.discard(handler),
         });
     }

@@ -3,8 +3,9 @@
 use std::fmt;
 use std::panic::Location;
 use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
+use dist_transport::engine::clock;
 use serde::Serialize;
 
 use crate::link::Outgoing;
@@ -160,13 +161,13 @@ impl Callees {
         send: impl Fn(&Callee, &Call<'_>, Result<Outgoing<'_>>) -> T,
     ) -> Vec<T> {
         let args = encode_args(&self.client.core, function, args).map(Outgoing::share);
-        let (started, bytes) = (Instant::now(), args.as_ref().map_or(0, Outgoing::len));
+        let (started, bytes) = (clock::now(), args.as_ref().map_or(0, Outgoing::len));
         // Ranks whose windows are full come last, and all share one deadline.
         let mut order: Vec<_> = self.ranks.iter().copied().enumerate().collect();
         self.client.core.update(|state| order.sort_by_cached_key(|&(_, rank)| !state.calls.has_room(rank, bytes)));
         let site = Location::caller();
         let call = |(index, rank)| {
-            let callee = self.client.to(rank).with_timeout(self.timeout.saturating_sub(started.elapsed()));
+            let callee = self.client.to(rank).with_timeout(self.timeout.saturating_sub(clock::since(started)));
             (index, send(&callee, &Call { site, ..callee.describe(function, action) }, args.clone()))
         };
         let mut sent: Vec<_> = order.into_iter().map(call).collect();

@@ -6,6 +6,8 @@ use std::sync::Arc;
 use std::task::{Context, Poll};
 use std::time::{Duration, Instant};
 
+use dist_transport::engine::clock;
+
 use crate::link::Payload;
 use crate::options::deadline_after;
 use crate::runtime::{Core, Sent, Wait};
@@ -48,7 +50,7 @@ impl<T> PendingCall<T> {
     /// Waits for the result for at most `timeout`. After `None` the call is still under way, and can be waited on again.
     pub fn wait_timeout(&mut self, timeout: Duration) -> Option<Result<T>> {
         let outcome = match &mut self.call {
-            Ok(call) => Some(call.wait(deadline_after(Instant::now(), timeout))?),
+            Ok(call) => Some(call.wait(deadline_after(clock::now(), timeout))?),
             Err(_) => None,
         };
         Some(self.finish(outcome))

@@ -4,6 +4,8 @@ use std::fmt;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use dist_transport::engine::clock;
+
 use crate::runtime::current_call;
 use crate::state::{Answer, Respond, Wants};
 
@@ -28,12 +30,12 @@ impl CallContext {
 
     /// When the caller gives up: its timeout, counted from the call's arrival.
     pub fn deadline(&self) -> Instant {
-        self.deadline
+        clock::wake_time(self.deadline)
     }
 
     /// The time until the deadline, or zero once it has passed.
     pub fn remaining(&self) -> Duration {
-        self.deadline.saturating_duration_since(Instant::now())
+        self.deadline.saturating_duration_since(clock::now())
     }
 }
 

@@ -233,6 +233,10 @@ fn outlives_a_suspension(wait: fn(&Communicator) -> Result<(), CollectiveError>)
         (0..100 * comm.rank()).for_each(|_| sleep(SECOND / 100));
         wait(comm)
     });
+    suspend_and_finish();
+}
+
+fn suspend_and_finish() {
     let mut job = Spec::new(2, Transport::Auto).env("DIST_TIMEOUT", 4).env("DIST_HEARTBEAT_TIMEOUT", 2).start();
     (0..2).for_each(|rank| drop(job.event(rank, "ready")));
     sleep(SECOND / 10);
@@ -261,4 +265,14 @@ fn a_suspended_job_goes_on_with_its_rpc() {
         agent.shutdown().unwrap();
         Ok(())
     });
+}
+
+#[test]
+fn a_suspended_job_goes_on_with_its_start_up() {
+    if let Ok(rank) = std::env::var("RANK") {
+        mark("ready");
+        (0..if rank == "0" { 0 } else { 100 }).for_each(|_| sleep(SECOND / 100));
+    }
+    ranks_run(Communicator::barrier);
+    suspend_and_finish();
 }

@@ -182,10 +182,7 @@ impl Communicator {
         if !queue.is_empty() {
             // A wait with a timeout of its own is no deadlock.
             inner.awaiting = self.settings.timeout.is_none().then(|| group.awaiting());
-            let deadline = clock::after(waited);
-            while !queue.is_empty() && clock::now() < deadline {
-                queue.emptied.wait_until(inner, clock::wake_time(deadline));
-            }
+            clock::wait_for(&queue.emptied, inner, waited, |_| queue.is_empty());
         }
         (inner.has_waiter, inner.awaiting) = (false, None);
         if queue.is_empty() { Ok(()) } else { Err(CollectiveError::QueueTimeout { waited }) }

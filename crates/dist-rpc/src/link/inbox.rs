@@ -4,6 +4,8 @@ use std::collections::VecDeque;
 use std::sync::Arc;
 use std::time::Instant;
 
+use dist_transport::engine::clock;
+
 use super::payload::{Payload, Spare, Words, allocate};
 use super::wire::{Frame, Head, MAX_INLINE, Malformed, Note, Part, Reader, Status, TAG};
 use crate::RpcError;
@@ -116,7 +118,7 @@ impl Inbox {
             Ok(parts) => (Some(Assembly { head, parts }), None),
             Err(refusal) => (None, Some(Event::Message(head, Err(refusal)))),
         };
-        self.streams.push(Stream { number, started: Instant::now(), missing, message });
+        self.streams.push(Stream { number, started: clock::now(), missing, message });
         Ok(event)
     }
 
@@ -148,7 +150,7 @@ impl Stream {
     fn finish(self) -> Option<Event> {
         let Assembly { mut head, parts } = self.message?;
         if let Head::Request(request) = &mut head {
-            request.timeout = request.timeout.saturating_sub(self.started.elapsed());
+            request.timeout = request.timeout.saturating_sub(clock::since(self.started));
         }
         let mut parts = parts.into_iter();
         let Some(Words::One(body)) = parts.next() else { unreachable!("the first part is the body") };

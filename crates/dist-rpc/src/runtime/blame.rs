@@ -3,6 +3,7 @@
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::time::{Duration, Instant};
 
+use dist_transport::engine::clock;
 use dist_transport::launcher::Report;
 use parking_lot::Mutex;
 
@@ -22,7 +23,7 @@ pub(super) struct Blame {
 
 impl Blame {
     pub(super) fn new() -> Self {
-        Self { callee: NOBODY.into(), recent: Mutex::new((Instant::now(), 0)) }
+        Self { callee: NOBODY.into(), recent: Mutex::new((clock::now(), 0)) }
     }
 }
 
@@ -35,8 +36,8 @@ impl Core {
         let has_failed = matches!(error, RpcError::Timeout { .. } | RpcError::HandlerPanicked { .. });
         let Some(culprit) = error.rank().filter(|_| is_gone || has_failed) else { return };
         let (since, reports) = &mut *self.blame.recent.lock();
-        if since.elapsed() >= Duration::from_secs(1) {
-            (*since, *reports) = (Instant::now(), 0);
+        if clock::since(*since) >= Duration::from_secs(1) {
+            (*since, *reports) = (clock::now(), 0);
         }
         if *reports < REPORTS_A_SECOND {
             *reports += 1;

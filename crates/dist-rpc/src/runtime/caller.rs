@@ -5,6 +5,7 @@ use std::task::{Wake, Waker};
 use std::thread::{self, Thread};
 use std::time::{Duration, Instant};
 
+use dist_transport::engine::clock;
 use dist_transport::engine::warn;
 use parking_lot::MutexGuard;
 
@@ -101,7 +102,7 @@ impl Core {
         self.update(|state| match state.unreachable(from) {
             Some(error) => Err(error.clone()),
             None => {
-                state.apply(from, event, Instant::now());
+                state.apply(from, event, clock::now());
                 fits
             }
         })
@@ -109,6 +110,7 @@ impl Core {
 
     fn begin<'a>(self: &Arc<Self>, call: &Call<'a>, bytes: usize, carried: bool) -> Result<(Sent, Request<'a>)> {
         let Call { callee, name, action, types, timeout, site, object, keep } = *call;
+        self.group.check_process().map_err(RpcError::from_link)?;
         self.check_rank(callee)?;
         self.check_size(bytes)?;
         if name.len() > MAX_NAME {
@@ -123,7 +125,7 @@ impl Core {
             (false, true) => Cost::Nested,
             (false, false) => Cost::Bytes(bytes),
         };
-        let started = Instant::now();
+        let started = clock::now();
         let deadline = deadline_after(started, timeout);
         let one_way = matches!(action, Action::OneWay | Action::Release).then_some(name);
         let by_handler = parent.map(|parent| NestedCall { parent, function: name, site, started });
@@ -142,7 +144,7 @@ impl Core {
         let is_prompt = entered.is_some();
         let id = entered.unwrap_or_else(|| self.await_room(call, started, deadline, enter));
         let id = id.inspect_err(|error| self.blame(Some(callee), error))?;
-        let timeout = if is_prompt { timeout } else { deadline.saturating_duration_since(Instant::now()) };
+        let timeout = if is_prompt { timeout } else { deadline.saturating_duration_since(clock::now()) };
         Ok((
             Sent { id, callee, started, deadline, site },
             Request { id, action, nested, timeout, types, object, name: name.into() },
@@ -161,13 +163,13 @@ impl Core {
             let until = deadline.min(started + self.warnings.due_after(site));
             match self.block(started, until, Interest::Window(callee), false, &enter) {
                 Some(entered) => return entered,
-                None if until == deadline => return Err(self.timeout_error(callee, name, started.elapsed())),
-                None if self.warnings.claim(site, started.elapsed()) => {
+                None if until == deadline => return Err(self.timeout_error(callee, name, clock::since(started))),
+                None if self.warnings.claim(site, clock::since(started)) => {
                     let [own, callee] = [self.group.rank(), callee].map(|rank| self.group.job_rank(rank));
                     warn(&format!(
                         "rank {own} has waited {} s to call `{name}` on rank {callee}, at {site}; its window is full \
                          of calls that rank {callee} has not answered",
-                        started.elapsed().as_secs()
+                        clock::since(started).as_secs()
                     ));
                 }
                 None => {}
@@ -186,7 +188,7 @@ impl Core {
         if let Some(outcome) = self.state.lock().calls.take(sent.id) {
             return Ok(Some(outcome));
         }
-        let (_yielded, now) = (yield_place()?, Instant::now());
+        let (_yielded, now) = (yield_place()?, clock::now());
         let wait = wait.get_or_insert_with(|| Wait::new(sent, now));
         let outcome = self.await_outcome(sent, function, wait, (now, until.min(sent.deadline)), false);
         Ok(outcome.or_else(|| (until >= sent.deadline).then(|| self.give_up(sent.id))))
@@ -206,7 +208,7 @@ impl Core {
             if outcome.is_some() || pause == until {
                 return outcome;
             }
-            now = Instant::now();
+            now = clock::now();
             self.look_at(sent, function, wait, now);
         }
     }
@@ -219,7 +221,7 @@ impl Core {
         wait: &mut Option<Wait>,
         waker: &Waker,
     ) -> Option<Outcome> {
-        let now = Instant::now();
+        let now = clock::now();
         let wait = wait.get_or_insert_with(|| Wait::new(sent, now));
         if (wait.next_look..sent.deadline).contains(&now) {
             self.look_at(sent, function, wait, now);
@@ -234,7 +236,7 @@ impl Core {
     }
 
     pub(crate) fn has_ended(&self, sent: &Sent) -> bool {
-        self.state.lock().calls.has_ended(sent.id) || Instant::now() >= sent.deadline
+        self.state.lock().calls.has_ended(sent.id) || clock::now() >= sent.deadline
     }
 
     /// Ends a call now, and gives its outcome.
@@ -301,8 +303,8 @@ impl Core {
             Interest::Window(callee) => calls.watch_window(callee, &waker),
         }
         *parked += 1;
-        MutexGuard::unlocked(state, || thread::park_timeout(deadline.saturating_duration_since(Instant::now())));
+        MutexGuard::unlocked(state, || thread::park_timeout(deadline.saturating_duration_since(clock::now())));
         state.parked -= 1;
-        Instant::now()
+        clock::now()
     }
 }

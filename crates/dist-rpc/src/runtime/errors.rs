@@ -3,6 +3,7 @@
 use std::time::Duration;
 
 use dist_transport::TransportError;
+use dist_transport::engine::clock;
 
 use super::{Core, Sent};
 use crate::link::wire::{self, Status};
@@ -18,7 +19,7 @@ impl Core {
                 Ok(result)
             }
             other => {
-                let result = self.interpret(sent.callee, function, sent.started.elapsed(), other);
+                let result = self.interpret(sent.callee, function, clock::since(sent.started), other);
                 result.inspect_err(|error| self.blame(Some(sent.callee), error))
             }
         }

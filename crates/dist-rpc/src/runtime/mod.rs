@@ -18,6 +18,8 @@ use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 use std::thread::JoinHandle;
 use std::time::{Duration, Instant};
 
+use dist_transport::engine::at_exit;
+use dist_transport::engine::clock;
 use dist_transport::engine::{Busy, Group, warn};
 use parking_lot::{Condvar, Mutex, MutexGuard};
 
@@ -52,8 +54,6 @@ pub(crate) struct Core {
     warnings: slow::Warnings,
     one_way_failures: AtomicU64,
     blame: blame::Blame,
-    /// The process that made the agent.
-    process: u32,
 }
 
 /// A call that is under way.
@@ -76,7 +76,7 @@ impl Core {
             timeout: options.timeout.unwrap_or(group.config().timeout),
             batches: !group.all_shared_memory(),
             links: Links::new(&group, &options),
-            state: Mutex::new(State::new(group.rank(), group.size(), &options, first_id, Instant::now())),
+            state: Mutex::new(State::new(group.rank(), group.size(), &options, first_id, clock::now())),
             busy: Mutex::new(None),
             threads: Mutex::new(Vec::new()),
             standby: Condvar::new(),
@@ -87,18 +87,13 @@ impl Core {
             warnings: slow::Warnings::default(),
             one_way_failures: AtomicU64::new(0),
             blame: blame::Blame::new(),
-            process: std::process::id(),
+
             group,
             options,
         });
         core.update(|_| {});
-        core.close_at_exit();
+        at_exit(&core);
         core
-    }
-
-    /// A forked child has none of the agent's threads, and must not send what its parent will.
-    fn is_forked(&self) -> bool {
-        std::process::id() != self.process
     }
 
     /// Changes the state, on a thread that is not about to serve or drive.
@@ -213,7 +208,7 @@ impl Core {
 
     fn receive_own(self: &Arc<Self>, event: Event) {
         self.update(|state| {
-            state.apply(self.group.rank(), event, Instant::now());
+            state.apply(self.group.rank(), event, clock::now());
             state.nudge |= state.pool.driver() == Some(Driver::Caller);
         });
     }
@@ -237,7 +232,7 @@ impl Core {
     }
 
     fn take_events(&self, state: &mut State) -> Instant {
-        let now = Instant::now();
+        let now = clock::now();
         self.links.take_events(|from, event| state.apply(from, event, now));
         self.links.take_congestion(|caller, congested| state.server.pause(caller, congested));
         state.expire(now);

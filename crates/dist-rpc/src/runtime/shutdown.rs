@@ -4,6 +4,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use dist_transport::TransportError;
+use dist_transport::engine::clock;
 use dist_transport::engine::{name_ranks, warn};
 use parking_lot::MutexGuard;
 
@@ -26,13 +27,14 @@ impl Core {
             let reason = "a handler cannot shut its agent down, since that waits for all handlers".to_owned();
             return Err(RpcError::InvalidArgument { reason });
         }
+        self.group.check_process().map_err(RpcError::from_link)?;
         let result = self.wait_until_quiet(timeout, site).inspect_err(|error| self.blame(None, error));
         self.stop(if matches!(result, Err(RpcError::Timeout { .. })) { STOP_PATIENCE } else { Duration::MAX });
         result
     }
 
     fn wait_until_quiet(self: &Arc<Self>, timeout: Duration, site: Site) -> Result<()> {
-        let started = Instant::now();
+        let started = clock::now();
         let mut state = self.state.lock();
         state.shutting_down = true;
         let deadline = deadline_after(started, timeout);
@@ -41,12 +43,12 @@ impl Core {
         let coordinator = state.quiet.coordinator();
         if verdict.is_none() {
             state.effects.note(coordinator, Note::GiveUp);
-            verdict = self.await_verdict(&mut state, Instant::now() + BLAME_PATIENCE, None)?;
+            verdict = self.await_verdict(&mut state, clock::now() + BLAME_PATIENCE, None)?;
         }
         match verdict.unwrap_or(Verdict::Late { late: vec![coordinator] }) {
             Verdict::Late { late } => Err(RpcError::Timeout {
                 function: "shutdown".into(),
-                waited: started.elapsed(),
+                waited: clock::since(started),
                 late: self.in_job(late),
             }),
             Verdict::Quiet { lost } => {
@@ -78,9 +80,9 @@ impl Core {
         deadline: Instant,
         site: Option<Site>,
     ) -> Result<Option<Verdict>> {
-        let (mut activity, mut idle_since) = (state.activity, Instant::now());
+        let (mut activity, mut idle_since) = (state.activity, clock::now());
         loop {
-            let now = Instant::now();
+            let now = clock::now();
             state.sweep(now);
             if std::mem::replace(&mut activity, state.activity) != state.activity {
                 idle_since = now;
@@ -91,7 +93,7 @@ impl Core {
                 (Some(verdict), _) => return Ok(Some(verdict.clone())),
                 (None, Some(reason)) => return Err(reason.clone()),
                 (None, None) if now >= deadline => return Ok(None),
-                (None, None) => self.ending.wait_until(state, deadline.min(now + SWEEP)),
+                (None, None) => self.ending.wait_for(state, SWEEP.min(deadline - now)),
             };
         }
     }
@@ -113,7 +115,8 @@ impl Core {
 
     /// Stops the agent alone, as dropping it does.
     pub(crate) fn leave(self: &Arc<Self>) {
-        if !self.is_forked() {
+        // A forked child has none of the agent's threads, and must not send what its parent will.
+        if self.group.check_process().is_ok() {
             self.stop(if std::thread::panicking() { STOP_PATIENCE } else { Duration::MAX });
         }
     }
@@ -130,8 +133,7 @@ impl Core {
             return;
         }
         self.settle(&mut state);
-        self.ending.wait_while_for(&mut state, |state| state.pool.threads() > 0, STOP_PATIENCE);
-        let all_ended = state.pool.threads() == 0;
+        let all_ended = clock::wait_for(&self.ending, &mut state, STOP_PATIENCE, |state| state.pool.threads() == 0);
         drop(state);
         self.close_links(limit);
         let threads = std::mem::take(&mut *self.threads.lock());

@@ -6,6 +6,8 @@ use std::sync::atomic::Ordering;
 use std::thread;
 use std::time::{Duration, Instant};
 
+use dist_transport::engine::clock;
+use dist_transport::engine::spawn;
 use dist_transport::engine::warn;
 use parking_lot::MutexGuard;
 
@@ -63,11 +65,9 @@ impl Drop for Yielded {
         let core = &self.0;
         let mut state = core.state.lock();
         state.pool.want_place_back();
-        let blocked = |state: &mut crate::state::State| !state.pool.can_resume() && state.stopped().is_none();
-        if blocked(&mut state) && core.place.wait_while_for(&mut state, blocked, RESUME_PATIENCE).timed_out() {
-            dist_transport::engine::warn(
-                "a handler goes on beyond the pool's size; does it hold a lock across a call?",
-            );
+        let may_resume = |state: &mut crate::state::State| state.pool.can_resume() || state.stopped().is_some();
+        if !clock::wait_for(&core.place, &mut state, RESUME_PATIENCE, may_resume) {
+            warn("a handler goes on beyond the pool's size; does it hold a lock across a call?");
         }
         state.pool.resume();
         HAS_PLACE.set(true);
@@ -82,7 +82,7 @@ impl Core {
 
     pub(super) fn spawn_worker(self: &Arc<Self>, state: &mut Locked<'_>) {
         let core = Arc::clone(self);
-        match thread::Builder::new().name("dist-rpc".to_owned()).stack_size(STACK_BYTES).spawn(move || core.work()) {
+        match spawn(thread::Builder::new().name("dist-rpc".to_owned()).stack_size(STACK_BYTES), move || core.work()) {
             Ok(thread) => {
                 let mut threads = self.threads.lock();
                 threads.retain(|thread| !thread.is_finished());
@@ -105,7 +105,7 @@ impl Core {
         EMPLOYER.with(|core| _ = core.set(Arc::clone(&self)));
         let mut state = self.state.lock();
         let mut eager = state.pool.arrive();
-        let mut now = Instant::now();
+        let mut now = clock::now();
         while state.stopped().is_none() {
             if eager && let Some(job) = state.start_job() {
                 now = self.run(&mut state, job, now);
@@ -113,7 +113,7 @@ impl Core {
                 eager = self.lead(&mut state, turn, &mut now);
             } else {
                 let Some(needed) = self.rest(&mut state) else { break };
-                (eager, now) = (needed, Instant::now());
+                (eager, now) = (needed, clock::now());
             }
         }
         self.settle(&mut state);
@@ -150,7 +150,7 @@ impl Core {
             while state.stopped().is_none() {
                 self.settle(state);
                 let runnable_since = state.runnable_since();
-                match state.pool.watch(Instant::now(), runnable_since) {
+                match state.pool.watch(clock::now(), runnable_since) {
                     _ if state.stopped().is_some() => break,
                     Watch::StepIn => return Some(true),
                     Watch::Nap(tick) => _ = self.standby.wait_for(state, tick),
@@ -161,13 +161,13 @@ impl Core {
         }
         state.pool.become_idle();
         self.settle(state);
-        let retirement = Instant::now() + IDLE_LIFETIME;
+        let retirement = clock::now() + IDLE_LIFETIME;
         while !state.pool.accept_invitation() {
-            if state.stopped().is_some() || Instant::now() >= retirement {
+            if state.stopped().is_some() || clock::now() >= retirement {
                 state.pool.retire_idle();
                 return None;
             }
-            self.idle.wait_until(state, retirement);
+            self.idle.wait_until(state, clock::wake_time(retirement));
         }
         Some(state.pool.arrive())
     }
@@ -183,6 +183,6 @@ impl Core {
         if state.pool.driver().is_some() {
             state.nudge |= !all_sent;
         }
-        Instant::now()
+        clock::now()
     }
 }

@@ -13,7 +13,7 @@ use parking_lot::{Condvar, Mutex};
 
 use super::pipes::PipeBackend;
 use crate::carrier::pipe::{ByteQueue, Pipe, Readiness, ready};
-use crate::process::spawn_service;
+use crate::process::{clock, spawn_service};
 
 const PIPES: usize = PipeBackend::PIPES;
 /// The most that one pipe sends before the others get a turn.
@@ -83,7 +83,7 @@ impl Drop for Threads {
     fn drop(&mut self) {
         self.0.outgoing.iter().for_each(ByteQueue::close);
         let (ended, changed) = &self.0.sender_ended;
-        changed.wait_while_until(&mut ended.lock(), |ended| !*ended, Instant::now() + FLUSH_TIME);
+        clock::wait_for(changed, &mut ended.lock(), FLUSH_TIME, |ended| *ended);
     }
 }
 

@@ -13,6 +13,7 @@ use crate::engine::{Application, Endpoint, Fabric, Failure, Group, Lane, Monitor
 use crate::error::{Result, TransportError};
 use crate::launcher::{self, Report};
 use crate::net::{self, CONTROL_LANE, Connection, Exits, Host, Meeting, Roster, Switchboard};
+use crate::process::clock::TickerThread;
 use crate::process::fill_standard_descriptors;
 
 /// How many members' addresses a process is given for joining.
@@ -64,6 +65,7 @@ fn join(mut config: Config) -> Result<Group> {
     if config.world_size == 1 && !is_late {
         return Monitor::start(config, Roster::apart(1), View::first(1), |_, _| Ok(None));
     }
+    let _ticking = TickerThread::start().map_err(|error| TransportError::io("start a thread", error))?;
     let meeting = if is_late {
         net::join(&mut config)
     } else {

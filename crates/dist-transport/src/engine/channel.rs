@@ -17,6 +17,7 @@ use super::notice::Notice;
 use super::record::{Closed, Record, Signature};
 use crate::carrier::MAX_PARTS;
 use crate::error::{Result, TransportError};
+use crate::process::clock;
 
 /// How long two ranks that disagree wait for a third to show which of them is right.
 const WITNESS_TIME: Duration = Duration::from_millis(750);
@@ -185,15 +186,15 @@ impl Channel {
     /// Asks all ranks about the `disputed` call. Two ranks alone cannot tell which of them is wrong, so while it is a
     /// tie, members that have not come to that call get a little time to.
     fn hear_witnesses(&self, number: u64, disputed: u64, sides: [(usize, Signature); 2]) -> Answers {
-        let (start, settled) = (Instant::now(), || self.known_cause(number).is_some());
+        let (start, settled) = (clock::now(), || self.known_cause(number).is_some());
         loop {
             let answers = self.endpoint.inquire(self.id, disputed, settled);
             let is_to_come = |rank| answers.get(rank).is_some_and(|status| status.calls < disputed);
             let may_tip = blame::is_tie(&answers, sides) && self.members.job_ranks().iter().any(is_to_come);
-            if !may_tip || settled() || start.elapsed() >= WITNESS_TIME {
+            if !may_tip || settled() || clock::since(start) >= WITNESS_TIME {
                 return answers;
             }
-            std::thread::sleep(start.elapsed().clamp(WITNESS_TIME / 500, WITNESS_TIME / 10));
+            std::thread::sleep(clock::since(start).clamp(WITNESS_TIME / 500, WITNESS_TIME / 10));
         }
     }
 

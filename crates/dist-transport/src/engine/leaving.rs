@@ -10,6 +10,7 @@ use super::notice::{Farewell, History, Notice};
 use super::timeline::Timeline;
 use crate::error::{Result, TransportError};
 use crate::log;
+use crate::process::AtExit;
 
 impl Endpoint {
     pub(crate) fn has_left(&self) -> bool {
@@ -63,5 +64,27 @@ impl Endpoint {
         log::flush();
         peers.retain(|&peer| !self.needs_nothing_more(peer));
         if peers.is_empty() { Ok(()) } else { Err(TransportError::Undelivered { rank: self.rank(), peers }) }
+    }
+}
+
+/// A rank's place in the job. Groups share it, and the last one to be dropped says goodbye.
+pub(super) struct Presence(pub Arc<Endpoint>);
+
+impl Drop for Presence {
+    fn drop(&mut self) {
+        match self.0.is_forked_child() {
+            // The parent's threads and its registrations with the kernel are not the child's to end.
+            true => std::mem::forget(Arc::clone(&self.0)),
+            false => self.0.leave(std::thread::panicking()),
+        }
+    }
+}
+
+/// Without this, a rank that calls `process::exit` after its last call, or keeps its group in a static, would look
+/// killed to peers that are still finishing that call.
+impl AtExit for Endpoint {
+    fn at_exit(&self, panicked: bool) -> bool {
+        self.leave(panicked);
+        true
     }
 }

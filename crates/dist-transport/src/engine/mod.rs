@@ -12,7 +12,7 @@ mod control;
 mod creation;
 mod deadlock;
 mod endpoint;
-mod exit_hook;
+
 mod exits;
 mod fabric;
 mod failure;
@@ -62,11 +62,11 @@ pub(crate) use watch::{BEATS, Watch, longest_silence};
 pub use crate::carrier::MAX_PARTS;
 pub use crate::copy::{append, copy_raw};
 pub use crate::log::{name_ranks, panic_message, warn};
-pub use crate::process::spawn;
+pub use crate::process::{AtExit, at_exit, spawn, spawn_service};
 
 /// The clock for deadlines, which stands still while the process is suspended.
 pub mod clock {
-    pub use crate::process::clock::{after, now, wake_time};
+    pub use crate::process::clock::{after, now, since, wait_for, wake_time};
 }
 
 /// Folds `value` into `hash`. Every rank must get the same result, so this is no `std` hasher.

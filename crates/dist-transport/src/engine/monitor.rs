@@ -23,7 +23,7 @@ use crate::config::Config;
 use crate::error::{Result, TransportError};
 use crate::net::Roster;
 use crate::process::clock::{TICK, Ticker};
-use crate::process::spawn_service;
+use crate::process::{at_exit, spawn_service};
 use crate::table::Table;
 
 pub(crate) struct Monitor {
@@ -117,7 +117,7 @@ impl Monitor {
             let (watch, ticker) = (Watch::new(Arc::clone(&endpoint), Instant::now()), Ticker::new());
             let thread = spawn_service("dist-monitor", move || drive(watch, &signal, &ticker));
             *monitor.thread.lock() = Some(thread.map_err(|error| TransportError::io("start a thread", error))?);
-            super::exit_hook::leave_at_exit(&endpoint);
+            at_exit(&endpoint);
             endpoint.await_shun_addresses();
         }
         Ok(group)

@@ -5,12 +5,13 @@
 
 use std::io::{self, ErrorKind};
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, TcpListener, TcpStream, ToSocketAddrs, UdpSocket};
-use std::sync::mpsc;
+use std::sync::mpsc::{self, RecvTimeoutError};
 use std::time::{Duration, Instant};
 
 use socket2::{SockAddr, Socket, Type};
 
 use super::watch::Watch;
+use crate::process::clock;
 
 pub(super) const LOOPBACK: [IpAddr; 2] = [IpAddr::V4(Ipv4Addr::LOCALHOST), IpAddr::V6(Ipv6Addr::LOCALHOST)];
 
@@ -33,8 +34,13 @@ pub(super) fn resolve(host: &str, port: u16, deadline: Instant) -> io::Result<Ve
     let (sender, receiver) = mpsc::channel();
     let name = host.to_owned();
     crate::process::spawn_service("dist-resolve", move || sender.send((name, port).to_socket_addrs()))?;
-    let answer = receiver.recv_timeout(deadline.saturating_duration_since(Instant::now()));
-    let answer = answer.map_err(|_| io::Error::new(ErrorKind::TimedOut, "the name server did not answer"))?;
+    let answer = loop {
+        match receiver.recv_timeout(deadline - clock::now()) {
+            Ok(answer) => break answer,
+            Err(RecvTimeoutError::Timeout) if clock::now() < deadline => {}
+            Err(_) => return Err(io::Error::new(ErrorKind::TimedOut, "the name server did not answer")),
+        }
+    };
     let mut addresses: Vec<_> =
         answer.map_err(|error| io::Error::other(format!("its name does not resolve: {error}")))?.collect();
     addresses.sort_by_key(SocketAddr::is_ipv6);
@@ -68,14 +74,14 @@ pub(super) fn connect_any(addresses: &[SocketAddr], deadline: Instant) -> io::Re
                 first_error.get_or_insert(error);
                 continue;
             }
-            None if pending.is_empty() || Instant::now() >= deadline => {
+            None if pending.is_empty() || clock::now() >= deadline => {
                 return Err(first_error.unwrap_or_else(|| io::Error::new(ErrorKind::TimedOut, "it does not answer")));
             }
             None => {}
         }
         let mut watch = Watch::default();
         pending.iter().for_each(|socket| watch.writable(socket));
-        watch.until(if untried.len() > 0 { deadline.min(Instant::now() + HEAD_START) } else { deadline });
+        watch.until(if untried.len() > 0 { deadline.min(clock::now() + HEAD_START) } else { deadline });
         let ready = watch.wait();
         for socket in pending.extract_if(.., |socket| ready.has(socket)) {
             match check_connected(&socket) {
@@ -102,7 +108,7 @@ fn check_connected(socket: &Socket) -> io::Result<()> {
 ///
 /// If the name does not resolve, or nothing accepts within `timeout`.
 pub fn connect(host: &str, port: u16, timeout: Duration) -> io::Result<TcpStream> {
-    let deadline = Instant::now() + timeout;
+    let deadline = clock::now() + timeout;
     let socket = connect_any(&resolve(host, port, deadline)?, deadline)?;
     socket.set_nonblocking(false)?;
     socket.set_tcp_nodelay(true)?;

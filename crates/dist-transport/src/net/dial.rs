@@ -13,6 +13,7 @@ use super::messages::{Answer, Hello};
 use super::proof::Role;
 use super::watch::{Ready, Watch};
 use super::{Connection, system};
+use crate::process::clock;
 
 /// How often a handshake may break off. A door that is crowded, or that waited long for this rank, drops a caller, and
 /// many handshakes at once can use up the descriptors of either side.
@@ -42,7 +43,7 @@ pub(super) struct Dial {
 impl Dial {
     /// With `confirm`, the link is not up before the acceptor's engine has it.
     pub(super) fn new(address: SockAddr, hello: Hello, shared_bytes: Option<usize>, confirm: bool) -> Self {
-        let stage = Stage::Resting(Instant::now());
+        let stage = Stage::Resting(clock::now());
         Self { address, hello, shared_bytes, memory: None, confirm, attempts: 0, stage }
     }
 
@@ -57,14 +58,14 @@ impl Dial {
     /// Does what can be done now, and gives the link once it is up. An error is final.
     pub(super) fn advance(&mut self, key: &JobKey, ready: &Ready) -> io::Result<Option<Connection>> {
         let due = match &self.stage {
-            Stage::Resting(until) => Instant::now() >= *until,
+            Stage::Resting(until) => clock::now() >= *until,
             Stage::Proving(line) | Stage::Asking(line) => ready.has(line),
             Stage::Confirming(_, second) => ready.has(second),
         };
         if !due {
             return Ok(None);
         }
-        let rest = Stage::Resting(Instant::now() + PAUSE * (1 + self.attempts));
+        let rest = Stage::Resting(clock::now() + PAUSE * (1 + self.attempts));
         let stage = std::mem::replace(&mut self.stage, rest);
         self.step(stage, key).or_else(|error| {
             self.memory = None;

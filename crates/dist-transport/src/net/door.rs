@@ -16,6 +16,7 @@ use super::proof::Role;
 use super::secret::Secret;
 use super::watch::{Ready, Watch};
 use crate::log::warn;
+use crate::process::clock;
 use crate::wire::Wire;
 
 /// How long a caller may take. A rank that is dropped calls again.
@@ -82,7 +83,7 @@ impl Door {
 
     /// The callers that have now proved themselves, each with its first message.
     pub(super) fn admit<M: Wire>(&mut self, ready: &Ready) -> Vec<(Line, M)> {
-        let now = Instant::now();
+        let now = clock::now();
         let mut admitted = Vec::new();
         for (mut line, deadline) in std::mem::take(&mut self.callers) {
             match if ready.has(&line) { line.receive() } else { Ok(None) } {

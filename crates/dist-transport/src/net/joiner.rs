@@ -33,6 +33,7 @@ use crate::agreement::{Applicant, View};
 use crate::config::{Config, MAX_RANKS, Transport, split_address};
 use crate::error::{Result, TransportError};
 use crate::log::warn;
+use crate::process::clock;
 use crate::wire::Wire;
 
 /// How long every address may refuse before the job counts as over. A survivor may be about to take the master's port.
@@ -41,7 +42,7 @@ const GONE_AFTER: Duration = Duration::from_secs(5);
 /// Waits until the job admits this process, and sets its rank in `config`.
 pub(crate) fn join(config: &mut Config) -> Result<Meeting> {
     config.validate()?;
-    let (started, contacts) = (Instant::now(), config.join.clone());
+    let (started, contacts) = (clock::now(), config.join.clone());
     let (join, secret) = (member::introduce(config)?, venue::secret_for(config)?);
     let warn_at = Some(started + WARN_AFTER);
     let mut joiner = Joiner { config, join, secret, key: None, contacts, started, answered: started, warn_at };
@@ -51,14 +52,14 @@ pub(crate) fn join(config: &mut Config) -> Result<Meeting> {
             Err(Miss::Final(error)) => return Err(error),
             Err(Miss::Again(reason)) => reason,
         };
-        let (waited, addresses) = (started.elapsed(), joiner.config.join.join(", "));
+        let (waited, addresses) = (clock::since(started), joiner.config.join.join(", "));
         if waited >= joiner.config.timeout {
             let reason = format!("the job at {addresses} did not admit it within {waited:.1?}: {reason}");
             return Err(StartError::JoinRefused { reason }.into());
-        } else if joiner.answered.elapsed() >= GONE_AFTER {
+        } else if clock::since(joiner.answered) >= GONE_AFTER {
             return Err(StartError::JobGone { addresses }.into());
         }
-        if joiner.warn_at.take_if(|moment| Instant::now() >= *moment).is_some() {
+        if joiner.warn_at.take_if(|moment| clock::now() >= *moment).is_some() {
             warn(&format!("a new process has waited {} s for the job at {addresses}: {reason}", waited.as_secs()));
         }
         std::thread::sleep(pause_after(waited).max(Duration::from_millis(5)));
@@ -120,8 +121,8 @@ impl Joiner<'_> {
         let mut last = Miss::Again("no address was given".to_owned());
         for contact in self.contacts.clone() {
             let (host, port) = split_address("DIST_JOIN", &contact).map_err(Miss::Final)?;
-            let addresses = address::resolve(host, port, Instant::now() + CONNECT_TIMEOUT);
-            self.answered = if addresses.is_err() { Instant::now() } else { self.answered };
+            let addresses = address::resolve(host, port, clock::now() + CONNECT_TIMEOUT);
+            self.answered = if addresses.is_err() { clock::now() } else { self.answered };
             let found = addresses.map_err(Miss::from).and_then(|addresses| {
                 let (line, answer) = self.call(&addresses, Some(host))?;
                 let scope = address::local_end(line.socket()).map_or(0, address::scope_of);
@@ -147,7 +148,7 @@ impl Joiner<'_> {
     }
 
     fn call(&mut self, addresses: &[SocketAddr], host: Option<&str>) -> Result<(Line, ToJoiner), Miss> {
-        let socket = address::connect_any(addresses, Instant::now() + CONNECT_TIMEOUT);
+        let socket = address::connect_any(addresses, clock::now() + CONNECT_TIMEOUT);
         // A host that does not answer may be cut off for a while, and so may still have the job.
         let is_refused = socket.as_ref().is_err_and(|error| error.kind() == ErrorKind::ConnectionRefused);
         let call = |socket| seek::call(self.config, &self.secret, (socket, host), self.key.as_ref(), self.join.clone());
@@ -162,7 +163,7 @@ impl Joiner<'_> {
                 }))
             }
             answer => {
-                self.answered = if is_refused { self.answered } else { Instant::now() };
+                self.answered = if is_refused { self.answered } else { clock::now() };
                 let (line, key, answer) = answer?;
                 self.key = Some(key);
                 Ok((line, answer))
@@ -213,7 +214,7 @@ impl Joiner<'_> {
             lines.iter().for_each(|(_, line)| line.watch(&mut watch));
             watch.until(self.warn_at.map_or(deadline, |moment| moment.min(deadline)));
             let ready = watch.wait();
-            self.answered = Instant::now();
+            self.answered = clock::now();
             let mut answer = None;
             lines.retain_mut(|(_, line)| {
                 answer.is_some() || !ready.has(line) || line.receive().map(|message| answer = message).is_ok()
@@ -225,10 +226,10 @@ impl Joiner<'_> {
                     return Ok((rank, job, view));
                 }
                 Some(_) => return Err(out_of_turn()),
-                None if Instant::now() >= deadline => return Err(Miss::Again("its ranks did not regroup".to_owned())),
+                None if clock::now() >= deadline => return Err(Miss::Again("its ranks did not regroup".to_owned())),
                 None => {}
             }
-            if self.warn_at.take_if(|moment| Instant::now() >= *moment).is_some() {
+            if self.warn_at.take_if(|moment| clock::now() >= *moment).is_some() {
                 warn(&format!("a new process has waited {WARN_AFTER:?} for the job's ranks to regroup and let it in"));
             }
         }

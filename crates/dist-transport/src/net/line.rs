@@ -12,6 +12,7 @@ use super::job_key::JobKey;
 use super::proof::{Binding, Proof, Role};
 use super::watch::Watch;
 use super::{Token, fresh_token, system};
+use crate::process::clock;
 use crate::wire::Wire;
 
 /// The most bytes in a message. The directory of the largest job has under 4 MiB.
@@ -67,6 +68,7 @@ impl Line {
 
     fn trusting(socket: Socket, local: bool) -> io::Result<Self> {
         socket.set_nonblocking(true)?;
+        crate::process::close_in_children(&socket);
         let (inbox, outbox) = Default::default();
         Ok(Self { socket, local, proof: None, inbox, outbox, written: 0, broken: None, descriptor: None })
     }
@@ -172,7 +174,7 @@ impl Line {
 
     /// Waits until everything queued is written, or until the deadline.
     pub(super) fn drain(&mut self, deadline: Instant) {
-        while !self.flush() && Instant::now() < deadline {
+        while !self.flush() && clock::now() < deadline {
             let mut watch = Watch::default();
             watch.writable(self);
             watch.until(deadline);
@@ -182,7 +184,7 @@ impl Line {
 
     /// Writes what is queued and drops what comes, until the other side hangs up or the deadline passes.
     pub(super) fn await_end(&mut self, deadline: Instant) {
-        while self.fill(MAX_MESSAGE).is_ok() && Instant::now() < deadline {
+        while self.fill(MAX_MESSAGE).is_ok() && clock::now() < deadline {
             self.flush();
             let mut watch = Watch::default();
             self.watch(&mut watch);

@@ -22,6 +22,7 @@ use crate::agreement::View;
 use crate::config::{Config, Transport};
 use crate::error::{Result, TransportError};
 use crate::log::{name_ranks, warn};
+use crate::process::clock;
 
 /// How long past its deadline a rank waits for the master to say who was late.
 const GRACE: Duration = Duration::from_secs(1);
@@ -208,7 +209,7 @@ impl Member<'_> {
         if self.pulse.now() - self.heard > patience(self.config) {
             return Err(Failure::silent(0, patience(self.config)));
         }
-        if Instant::now() >= self.deadline {
+        if clock::now() >= self.deadline {
             return Err(Failure::Timeout { waited: self.config.timeout, late: vec![0] });
         }
         Ok(None)

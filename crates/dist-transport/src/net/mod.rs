@@ -69,6 +69,7 @@ pub(crate) use self::system::{cannot_shrink, change_core};
 use crate::agreement::View;
 use crate::config::Config;
 use crate::error::Result;
+use crate::process::clock;
 
 /// What a rank has once its job has met.
 pub(crate) struct Meeting {
@@ -87,7 +88,7 @@ pub(crate) enum Connection {
 
 /// Meets the other ranks of a job of two or more. Every rank gets the same roster, or the same error.
 pub(crate) fn meet(config: &Config) -> Result<Meeting> {
-    let started = Instant::now();
+    let started = clock::now();
     config.validate()?;
     limits::check_heartbeats(config)?;
     limits::make_room(config.rank, config.world_size).inspect_err(|error| _ = send_regrets(config, error))?;
@@ -107,10 +108,10 @@ fn reach_master(config: &Config, started: Instant) -> Result<(line::Line, JobKey
 /// Tells the ranks that come at about the same time why this one cannot start. They would wait for it otherwise.
 fn send_regrets(config: &Config, error: &StartError) -> Result<()> {
     const PATIENCE: Duration = Duration::from_secs(2);
-    let (mut line, _, master) = reach_master(&Config { timeout: PATIENCE, ..config.clone() }, Instant::now())?;
+    let (mut line, _, master) = reach_master(&Config { timeout: PATIENCE, ..config.clone() }, clock::now())?;
     line.send(&messages::ToMaster::Failed { failure: error.clone().into() });
     // To hang up on the master's unread answer would reset the connection, and might lose the message.
-    line.await_end(Instant::now() + PATIENCE);
+    line.await_end(clock::now() + PATIENCE);
     drop(master);
     Ok(())
 }

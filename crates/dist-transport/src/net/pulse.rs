@@ -3,6 +3,7 @@
 use std::time::{Duration, Instant};
 
 use crate::config::Config;
+use crate::process::clock;
 
 const BEAT: Duration = Duration::from_millis(250);
 
@@ -17,7 +18,7 @@ pub(super) fn patience(config: &Config) -> Duration {
     config.heartbeat_timeout.max(LEAST_PATIENCE)
 }
 
-/// Counts beats. Silence is measured in them, not by the clock, so a job that is suspended as a whole blames nobody.
+/// Counts beats. Silence is measured in them, so a thread that was busy or starved blames nobody.
 pub(super) struct Pulse {
     next: Instant,
     beats: u64,
@@ -25,7 +26,7 @@ pub(super) struct Pulse {
 
 impl Pulse {
     pub(super) fn new() -> Self {
-        Self { next: Instant::now() + BEAT, beats: 0 }
+        Self { next: clock::now() + BEAT, beats: 0 }
     }
 
     pub(super) fn next(&self) -> Instant {
@@ -34,7 +35,7 @@ impl Pulse {
 
     /// Counts a beat if one is due.
     pub(super) fn beat(&mut self) -> bool {
-        let now = Instant::now();
+        let now = clock::now();
         let due = now >= self.next;
         if due {
             self.next = if now < self.next + BEAT { self.next + BEAT } else { now + BEAT };

@@ -21,6 +21,7 @@ use super::{StartError, address, system};
 use crate::config::{Config, invalid};
 use crate::error::{Result, TransportError};
 use crate::log::warn;
+use crate::process::clock;
 use crate::wire::Wire;
 
 /// How long one connection may take. The kernel's own tries grow minutes apart, so a new one is sooner.
@@ -99,7 +100,7 @@ pub(super) fn call(
     key: Option<&JobKey>,
     join: Join,
 ) -> Result<(Line, JobKey, ToJoiner), Miss> {
-    let seeker = Seeker { deadline: Instant::now() + CONNECT_TIMEOUT, ..Seeker::new(config, secret, Instant::now()) };
+    let seeker = Seeker { deadline: clock::now() + CONNECT_TIMEOUT, ..Seeker::new(config, secret, clock::now()) };
     let (mut line, key) = seeker.knock(socket, host, key, join)?;
     let answer = seeker.wait_for(&mut line, Line::receive)?;
     Ok((line, key, answer))
@@ -125,7 +126,7 @@ impl<'a> Seeker<'a> {
 
     /// Says what is being waited for, once that has taken long.
     fn warn_if_slow(&self, reason: &str) {
-        let (venue, waited) = (&self.venue, self.started.elapsed());
+        let (venue, waited) = (&self.venue, clock::since(self.started));
         if waited >= WARN_AFTER && !self.has_warned.replace(true) {
             let is_doubtful = venue.is_on_loopback() && !self.config.single_host;
             let doubt = if is_doubtful { "; if rank 0 is on another host, MASTER_ADDR must name that" } else { "" };
@@ -135,16 +136,16 @@ impl<'a> Seeker<'a> {
 
     fn persist<T>(&mut self, mut attempt: impl FnMut(&mut Self) -> Result<T, Miss>) -> Result<T> {
         loop {
-            self.deadline = self.deadline.max(Instant::now() + LEAST_TRY);
+            self.deadline = self.deadline.max(clock::now() + LEAST_TRY);
             let reason = match attempt(self) {
                 Ok(found) => return Ok(found),
                 Err(Miss::Final(error)) => return Err(error),
                 Err(Miss::Again(reason)) => reason,
             };
-            let (venue, waited) = (&self.venue, self.started.elapsed());
+            let (venue, waited) = (&self.venue, clock::since(self.started));
             self.warn_if_slow(&reason);
             std::thread::sleep(pause_after(waited).min(self.config.timeout.saturating_sub(waited)));
-            if self.started.elapsed() >= self.config.timeout {
+            if clock::since(self.started) >= self.config.timeout {
                 let call = format!("start-up at {venue} ({reason})");
                 return Err(TransportError::Timeout { call, waited: self.config.timeout, late: vec![0] });
             }
@@ -152,20 +153,20 @@ impl<'a> Seeker<'a> {
     }
 
     fn connect(&mut self, host: &str, port: u16) -> io::Result<Socket> {
-        self.resolved.take_if(|(_, when)| when.elapsed() >= NAME_LIFETIME);
+        self.resolved.take_if(|(_, when)| clock::since(*when) >= NAME_LIFETIME);
         let (addresses, _) = self.resolved.get_or_insert_with(|| {
-            (address::resolve(host, port, self.deadline).map_err(|error| error.to_string()), Instant::now())
+            (address::resolve(host, port, self.deadline).map_err(|error| error.to_string()), clock::now())
         });
         let addresses = addresses.as_mut().map_err(|reason| io::Error::other(reason.clone()))?;
         addresses.iter_mut().for_each(|address| address.set_port(port));
-        address::connect_any(addresses, self.deadline.min(Instant::now() + CONNECT_TIMEOUT))
+        address::connect_any(addresses, self.deadline.min(clock::now() + CONNECT_TIMEOUT))
     }
 
     fn open_store(&mut self, host: &str, port: u16) -> Result<Store, Miss> {
         let timeout = patience(self.config).min(self.config.timeout);
         let run_id = self.config.run_id.as_deref().unwrap_or_default();
         let socket = self.connect(host, port).map_err(|error| match error.kind() {
-            ErrorKind::ConnectionRefused if self.started.elapsed() >= STORE_GRACE => {
+            ErrorKind::ConnectionRefused if clock::since(self.started) >= STORE_GRACE => {
                 let cure = "give torchrun a --master-addr, or on its first node a --local-addr, that all nodes reach";
                 Miss::Final(invalid(
                     "MASTER_ADDR",
@@ -222,7 +223,7 @@ impl<'a> Seeker<'a> {
         let rank = if self.config.join.is_empty() { self.config.rank } else { Knock::JOINER };
         let mut knock =
             Knock { version: VERSION.to_owned(), rank, run_id: self.config.run_id.clone(), join: Vec::new() };
-        Join { waited: self.started.elapsed(), ..join }.put(&mut knock.join);
+        Join { waited: clock::since(self.started), ..join }.put(&mut knock.join);
         line.send(&knock);
         match self.wait_for(&mut line, Line::receive)? {
             ToMember::Alive {} => Ok((line, key)),
@@ -234,14 +235,14 @@ impl<'a> Seeker<'a> {
 
     fn wait_for<T>(&self, line: &mut Line, step: impl Fn(&mut Line) -> io::Result<Option<T>>) -> Result<T, Miss> {
         let patience = patience(self.config);
-        let limit = Instant::now() + patience;
+        let limit = clock::now() + patience;
         loop {
             match step(line) {
                 Ok(Some(done)) => return Ok(done),
-                Ok(None) if Instant::now() >= limit => {
+                Ok(None) if clock::now() >= limit => {
                     return Err(self.not_a_master(format!("it said nothing for {patience:.1?}, or rank 0 is frozen")));
                 }
-                Ok(None) if Instant::now() >= self.deadline => {
+                Ok(None) if clock::now() >= self.deadline => {
                     return Err(Miss::Again("it does not answer".to_owned()));
                 }
                 Ok(None) => self.warn_if_slow("it does not answer"),
@@ -257,7 +258,7 @@ impl<'a> Seeker<'a> {
             }
             let mut watch = Watch::default();
             line.watch(&mut watch);
-            watch.until(limit.min(self.deadline).min(Instant::now() + WARN_AFTER / 10));
+            watch.until(limit.min(self.deadline).min(clock::now() + WARN_AFTER / 10));
             watch.wait();
         }
     }
@@ -266,7 +267,7 @@ impl<'a> Seeker<'a> {
     fn is_alive(&self, holder: &Entry, line: &Line) -> bool {
         let scope = address::local_end(line.socket()).map_or(0, address::scope_of);
         let address = address::scoped(holder.ip, holder.port, scope).as_socket();
-        address::connect_any(address.as_slice(), self.deadline.min(Instant::now() + CONNECT_TIMEOUT)).is_ok()
+        address::connect_any(address.as_slice(), self.deadline.min(clock::now() + CONNECT_TIMEOUT)).is_ok()
     }
 
     fn not_a_master(&self, reason: String) -> Miss {

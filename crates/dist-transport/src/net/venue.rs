@@ -11,6 +11,7 @@ use super::secret::Secret;
 use super::{StartError, Token, address, digest_name, system};
 use crate::config::{Config, invalid, is_loopback, parse_address};
 use crate::error::{Result, TransportError};
+use crate::process::clock;
 
 /// How long a port may stay taken before that is an error. Its last owner may be just ending.
 const PORT_GRACE: Duration = Duration::from_millis(500);
@@ -55,12 +56,12 @@ impl Venue {
 
     /// Opens the master's listeners.
     pub(super) fn listen(&self) -> Result<Vec<Socket>> {
-        let started = Instant::now();
+        let started = clock::now();
         loop {
             match self.try_listen() {
                 Ok(listeners) => return Ok(listeners),
                 Err(error) if error.kind() != ErrorKind::AddrInUse => return Err(self.cannot("listen on", error)),
-                Err(_) if started.elapsed() < PORT_GRACE => std::thread::sleep(pause_after(started.elapsed())),
+                Err(_) if clock::since(started) < PORT_GRACE => std::thread::sleep(pause_after(clock::since(started))),
                 Err(_) => return Err(StartError::PortTaken { address: self.to_string() }.into()),
             }
         }

@@ -7,6 +7,8 @@ use std::time::{Duration, Instant};
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::io::Errno;
 
+use crate::process::clock;
+
 /// What to wait for.
 #[derive(Default)]
 pub(super) struct Watch<'a> {
@@ -36,7 +38,7 @@ impl<'a> Watch<'a> {
     pub(super) fn wait(mut self) -> Ready {
         // Some systems take milliseconds in an `int`.
         const LONGEST: Duration = Duration::from_secs(86_400);
-        let left = self.until.map(|until| until.saturating_duration_since(Instant::now()).min(LONGEST));
+        let left = self.until.map(|until| until.saturating_duration_since(clock::now()).min(LONGEST));
         let timeout = left.and_then(|left| Timespec::try_from(left).ok());
         let failed = poll(&mut self.sockets, timeout.as_ref()).is_err_and(|error| error != Errno::INTR);
         if failed {

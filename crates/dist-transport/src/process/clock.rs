@@ -2,13 +2,16 @@
 //!
 //! No clock of the system stops with the process. So a thread ticks, and a long gap between two ticks is left out.
 
+use std::io;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::sync::atomic::{AtomicU64, AtomicUsize};
+use std::sync::mpsc::{self, RecvTimeoutError};
 use std::time::{Duration, Instant};
 
-use parking_lot::Mutex;
+use parking_lot::{Condvar, Mutex, MutexGuard};
 
 use super::fork::PerProcess;
+use super::threads::spawn_service;
 
 /// How often a [`Ticker`] must tick.
 pub(crate) const TICK: Duration = Duration::from_millis(100);
@@ -69,6 +72,30 @@ pub fn now() -> Instant {
     real - suspended(real)
 }
 
+/// The time since a moment of [`now`].
+#[inline]
+pub fn since(moment: Instant) -> Duration {
+    now() - moment
+}
+
+/// Waits on `changed` until `done`, or for `timeout`. Gives the last answer of `done`.
+pub fn wait_for<T>(
+    changed: &Condvar,
+    guard: &mut MutexGuard<'_, T>,
+    timeout: Duration,
+    mut done: impl FnMut(&mut T) -> bool,
+) -> bool {
+    let mut deadline = None;
+    while !done(guard) {
+        let deadline = *deadline.get_or_insert_with(|| after(timeout));
+        if now() >= deadline {
+            return false;
+        }
+        changed.wait_until(guard, wake_time(deadline));
+    }
+    true
+}
+
 /// The moment of [`now`] at which any timeout ends.
 pub fn after(timeout: Duration) -> Instant {
     now() + timeout.min(LONGEST_TIMEOUT)
@@ -99,5 +126,22 @@ impl Ticker {
 impl Drop for Ticker {
     fn drop(&mut self) {
         self.0.tickers.fetch_sub(1, Relaxed);
+    }
+}
+
+/// A thread that ticks until this is dropped, for start-up, when the rank has no thread that could.
+pub(crate) struct TickerThread {
+    _stop: mpsc::Sender<()>,
+}
+
+impl TickerThread {
+    pub(crate) fn start() -> io::Result<Self> {
+        let (ticker, (stop, stopped)) = (Ticker::new(), mpsc::channel());
+        spawn_service("dist-clock", move || {
+            while stopped.recv_timeout(TICK) == Err(RecvTimeoutError::Timeout) {
+                ticker.tick();
+            }
+        })?;
+        Ok(Self { _stop: stop })
     }
 }

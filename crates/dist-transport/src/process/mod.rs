@@ -3,6 +3,7 @@
 
 pub(crate) mod clock;
 mod descriptors;
+mod exit;
 mod fork;
 mod queue;
 #[cfg_attr(target_os = "linux", path = "linux.rs")]
@@ -11,8 +12,9 @@ mod system;
 mod threads;
 
 pub(crate) use descriptors::fill_standard_descriptors;
+pub use exit::{AtExit, at_exit};
 pub(crate) use fork::{PerProcess, Process, close_in_children};
 pub(crate) use queue::WriteQueue;
-pub(crate) use system::{ThreadNumber, stay_loaded, thread_number};
-pub use threads::spawn;
-pub(crate) use threads::{is_service_thread, program_at_rest, spawn_service};
+pub(crate) use system::{ThreadNumber, thread_number};
+pub(crate) use threads::{is_service_thread, program_at_rest};
+pub use threads::{spawn, spawn_service};

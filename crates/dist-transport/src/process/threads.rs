@@ -36,7 +36,7 @@ pub fn spawn<T: Send + 'static>(
 }
 
 /// Like [`spawn`], for a thread that serves a rank and never makes its calls.
-pub(crate) fn spawn_service<T: Send + 'static>(
+pub fn spawn_service<T: Send + 'static>(
     name: &str,
     work: impl FnOnce() -> T + Send + 'static,
 ) -> io::Result<JoinHandle<T>> {

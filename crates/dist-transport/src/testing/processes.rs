@@ -11,6 +11,7 @@ use std::time::{Duration, Instant};
 
 use crate::backend::Backend;
 use crate::config::{Config, Transport};
+use crate::process::spawn_service;
 
 /// Set in a rank's process, to the mark in front of its result on standard output.
 const MARK: &str = "DIST_TEST_RANK_MARK";
@@ -138,10 +139,11 @@ impl Processes {
 
 fn be_rank(mark: &str, rank: impl FnOnce(Arc<dyn Backend>) -> String) -> ! {
     // Standard input closes when the test's own process ends, however it ends.
-    thread::spawn(|| {
+    spawn_service("dist-test-input", || {
         let _ = io::copy(&mut io::stdin(), &mut io::sink());
         std::process::abort();
-    });
+    })
+    .expect("cannot start a thread");
     let join = || Config::from_env().and_then(crate::connect).unwrap_or_else(|error| panic!("cannot start: {error}"));
     let (sign, text) = match panic::catch_unwind(AssertUnwindSafe(|| rank(join()))) {
         Ok(result) => ('+', result),
@@ -158,15 +160,15 @@ struct Running {
 
 impl Running {
     fn start(command: &mut Command) -> io::Result<Self> {
-        fn collect(pipe: Option<impl Read + Send + 'static>) -> JoinHandle<String> {
-            thread::spawn(move || {
+        fn collect(pipe: Option<impl Read + Send + 'static>) -> io::Result<JoinHandle<String>> {
+            spawn_service("dist-test-output", move || {
                 let mut bytes = Vec::new();
                 let _ = pipe.map(|mut pipe| pipe.read_to_end(&mut bytes));
                 String::from_utf8_lossy(&bytes).into_owned()
             })
         }
         let mut child = command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped()).spawn()?;
-        Ok(Self { output: Some([collect(child.stdout.take()), collect(child.stderr.take())]), child })
+        Ok(Self { output: Some([collect(child.stdout.take())?, collect(child.stderr.take())?]), child })
     }
 
     fn finish(mut self, rank: usize, mark: &str, is_late: impl Fn() -> bool) -> Result<String, RankFailure> {

@@ -11,8 +11,10 @@ use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, mpsc};
 use std::thread;
-use std::time::{Duration, Instant, SystemTime};
+use std::time::{Duration, SystemTime};
 
+use dist_transport::engine::clock;
+use dist_transport::engine::spawn_service;
 use parking_lot::Mutex;
 
 use crate::{DdpError, Result};
@@ -78,7 +80,7 @@ impl Lock {
 
         let (file, (heartbeat, ended)) = (Arc::new(file), mpsc::channel());
         let touched = Arc::downgrade(&file);
-        thread::Builder::new().name("dist-folder-lock".into()).spawn(move || {
+        spawn_service("dist-folder-lock", move || {
             while ended.recv_timeout(HEARTBEAT) == Err(mpsc::RecvTimeoutError::Timeout) {
                 touched.upgrade().map(|file| file.set_modified(SystemTime::now()));
             }
@@ -108,8 +110,8 @@ fn numbers(folder: &Path) -> io::Result<Vec<u64>> {
 
 /// Whether a process that runs has the lock at `path`, for another job or a later generation of this one.
 fn is_held(path: &Path, job: u64, generation: u64) -> io::Result<bool> {
-    let (deadline, mut first_seen) = (Instant::now() + SILENCE, None);
-    while Instant::now() < deadline {
+    let (deadline, mut first_seen) = (clock::now() + SILENCE, None);
+    while clock::now() < deadline {
         // Opened anew each time, or a network file system would answer from its cache.
         let file = match File::open(path) {
             Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(false),

@@ -3,9 +3,10 @@
 //! Any call here may fail because one more rank is lost. Recovery then starts again, so no rank gives up what it has
 //! before a vote says that it may.
 
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use dist_collectives::{CollectiveError, Communicator, ReduceOp};
+use dist_transport::engine::clock;
 use dist_transport::engine::{name_ranks, warn};
 use dist_transport::{Membership, TransportError};
 use serde::de::DeserializeOwned;
@@ -158,8 +159,8 @@ impl<B: Buffer, S: Clone + PartialEq + Serialize + DeserializeOwned> Driver<B, S
 
     /// The goodbye of a rank that trains, if there has been one or comes within `wait`.
     pub(super) fn goodbye_within(&self, wait: Duration) -> Option<TransportError> {
-        let (mut changes, deadline) = (self.job.changes(), Instant::now() + wait);
-        let mut news = std::iter::from_fn(|| changes.next_timeout(deadline.saturating_duration_since(Instant::now())));
+        let (mut changes, deadline) = (self.job.changes(), clock::now() + wait);
+        let mut news = std::iter::from_fn(|| changes.next_timeout(deadline.saturating_duration_since(clock::now())));
         news.find_map(|change| match change {
             dist_transport::Change::Left { rank, cause: cause @ TransportError::ChannelClosed { .. } } => {
                 self.history.members.contains(&rank).then_some(cause)

@@ -17,6 +17,7 @@ use crate::net::secret::Secret;
 use crate::net::store::Store;
 use crate::net::watch::{Ready, Watch};
 use crate::net::{Roster, StartError, address, cores, venue};
+use crate::process::clock;
 
 /// How long the master stays after ranks disagreed, so that those still starting hear why and do not wait in vain.
 const LINGER: Duration = Duration::from_secs(2);
@@ -154,7 +155,7 @@ impl Gathering {
         self.seats.values().for_each(|seat| seat.line.watch(&mut watch));
         watch.until(self.pulse.next().min(self.deadline.0));
         if self.store.is_some() {
-            watch.until(Instant::now() + pause_after(self.started.elapsed()));
+            watch.until(clock::now() + pause_after(clock::since(self.started)));
         }
         let ready = watch.wait();
         self.hear(&ready)?;
@@ -208,8 +209,8 @@ impl Gathering {
     fn seat(&mut self, rank: usize, mut line: Line, join: Join) {
         line.send(&ToMember::Alive {});
         let left = join.timeout.saturating_sub(join.waited).min(self.config.timeout);
-        self.deadline = self.deadline.min((Instant::now() + left, join.timeout));
-        let untold_since = Some(Instant::now().checked_sub(join.waited).unwrap_or(self.started));
+        self.deadline = self.deadline.min((clock::now() + left, join.timeout));
+        let untold_since = Some(clock::now().checked_sub(join.waited).unwrap_or(self.started));
         self.seats.insert(rank, Seat { line, heard: self.pulse.now(), answer: None, untold_since });
         self.guests.joins.insert(rank, join);
         self.arrivals += 1;
@@ -217,7 +218,7 @@ impl Gathering {
 
     fn keep_time(&mut self) -> Result<(), Failure> {
         let (deadline, timeout) = self.deadline;
-        if Instant::now() >= deadline {
+        if clock::now() >= deadline {
             let late = self.late();
             return if late.is_empty() { Ok(()) } else { Err(Failure::Timeout { waited: timeout, late }) };
         }
@@ -238,8 +239,8 @@ impl Gathering {
         }
         let late = self.late();
         for seat in self.seats.values_mut().filter(|_| !late.is_empty()) {
-            if let Some(since) = seat.untold_since.take_if(|since| since.elapsed() >= WARN_AFTER) {
-                seat.line.send(&ToMember::Waiting { waited: since.elapsed(), late: late.clone() });
+            if let Some(since) = seat.untold_since.take_if(|since| clock::since(*since) >= WARN_AFTER) {
+                seat.line.send(&ToMember::Waiting { waited: clock::since(since), late: late.clone() });
             }
         }
         Ok(())
@@ -265,7 +266,7 @@ impl Gathering {
 
     /// Sends the last message. Rank 0 hears it last, since its process may end as soon as it has.
     fn conclude(&mut self, message: &ToMember) {
-        let (frame, deadline) = (frame(message), Instant::now() + patience(&self.config));
+        let (frame, deadline) = (frame(message), clock::now() + patience(&self.config));
         let mut others = self.seats.split_off(&1);
         for seats in [&mut others, &mut self.seats] {
             seats.values_mut().for_each(|seat| seat.line.send_frame(Arc::clone(&frame)));
@@ -275,11 +276,11 @@ impl Gathering {
 
     fn linger(&mut self, error: &StartError, message: &ToMember) {
         let claimed = if let StartError::WorldSizeMismatch { world_size, .. } = *error { world_size } else { 0 };
-        let (since, expected) = (Instant::now(), self.config.world_size.max(claimed));
-        while self.arrivals < expected && since.elapsed() < LINGER && self.publish().is_ok() {
+        let (since, expected) = (clock::now(), self.config.world_size.max(claimed));
+        while self.arrivals < expected && clock::since(since) < LINGER && self.publish().is_ok() {
             let mut watch = Watch::default();
             self.door.watch(&mut watch);
-            watch.until(Instant::now() + pause_after(since.elapsed()));
+            watch.until(clock::now() + pause_after(clock::since(since)));
             let ready = watch.wait();
             for (mut line, _) in self.door.admit::<Knock>(&ready) {
                 line.send(message);

@@ -24,6 +24,7 @@ use super::watch::Watch;
 use super::{address, seek};
 use crate::config::Config;
 use crate::error::{Result, TransportError};
+use crate::process::clock;
 
 /// How often a rank that takes the port over tries, while another process still has it.
 const RETRY: Duration = Duration::from_millis(100);
@@ -91,7 +92,7 @@ impl Master {
                 }
                 let mut watch = Watch::default();
                 watch.readable(stopped);
-                watch.until(Instant::now() + RETRY);
+                watch.until(clock::now() + RETRY);
                 if watch.wait().has(stopped) {
                     return;
                 }

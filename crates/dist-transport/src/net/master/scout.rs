@@ -1,12 +1,13 @@
 //! Finding out that this is a second rank 0, on another host than the master's. Nobody would ever come here.
 
-use std::thread::{self, JoinHandle};
+use std::thread::JoinHandle;
 use std::time::{Duration, Instant};
 
 use crate::config::Config;
 use crate::net::messages::Join;
 use crate::net::secret::Secret;
 use crate::net::{StartError, seek};
+use crate::process::clock;
 
 /// How long a master is alone before it looks, and between looks.
 const INTERVAL: Duration = Duration::from_secs(1);
@@ -20,7 +21,7 @@ pub(super) struct Scout {
 
 impl Scout {
     pub(super) fn new(secret: Secret) -> Self {
-        Self { secret, out: None, next: Instant::now() + INTERVAL }
+        Self { secret, out: None, next: clock::now() + INTERVAL }
     }
 
     /// Fails if the last look found a rival, and starts the next when it is due. It never waits.
@@ -28,11 +29,12 @@ impl Scout {
         if let Some(Ok(Some(error))) = self.out.take_if(|thread| thread.is_finished()).map(JoinHandle::join) {
             return Err(error);
         }
-        if self.out.is_none() && Instant::now() >= self.next {
-            self.next = Instant::now() + INTERVAL;
+        if self.out.is_none() && clock::now() >= self.next {
+            self.next = clock::now() + INTERVAL;
             let (config, secret, join) = (config.clone(), self.secret.clone(), join.clone());
-            let thread = thread::Builder::new().name("dist-scout".into());
-            self.out = crate::process::spawn(thread, move || seek::find_rival(&config, &secret, started, join)).ok();
+            self.out =
+                crate::process::spawn_service("dist-scout", move || seek::find_rival(&config, &secret, started, join))
+                    .ok();
         }
         Ok(())
     }

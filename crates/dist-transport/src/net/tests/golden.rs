@@ -14,7 +14,7 @@ fn the_protocol_version_rises_when_a_message_changes() {
     let all = Vec::from_iter(samples().into_iter().map(|(bytes, _)| bytes).chain(transcript(DIRECT)));
     let digest = u128::from_be_bytes(digest_name(&Vec::from_iter(all.iter().map(Vec::as_slice))));
     let (version, &(pinned_at, pinned)) =
-        (VERSION.split('/').next().unwrap().parse().unwrap(), DIGESTS.last().unwrap());
+        (VERSION.split('.').next().unwrap().parse().unwrap(), DIGESTS.last().unwrap());
     assert!(digest == pinned, "start-up has changed: raise VERSION, and add a line with it and {digest:#x} to DIGESTS");
     assert!(DIGESTS.is_sorted_by(|earlier, later| earlier.0 < later.0) && pinned_at <= version, "raise VERSION");
 }
