@@ -82,19 +82,37 @@ fn shutdown_waits_for_a_deferred_handler_whose_caller_has_timed_out() {
 mod namespaces {
     use super::*;
 
-    #[test]
-    #[ignore = "needs root"]
-    fn a_dropped_agent_delivers_its_one_way_calls_over_a_slow_link() {
-        ranks_run(|backend| {
-            // The process stays, so that only the agent's own end is tested.
-            notify_and_end(Arc::clone(&backend), 400_000, Duration::ZERO, drop)?;
-            Ok(backend.barrier()?)
-        });
+    fn over_a_slow_link(rank: impl FnOnce(Arc<dyn Backend>) -> dist::Result<()>) {
+        ranks_run(rank);
         let network = dist_tests::Network::new(2);
         network.shape("2mbit");
         let flags = |node| format!("--nnodes 2 --node-rank {node} --master-addr host0");
         for node in [0, 1].map(|node| distrun(&network.host(node).prefix(), &flags(node), "")) {
-            node.finish(true);
+            let output = node.finish(true);
+            assert!(!output.contains("not reach") && !output.contains("not have reached"), "{output}");
         }
+    }
+
+    #[test]
+    #[ignore = "needs root"]
+    fn a_dropped_agent_delivers_its_one_way_calls_over_a_slow_link() {
+        over_a_slow_link(|backend| {
+            // The process stays, so that only the agent's own end is tested.
+            notify_and_end(Arc::clone(&backend), 400_000, Duration::ZERO, drop)?;
+            Ok(backend.barrier()?)
+        });
+    }
+
+    /// When the agent has ended, much of what it has sent is still in the kernel.
+    #[test]
+    #[ignore = "needs root"]
+    fn so_does_a_process_that_returns_from_main() {
+        over_a_slow_link(|backend| notify_and_end(backend, 400_000, Duration::ZERO, drop));
+    }
+
+    #[test]
+    #[ignore = "needs root"]
+    fn so_does_a_process_that_exits_without_dropping_its_agent() {
+        over_a_slow_link(|backend| notify_and_end(backend, 400_000, Duration::ZERO, |_agent| std::process::exit(0)));
     }
 }
