@@ -23,8 +23,8 @@ pub enum CollectiveError {
     Transport(#[from] TransportError),
 
     /// Two threads made calls on one communicator at once, which could pair up differently on each rank. The later call
-    /// was not made. If the earlier is asynchronous, it gets this error too, in place of a result that may be wrong,
-    /// and every later call on the communicator fails on every rank.
+    /// was not made, and the earlier fails in place of a result that may be wrong. So does every later call on the
+    /// communicator, on every rank.
     #[error("another thread is in a call on this communicator; give each thread its own with `duplicate`")]
     ConcurrentUse,
 

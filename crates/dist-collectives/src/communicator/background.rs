@@ -127,7 +127,7 @@ impl Communicator {
         }
         let claim = self.claim()?;
         if inner.has_waiter || (queue.is_empty() && self.shared.state.is_locked()) {
-            return Err(CollectiveError::ConcurrentUse);
+            return Err(self.concurrent_use());
         }
         if queue.jobs.load(Ordering::Relaxed) >= MOST_JOBS {
             self.wait_for_queue(&mut inner)?;
@@ -142,8 +142,7 @@ impl Communicator {
 
     fn claim(&self) -> Result<Option<Claim>> {
         let claim = (!self.settings.any_thread).then(|| self.shared.claims.add()).transpose();
-        // The calls that are outstanding may have been paired with the other thread's elsewhere.
-        claim.inspect_err(|_| self.backend().group().fail_for_concurrent_use(self.shared.id))
+        claim.map_err(|_| self.concurrent_use())
     }
 
     fn start_worker(&self) -> Result<(mpsc::Sender<Job>, ThreadId)> {
@@ -167,7 +166,7 @@ impl Communicator {
         if !inner.is_in_job() {
             self.claim()?;
             if inner.has_waiter {
-                return Err(CollectiveError::ConcurrentUse);
+                return Err(self.concurrent_use());
             }
             self.wait_for_queue(&mut inner).inspect_err(|_| self.shared.queue.note_dropped())?;
         }

@@ -1,5 +1,7 @@
 //! What every collective call does: take its turn, choose, announce its signature, run plans and finish.
 
+use std::sync::atomic::Ordering;
+
 use dist_transport::TransportError;
 use dist_transport::engine::Call;
 use parking_lot::MutexGuard;
@@ -84,6 +86,9 @@ impl Communicator {
         } else {
             call.finish_unconfirmed()?;
         }
+        if self.shared.has_overlapped.load(Ordering::Relaxed) {
+            return Err(CollectiveError::ConcurrentUse);
+        }
         Ok(result)
     }
 
@@ -114,10 +119,20 @@ impl Communicator {
     pub(super) fn try_turn(&self) -> Result<MutexGuard<'_, State>> {
         match self.shared.state.try_lock() {
             Some(state) => Ok(state),
-            None => {
-                Err(self.backend().group().check_process().map_or_else(Into::into, |()| CollectiveError::ConcurrentUse))
-            }
+            None => Err(self.concurrent_use()),
         }
+    }
+
+    /// The call that came first here may have come second on another rank, so it fails too, and so do all later ones.
+    #[cold]
+    pub(super) fn concurrent_use(&self) -> CollectiveError {
+        let group = self.backend().group();
+        if let Err(forked) = group.check_process() {
+            return forked.into();
+        }
+        self.shared.has_overlapped.store(true, Ordering::Relaxed);
+        group.fail_for_concurrent_use(self.shared.id);
+        CollectiveError::ConcurrentUse
     }
 
     #[inline(always)]

@@ -18,6 +18,7 @@ mod values;
 use std::fmt;
 use std::ops::Range;
 use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
 use std::time::Duration;
 
 pub use call::calls_of_this_thread;
@@ -27,6 +28,8 @@ pub use groups::Mesh;
 pub use messages::Batch;
 use parking_lot::Mutex;
 pub use pending::Pending;
+#[cfg(feature = "serde")]
+pub use values::EncodedValue;
 
 use crate::kernel::Table;
 use crate::layout::Layout;
@@ -41,7 +44,7 @@ use crate::{Algorithm, Element, Operation, Result};
 /// length, root or reduction get an error that shows both calls.
 ///
 /// A clone, like the result of each `with_` method, is another handle on the same order of calls. Calls from two threads
-/// that overlap are refused with [`ConcurrentUse`](crate::CollectiveError::ConcurrentUse); give each thread a
+/// that overlap fail it with [`ConcurrentUse`](crate::CollectiveError::ConcurrentUse); give each thread a
 /// [`duplicate`](Self::duplicate).
 #[derive(Clone)]
 pub struct Communicator {
@@ -67,6 +70,8 @@ struct Shared {
     state: Mutex<State>,
     queue: background::Queue,
     claims: claim::Claims,
+    /// The calls of two threads have overlapped.
+    has_overlapped: AtomicBool,
     messages: Messages,
     /// The sequence's id, and the communicators that are made from this one.
     id: u64,
@@ -122,6 +127,7 @@ impl Communicator {
             state: Mutex::new(state),
             queue: background::Queue::default(),
             claims: claim::Claims::default(),
+            has_overlapped: AtomicBool::new(false),
             messages,
             id,
             children,

@@ -12,6 +12,10 @@ use crate::plan::Task;
 use crate::signature::{Form, Request, digest};
 use crate::{CollectiveError, ElementType, Operation, Result};
 
+/// The digest of the name of a value's type, and the value as it travels.
+#[doc(hidden)]
+pub type EncodedValue = (u64, Vec<u8>);
+
 impl Communicator {
     /// Replaces `value` on every rank with that of `root`.
     ///
@@ -54,6 +58,21 @@ impl Communicator {
         })
     }
 
+    /// For ranks that want to know whether they have one type, without a call that fails for all if they do not.
+    #[doc(hidden)]
+    pub fn encode_value<V: Serialize>(&self, value: &V) -> Result<EncodedValue> {
+        Ok((type_digest::<V>(), self.encode(value)?))
+    }
+
+    /// Fails where a value collective of `V` would, with the value that `sender` has encoded.
+    #[doc(hidden)]
+    pub fn decode_value<V: DeserializeOwned>(&self, (digest, bytes): &EncodedValue, sender: usize) -> Result<V> {
+        if *digest != type_digest::<V>() {
+            return Err(self.invalid_value(sender, &"its type has another name"));
+        }
+        self.decode(bytes, sender)
+    }
+
     fn encode<V: Serialize>(&self, value: &V) -> Result<Vec<u8>> {
         // CBOR converts between widths of float.
         let (_environment, mut bytes) = (DefaultEnvironment::enter(), Vec::new());
@@ -75,8 +94,11 @@ impl Communicator {
 }
 
 fn request<V>(operation: Operation) -> Request<'static> {
-    let shape = digest(plain_words(std::any::type_name::<V>()).flat_map(str::bytes).map(usize::from));
-    Request { form: Form::Value, shape, ..Request::new(operation, ElementType::U8, 0) }
+    Request { form: Form::Value, shape: type_digest::<V>(), ..Request::new(operation, ElementType::U8, 0) }
+}
+
+fn type_digest<V>() -> u64 {
+    digest(plain_words(std::any::type_name::<V>()).flat_map(str::bytes).map(usize::from))
 }
 
 /// The names and numbers in a type's name. Module paths, lifetimes, punctuation and the default parameters of the

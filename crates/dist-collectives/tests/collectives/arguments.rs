@@ -1,6 +1,5 @@
 //! Calls that are refused, and the settings of a handle.
 
-use std::sync::mpsc;
 use std::time::Duration;
 
 use dist_collectives::{Algorithm, CollectiveError, Communicator, CustomOp, Operation, ReduceOp, Result};
@@ -68,24 +67,25 @@ fn a_call_has_its_own_timeout() {
     });
 }
 
+/// Each rank's first call has another rank's second value, so their sum would be 11.
 #[test]
-fn overlapping_calls_are_refused() {
+fn blocking_calls_that_overlap_fail_both_and_the_communicator() {
+    let (both_inside, both_refused) = (std::sync::Barrier::new(4), std::sync::Barrier::new(4));
     simulate(2, |comm| {
-        let ((entered, is_inside), (release, released)) = (mpsc::channel(), mpsc::channel());
-        let comm = &comm;
         std::thread::scope(|scope| {
-            scope.spawn(move || {
-                is_inside.recv().unwrap();
+            let second = scope.spawn(|| {
+                both_inside.wait();
                 let results = [comm.barrier(), comm.barrier_async().wait()];
-                release.send(()).unwrap();
-                assert!(
-                    results.iter().all(|result| matches!(result, Err(CollectiveError::ConcurrentUse))),
-                    "{results:?}"
-                );
+                both_refused.wait();
+                results
             });
-            let pause = |a: u32, b| entered.send(()).map(|()| released.recv()).map_or(0, |_| a + b);
-            comm.allreduce(&mut [1], CustomOp::new("pause", pause)).unwrap();
+            let pause = CustomOp::new("pause", |a: u32, b| (both_inside.wait(), both_refused.wait(), a + b).2);
+            let first = comm.with_algorithm(Algorithm::Direct).allreduce(&mut [[1, 10][comm.rank()]], pause);
+            for result in second.join().unwrap().into_iter().chain([first]) {
+                assert!(matches!(result, Err(CollectiveError::ConcurrentUse)), "{result:?}");
+            }
         });
-        comm.barrier().unwrap();
+        let error = comm.barrier().unwrap_err();
+        assert!(matches!(error, CollectiveError::Transport(TransportError::ConcurrentUse { .. })), "{error}");
     });
 }
