@@ -18,7 +18,7 @@ With no flag, runs the multi-process tests.
                  ones, --namespaces also partitions those, and --seed S gives the first job's seed
   --training N   N seeded models and jobs, each held to one process; --seed S gives the first one's seed
   --soak MINUTES mixed work for that long, on a fifth of a core; memory, threads and open files must stay flat
-  --scale        measures start-up, files, threads and memory on 4, 16 and 64 processes
+  --scale        measures start-up, files, threads and memory on 4, 16 and 64 processes, and simulates 1,024 ranks
   --valgrind     some of the multi-process tests under valgrind's memcheck (needs valgrind)
   --namespaces   jobs that span hosts, which are network namespaces (needs root and iproute2)
   --launchers    jobs under torchrun, mpirun, mpiexec and srun (needs root; installs them from conda-forge and with apt)

@@ -8,7 +8,8 @@ const TEST: &str = "test --package dist-tests --test scale --";
 
 pub(crate) fn measure() -> Result {
     let test = || shell::cargo(&format!("{TEST} --quiet --nocapture --ignored figures::"));
-    ["4", "16", "64"].into_iter().try_for_each(|ranks| shell::run(test().env("SCALE_RANKS", ranks)))
+    ["4", "16", "64"].into_iter().try_for_each(|ranks| shell::run(test().env("SCALE_RANKS", ranks)))?;
+    shell::run(&mut shell::cargo(&format!("{TEST} --ignored large::")))
 }
 
 /// A job over shared memory and one over TCP, side by side.

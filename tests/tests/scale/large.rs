@@ -30,17 +30,28 @@ fn sixty_four_processes_within_1024_files_over_tcp() {
     within_1024_files(64).transport(Transport::Tcp).check(use_every_link);
 }
 
-#[test]
-fn a_thousand_simulated_ranks_on_128_hosts() {
-    let hosts: Vec<_> = (0..1024).map(|rank| rank / 8).collect();
-    Simulation::new(1024).hosts(&hosts).run(|backend| {
+/// Simulates `side` squared ranks, eight on a host.
+fn simulate(side: usize) {
+    let hosts: Vec<_> = (0..side * side).map(|rank| rank / 8).collect();
+    Simulation::new(hosts.len()).hosts(&hosts).run(|backend| {
         let comm = Communicator::new(backend);
-        work::collectives(&comm, 1, 1000);
-        // An exchange between all would put a million links into this one process.
-        let mesh = comm.mesh(&[("rows", 32), ("columns", 32)]).unwrap();
+        work::collectives(&comm, 1, hosts.len() - 24);
+        // An exchange between all would put a link for each pair into this one process.
+        let mesh = comm.mesh(&[("rows", side), ("columns", side)]).unwrap();
         work::all_to_all(mesh.axis("rows").unwrap(), 2);
         work::allreduce(mesh.axis("columns").unwrap(), 1000);
     });
+}
+
+#[test]
+fn simulated_ranks_on_32_hosts() {
+    simulate(16);
+}
+
+#[test]
+#[ignore = "its million control connections and goodbyes take gigabytes"]
+fn a_thousand_simulated_ranks_on_128_hosts() {
+    simulate(32);
 }
 
 /// Rank 0 takes a large message on each lane from every rank, and has to park those on the bulk lane first.

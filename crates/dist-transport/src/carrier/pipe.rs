@@ -75,10 +75,12 @@ impl ByteQueue {
         if queued.bytes.is_empty() && !queued.closed {
             return Err(io::ErrorKind::WouldBlock.into());
         }
-        if queued.bytes.is_empty() {
+        let count = queued.bytes.read(buffer)?;
+        // A large simulation has a million of these, most of which only ever carry a goodbye.
+        if queued.bytes.is_empty() && count < buffer.len() {
             queued.bytes = VecDeque::new();
         }
-        queued.bytes.read(buffer)
+        Ok(count)
     }
 
     pub(crate) fn wake_when_readable(&self, waker: &Waker) {
