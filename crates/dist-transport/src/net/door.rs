@@ -4,12 +4,13 @@
 
 use std::collections::VecDeque;
 use std::io::ErrorKind;
+use std::net::IpAddr;
 use std::time::{Duration, Instant};
 
 use socket2::Socket;
 
 use super::address;
-use super::error::SECRET_CURES;
+use super::error::{SECRET_CURES, StartError};
 use super::job_key::JobKey;
 use super::line::Line;
 use super::proof::Role;
@@ -25,6 +26,10 @@ pub(super) const CALLER_TIMEOUT: Duration = Duration::from_secs(60);
 /// How many callers may wait beside one for each rank. Beyond that, the oldest is dropped.
 const SPARE_CALLERS: usize = 64;
 
+/// How long a master waits on after it has refused a host for its key file. That may be a stranger, which must not end
+/// a start-up whose ranks are on their way.
+const OTHER_KEY_GRACE: Duration = Duration::from_secs(10);
+
 pub(super) struct Door {
     listeners: Vec<Socket>,
     key: JobKey,
@@ -39,6 +44,8 @@ pub(super) struct Door {
     room: usize,
     /// A listener that cannot accept stays readable, so it is left alone for a moment.
     resting_until: Option<Instant>,
+    /// The other host whose key file differs, and when a caller last came from any host.
+    other_key: Option<(IpAddr, Instant)>,
     warned_of_secret: bool,
     warned_of_files: bool,
 }
@@ -55,6 +62,7 @@ impl Door {
             callers: VecDeque::new(),
             room: ranks + SPARE_CALLERS,
             resting_until: None,
+            other_key: None,
             warned_of_secret: false,
             warned_of_files: false,
         }
@@ -87,9 +95,13 @@ impl Door {
         let mut admitted = Vec::new();
         for (mut line, deadline) in std::mem::take(&mut self.callers) {
             match if ready.has(&line) { line.receive() } else { Ok(None) } {
-                Ok(Some(message)) => admitted.push((line, message)),
+                Ok(Some(message)) => {
+                    self.other_key =
+                        self.other_key.map(|(host, _)| (host, now)).filter(|&(host, _)| Some(host) != peer_ip(&line));
+                    admitted.push((line, message));
+                }
                 Ok(None) if now < deadline => self.callers.push_back((line, deadline)),
-                Err(error) if error.kind() == ErrorKind::PermissionDenied => self.warn_of_secret(&line),
+                Err(error) if error.kind() == ErrorKind::PermissionDenied => self.refuse_secret(&line, now),
                 Ok(None) | Err(_) => {}
             }
         }
@@ -135,11 +147,30 @@ impl Door {
         }
     }
 
-    fn warn_of_secret(&mut self, line: &Line) {
+    fn refuse_secret(&mut self, line: &Line, now: Instant) {
+        let from = peer_ip(line);
+        // This user's processes on this host are given the key, so one that lacks it is not of this job.
+        let own = address::local_end(line.socket()).map(|end| end.ip().to_canonical());
+        if let Some(host) = from.filter(|&ip| self.key.is_for_user && !ip.is_loopback() && Some(ip) != own) {
+            self.other_key = Some((host, now));
+        }
         if !std::mem::replace(&mut self.warned_of_secret, true) {
-            let address = line.socket().peer_addr().ok().and_then(|address| address.as_socket());
-            let from = address.map_or("this host".to_owned(), |address| address.ip().to_canonical().to_string());
+            let from = from.map_or("this host".to_owned(), |ip| ip.to_string());
             warn(&format!("refused a connection from {from} that has another secret; {}", self.cure));
         }
     }
+
+    /// For a master that still lacks callers. Fails if a host was refused for its key file, and nobody has come since.
+    pub(super) fn check_keys(&self) -> Result<(), StartError> {
+        match self.other_key {
+            Some((host, since)) if clock::since(since) >= OTHER_KEY_GRACE => {
+                Err(StartError::HostRefused { address: host.to_string(), cure: self.cure.clone() })
+            }
+            _ => Ok(()),
+        }
+    }
+}
+
+fn peer_ip(line: &Line) -> Option<IpAddr> {
+    Some(line.socket().peer_addr().ok()?.as_socket()?.ip().to_canonical())
 }

@@ -35,9 +35,13 @@ pub enum StartError {
     )]
     StaleRank { rank: usize, run_id: String, expected: String },
 
-    /// A rank and the master that it reached have different secrets. The master goes on waiting.
+    /// A rank and the master that it reached have different secrets.
     #[error("rank {rank} and the master at {address} do not have the same secret; {SECRET_CURES}")]
     WrongSecret { rank: usize, address: String },
+
+    /// The master has refused a host for its key file, and no missing rank has come in the 10 seconds since.
+    #[error("start-up gives up, as a process on {address} has another secret and nobody has come since; {cure}")]
+    HostRefused { address: String, cure: String },
 
     /// Rank 0 cannot listen for the others, because something else listens there.
     #[error(
@@ -82,7 +86,11 @@ impl StartError {
     /// The rank at fault, if the error has one.
     pub fn rank(&self) -> Option<usize> {
         match self {
-            Self::PortTaken { .. } | Self::NotAMaster { .. } | Self::JoinRefused { .. } | Self::JobGone { .. } => None,
+            Self::HostRefused { .. }
+            | Self::PortTaken { .. }
+            | Self::NotAMaster { .. }
+            | Self::JoinRefused { .. }
+            | Self::JobGone { .. } => None,
             Self::VersionMismatch { rank, .. }
             | Self::WorldSizeMismatch { rank, .. }
             | Self::SettingMismatch { rank, .. }
@@ -111,4 +119,5 @@ wire_enum!(StartError {
     10 => JoinRefused { reason },
     11 => JobGone { addresses },
     20 => OverLimit { rank, needed, what, name, limit },
+    21 => HostRefused { address, cure },
 });

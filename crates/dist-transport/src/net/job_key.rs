@@ -23,7 +23,7 @@ pub(super) struct JobKey {
     pub(super) job: Token,
     bytes: [u8; 32],
     /// Processes of this user may have it for the asking.
-    is_for_user: bool,
+    pub(super) is_for_user: bool,
 }
 
 impl JobKey {

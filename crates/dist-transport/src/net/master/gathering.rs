@@ -97,6 +97,7 @@ impl Gathering {
 
     fn rounds(&mut self) -> Result<Roster, Failure> {
         while self.seats.len() < self.config.world_size {
+            self.door.check_keys()?;
             self.turn()?;
         }
         self.store = None;

@@ -45,6 +45,19 @@ fn a_host_with_another_key_is_refused_until_either_cure_is_applied() {
 
 #[test]
 #[ignore = "needs root"]
+fn a_host_with_another_key_ends_the_start_up_on_all_hosts_within_seconds() {
+    let network = Network::new(2);
+    let waiting = [0, 1].map(|rank| rank_on(network.host(0), rank, 3, OWN_HOME));
+    rank_on(network.host(1), 2, 3, OWN_HOME).fails_with(CURES);
+    for rank in waiting {
+        let error = rank.finish(false);
+        let error = error.split_once("a process on 10.77.0.2 has another secret").expect(&error).1;
+        assert!(error.contains(CURES), "{error}");
+    }
+}
+
+#[test]
+#[ignore = "needs root"]
 fn the_nodes_of_distrun_need_the_same_key_too() {
     ranks_run(|backend| Ok(backend.barrier()?));
     let network = Network::new(2);
@@ -106,7 +119,7 @@ fn another_user_and_another_host_are_refused_and_learn_nothing() {
         let mut ranks = [first, rank_on(network.host(hosts[1]), 1, 2, &variables)];
         ranks.iter_mut().for_each(|rank| rank.wait_for(": hosts"));
         refuses(&|| as_other_user(here, HELLO));
-        pries(as_other_user(here, &program), &format!("({tcp}; ss -Hlx | grep -o '@dist-[0-9a-f]*')"));
+        pries(as_other_user(here, &program), &format!("({tcp}; ss -Hlx | grep -oE '@dist-[0-9a-f]{{32}}')"));
         if master == "host0" {
             refuses(&|| outside.command(HELLO));
             pries(outside.command(&program), tcp);
