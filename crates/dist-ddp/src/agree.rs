@@ -49,7 +49,7 @@ pub(crate) fn from_rank_zero<T>(comm: &Communicator, work: impl FnOnce() -> Resu
 where
     T: Serialize + DeserializeOwned,
 {
-    // A list, because an `Option` of `()` or of another `Option` would arrive as `None`.
+    // A list, because an `Option` of `()` or of another `Option` cannot travel.
     let outcomes = all_succeed(comm, (comm.rank() == 0).then(work).into_iter().collect::<Result<Vec<T>>>())?;
     outcomes.into_iter().flatten().next().ok_or_else(|| DdpError::invalid("rank 0 is in another call"))
 }

@@ -9,6 +9,7 @@ use burn::module::{Module, ModuleMapper, ModuleVisitor, Param, ParamId};
 use burn::optim::{GradientsParams, ModuleOptimizer};
 use burn::tensor::{DType, Gradients, Tensor, TensorData};
 use dist_collectives::{Communicator, ElementType};
+use dist_transport::engine::CallSite;
 
 use crate::agree::if_all_succeed;
 use crate::model::Role;
@@ -31,7 +32,9 @@ impl Ddp {
     /// Checks that all ranks have the same module, and gives it rank 0's values. Collective.
     ///
     /// The sharding strategies, local SGD and DiLoCo are refused.
+    #[track_caller]
     pub fn new<M: Module>(comm: &Communicator, module: &mut M, options: Options) -> Result<Self> {
+        let _call = CallSite::enter("Ddp::new");
         let describe = || {
             if options.strategy != Strategy::NoShard || options.hook.trains_alone() {
                 return Err(DdpError::invalid("Burn models cannot be sharded, nor use local SGD or DiLoCo"));
@@ -61,6 +64,7 @@ impl Ddp {
     /// Runs the backward pass of `loss`, averages the gradients over all ranks, and steps `optimizer`. Collective.
     ///
     /// `loss` is the mean over this rank's `weight` examples or tokens, and counts by that weight.
+    #[track_caller]
     pub fn step<M: Module>(
         &mut self,
         module: &mut M,
@@ -69,6 +73,7 @@ impl Ddp {
         loss: Tensor<1>,
         weight: usize,
     ) -> Result<Step> {
+        let _call = CallSite::enter("Ddp::step");
         self.accumulate(module, loss, weight)?;
         self.finish_step(module, optimizer, learning_rate)
     }
@@ -95,12 +100,14 @@ impl Ddp {
     }
 
     /// A [`step`](Self::step) with only what has been accumulated, which may be nothing. Collective.
+    #[track_caller]
     pub fn finish_step<M: Module>(
         &mut self,
         module: &mut M,
         optimizer: &mut ModuleOptimizer,
         learning_rate: f64,
     ) -> Result<Step> {
+        let _call = CallSite::enter("Ddp::finish_step");
         self.download(module, is_buffer)?;
         let optimize = |rate, updates| apply(&self.copies, module, optimizer, rate, updates);
         let step = self.replica.finish_step(learning_rate, optimize);
@@ -108,14 +115,18 @@ impl Ddp {
     }
 
     /// Ends a loop in which ranks have different numbers of batches, by taking the others' steps. Collective.
+    #[track_caller]
     pub fn join<M: Module>(&mut self, module: &mut M, optimizer: &mut ModuleOptimizer) -> Result<()> {
+        let _call = CallSite::enter("Ddp::join");
         self.download(module, is_buffer)?;
         self.replica.join(|rate, updates| apply(&self.copies, module, optimizer, rate, updates))?;
         self.upload(module, is_buffer)
     }
 
     /// Fails, naming a parameter and a rank, if the ranks' copies of the module are not the same. Collective.
+    #[track_caller]
     pub fn check_replicas<M: Module>(&mut self, module: &M) -> Result<()> {
+        let _call = CallSite::enter("Ddp::check_replicas");
         self.download(module, |_| true)?;
         self.replica.check_replicas()
     }

@@ -6,6 +6,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 
 use dist_collectives::Communicator;
+use dist_transport::engine::CallSite;
 
 use crate::agree::if_all_succeed;
 use crate::announce::Call;
@@ -14,7 +15,9 @@ use crate::{DdpError, Result, context};
 /// The mean of a metric over all ranks, each counted by its `weight`: its number of examples or tokens. Collective.
 ///
 /// The value of a rank with weight 0 is ignored, NaN too. If all weights are 0, the mean is NaN.
+#[track_caller]
 pub fn weighted_mean(comm: &Communicator, value: f64, weight: usize) -> Result<f64> {
+    let _call = CallSite::enter("weighted_mean");
     let announced = context::announce(comm, Call::WeightedMean, [value.to_bits(), weight as u64])?;
     Ok(mean_of(announced.numbers.into_iter().flatten()))
 }
@@ -30,11 +33,13 @@ pub(crate) fn mean_of(all: impl Iterator<Item = [u64; 2]>) -> f64 {
 /// Runs `work` on rank 0 and then on the others, so that a download or a cache is made only once. Collective.
 ///
 /// If it fails on rank 0, the others get that error without running it.
+#[track_caller]
 pub fn rank_zero_first<T, E>(comm: &Communicator, work: impl FnOnce() -> Result<T, E>) -> Result<T, E>
 where
     E: From<DdpError> + std::fmt::Display,
 {
-    let comm = &context::current(comm);
+    let _call = CallSite::enter("rank_zero_first");
+    let (comm, work) = (&context::current(comm), || (CallSite::clear(), work()).1);
     let tell =
         |outcome| context::announce(comm, Call::RankZeroFirst, [0; 2]).and_then(|_| if_all_succeed(comm, outcome));
     if comm.rank() != 0 {
@@ -81,7 +86,9 @@ impl StopSignal {
     }
 
     /// Whether any rank has had a signal. Collective: all ranks get the same answer.
+    #[track_caller]
     pub fn should_stop(&self, comm: &Communicator) -> Result<bool> {
+        let _call = CallSite::enter("StopSignal::should_stop");
         let announced = context::announce(comm, Call::ShouldStop, [self.received().into(), 0])?;
         Ok(announced.numbers.into_iter().flatten().any(|[received, _]| received == 1))
     }

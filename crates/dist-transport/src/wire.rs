@@ -9,7 +9,7 @@ use std::time::Duration;
 /// fails when that changes and this does not.
 macro_rules! engine_version {
     () => {
-        "2"
+        "3"
     };
 }
 pub(crate) use engine_version;

@@ -3,6 +3,7 @@
 use candle_core::{DType, Device, ModuleT, Result, Tensor, Var, bail};
 use candle_nn::{BatchNorm, BatchNormConfig, VarBuilder};
 use dist_collectives::{Communicator, ReduceOp};
+use dist_transport::engine::CallSite;
 
 use super::collectives::{TensorCollectives, training_ranks};
 use crate::DdpError;
@@ -27,7 +28,9 @@ impl SyncBatchNorm {
         Ok(Self { comm: comm.clone(), local: candle_nn::batch_norm(features, config, vb)? })
     }
 
+    #[track_caller]
     fn forward_train(&self, input: &Tensor) -> Result<Tensor> {
+        let _call = CallSite::enter("SyncBatchNorm");
         let features = self.local.running_mean().elem_count();
         if input.dims().get(1) != Some(&features) {
             bail!("SyncBatchNorm has {features} features, but its input has the shape {:?}", input.dims())
@@ -73,6 +76,7 @@ impl SyncBatchNorm {
 }
 
 impl ModuleT for SyncBatchNorm {
+    #[track_caller]
     fn forward_t(&self, input: &Tensor, train: bool) -> Result<Tensor> {
         if train { self.forward_train(input) } else { self.local.forward_t(input, false) }
     }

@@ -8,6 +8,7 @@ use candle_core::{DType, Device, Shape, Tensor, TensorId};
 use candle_nn::var_builder::SimpleBackend;
 use candle_nn::{Init, VarBuilder};
 use dist_collectives::Communicator;
+use dist_transport::engine::CallSite;
 use parking_lot::Mutex;
 
 use super::ddp::{Ddp, untie};
@@ -29,12 +30,14 @@ impl Ddp {
     ///
     /// If `source` is a `VarMap`'s, the weights that stay whole are that map's own variables. The others are NaN
     /// there after the first step, so that nobody takes them for the trained ones.
+    #[track_caller]
     pub fn build<M>(
         comm: &Communicator,
         source: VarBuilder,
         options: Options,
         model: impl FnOnce(VarBuilder, &Units) -> candle_core::Result<M>,
     ) -> Result<(Self, M)> {
+        let _call = CallSite::enter("Ddp::build");
         let builders = &builders(comm, &options)?;
         let among = DeviceComm::open(builders, source.device(), &options)?;
         let overlaps = options.overlap && comm.world_size() > 1;

@@ -8,6 +8,7 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use candle_core::{DType, Tensor};
 use dist_collectives::{Communicator, ReduceOp, bf16, f16, share};
 use dist_nn::autograd::{Gradient, Output, needs_gradient, unary_function, with_grad};
+use dist_transport::engine::CallSite;
 
 use super::backward::{Anchor, Meaning, Pass};
 use crate::agree::check_equal;
@@ -47,21 +48,41 @@ pub trait TensorCollectives {
 }
 
 impl TensorCollectives for Communicator {
+    #[track_caller]
     fn allreduce_tensor(&self, tensor: &Tensor, op: ReduceOp) -> Result<Tensor> {
-        record(self, tensor, tensor.dims(), |_| Operation::Allreduce(op))
+        record(self, ["allreduce_tensor", "the backward pass of allreduce_tensor"], tensor, tensor.dims(), |_| {
+            Operation::Allreduce(op)
+        })
     }
 
+    #[track_caller]
     fn broadcast_tensor(&self, tensor: &Tensor, root: usize) -> Result<Tensor> {
-        record(self, tensor, tensor.dims(), |_| Operation::Broadcast(root))
+        record(self, ["broadcast_tensor", "the backward pass of broadcast_tensor"], tensor, tensor.dims(), |_| {
+            Operation::Broadcast(root)
+        })
     }
 
+    #[track_caller]
     fn all_gather_tensor(&self, tensor: &Tensor) -> Result<Tensor> {
-        record(self, tensor, split_rows(tensor).1, Operation::AllGather)
+        record(
+            self,
+            ["all_gather_tensor", "the backward pass of all_gather_tensor"],
+            tensor,
+            split_rows(tensor).1,
+            Operation::AllGather,
+        )
     }
 
+    #[track_caller]
     fn reduce_scatter_tensor(&self, tensor: &Tensor, op: ReduceOp) -> Result<Tensor> {
         let shares = |ranks| (0..ranks).map(|rank| share(split_rows(tensor).0, rank, ranks).len()).collect();
-        record(self, tensor, tensor.dims(), |rows| Operation::ReduceScatter(shares(rows.len()), op))
+        record(
+            self,
+            ["reduce_scatter_tensor", "the backward pass of reduce_scatter_tensor"],
+            tensor,
+            tensor.dims(),
+            |rows| Operation::ReduceScatter(shares(rows.len()), op),
+        )
     }
 }
 
@@ -144,13 +165,16 @@ pub(super) fn training_ranks(comm: &Communicator) -> Result<Communicator> {
 /// Runs an operation, which is given each rank's number of rows, and puts it into the graph if any rank's input is in one.
 ///
 /// The collectives compare only lengths, which would let a 2 by 3 tensor meet a 3 by 2 one. So ranks compare `shape`.
+#[track_caller]
 fn record(
     comm: &Communicator,
+    [name, backward_name]: [&'static str; 2],
     input: &Tensor,
     shape: &[usize],
     operation: impl FnOnce(Vec<usize>) -> Operation,
 ) -> Result<Tensor> {
     static SERIAL: AtomicU64 = AtomicU64::new(0);
+    let (_call, site) = (CallSite::enter(name), CallSite::new(backward_name));
     let (comm, is_tracked) = (training_ranks(comm)?, needs_gradient(input));
     let digest = shape.iter().fold(0, |digest, len| derive(digest, *len as u64));
     let own = [digest, split_rows(input).0 as u64, is_tracked.into(), SERIAL.fetch_add(1, Ordering::Relaxed)];
@@ -166,7 +190,7 @@ fn record(
     }
     let anchor = Anchor::new(input.device(), Meaning::Collective)?;
     let (operands, shape) = ([input.clone(), anchor.0.clone()], input.shape().clone());
-    let recorded = Recorded { comm, operation, serial: all[0][3], _anchor: anchor };
+    let recorded = Recorded { comm, operation, serial: all[0][3], site, _anchor: anchor };
     let backward = move |Gradient { gradient, .. }| Ok(vec![Some(recorded.backward(&gradient)?.reshape(&shape)?)]);
     Ok(with_grad(|| unary_function(&operands, Output::Owned(result), backward))?)
 }
@@ -177,11 +201,15 @@ struct Recorded {
     operation: Operation,
     /// The same on all ranks.
     serial: u64,
+    /// The forward call, whose line says more than that of the step.
+    site: CallSite,
     _anchor: Anchor,
 }
 
 impl Recorded {
     fn backward(&self, gradient: &Tensor) -> Result<Tensor> {
+        let _step = CallSite::clear();
+        let _call = self.site.resume();
         let (comm, pass) = (&self.comm, Pass::current());
         let (adjoint, divisor) = self.operation.adjoint()?;
         let own = pass.as_ref().map_or(1.0, |pass| pass.factor());

@@ -9,6 +9,7 @@ use candle_core::{Device, Tensor, TensorId, Var};
 use candle_nn::{Optimizer, VarMap};
 use dist_collectives::Communicator;
 use dist_nn::Generator;
+use dist_transport::engine::CallSite;
 use dist_transport::engine::warn;
 use parking_lot::MutexGuard;
 use serde::Serialize;
@@ -48,12 +49,16 @@ impl Ddp {
     /// Distributes the model whose variables are in `varmap`, with the default options. Collective.
     ///
     /// It checks that all ranks have the same names, shapes and types, and gives them rank 0's values.
+    #[track_caller]
     pub fn new(comm: &Communicator, varmap: &VarMap) -> Result<Self> {
+        let _call = CallSite::enter("Ddp::new");
         Self::with_options(comm, varmap, Options::default())
     }
 
     /// As [`new`](Self::new). Such a model has no units, so under any strategy each rank keeps all weights.
+    #[track_caller]
     pub fn with_options(comm: &Communicator, varmap: &VarMap, options: Options) -> Result<Self> {
+        let _call = CallSite::enter("Ddp::with_options");
         let vars: BTreeMap<_, _> =
             varmap.data().lock().unwrap_or_else(PoisonError::into_inner).clone().into_iter().collect();
         let described = |(name, var): (String, Var)| {
@@ -111,14 +116,17 @@ impl Ddp {
     ///
     /// It computes `loss` about eight times, at weights that it then puts back, so that should use the same few examples
     /// each time, and no dropout but that of `dist::nn`. Where it cannot tell, as in half precision, it warns. Collective.
+    #[track_caller]
     pub fn check_gradients<E: Into<BoxedError>>(&mut self, mut loss: impl FnMut() -> Result<Tensor, E>) -> Result<()> {
+        let _call = CallSite::enter("Ddp::check_gradients");
         // A trainer's own check is running the work that has this call.
         if self.replica().reducer.purpose != Purpose::Training {
             return Ok(());
         }
         let generator = Generator::current();
         let verdict = check_gradients(self, None, &mut |ddp| {
-            ddp.accumulate(&generator.replay(&mut loss).map_err(|error| DdpError::unboxed(error.into()))?, 1)?;
+            let loss = (CallSite::clear(), generator.replay(&mut loss)).1;
+            ddp.accumulate(&loss.map_err(|error| DdpError::unboxed(error.into()))?, 1)?;
             Ok(!ddp.graph.is_rough.load(Ordering::Relaxed))
         })?;
         if verdict != Verdict::Sound && self.comm.rank() == 0 {
@@ -131,7 +139,9 @@ impl Ddp {
     ///
     /// `loss` is the mean over this rank's `weight` examples or tokens, and counts by that weight. So the step is the
     /// one that a single process would take on all ranks' batches together, however unevenly they are cut.
+    #[track_caller]
     pub fn step(&mut self, optimizer: &mut impl Optimizer, loss: &Tensor, weight: usize) -> Result<Step> {
+        let _call = CallSite::enter("Ddp::step");
         self.replica().check_no_trainer("step")?;
         self.accumulate_last(loss, weight)?;
         self.finish_step(optimizer)
@@ -140,17 +150,23 @@ impl Ddp {
     /// Adds a micro-batch to the next [`step`](Self::step). Ranks may add different numbers of them.
     ///
     /// It does not communicate unless weights are sharded.
+    #[track_caller]
     pub fn accumulate(&mut self, loss: &Tensor, weight: usize) -> Result<()> {
+        let _call = CallSite::enter("Ddp::accumulate");
         backward(&self.graph, loss, weight, false)
     }
 
     /// Adds this rank's last micro-batch of a step. Its gradients travel while the backward pass is still running.
+    #[track_caller]
     pub fn accumulate_last(&mut self, loss: &Tensor, weight: usize) -> Result<()> {
+        let _call = CallSite::enter("Ddp::accumulate_last");
         backward(&self.graph, loss, weight, true)
     }
 
     /// A [`step`](Self::step) with only what has been accumulated, which may be nothing. Collective.
+    #[track_caller]
     pub fn finish_step(&mut self, optimizer: &mut impl Optimizer) -> Result<Step> {
+        let _call = CallSite::enter("Ddp::finish_step");
         let learning_rate = optimizer.learning_rate();
         let step = self.replica().finish_step(learning_rate, |_, updates| self.variables.apply(optimizer, updates));
         self.graph.strangers.lock().clear();
@@ -162,7 +178,9 @@ impl Ddp {
     ///
     /// A rank that has run out takes the others' steps, at their learning rate, until all have come here. It also takes
     /// part in their `should_stop`, `weighted_mean`, `save`, `barrier`, `weights` and `check_replicas`.
+    #[track_caller]
     pub fn join(&mut self, optimizer: &mut impl Optimizer) -> Result<()> {
+        let _call = CallSite::enter("Ddp::join");
         let optimize = |learning_rate, updates| {
             optimizer.set_learning_rate(learning_rate);
             self.variables.apply(optimizer, updates)
@@ -175,12 +193,16 @@ impl Ddp {
     /// Waits for all ranks, and meanwhile serves the weights of the units that they still run. Collective.
     ///
     /// Call it after forward passes that not all ranks make alike, before a collective call on a `Communicator`.
+    #[track_caller]
     pub fn barrier(&mut self) -> Result<()> {
+        let _call = CallSite::enter("Ddp::barrier");
         self.replica().barrier()
     }
 
     /// The [`weighted_mean`](crate::weighted_mean) over the ranks that train, as at the end of an evaluation. Collective.
+    #[track_caller]
     pub fn weighted_mean(&mut self, value: f64, weight: usize) -> Result<f64> {
+        let _call = CallSite::enter("Ddp::weighted_mean");
         let announced = self.replica().reducer.announce(Call::WeightedMean, [value.to_bits(), weight as u64])?;
         self.replica().synchronize()?;
         Ok(mean_of(announced.numbers.into_iter().flatten()))
@@ -189,15 +211,19 @@ impl Ddp {
     /// Fails, naming a parameter and a rank, if the ranks' copies of the model are not the same. Collective.
     ///
     /// It reads each weight once, and sends four bytes a parameter.
+    #[track_caller]
     pub fn check_replicas(&mut self) -> Result<()> {
+        let _call = CallSite::enter("Ddp::check_replicas");
         self.replica().check_replicas()
     }
 
     /// Saves the weights, the optimizer, the step count and `state`, such as the sampler. Collective.
+    #[track_caller]
     pub fn save<S>(&mut self, checkpoints: &mut Checkpoints, optimizer: &impl Resumable, state: &S) -> Result<()>
     where
         S: Serialize + DeserializeOwned + PartialEq,
     {
+        let _call = CallSite::enter("Ddp::save");
         self.replica().check_no_trainer("save")?;
         self.replica().write(checkpoints, self.variables.states(optimizer), None, state)
     }
@@ -206,20 +232,24 @@ impl Ddp {
     ///
     /// `fresh` is the state of a new run. Where its [`Sampler`](crate::Sampler)s differ from those that the saved run
     /// began with, they win: only the position is kept, unless that would skip or repeat examples, which is an error.
+    #[track_caller]
     pub fn resume<S>(&mut self, checkpoints: &mut Checkpoints, optimizer: &mut impl Resumable, fresh: S) -> Result<S>
     where
         S: Serialize + DeserializeOwned,
     {
+        let _call = CallSite::enter("Ddp::resume");
         self.fill(optimizer, |replica, states| replica.resume(checkpoints, states, fresh))
     }
 
     /// Loads the newest checkpoint, if there is one, and gives its state just as it was saved. Collective.
     ///
     /// It may come from any number of ranks and any strategy. If it is damaged or does not fit, nothing changes.
+    #[track_caller]
     pub fn load<S>(&mut self, checkpoints: &mut Checkpoints, optimizer: &mut impl Resumable) -> Result<Option<S>>
     where
         S: DeserializeOwned,
     {
+        let _call = CallSite::enter("Ddp::load");
         self.fill(optimizer, |replica, states| replica.load(checkpoints, states))
     }
 

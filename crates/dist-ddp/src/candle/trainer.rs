@@ -4,6 +4,7 @@ use std::sync::atomic::Ordering;
 
 use candle_nn::Optimizer;
 use dist_collectives::ReduceOp;
+use dist_transport::engine::CallSite;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
@@ -61,7 +62,9 @@ impl<O: Optimizer + Resumable, S: Clone + PartialEq + Serialize + DeserializeOwn
     ///
     /// If there is no checkpoint yet, the first step saves one. It is what the job goes back to if a shard is lost.
     /// With an `every` of 0, there are no saves but that one and the last.
+    #[track_caller]
     pub fn with_checkpoints(mut self, checkpoints: Checkpoints, every: u64) -> Result<Self> {
+        let _call = CallSite::enter("Trainer::with_checkpoints");
         self.0.resume(checkpoints, every).map(|()| self)
     }
 
@@ -73,10 +76,12 @@ impl<O: Optimizer + Resumable, S: Clone + PartialEq + Serialize + DeserializeOwn
     ///
     /// It gives `None` after [`Next::Stop`] or [`leave`](Self::leave). With that, or with an error, this rank has left
     /// the job, and can communicate no more.
+    #[track_caller]
     pub fn step(
         &mut self,
         mut work: impl FnMut(&mut Ddp, &mut O, &mut S) -> Result<Next, Box<dyn std::error::Error + Send + Sync>>,
     ) -> Result<Option<Step>> {
+        let _call = CallSite::enter("Trainer::step");
         self.0.step(&mut |(ddp, optimizer), state| work(ddp, optimizer, state))
     }
 

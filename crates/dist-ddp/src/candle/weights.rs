@@ -6,6 +6,7 @@ use std::path::Path;
 
 use candle_core::Tensor;
 use dist_nn::Lora;
+use dist_transport::engine::CallSite;
 
 use super::ddp::Ddp;
 use super::device::buffer_of;
@@ -18,12 +19,16 @@ use crate::{Buffer, DdpError, Result};
 
 impl Ddp {
     /// A copy of the whole model on every rank, however it is sharded. Collective.
+    #[track_caller]
     pub fn weights(&mut self) -> Result<HashMap<String, Tensor>> {
+        let _call = CallSite::enter("Ddp::weights");
         self.weights_where(|_| true)
     }
 
     /// The same of only the parameters that are trained, such as adapters. Collective.
+    #[track_caller]
     pub fn trained_weights(&mut self) -> Result<HashMap<String, Tensor>> {
+        let _call = CallSite::enter("Ddp::trained_weights");
         self.weights_where(|spec| spec.role == Role::Trained)
     }
 
@@ -44,7 +49,9 @@ impl Ddp {
     /// Has rank 0 write the model to one safetensors file, with [`Lora`] adapters merged into their layers. Collective.
     ///
     /// It holds one unit at a time. `file` is replaced only when the new one is complete.
+    #[track_caller]
     pub fn export(&mut self, file: impl AsRef<Path>) -> Result<()> {
+        let _call = CallSite::enter("Ddp::export");
         self.replica().begin_call(Call::Export)?;
         let comm = self.replica().groups.host().clone();
         let written = if comm.rank() == 0 { export(&self.graph, file.as_ref()) } else { Ok(()) };

@@ -3,36 +3,72 @@
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, OnceLock, Weak};
 
-use dist_transport::engine::warn;
+use dist_transport::engine::{AtExit, at_exit, warn};
 use parking_lot::Mutex;
 
 use crate::{DdpError, Result};
 
-/// Each one's folder, and why it has failed once it has ended.
-type Outcome = Arc<OnceLock<Option<String>>>;
-static SAVES: Mutex<Vec<(PathBuf, Outcome)>> = Mutex::new(Vec::new());
+static SAVES: Mutex<Vec<Arc<Save>>> = Mutex::new(Vec::new());
+
+#[derive(Debug)]
+struct Save {
+    folder: PathBuf,
+    job_rank: usize,
+    /// Why it has failed, once it has ended.
+    outcome: OnceLock<Option<String>>,
+}
 
 /// A save's entry, which ends when it is dropped. That of a failed save stays until the next in its folder.
-pub(super) struct Saving(Outcome);
+pub(super) struct Saving(Arc<Save>);
 
 impl Saving {
-    pub(super) fn new(folder: &Path) -> Self {
-        let (outcome, mut saves) = (Outcome::default(), SAVES.lock());
-        saves.retain(|(other, outcome)| outcome.get().is_none_or(|error| error.is_some() && other != folder));
-        saves.push((folder.to_owned(), outcome.clone()));
-        Self(outcome)
+    /// Waits for this rank's earlier saves there, of any model, since a save clears away the drafts that it finds.
+    pub(super) fn new(folder: &Path, job_rank: usize) -> Self {
+        let earlier = SAVES.lock().clone();
+        for save in earlier.iter().filter(|save| save.job_rank == job_rank && is_same(&save.folder, folder)) {
+            save.outcome.wait();
+        }
+        let save = Arc::new(Save { folder: folder.to_owned(), job_rank, outcome: OnceLock::new() });
+        let mut saves = SAVES.lock();
+        saves.retain(|other| other.outcome.get().is_none_or(|error| error.is_some() && other.folder != folder));
+        saves.push(Arc::clone(&save));
+        Self(save)
+    }
+
+    /// Has `process::exit` wait for the save and fail with it, for as long as the result lives.
+    pub(super) fn guard_exit(&self) -> Arc<ExitGuard> {
+        let guard = Arc::new(ExitGuard(Arc::clone(&self.0)));
+        at_exit(&guard);
+        guard
     }
 
     pub(super) fn end(self, outcome: Result<()>) -> Result<()> {
-        self.0.get_or_init(|| outcome.as_ref().err().map(DdpError::to_string));
+        self.0.outcome.get_or_init(|| outcome.as_ref().err().map(DdpError::to_string));
         outcome
     }
 }
 
 impl Drop for Saving {
     fn drop(&mut self) {
-        self.0.get_or_init(|| Some("it was broken off".into()));
+        self.0.outcome.get_or_init(|| Some("it was broken off".into()));
     }
+}
+
+/// See [`Saving::guard_exit`].
+#[derive(Debug)]
+pub(super) struct ExitGuard(Arc<Save>);
+
+impl AtExit for ExitGuard {
+    fn at_exit(&self, _: bool) -> bool {
+        let failure = self.0.outcome.wait();
+        failure.iter().for_each(|error| warn(&format!("rank {} lost its last checkpoint: {error}", self.0.job_rank)));
+        failure.is_none()
+    }
+}
+
+/// Whether two paths name one folder. They may, as long as neither exists.
+fn is_same(one: &Path, other: &Path) -> bool {
+    one == other || one.canonicalize().ok() == other.canonicalize().ok()
 }
 
 static UNSAVED: Mutex<Vec<Weak<Path>>> = Mutex::new(Vec::new());
@@ -55,9 +91,8 @@ impl Unsaved {
 pub(super) fn wait_for_saves(folder: &Path) -> Result<()> {
     let saves = SAVES.lock().clone();
     // The folder may not exist until the save has begun, so only then can two spellings of it be compared.
-    let is_same =
-        |other: &Path| other == folder || other.canonicalize().is_ok_and(|it| folder.canonicalize().ok() == Some(it));
-    let mut failures = saves.iter().filter_map(|(other, outcome)| outcome.wait().as_ref().filter(|_| is_same(other)));
+    let is_same = |other: &Path| other == folder || folder.exists() && is_same(other, folder);
+    let mut failures = saves.iter().filter_map(|save| save.outcome.wait().as_ref().filter(|_| is_same(&save.folder)));
     if let Some(reason) = failures.next() {
         return Err(DdpError::bad_checkpoint(folder, format!("its last save has failed: {reason}")));
     }

@@ -15,9 +15,10 @@ use std::num::NonZeroUsize;
 use std::path::PathBuf;
 use std::sync::Arc;
 
-use background::Saving;
+use background::{ExitGuard, Saving};
 pub(crate) use background::{Unsaved, report_lost_checkpoint};
 use dist_collectives::{Communicator, Pending};
+use dist_transport::engine::CallSite;
 pub use export::export_weights;
 pub(crate) use manifest::Contents;
 use manifest::{MANIFEST, Manifest, shard_file};
@@ -25,7 +26,7 @@ use read::Checkpoint;
 use serde::{Deserialize, Serialize};
 pub(crate) use state::{Requested, from_json, to_json};
 use storage::Storage;
-pub(crate) use storage::{Locks, Writer};
+pub(crate) use storage::{Locks, Owner, Writer};
 pub(crate) use tensors::Tensors;
 #[cfg(feature = "candle")]
 pub(crate) use {export::write_weights, manifest::TensorEntry};
@@ -55,7 +56,7 @@ pub struct Checkpoints {
     storage: Arc<dyn Storage>,
     job_rank: usize,
     pub(crate) restart_epoch: bool,
-    saving: Option<Pending<Result<()>>>,
+    saving: Option<(Pending<Result<()>>, Arc<ExitGuard>)>,
 }
 
 /// All that a rank in `join` needs in order to take part in a save.
@@ -89,7 +90,8 @@ impl Checkpoints {
 
     /// Lets training go on during a save, at the price of a copy of what this rank writes.
     ///
-    /// The next save, load or [`wait`](Self::wait) waits for it and returns its error.
+    /// The next save, load or [`wait`](Self::wait) waits for it and returns its error. `process::exit` waits for it
+    /// too, and the process fails if it has.
     #[must_use]
     pub fn in_background(mut self, in_background: bool) -> Self {
         self.settings.in_background = in_background;
@@ -111,8 +113,10 @@ impl Checkpoints {
     }
 
     /// Waits until the save in the background, if there is one, is on the disk.
+    #[track_caller]
     pub fn wait(&mut self) -> Result<()> {
-        self.saving.take().map_or(Ok(()), |saving| saving.wait()?)
+        let _call = CallSite::enter("Checkpoints::wait");
+        self.saving.take().map_or(Ok(()), |(saving, _guard)| saving.wait()?)
     }
 
     pub(crate) fn settings(&self) -> &SaveSettings {
@@ -138,12 +142,13 @@ impl Checkpoints {
         pieces: Vec<Piece<B>>,
     ) -> Result<()> {
         let save = Save { storage: self.storage.clone(), keep: self.settings.keep, writer, contents };
-        let saving = Saving::new(self.settings.folder.as_ref());
+        let saving = Saving::new(self.settings.folder.as_ref(), self.job_rank);
         if !self.settings.in_background {
             return saving.end(save.run(comm, Ok(pieces)));
         }
         let copies = pieces.into_iter().map(copy_to_heap).collect();
-        self.saving = Some(comm.submit(move |comm| Ok(saving.end(save.run(comm, copies)))));
+        let guard = saving.guard_exit();
+        self.saving = Some((comm.submit(move |comm| Ok(saving.end(save.run(comm, copies)))), guard));
         Ok(())
     }
 

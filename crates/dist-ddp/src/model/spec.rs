@@ -68,12 +68,14 @@ impl Spec {
     }
 
     pub(crate) fn describe(&self) -> String {
-        let mut text = format!("{} {:?}", self.element_type, self.shape);
+        // Ranks compare it, and compilers need not agree on what `Debug` writes.
+        let numbers = |all: &[usize]| Vec::from_iter(all.iter().map(usize::to_string)).join(", ");
+        let mut text = format!("{} [{}]", self.element_type, numbers(&self.shape));
         if !self.aliases.is_empty() {
             text += &format!(" tied to {}", list(&self.aliases));
         }
         if !self.units.is_empty() {
-            text += &format!(" in units {:?}{}", self.units, if self.resident { "" } else { " only" });
+            text += &format!(" in units [{}]{}", numbers(&self.units), if self.resident { "" } else { " only" });
         }
         match self.role {
             Role::Trained => text,

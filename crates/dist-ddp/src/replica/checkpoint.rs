@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 
 use dist_collectives::{Communicator, ReduceOp};
+use dist_transport::engine::CallSite;
 use dist_transport::engine::warn;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
@@ -11,7 +12,7 @@ use serde_json::value::RawValue;
 use super::Replica;
 use crate::agree::if_all_succeed;
 use crate::announce::{Announced, Call};
-use crate::checkpoint::{Contents, Requested, SaveSettings, Tensors, Writer, from_json, frozen, to_json};
+use crate::checkpoint::{Contents, Owner, Requested, SaveSettings, Tensors, Writer, from_json, frozen, to_json};
 use crate::model::{Loader, Role};
 use crate::optim::check_fits;
 use crate::random::derive;
@@ -22,10 +23,12 @@ type OwnState<'a> = (String, &'a dyn Fn(&str) -> bool);
 
 impl<B: Buffer> Replica<B> {
     /// Saves the weights, the optimizer, the step count and `state`. Collective.
+    #[track_caller]
     pub fn save<S>(&mut self, checkpoints: &mut Checkpoints, optimizer: &[OptimizerState<B>], state: &S) -> Result<()>
     where
         S: Serialize + DeserializeOwned + PartialEq,
     {
+        let _call = CallSite::enter("Replica::save");
         self.check_no_trainer("save")?;
         self.write(checkpoints, Ok(optimizer.to_vec()), None, state)
     }
@@ -34,6 +37,7 @@ impl<B: Buffer> Replica<B> {
     ///
     /// `fresh` is the state of a new run. Where its [`Sampler`](crate::Sampler)s differ from those that the saved run
     /// began with, they win: only the position is kept, unless that would skip or repeat examples, which is an error.
+    #[track_caller]
     pub fn resume<S>(
         &mut self,
         checkpoints: &mut Checkpoints,
@@ -43,6 +47,7 @@ impl<B: Buffer> Replica<B> {
     where
         S: Serialize + DeserializeOwned,
     {
+        let _call = CallSite::enter("Replica::resume");
         self.check_no_trainer("resume")?;
         self.requested = Requested::new(None, &fresh);
         let state = self.read(checkpoints, optimizer, true)?;
@@ -61,16 +66,19 @@ impl<B: Buffer> Replica<B> {
     /// Loads the newest checkpoint, if there is one, and gives its state just as it was saved. Collective.
     ///
     /// It may come from any number of ranks and any strategy. If it is damaged or does not fit, nothing changes.
+    #[track_caller]
     pub fn load<S>(&mut self, checkpoints: &mut Checkpoints, optimizer: &mut [OptimizerState<B>]) -> Result<Option<S>>
     where
         S: DeserializeOwned,
     {
+        let _call = CallSite::enter("Replica::load");
         self.check_no_trainer("load")?;
         Ok(self.read(checkpoints, optimizer, false)?.map(|(state, _)| state))
     }
 
     pub(crate) fn writer(&self) -> Writer {
-        Writer { job: self.job, generation: self.comm.membership().generation, locks: self.locks.clone() }
+        let (job, generation) = (self.comm.backend().group().job_id(), self.comm.membership().generation);
+        Writer { owner: Owner { job, generation, rank: self.comm.job_rank() }, locks: self.locks.clone() }
     }
 
     pub(crate) fn write<S: Serialize + DeserializeOwned + PartialEq>(

@@ -11,16 +11,15 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use dist_collectives::{Collectives, Communicator};
+use dist_transport::engine::CallSite;
 #[cfg(feature = "candle")]
 pub(crate) use gradient_check::check_gradients;
 pub(crate) use step::Prepared;
 
-use crate::agree::from_rank_zero;
 use crate::announce::Call;
 use crate::checkpoint::{Locks, Requested};
 use crate::context::Context;
 use crate::model::{Groups, Loader, Model, Snapshot, Spec};
-use crate::random::unpredictable;
 use crate::reduce::{LocalSgd, Reducer};
 use crate::step::{Skips, Verifier};
 use crate::{Buffer, DdpError, Options, Parameter, Result};
@@ -64,7 +63,6 @@ pub struct Replica<B: Buffer> {
     states_differ: bool,
     /// Gives the frozen weights again, where a checkpoint has left them out.
     pub(crate) frozen_source: Option<Box<SharedLoader<B>>>,
-    pub(crate) job: u64,
     pub(crate) locks: Locks,
 }
 
@@ -92,7 +90,9 @@ pub(crate) fn builders(comm: &Communicator, options: &Options) -> Result<Communi
 
 impl<B: Buffer> Replica<B> {
     /// Checks that all ranks have the same parameters and options, and gives them rank 0's values. Collective.
+    #[track_caller]
     pub fn new(comm: &B::Comm, parameters: Vec<Parameter<B>>, options: Options) -> Result<Self> {
+        let _call = CallSite::enter("Replica::new");
         let builders = builders(comm.host(), &options)?;
         let alone = (builders.world_size() < comm.host().world_size()).then(|| B::reconnect(comm, &builders));
         Self::build(comm.host(), alone.transpose()?.as_ref().unwrap_or(comm), parameters, options, &|spec| {
@@ -123,7 +123,6 @@ impl<B: Buffer> Replica<B> {
             requested: Requested::default(),
             states_differ: false,
             frozen_source: None,
-            job: from_rank_zero(groups.host(), || Ok(unpredictable()))?,
             locks: Locks::default(),
             options,
             context,
@@ -162,12 +161,16 @@ impl<B: Buffer> Replica<B> {
     }
 
     /// Waits for all ranks, and meanwhile gives them this rank's shares of the units that they run. Collective.
+    #[track_caller]
     pub fn barrier(&mut self) -> Result<()> {
+        let _call = CallSite::enter("Replica::barrier");
         self.begin_call(Call::Barrier)
     }
 
     /// Compares a checksum of each parameter among the ranks that keep a copy of it. Collective.
+    #[track_caller]
     pub fn check_replicas(&mut self) -> Result<()> {
+        let _call = CallSite::enter("Replica::check_replicas");
         self.begin_call(Call::CheckReplicas)?;
         self.model.check_replicas(&self.groups, |_| true)
     }

@@ -2,6 +2,8 @@
 
 use std::sync::Arc;
 
+use dist_transport::engine::CallSite;
+
 use super::Replica;
 use crate::announce::Call;
 use crate::buffer::broadcast;
@@ -50,7 +52,9 @@ impl<B: Buffer> Replica<B> {
     /// Adds a micro-batch to the step: the gradients of its `loss` times [`loss_scale`](Self::loss_scale).
     ///
     /// `loss` is the mean over `weight` examples or tokens. The buffers are averaged in place, and so overwritten.
+    #[track_caller]
     pub fn accumulate(&mut self, gradients: Vec<Option<B>>, loss: f64, weight: usize) -> Result<()> {
+        let _call = CallSite::enter("Replica::accumulate");
         self.accumulate_scaled(gradients, 1.0, loss, weight)
     }
 
@@ -81,11 +85,13 @@ impl<B: Buffer> Replica<B> {
     /// Averages what the ranks have accumulated, and has `optimize` apply it at the given learning rate. Collective.
     ///
     /// A rank may have accumulated nothing. Parameters without a gradient on any rank are left out.
+    #[track_caller]
     pub fn finish_step(
         &mut self,
         learning_rate: f64,
         optimize: impl FnOnce(f64, Vec<Update<B>>) -> Result<()>,
     ) -> Result<Step> {
+        let _call = CallSite::enter("Replica::finish_step");
         self.check_no_trainer("finish_step")?;
         self.take_step(Some(learning_rate), optimize)
     }
@@ -94,16 +100,20 @@ impl<B: Buffer> Replica<B> {
     ///
     /// `optimize` gets the learning rate of the ranks that still train. Afterwards all replicas are equal. If the others
     /// save meanwhile, it has no optimizer state to add: for that, see [`join_with`](Self::join_with).
+    #[track_caller]
     pub fn join(&mut self, optimize: impl FnMut(f64, Vec<Update<B>>) -> Result<()>) -> Result<()> {
+        let _call = CallSite::enter("Replica::join");
         self.join_with(optimize, || Ok(Vec::new()))
     }
 
     /// As [`join`](Self::join), where `states` gives what this rank would pass to [`save`](Self::save).
+    #[track_caller]
     pub fn join_with(
         &mut self,
         mut optimize: impl FnMut(f64, Vec<Update<B>>) -> Result<()>,
         mut states: impl FnMut() -> Result<Vec<OptimizerState<B>>>,
     ) -> Result<()> {
+        let _call = CallSite::enter("Replica::join_with");
         self.check_no_trainer("join")?;
         self.reducer.check_between_steps()?;
         let mut checkpoints = None;

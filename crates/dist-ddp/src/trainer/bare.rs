@@ -1,6 +1,7 @@
 //! The trainer of a bare [`Replica`].
 
 use dist_collectives::Communicator;
+use dist_transport::engine::CallSite;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
@@ -71,7 +72,9 @@ impl<B: Buffer, S: Clone + PartialEq + Serialize + DeserializeOwned> Trainer<B, 
     ///
     /// If there is no checkpoint yet, the first step saves one. It is what the job goes back to if a shard is lost.
     /// With an `every` of 0, there are no saves but that one and the last.
+    #[track_caller]
     pub fn with_checkpoints(mut self, checkpoints: Checkpoints, every: u64) -> Result<Self> {
+        let _call = CallSite::enter("Trainer::with_checkpoints");
         self.0.resume(checkpoints, every).map(|()| self)
     }
 
@@ -82,10 +85,12 @@ impl<B: Buffer, S: Clone + PartialEq + Serialize + DeserializeOwned> Trainer<B, 
     ///
     /// It gives `None` after [`Next::Stop`] or [`leave`](Self::leave). With that, or with an error, this rank has left
     /// the job, and can communicate no more.
+    #[track_caller]
     pub fn step(
         &mut self,
         mut work: impl FnMut(&mut Replica<B>, &mut S) -> Result<Next, Box<dyn std::error::Error + Send + Sync>>,
     ) -> Result<Option<Step>> {
+        let _call = CallSite::enter("Trainer::step");
         self.0.step(&mut |(replica, _), state| work(replica, state))
     }
 

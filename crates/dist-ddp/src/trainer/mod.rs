@@ -8,6 +8,7 @@ mod bare;
 mod driver;
 
 pub use bare::Trainer;
+use dist_transport::engine::CallSite;
 use dist_transport::engine::warn;
 use driver::Turn;
 pub(crate) use driver::{Driver, Parts};
@@ -150,7 +151,7 @@ fn run<B: Buffer, M: Trainable<B>, S>(model: &mut M, work: &mut Work<M, S>, stat
     let context = model.with_replica(|replica| replica.context.clone());
     context.lock().batches.in_work = true;
     model.begin_work();
-    let next = work(model, state);
+    let next = (CallSite::clear(), work(model, state)).1;
     context.lock().batches.in_work = false;
     next.map_err(DdpError::unboxed)
 }

@@ -8,7 +8,9 @@ use std::process::{Child, Command, Stdio};
 use std::time::{Duration, Instant};
 
 use candle_core::Device;
+use dist_collectives::Communicator;
 use dist_ddp::{Checkpoints, DdpError, Options, export_weights};
+use dist_transport::testing::{Processes, RankFailure};
 use rustix::process::{Pid, Signal, kill_process};
 
 use crate::checkpoints::names_in;
@@ -152,4 +154,51 @@ fn a_second_job_is_refused_but_not_by_one_that_is_dead_or_frozen() -> Result {
         assert_eq!(fs::read_dir(folder.path())?.count(), 2, "only the checkpoints stay");
     }
     Ok(())
+}
+
+#[test]
+fn two_models_of_a_job_share_a_folder_and_two_of_its_groups_do_not() -> Result {
+    let folder = tempfile::tempdir()?;
+    let refusals = on_ranks(2, |comm| {
+        let [mut first, mut second] = [Run::new(comm, Options::default())?, Run::new(comm, Options::default())?];
+        let mut both = [(); 2].map(|()| Checkpoints::new(comm, folder.path()).in_background(true));
+        for _ in 0..5 {
+            first.save(&mut both[0])?;
+            second.save(&mut both[1])?;
+        }
+        both.iter_mut().try_for_each(Checkpoints::wait)?;
+        drop(second);
+        let alone = comm.split(comm.rank(), 0)?;
+        let saved = Run::new(&alone, Options::default())?.save(&mut Checkpoints::new(&alone, folder.path()));
+        comm.barrier()?;
+        Ok(saved.map_err(|error| matches!(error, DdpError::FolderInUse { .. })))
+    });
+    assert_eq!((refusals, fs::read_dir(folder.path())?.count()), (vec![Ok(()), Err(true)], 11));
+    Ok(())
+}
+
+/// Each rank calls `process::exit(0)` just after it has begun a save. Gives how they ended.
+fn exit_while_saving(place: &Path) -> Vec<Option<i32>> {
+    let ranks = Processes::new(2).env("PLACE", place).run(|backend| {
+        let comm = Communicator::new(backend);
+        let mut checkpoints = Checkpoints::new(&comm, std::env::var_os("PLACE").unwrap()).in_background(true);
+        let mut run = Run::new(&comm, Options::default()).unwrap();
+        run.save(&mut checkpoints).unwrap();
+        std::process::exit(0)
+    });
+    let status = |rank| if let Err(RankFailure::Exited(status)) = rank { status.code() } else { None };
+    ranks.into_iter().map(status).collect()
+}
+
+#[test]
+fn an_exit_waits_for_the_save_in_the_background() {
+    let folder = Path::new(env!("CARGO_TARGET_TMPDIR")).join(format!("exit-{}", std::process::id()));
+    assert_eq!(exit_while_saving(&folder), [Some(0); 2]);
+    assert!(on_ranks(1, |comm| Ok(Run::new(comm, Options::default())?.load(&folder)?.is_some()))[0]);
+    fs::remove_dir_all(folder).unwrap();
+}
+
+#[test]
+fn an_exit_fails_if_that_save_does() {
+    assert_eq!(exit_while_saving("/dev/null/checkpoints".as_ref()), [Some(1); 2]);
 }

@@ -4,6 +4,7 @@ mod checkpoints;
 mod common;
 mod cuts;
 mod damage;
+mod deadlocks;
 mod fine_tuning;
 mod folders;
 mod gradients;

@@ -53,6 +53,7 @@ impl PipeBackend {
             for (peer, lane, pipe) in data {
                 endpoint.attach(peer, lane, Ok(Carrier::Stream(Stream::new(pipe, endpoint.max_piece()))));
             }
+            endpoint.share_job_id();
             Ok(None)
         });
         group.map(Self)

@@ -30,7 +30,18 @@ impl CallSite {
     /// Names this thread's calls until the scope is dropped, unless an outer scope does.
     #[track_caller]
     pub fn enter(name: &'static str) -> CallScope {
-        Self { name, location: Location::caller() }.resume()
+        Self::new(name).resume()
+    }
+
+    /// A call that is made here, and communicates later or only in part. See [`resume`](Self::resume).
+    #[track_caller]
+    pub fn new(name: &'static str) -> Self {
+        Self { name, location: Location::caller() }
+    }
+
+    /// Sets the outer scopes aside until this one is dropped, for user's code that a library runs.
+    pub fn clear() -> CallScope {
+        CallScope { outer: CURRENT.take(), thread: PhantomData }
     }
 
     /// The call that this thread is in.
@@ -38,7 +49,7 @@ impl CallSite {
         CURRENT.get()
     }
 
-    /// Like [`enter`](Self::enter), on a thread that works for the one which made the call.
+    /// Like [`enter`](Self::enter), at a later time or on another thread.
     pub fn resume(self) -> CallScope {
         let outer = CURRENT.get();
         CURRENT.set(outer.or(Some(self)));

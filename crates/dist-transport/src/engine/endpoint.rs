@@ -218,6 +218,12 @@ impl Endpoint {
         Arc::clone(&self.roster.lock())
     }
 
+    /// For ranks that have met without a start-up: makes rank 0's id of the job that of all.
+    pub(crate) fn share_job_id(&self) {
+        let notice = Notice::JobId { id: self.roster().job_id };
+        self.others().filter(|_| self.rank() == 0).for_each(|peer| self.tell(peer, &notice));
+    }
+
     /// Every job rank that this rank has known.
     pub(super) fn ranks(&self) -> Range<usize> {
         0..self.known_ranks.load(SeqCst)
@@ -348,6 +354,7 @@ impl Endpoint {
                 self.tell(peer, &Notice::Waits { survey, state: self.rank_state(with_threads) });
             }
             Notice::Waits { survey, state } => self.take_rank_state(survey, peer, state),
+            Notice::JobId { id } => Arc::make_mut(&mut *self.roster.lock()).job_id = id,
             Notice::Cycle { cycle } => self.print_cycle_once(cycle),
             Notice::Agreement { message } => {
                 self.agree(|agreement| agreement.receive(peer, message));

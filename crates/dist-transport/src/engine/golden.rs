@@ -20,7 +20,10 @@ use crate::wire::{Wire, engine_version};
 use crate::{Backend, Config, Pipe, PipeBackend, Readiness};
 
 /// Each version, with the digests of its notices, its frames on a stream and its shared memory. Never change a row.
-const VERSIONS: &[(&str, [&str; 3])] = &[("2", ["da01d0b39be8a99f", "02d2bb6a860d3811", "b7d391a3ab15e8b8"])];
+const VERSIONS: &[(&str, [&str; 3])] = &[
+    ("2", ["da01d0b39be8a99f", "02d2bb6a860d3811", "b7d391a3ab15e8b8"]),
+    ("3", ["768ccb55e5d2b0ea", "02d2bb6a860d3811", "b7d391a3ab15e8b8"]),
+];
 
 fn notices() -> Vec<u8> {
     let (samples, mut bytes) = (tests::notices(7), Vec::new());

@@ -219,6 +219,11 @@ impl Group {
         Changes { endpoint: Arc::clone(self.endpoint()), seen: self.members().changes_before }
     }
 
+    /// A random number that is the same in every group and generation of the job, and on the ranks that join it.
+    pub fn job_id(&self) -> u64 {
+        self.endpoint().roster().job_id
+    }
+
     /// This rank's settings.
     pub fn config(&self) -> &Config {
         &self.endpoint().config
@@ -321,7 +326,7 @@ impl Group {
 
     /// Fails all calls of the sequence with this id on every rank, since two threads of this one have made calls on it.
     pub fn fail_for_concurrent_use(&self, channel: u64) {
-        let what = "overlapped asynchronous calls on this communicator, so its last results may be wrong".to_owned();
+        let what = "made calls at once on this communicator, so its last results may be wrong".to_owned();
         let cause = Cause::ConcurrentUse { rank: self.endpoint().rank(), what };
         self.endpoint().declare(Failure { scope: Scope::Calls { channel, from: 0 }, cause });
     }

@@ -81,6 +81,10 @@ pub(crate) enum Notice {
     Cycle {
         cycle: String,
     },
+    /// From rank 0, where there has been no start-up to tell it.
+    JobId {
+        id: u64,
+    },
 }
 wire_enum!(Notice {
     0 => Heartbeat {},
@@ -101,6 +105,7 @@ wire_enum!(Notice {
     15 => AskWaits { survey, with_threads },
     16 => Waits { survey, state },
     17 => Cycle { cycle },
+    18 => JobId { id },
 });
 
 /// Where one peer tells a rank of its host, past all connections, that it is about to vote without that rank.

@@ -54,6 +54,7 @@ pub(super) fn notices(channel: u64) -> Vec<Notice> {
         Notice::AskWaits { survey: 1, with_threads: true },
         Notice::Waits { survey: 1, state: RankState { waits, links, tried_at: 4, woken_at: 5, threads: Some(6) } },
         Notice::Cycle { cycle: text() },
+        Notice::JobId { id: 7 },
     ];
     let failures = causes.into_iter().zip(scopes.into_iter().cycle());
     let failures = failures.map(|(cause, scope)| Notice::Failed { failure: Failure { scope, cause } });

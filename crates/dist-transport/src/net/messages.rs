@@ -12,7 +12,7 @@ use crate::wire::{Wire, wire_enum, wire_struct};
 
 /// Ranks must run the same release, since any release may change a frame or an algorithm. The number in front rises
 /// with every change to a message or a frame, and tests that pin their bytes demand that.
-pub(super) const VERSION: &str = concat!("2.", crate::wire::engine_version!(), "/", env!("CARGO_PKG_VERSION"));
+pub(super) const VERSION: &str = concat!("3.", crate::wire::engine_version!(), "/", env!("CARGO_PKG_VERSION"));
 
 /// A member's first message. It is the same in every release, so that a master can name a rank of another.
 #[derive(Debug, Clone, PartialEq)]

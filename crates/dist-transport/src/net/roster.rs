@@ -1,6 +1,7 @@
 //! The facts about a job's layout on which all its ranks agree.
 
 use std::collections::{HashMap, HashSet};
+use std::hash::{BuildHasher, RandomState};
 
 use super::StartError;
 use super::messages::{Entry, Neighbours};
@@ -10,6 +11,8 @@ use crate::wire::wire_struct;
 /// Each list has an item for each job rank that has been given.
 #[derive(Debug, Clone, PartialEq)]
 pub(crate) struct Roster {
+    /// Random, and so the job's own.
+    pub(crate) job_id: u64,
     /// Ranks with the same number here are on one machine and in one network namespace, whatever the transport.
     pub(crate) hosts: Vec<usize>,
     /// Ranks with the same number here use shared memory.
@@ -21,12 +24,19 @@ pub(crate) struct Roster {
     /// The most bytes in a piece. It stays as it was at the start.
     pub(crate) max_piece: usize,
 }
-wire_struct!(Roster { hosts, shared, crowded, seats, max_piece });
+wire_struct!(Roster { job_id, hosts, shared, crowded, seats, max_piece });
 
 impl Roster {
     pub(crate) fn new(hosts: Vec<usize>, shared: Vec<Option<usize>>, crowded: Vec<bool>) -> Self {
         let max_piece = max_piece(places(shared.iter().flatten()).max().map_or(0, |last| last + 1));
-        Self { seats: places(hosts.iter()).collect(), hosts, shared, crowded, max_piece }
+        Self {
+            job_id: RandomState::new().hash_one(()),
+            seats: places(hosts.iter()).collect(),
+            hosts,
+            shared,
+            crowded,
+            max_piece,
+        }
     }
 
     /// Each rank on a host of its own, with cores to spare.

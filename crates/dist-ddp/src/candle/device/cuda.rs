@@ -11,6 +11,7 @@ use candle_core::{CpuStorage, CudaStorage, Device, InplaceOp1, Layout};
 use dist_collectives::{Communicator, Element};
 use dist_nccl::cudarc::driver::CudaViewMut;
 use dist_nccl::{NcclBackend, NcclError, gpu_ordinal};
+use dist_transport::engine::CallSite;
 
 use super::TensorBuffer;
 use super::comm::{Exclusive, Shared, misplaced};
@@ -21,7 +22,9 @@ use crate::{DdpError, Result};
 ///
 /// The communicator has the ranks of `comm`, and carries host memory as that does. A [`Ddp`](crate::candle::Ddp) made
 /// from it sends the tensors of that device through NCCL.
+#[track_caller]
 pub fn cuda(comm: &Communicator) -> Result<(Device, Communicator)> {
+    let _call = CallSite::enter("cuda");
     let own = || {
         // Unlike `Device::new_cuda`, this has a stream that is the same on every thread.
         let device = Device::new_cuda_with_stream(gpu_ordinal(&**comm.backend())?)?;

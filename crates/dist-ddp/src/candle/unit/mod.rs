@@ -16,11 +16,15 @@ use call::Call;
 use candle_core::{Module, ModuleT, Result, Tensor};
 use dist_nn::Generator;
 use dist_nn::autograd::{Output, function, is_recording};
+use dist_transport::engine::CallSite;
 use parking_lot::Mutex;
 use run::Kind;
 pub(super) use run::{Definition, Shared, at_prefix};
 
 use super::backward::{Anchor, Meaning};
+
+/// How the report of a deadlock names a forward pass.
+const GATHER: &str = "a unit's gather of weights, which the others serve in `ddp.barrier()`";
 
 /// A part of a model, such as a transformer block, that is gathered, freed and reduced as one.
 ///
@@ -43,6 +47,7 @@ impl<M: Send + Sync + 'static> Unit<M> {
     /// With [recomputation](crate::Options::recompute) the backward pass runs `forward` again, and fails unless it gives
     /// the same result, as the dropout of `dist::nn` does. The first backward passes also run it a few more times, to
     /// [check its gradients](crate::Options::check_gradients).
+    #[track_caller]
     pub fn call(
         &self,
         input: &Tensor,
@@ -52,6 +57,7 @@ impl<M: Send + Sync + 'static> Unit<M> {
     }
 
     /// As [`call`](Self::call), with any number of inputs and results.
+    #[track_caller]
     pub fn call_many(
         &self,
         inputs: &[&Tensor],
@@ -68,7 +74,9 @@ impl<M: Send + Sync + 'static> Unit<M> {
         let latest = unit.shared.latest.lock().upgrade();
         drop(latest.map(|kept| kept.lock().take()));
         let generator = Generator::current();
+        let gather = CallSite::enter(GATHER);
         let run = unit.run(Kind::First, &inputs, &forward, later.find(|&next| graph.is_sharded(next)))?;
+        drop(gather);
         // A frozen encoder needs no backward pass, and what follows it no gradient of its input.
         if !is_recording() || (run.leaves.inputs.is_empty() && !run.outputs.iter().any(Tensor::track_op)) {
             return Ok(run.outputs.iter().map(Tensor::detach).collect());
@@ -86,6 +94,7 @@ impl<M: Send + Sync + 'static> Unit<M> {
     }
 
     /// Runs a module that behaves differently in training and in evaluation.
+    #[track_caller]
     pub fn forward_t(&self, input: &Tensor, train: bool) -> Result<Tensor>
     where
         M: ModuleT,
@@ -95,6 +104,7 @@ impl<M: Send + Sync + 'static> Unit<M> {
 }
 
 impl<M: Module + Send + Sync + 'static> Module for Unit<M> {
+    #[track_caller]
     fn forward(&self, input: &Tensor) -> Result<Tensor> {
         self.call(input, M::forward)
     }

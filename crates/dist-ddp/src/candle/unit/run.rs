@@ -6,6 +6,7 @@ use std::sync::{Arc, OnceLock, Weak};
 use candle_core::{DType, Device, Result, Tensor};
 use candle_nn::VarBuilder;
 use dist_nn::autograd::Output;
+use dist_transport::engine::CallSite;
 use parking_lot::Mutex;
 
 use crate::DdpError;
@@ -98,7 +99,7 @@ impl<M> Definition<M> {
             inputs[place] = leaves.leaf(Leaf::Input(place), Output::Shared(inputs[place].clone()))?;
         }
 
-        let calls = dist_collectives::calls_of_this_thread();
+        let (_own_calls, calls) = (CallSite::clear(), dist_collectives::calls_of_this_thread());
         let compute = || match self.module.as_ref().filter(|_| kind == Kind::First) {
             Some(module) => forward(module, &inputs),
             None => forward(&self.construct(&weights)?, &inputs),

@@ -171,14 +171,14 @@ impl Storage for Folder {
         let missing: Vec<_> = self.0.ancestors().take_while(|ancestor| !ancestor.exists()).collect();
         fs::create_dir_all(&self.0).map_err(DdpError::io("create", &self.0))?;
         missing.into_iter().filter_map(Path::parent).try_for_each(sync_folder)?;
-        writer.locks.hold(&self.0, writer.job, writer.generation)
+        writer.locks.hold(&self.0, writer.owner)
     }
 
     fn begin(&self, writer: &Writer, steps: u64) -> Result<Draft> {
         self.lock(writer)?;
         let next = self.latest()?.and_then(|name| serial_number(&name)).map_or(1, |last| last.saturating_add(1));
         // If this rank has been put out, a later generation may be saving here.
-        let is_left_over = |(serial, of)| serial < next || of <= writer.generation;
+        let is_left_over = |(serial, of)| serial < next || of <= writer.owner.generation;
         for name in self.list()?.iter().filter(|name| parse_partial(name).is_some_and(is_left_over)) {
             // What cannot be removed now does no harm, and the next save tries again.
             let _ = self.remove(name);
@@ -186,7 +186,7 @@ impl Storage for Folder {
         // Each generation has a name of its own, because a rank that was put out may wake and go on writing.
         let draft = |serial| {
             let name = format!("{serial:0SERIAL_DIGITS$}-step-{steps}");
-            Draft { working_name: format!("{name}.{}.{PARTIAL}", writer.generation), name }
+            Draft { working_name: format!("{name}.{}.{PARTIAL}", writer.owner.generation), name }
         };
         let is_free = |draft: &Draft| {
             [&draft.name, &draft.working_name].iter().all(|n| self.0.join(n).symlink_metadata().is_err())

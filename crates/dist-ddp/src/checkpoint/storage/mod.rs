@@ -9,7 +9,7 @@ use std::path::PathBuf;
 use std::sync::Arc;
 
 pub(super) use folder::sync_folder;
-pub(crate) use lock::Locks;
+pub(crate) use lock::{Locks, Owner};
 use serde::{Deserialize, Serialize};
 
 use crate::Result;
@@ -42,9 +42,7 @@ pub(super) fn open(place: PathBuf) -> Arc<dyn Storage> {
 /// The job that saves.
 #[derive(Clone)]
 pub(crate) struct Writer {
-    /// The same on all its ranks, and on those that join it.
-    pub(crate) job: u64,
-    pub(crate) generation: u64,
+    pub(crate) owner: Owner,
     pub(crate) locks: Locks,
 }
 

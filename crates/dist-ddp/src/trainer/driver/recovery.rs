@@ -5,7 +5,7 @@
 
 use std::time::Duration;
 
-use dist_collectives::{CollectiveError, Communicator, ReduceOp};
+use dist_collectives::{CollectiveError, Communicator, EncodedValue, ReduceOp};
 use dist_transport::engine::clock;
 use dist_transport::engine::{name_ranks, warn};
 use dist_transport::{Membership, TransportError};
@@ -55,7 +55,6 @@ struct Report {
     shard: Option<Shard>,
     steps: u64,
     leaving: bool,
-    job: u64,
     saved: Option<u64>,
     history: History,
 }
@@ -270,10 +269,9 @@ impl<B: Buffer, S: Clone + PartialEq + Serialize + DeserializeOwned> Driver<B, S
 
     fn exchange_reports(&mut self, parts: &mut Parts<B>, all: &Communicator) -> Result<Vec<Report>> {
         let (shard, steps) = (self.has_state.then_some(parts.replica.model.shard), parts.replica.steps());
-        let (leaving, saved, history, job) = (self.leaving, self.saved, self.history.clone(), parts.replica.job);
-        let reports = all.all_gather_values(&Report { shard, steps, leaving, job, saved, history })?;
+        let (leaving, saved, history) = (self.leaving, self.saved, self.history.clone());
+        let reports = all.all_gather_values(&Report { shard, steps, leaving, saved, history })?;
         let first = reports.iter().position(|report| report.shard.is_some()).unwrap_or(0);
-        parts.replica.job = reports[first].job;
         if !self.job.membership().joined.is_empty() || reports.iter().any(|report| report.shard.is_none()) {
             self.check_like(parts, all, first)?;
         }
@@ -288,11 +286,10 @@ impl<B: Buffer, S: Clone + PartialEq + Serialize + DeserializeOwned> Driver<B, S
         settings.extend(parts.replica.model.specs.iter().map(|spec| (format!("`{}`", spec.name), spec.describe())));
         let difference = difference(all, &settings, first)?;
 
-        // As bytes, so that a state of another type spoils no call for the others.
-        let mut state = Vec::new();
-        ciborium::into_writer(&self.state, &mut state).map_err(|error| DdpError::invalid(error.to_string()))?;
+        // Encoded, so that a state of another type spoils no call for the others.
+        let mut state = if all.rank() == first { all.encode_value(&self.state)? } else { EncodedValue::default() };
         all.broadcast_value(&mut state, first)?;
-        let of_type = ciborium::from_reader::<S, _>(&state[..]).err();
+        let of_type = all.decode_value::<S>(&state, first).err();
         let of_type = of_type.map(|_| ["the type of the Trainer's state", "one", "another"].map(String::from));
 
         difference.or(of_type).map_or(Ok(()), |[what, found, expected]| {

@@ -7,7 +7,7 @@ use crate::net::cores::{Cores, Quota};
 use crate::net::messages::*;
 
 /// Each protocol version since 2, with a digest of what start-up sends in it. A line is never changed, only added.
-const DIGESTS: &[(u32, u128)] = &[(2, 0x772adb2d72cf93e39c169440f9008f53)];
+const DIGESTS: &[(u32, u128)] = &[(2, 0x772adb2d72cf93e39c169440f9008f53), (3, 0x50477b5c617dbf3b717c38bc26b31617)];
 
 #[test]
 fn the_protocol_version_rises_when_a_message_changes() {
@@ -101,6 +101,7 @@ fn failures() -> Vec<Failure> {
         StartError::OverLimit { rank: 1, needed: 3, what: text(), name: text(), limit: 2 },
         StartError::JoinRefused { reason: text() },
         StartError::JobGone { addresses: text() },
+        StartError::HostRefused { address: text(), cure: text() },
     ];
     let others = [
         Failure::Lost { rank: 1, reason: text() },
@@ -115,5 +116,5 @@ pub(super) fn entries() -> Vec<Entry> {
 }
 
 pub(super) fn roster() -> Roster {
-    Roster::new(vec![0, 1, 0], vec![Some(0), None, Some(0)], vec![true, false, true])
+    Roster { job_id: 5, ..Roster::new(vec![0, 1, 0], vec![Some(0), None, Some(0)], vec![true, false, true]) }
 }
