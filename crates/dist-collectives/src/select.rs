@@ -18,9 +18,9 @@ enum Group {
     /// On one host, over TCP.
     Loopback,
     /// On one host that has more ranks than cores, all on shared memory.
-    CrowdedShm,
+    OversubscribedShm,
     /// On one host that has more ranks than cores, over TCP.
-    CrowdedTcp,
+    OversubscribedTcp,
     /// On several hosts, some of which have several ranks.
     Hosts,
 }
@@ -57,7 +57,8 @@ const fn rule(
 }
 
 impl Rule {
-    /// For a logarithmic plan. The plan for larger buffers takes a step for each peer, and so pays later the more there are.
+    /// For a logarithmic plan. The plan for larger buffers takes a step for each peer, and so pays later the more there
+    /// are.
     const fn growing(self, growth: usize) -> Self {
         Self { growth, ..self }
     }
@@ -91,14 +92,14 @@ const RULES: &[Rule] = &[
     //   tcp  star                    31      45      73     181      635
     //        recursive-doubling      32      29      60     127      478
     //        scatter-gather          87     106     129     186      474
-    rule(&[Allreduce], Group::CrowdedShm, 16,   8 * KIB,   Star,              64 * KIB,  0),
-    rule(&[Allreduce], Group::CrowdedShm, 4,    64 * KIB,  Direct,            64 * KIB,  0),
-    rule(&[Allreduce], Group::CrowdedTcp, 16,   KIB,       Star,              256 * KIB, 0),
-    rule(&[Allreduce], Group::CrowdedTcp, 4,    256 * KIB, RecursiveDoubling, 256 * KIB, 0),
+    rule(&[Allreduce], Group::OversubscribedShm, 16,   8 * KIB,   Star,              64 * KIB,  0),
+    rule(&[Allreduce], Group::OversubscribedShm, 4,    64 * KIB,  Direct,            64 * KIB,  0),
+    rule(&[Allreduce], Group::OversubscribedTcp, 16,   KIB,       Star,              256 * KIB, 0),
+    rule(&[Allreduce], Group::OversubscribedTcp, 4,    256 * KIB, RecursiveDoubling, 256 * KIB, 0),
     // At 1 and 16 MiB: 449 and 10,230; in pieces of 128 KiB, 630 and 11,489, or at depth 1, 658 and 12,185.
-    rule(&[Allreduce], Group::CrowdedShm, 16,   ANY,       ScatterGather,     32 * KIB,  0),
+    rule(&[Allreduce], Group::OversubscribedShm, 16,   ANY,       ScatterGather,     32 * KIB,  0),
     // At 1 and 16 MiB: 1,460 and 29,166; at depth 1, 1,453 and 33,103.
-    rule(&[Allreduce], Group::CrowdedTcp, 4,    ANY,       ScatterGather,     256 * KIB, 0),
+    rule(&[Allreduce], Group::OversubscribedTcp, 4,    ANY,       ScatterGather,     256 * KIB, 0),
 
     // Model: up to here, the logarithmic plan's extra bytes cost less than the other's extra messages.
     // On 4 hosts of 2 ranks, two-level reaches 95% of a 1 Gbit/s link at depth 3, and 80% at depth 2.
@@ -156,7 +157,7 @@ pub(crate) struct Facts<'a> {
     pub(crate) ranks: usize,
     pub(crate) layout: &'a Layout,
     pub(crate) all_shared_memory: bool,
-    pub(crate) crowded: bool,
+    pub(crate) oversubscribed: bool,
     pub(crate) max_piece: usize,
 }
 
@@ -168,14 +169,14 @@ impl Facts<'_> {
     }
 
     fn fit(&self, rule: &Rule) -> bool {
-        let one_crowded_host = self.crowded && self.layout.hosts() == 1;
+        let one_oversubscribed_host = self.oversubscribed && self.layout.hosts() == 1;
         self.ranks <= rule.most_ranks
             && match rule.group {
                 Group::Any => true,
                 Group::Shm => self.all_shared_memory,
                 Group::Loopback => self.layout.hosts() == 1 && !self.all_shared_memory,
-                Group::CrowdedShm => one_crowded_host && self.all_shared_memory,
-                Group::CrowdedTcp => one_crowded_host && !self.all_shared_memory,
+                Group::OversubscribedShm => one_oversubscribed_host && self.all_shared_memory,
+                Group::OversubscribedTcp => one_oversubscribed_host && !self.all_shared_memory,
                 Group::Hosts => self.layout.hosts() > 1 && self.layout.largest_host() > 1,
             }
     }
@@ -233,10 +234,10 @@ mod tests {
 
     use super::*;
 
-    fn selector(hosts: &[usize], crowded: bool) -> Selector {
+    fn selector(hosts: &[usize], oversubscribed: bool) -> Selector {
         let layout = &Layout::new(hosts);
         let all_shared_memory = layout.hosts() == 1;
-        Selector::new(Facts { ranks: hosts.len(), layout, all_shared_memory, crowded, max_piece: 64 * KIB })
+        Selector::new(Facts { ranks: hosts.len(), layout, all_shared_memory, oversubscribed, max_piece: 64 * KIB })
     }
 
     #[test]
@@ -265,8 +266,8 @@ mod tests {
         let by_eights: Vec<usize> = (0..1024).map(|rank| rank / 8).collect();
         let apart: Vec<usize> = (0..1024).collect();
         for (hosts, small, large) in [(by_eights, TwoLevelTree, TwoLevel), (apart, RecursiveDoubling, ScatterGather)] {
-            for crowded in [false, true] {
-                let selector = selector(&hosts, crowded);
+            for oversubscribed in [false, true] {
+                let selector = selector(&hosts, oversubscribed);
                 assert_eq!(selector.choose(Allreduce, 64, None, false).unwrap().algorithm, small);
                 assert_eq!(selector.choose(Allreduce, 1 << 30, None, false).unwrap().algorithm, large);
             }

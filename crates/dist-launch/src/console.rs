@@ -15,7 +15,7 @@ use crate::event::{self, Events};
 /// Messages that may wait for a slow reader. Later ones are dropped.
 const BACKLOG: usize = 8192;
 /// How long a signal lets the launcher wait for a reader.
-const LAST_WORDS: Duration = Duration::from_secs(1);
+const FLUSH_TIME: Duration = Duration::from_secs(1);
 
 /// Locking it keeps lines whole when standard output and standard error are the same pipe.
 pub(crate) static CONSOLE: Mutex<Console> = Mutex::new(Console { unfinished: [None; 2] });
@@ -61,19 +61,19 @@ impl Console {
 pub(crate) fn say(text: impl Display) {
     let line = format!("distrun: {text}\n");
     // Whoever has the console may be stuck on standard output alone.
-    let _ = match CONSOLE.try_lock_for(LAST_WORDS / 4) {
+    let _ = match CONSOLE.try_lock_for(FLUSH_TIME / 4) {
         Some(mut console) => console.write(Stream::Error, line.as_bytes(), false, false),
         None => io::stderr().write_all(line.as_bytes()),
     };
 }
 
 /// Prints messages from a thread, so that a reader that is stuck cannot keep the launcher from its ranks.
-pub(crate) struct Voice {
+pub(crate) struct Logger {
     queue: SyncSender<String>,
     thread: JoinHandle<()>,
 }
 
-impl Voice {
+impl Logger {
     pub(crate) fn start() -> Result<Self> {
         let (queue, messages) = mpsc::sync_channel(BACKLOG);
         Ok(Self { queue, thread: event::spawn(move || messages.into_iter().for_each(say))? })
@@ -87,7 +87,7 @@ impl Voice {
     pub(crate) fn finish(self, events: &Events) {
         drop(self.queue);
         let start = Instant::now();
-        while !(self.thread.is_finished() || events.has_stopped() && start.elapsed() > LAST_WORDS) {
+        while !(self.thread.is_finished() || events.has_stopped() && start.elapsed() > FLUSH_TIME) {
             events.next(Duration::from_millis(1));
         }
     }

@@ -6,7 +6,7 @@ use dist_transport::Config;
 use dist_transport::launcher::{Variables, unsized_thread_pools};
 
 use crate::error::{Context, Result};
-use crate::nodes::Place;
+use crate::nodes::NodeAssignment;
 use crate::options::Options;
 
 /// What tells one attempt from the next.
@@ -33,15 +33,15 @@ pub(crate) struct Environment {
 }
 
 impl Environment {
-    pub(crate) fn new(options: &Options, settings: &Config, place: &Place) -> Result<Self> {
+    pub(crate) fn new(options: &Options, settings: &Config, assignment: &NodeAssignment) -> Result<Self> {
         let ranks = options.nproc_per_node as usize;
         let mut variables = vec![
-            ("WORLD_SIZE", place.world_size.to_string()),
+            ("WORLD_SIZE", assignment.world_size.to_string()),
             ("LOCAL_WORLD_SIZE", ranks.to_string()),
             ("GROUP_RANK", options.node_rank.to_string()),
             ("GROUP_WORLD_SIZE", options.nnodes.to_string()),
-            ("MASTER_ADDR", place.master_addr.clone()),
-            ("MASTER_PORT", place.master_port.to_string()),
+            ("MASTER_ADDR", assignment.master_addr.clone()),
+            ("MASTER_PORT", assignment.master_port.to_string()),
         ];
         variables.extend(options.min_ranks.map(|min_ranks| ("DIST_MIN_RANKS", min_ranks.to_string())));
         variables.extend(options.elastic.then(|| ("DIST_ELASTIC", "1".to_owned())));
@@ -52,9 +52,9 @@ impl Environment {
         let threads = (std::thread::available_parallelism().map_or(1, usize::from) / ranks).max(1);
         variables.extend(unsized_thread_pools().iter().map(|&name| (name, threads.to_string())));
         let cpus = if options.bind_cores { cpus_by_core()? } else { Vec::new() };
-        let (host, port) = (&place.master_addr, place.master_port);
+        let (host, port) = (&assignment.master_addr, assignment.master_port);
         let master = if host.contains(':') { format!("[{host}]:{port}") } else { format!("{host}:{port}") };
-        Ok(Self { variables, master, first_rank: place.first_rank, ranks, cpus })
+        Ok(Self { variables, master, first_rank: assignment.first_rank, ranks, cpus })
     }
 
     pub(crate) fn rank(&self, local_rank: u32) -> u32 {

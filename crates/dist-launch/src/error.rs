@@ -1,10 +1,10 @@
-//! Why the launcher itself could not go on. A rank's failure is no such error, but a verdict.
+//! Why the launcher itself could not go on. A rank's failure is no such error, but a result.
 
 use std::io;
 
 use rustix::process::Signal;
 
-use crate::ending::{Exit, signal_name};
+use crate::rank_exit::{Exit, signal_name};
 
 pub(crate) type Result<T> = std::result::Result<T, Error>;
 

@@ -9,7 +9,7 @@ use rustix::process::Signal;
 use signal_hook::iterator::Signals;
 
 use crate::error::{Context, Result};
-use crate::nodes::{Arrival, Message};
+use crate::nodes::{Message, NewConnection};
 use crate::unix;
 
 pub(crate) enum Event {
@@ -22,7 +22,7 @@ pub(crate) enum Event {
     /// Ctrl-Z.
     Suspend,
     /// A launcher that has proved the secret wants to join, or has been reached.
-    Arrived(Result<Arrival>),
+    Connected(Result<NewConnection>),
     Message {
         node: u32,
         message: Message,
@@ -64,8 +64,8 @@ impl Events {
         self.sender.clone()
     }
 
-    pub(crate) fn next(&self, patience: Duration) -> Option<Event> {
-        let event = self.receiver.recv_timeout(patience).ok();
+    pub(crate) fn next(&self, max_wait: Duration) -> Option<Event> {
+        let event = self.receiver.recv_timeout(max_wait).ok();
         self.stopped.set(self.stopped.get() || matches!(event, Some(Event::Stop(_))));
         event
     }

@@ -5,7 +5,7 @@ use std::time::Duration;
 use dist_transport::Config;
 
 use crate::attempt::Attempt;
-use crate::console::Voice;
+use crate::console::Logger;
 use crate::environment::{Environment, Run};
 use crate::error::{Context, Error, Result};
 use crate::event::Events;
@@ -21,7 +21,7 @@ pub(crate) struct Job<'a> {
     pub(crate) timeout: Duration,
     pub(crate) environment: Environment,
     pub(crate) events: &'a Events,
-    pub(crate) voice: &'a Voice,
+    pub(crate) logger: &'a Logger,
     pub(crate) nodes: &'a Nodes,
     pub(crate) watchdog: Watchdog,
 }
@@ -35,16 +35,19 @@ pub(crate) fn run(options: Options) -> Result<u8> {
     let watchdog = Watchdog::start(options.nproc_per_node as usize).doing("start the watchdog")?;
     #[cfg(target_os = "linux")]
     crate::linux::adopt_orphans();
-    let (events, voice) = (&Events::start()?, Voice::start()?);
-    let outcome = Nodes::meet(options, settings, events).and_then(|(nodes, place)| {
-        let (nodes, voice, world_size, timeout) = (&nodes, &voice, place.world_size, settings.timeout);
-        let outcome = Environment::new(options, settings, &place).and_then(|environment| {
-            attempts(&Job { options, world_size, timeout, environment, events, voice, nodes, watchdog }, &place.job_id)
+    let (events, logger) = (&Events::start()?, Logger::start()?);
+    let outcome = Nodes::connect(options, settings, events).and_then(|(nodes, assignment)| {
+        let (nodes, logger, world_size, timeout) = (&nodes, &logger, assignment.world_size, settings.timeout);
+        let outcome = Environment::new(options, settings, &assignment).and_then(|environment| {
+            attempts(
+                &Job { options, world_size, timeout, environment, events, logger, nodes, watchdog },
+                &assignment.job_id,
+            )
         });
         outcome.inspect_err(|error| nodes.tell(&Message::quit(options.node_rank, error)))
     });
-    let status = outcome.inspect_err(|error| voice.say(error)).unwrap_or_else(|error| error.status());
-    voice.finish(events);
+    let status = outcome.inspect_err(|error| logger.say(error)).unwrap_or_else(|error| error.status());
+    logger.finish(events);
     Ok(status)
 }
 
@@ -54,15 +57,15 @@ fn attempts(job: &Job, job_id: &str) -> Result<u8> {
     }
     let mut run = Run::new(job_id, 0);
     loop {
-        let (verdict, again) = Attempt::start(job, &run)?.supervise()?;
-        if !(verdict.summary.is_empty() || job.options.quiet && verdict.self_explained) {
-            job.voice.say(&verdict.summary);
+        let (result, again) = Attempt::start(job, &run)?.supervise()?;
+        if !(result.summary.is_empty() || job.options.quiet && result.self_explained) {
+            job.logger.say(&result.summary);
         }
         if !again {
-            return Ok(verdict.status);
+            return Ok(result.status);
         }
         run = Run::new(job_id, run.restarts + 1);
         let (restarts, most) = (run.restarts, job.options.max_restarts);
-        job.voice.say(format_args!("starting all ranks again (restart {restarts} of {most})"));
+        job.logger.say(format_args!("starting all ranks again (restart {restarts} of {most})"));
     }
 }

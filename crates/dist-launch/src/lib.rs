@@ -13,27 +13,27 @@
 //! ```
 
 mod attempt;
-mod census;
 mod check;
 mod console;
-mod crew;
-mod ending;
 mod environment;
 mod error;
 mod event;
 mod gpus;
 mod job;
+mod job_result;
+mod job_state;
 #[cfg(target_os = "linux")]
 mod linux;
 mod nodes;
 mod options;
 mod output;
 mod rank;
+mod rank_exit;
 mod reports;
 mod slot;
 mod unix;
-mod verdict;
 mod watchdog;
+mod worker_group;
 
 use std::ffi::OsString;
 use std::process::ExitCode;

@@ -31,10 +31,10 @@ pub(crate) fn confinement(cpus: &[usize]) -> impl Fn() -> io::Result<()> + use<>
 /// The CPUs that this process may use. Those of one core, and then of one socket, are next to each other.
 pub(crate) fn cpus_by_core() -> io::Result<Vec<usize>> {
     let allowed = sched_getaffinity(None)?;
-    let place = |cpu: usize, level: &str| -> Option<i64> {
+    let assignment = |cpu: usize, level: &str| -> Option<i64> {
         std::fs::read_to_string(format!("/sys/devices/system/cpu/cpu{cpu}/topology/{level}")).ok()?.trim().parse().ok()
     };
     let mut cpus: Vec<usize> = (0..CpuSet::MAX_CPU).filter(|&cpu| allowed.is_set(cpu)).collect();
-    cpus.sort_by_cached_key(|&cpu| (place(cpu, "physical_package_id"), place(cpu, "core_id"), cpu));
+    cpus.sort_by_cached_key(|&cpu| (assignment(cpu, "physical_package_id"), assignment(cpu, "core_id"), cpu));
     Ok(cpus)
 }

@@ -26,13 +26,13 @@ const TAIL_LINE_BYTES: usize = 400;
 
 /// One rank's standard output and standard error, each read by a thread.
 pub(crate) struct Capture {
-    record: Arc<Mutex<Record>>,
+    record: Arc<Mutex<OutputLog>>,
     threads: Vec<JoinHandle<()>>,
     /// Closing it tells the threads to end once their pipes are empty, even if some daemon still holds those open.
     running: Option<PipeWriter>,
 }
 
-struct Record {
+struct OutputLog {
     rank: u32,
     log: Option<File>,
     tail: VecDeque<String>,
@@ -52,7 +52,7 @@ impl Capture {
                 std::fs::create_dir_all(folder).and_then(|()| File::options().create(true).append(true).open(&path));
             opened.doing(format!("open {}", path.display()))
         });
-        let record = Arc::new(Mutex::new(Record { rank, log: log.transpose()?, tail: VecDeque::new() }));
+        let record = Arc::new(Mutex::new(OutputLog { rank, log: log.transpose()?, tail: VecDeque::new() }));
         if options.raw {
             return Ok(Self { record, threads: Vec::new(), running: None });
         }
@@ -87,7 +87,7 @@ impl Capture {
     }
 }
 
-impl Record {
+impl OutputLog {
     fn log(&mut self, bytes: &[u8]) {
         if let Some(Err(error)) = self.log.as_mut().map(|log| log.write_all(bytes)) {
             // A full disk should not end a job that is otherwise healthy.
@@ -111,7 +111,7 @@ fn pump(
     finished: &PipeReader,
     mut printer: Option<Printer>,
     tag: impl Fn() -> String,
-    record: &Mutex<Record>,
+    record: &Mutex<OutputLog>,
 ) {
     let (mut chunk, mut pending) = (vec![0; 1 << 16], Vec::new());
     // When to show the unfinished line, if it has bytes that are not shown.

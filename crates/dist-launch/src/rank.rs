@@ -10,12 +10,12 @@ use dist_transport::launcher::{Exited, pipe_variables};
 use parking_lot::Mutex;
 use rustix::process::{Pid, Signal, WaitStatus, kill_process, kill_process_group, test_kill_process_group};
 
-use crate::ending::{Ending, Exit, Intervention};
 use crate::environment::Run;
 use crate::error::{Context, Error, Result};
 use crate::job::Job;
 use crate::output::Capture;
-use crate::reports::{News, Reports};
+use crate::rank_exit::{Exit, Intervention, RankExit};
+use crate::reports::{RankEvent, Reports};
 use crate::unix;
 use crate::watchdog::Watchdog;
 
@@ -25,7 +25,7 @@ const KILL_WAIT: Duration = Duration::from_secs(5);
 pub(crate) struct Rank<'job> {
     pub(crate) output: Capture,
     /// Filled in as the rank ends, but for its output.
-    pub(crate) ending: Ending,
+    pub(crate) ending: RankExit,
     /// Shared with the threads that tag its output.
     pub(crate) reports: Arc<Mutex<Reports>>,
     exits: PipeWriter,
@@ -76,7 +76,7 @@ impl<'job> Rank<'job> {
         job.watchdog.watch(pid);
         Ok(Self {
             output,
-            ending: Ending { rank, node: job.options.node_rank, pid: pid.as_raw_pid(), ..Ending::default() },
+            ending: RankExit { rank, node: job.options.node_rank, pid: pid.as_raw_pid(), ..RankExit::default() },
             reports,
             exits,
             pid,
@@ -103,19 +103,19 @@ impl<'job> Rank<'job> {
             self.frozen = status.stopped();
             self.ending.exit = status.exit_status().map(Exit::Code).or(status.terminating_signal().map(Exit::Signal));
             if !self.is_running() && self.ending.intervention.is_none() {
-                self.note_accusation();
+                self.note_blame();
             }
         }
     }
 
     /// What the rank has reported since the last call, and at last its own exit.
-    pub(crate) fn news(&mut self) -> Vec<News> {
+    pub(crate) fn rank_events(&mut self) -> Vec<RankEvent> {
         let mut reports = self.reports.lock();
-        let mut news = std::mem::take(&mut reports.catch_up().news);
+        let mut rank_events = std::mem::take(&mut reports.catch_up().rank_events);
         let exit = reports.proof_of_exit().filter(|_| self.ending.exit.is_some() && !self.vouched_for);
         self.vouched_for |= exit.is_some();
-        news.extend(exit);
-        news
+        rank_events.extend(exit);
+        rank_events
     }
 
     /// Tells the rank of another's exit. One that does not read its pipe misses that.
@@ -176,17 +176,17 @@ impl<'job> Rank<'job> {
         self.asked_to_stop = Some(Instant::now());
         if self.is_running() {
             // What the rank says from here on is about the stopping, not about its cause.
-            self.note_accusation();
+            self.note_blame();
             self.ending.intervention = Some(intervention);
         }
     }
 
-    fn note_accusation(&mut self) {
+    fn note_blame(&mut self) {
         // A rank that a signal has killed, or that has succeeded, did not end over a failed call.
         let may_have_given_up = !matches!(self.ending.exit, Some(Exit::Signal(_) | Exit::Code(0)));
         let mut reports = self.reports.lock();
         let suspicion = reports.catch_up().recent_suspicion().filter(|_| may_have_given_up);
-        self.ending.accusation = suspicion.or_else(|| reports.accusation.clone());
+        self.ending.blame = suspicion.or_else(|| reports.blame.clone());
     }
 }
 

@@ -6,19 +6,19 @@ use std::time::{Duration, Instant};
 use dist_transport::launcher::{MAX_LINE, Report};
 use serde::{Deserialize, Serialize};
 
-use crate::ending::Accusation;
+use crate::rank_exit::Blame;
 
 /// A pipe that held this much may have been full, so that a report did not fit.
-const CROWDED: usize = 16 << 10;
+const NEARLY_FULL: usize = 16 << 10;
 /// The most that is read at a time, so that a rank that writes without end holds nothing up.
 const MAX_BATCH: usize = 1 << 20;
-const MAX_NEWS: usize = 1 << 16;
+const MAX_EVENTS: usize = 1 << 16;
 /// A rank that has outlived a failed call by this long has dealt with it.
 const SUSPICION_LIFETIME: Duration = Duration::from_secs(10);
 
 /// What one node learns of a rank, and all nodes need.
 #[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
-pub(crate) enum News {
+pub(crate) enum RankEvent {
     /// Its process has ended for certain, and voted for no later generation than this.
     Exited { rank: u32, voted: u64 },
     /// It holds other ranks up, by their word.
@@ -42,10 +42,10 @@ pub(crate) struct Reports {
     /// A later vote may have been dropped.
     doubtful: bool,
     /// The first since it last regrouped.
-    pub(crate) accusation: Option<Accusation>,
-    /// The latest that came before any such accusation, and when.
-    suspicion: Option<(Accusation, Instant)>,
-    pub(crate) news: Vec<News>,
+    pub(crate) blame: Option<Blame>,
+    /// The latest that came before any such blame, and when.
+    suspicion: Option<(Blame, Instant)>,
+    pub(crate) rank_events: Vec<RankEvent>,
 }
 
 impl Reports {
@@ -65,43 +65,43 @@ impl Reports {
         }
         for line in bytes.split_inclusive(|&byte| byte == b'\n') {
             match line.strip_suffix(b"\n") {
-                Some(line) => drop(String::from_utf8_lossy(line).parse().ok().and_then(|report| self.hear(report))),
+                Some(line) => drop(String::from_utf8_lossy(line).parse().ok().and_then(|report| self.handle(report))),
                 None => self.unfinished_line = line[..line.len().min(MAX_LINE)].to_vec(),
             }
         }
-        self.doubtful |= bytes.len() >= CROWDED;
-        self.news.truncate(MAX_NEWS);
+        self.doubtful |= bytes.len() >= NEARLY_FULL;
+        self.rank_events.truncate(MAX_EVENTS);
         self
     }
 
     /// Gives `None` for a number that no rank has.
-    fn hear(&mut self, report: Report) -> Option<()> {
+    fn handle(&mut self, report: Report) -> Option<()> {
         match report {
             Report::Starting => self.starting = true,
-            Report::Member { rank } => (self.rank, self.accusation) = (Some(rank.try_into().ok()?), None),
+            Report::Member { rank } => (self.rank, self.blame) = (Some(rank.try_into().ok()?), None),
             Report::Blames { culprit, message } => {
                 let culprit = culprit.try_into().ok()?;
-                self.accusation.get_or_insert(Accusation { culprit, message, is_suspicion: false });
-                self.news.push(News::Blamed { rank: culprit });
+                self.blame.get_or_insert(Blame { culprit, message, is_suspicion: false });
+                self.rank_events.push(RankEvent::Blamed { rank: culprit });
             }
-            Report::Suspects { culprit, is_gone, message } if self.accusation.is_none() => {
-                let accusation = Accusation { culprit: culprit.try_into().ok()?, message, is_suspicion: !is_gone };
-                self.suspicion = Some((accusation, Instant::now()));
+            Report::Suspects { culprit, is_gone, message } if self.blame.is_none() => {
+                let blame = Blame { culprit: culprit.try_into().ok()?, message, is_suspicion: !is_gone };
+                self.suspicion = Some((blame, Instant::now()));
             }
             Report::Suspects { .. } => {}
             Report::Recovers => self.suspicion = None,
             Report::Votes { generation } => (self.voted, self.doubtful) = (self.voted.max(generation), false),
-            Report::Out { rank } => self.news.push(News::Out { rank: rank.try_into().ok()? }),
+            Report::Out { rank } => self.rank_events.push(RankEvent::Out { rank: rank.try_into().ok()? }),
             Report::Contacts { addresses } => {
-                (self.accusation, self.suspicion) = (None, None);
-                self.news.push(News::Contacts { generation: self.voted, addresses });
+                (self.blame, self.suspicion) = (None, None);
+                self.rank_events.push(RankEvent::Contacts { generation: self.voted, addresses });
             }
         }
         Some(())
     }
 
     /// The failed call that explains why the rank ends now, if there is one.
-    pub(crate) fn recent_suspicion(&self) -> Option<Accusation> {
+    pub(crate) fn recent_suspicion(&self) -> Option<Blame> {
         self.suspicion.clone().filter(|(_, since)| since.elapsed() < SUSPICION_LIFETIME).map(|(suspicion, _)| suspicion)
     }
 
@@ -109,8 +109,10 @@ impl Reports {
     ///
     /// Ranks stake their quorum on it. The process that the launcher started may be a script whose child lives on, but
     /// the member itself wrote to this pipe, and so holds it open.
-    pub(crate) fn proof_of_exit(&self) -> Option<News> {
-        self.rank.filter(|_| self.pipe.is_none() && !self.doubtful).map(|rank| News::Exited { rank, voted: self.voted })
+    pub(crate) fn proof_of_exit(&self) -> Option<RankEvent> {
+        self.rank
+            .filter(|_| self.pipe.is_none() && !self.doubtful)
+            .map(|rank| RankEvent::Exited { rank, voted: self.voted })
     }
 }
 
@@ -129,7 +131,7 @@ mod tests {
 
     #[test]
     fn the_first_blame_counts_until_the_rank_has_regrouped() {
-        let culprit = |text| after(text).0.accusation.map(|accusation| accusation.culprit);
+        let culprit = |text| after(text).0.blame.map(|blame| blame.culprit);
         assert_eq!(culprit("nonsense\nblames 99999999999 x\nblames 2 a\nblames 3 b\nvotes 1\n"), Some(2));
         assert_eq!(culprit("blames 2 a\nvotes 1\ncontacts a:1\n"), None);
         assert_eq!(culprit("blames 2 a\nvotes 1\ncontacts a:1\nblames 3 b\n"), Some(3));
@@ -159,8 +161,8 @@ mod tests {
         let (mut reports, pipe) = after("member 4\nvotes 3\n");
         assert_eq!(reports.proof_of_exit(), None);
         drop(pipe);
-        assert_eq!(reports.catch_up().proof_of_exit(), Some(News::Exited { rank: 4, voted: 3 }));
-        for text in ["votes 3\n".to_owned(), "member 4\nvotes 3\n".repeat(CROWDED / 17 + 1)] {
+        assert_eq!(reports.catch_up().proof_of_exit(), Some(RankEvent::Exited { rank: 4, voted: 3 }));
+        for text in ["votes 3\n".to_owned(), "member 4\nvotes 3\n".repeat(NEARLY_FULL / 17 + 1)] {
             let mut reports = after(&text).0;
             assert_eq!(reports.catch_up().proof_of_exit(), None);
         }

@@ -4,15 +4,15 @@ use std::time::{Duration, Instant};
 
 use rustix::process::Signal;
 
-use crate::census::{Seat, Standing};
-use crate::ending::{Ending, Exit};
 use crate::environment::Run;
 use crate::error::Result;
 use crate::job::Job;
+use crate::job_state::{SlotReport, SlotState};
 use crate::rank::Rank;
+use crate::rank_exit::{Exit, RankExit};
 
 /// A replacement that has been a member for this long is no longer one that keeps crashing.
-const PROBATION: Duration = Duration::from_secs(60);
+const STABLE_AFTER: Duration = Duration::from_secs(60);
 const FIRST_PAUSE: Duration = Duration::from_millis(100);
 const LONGEST_PAUSE: Duration = Duration::from_secs(30);
 
@@ -38,12 +38,12 @@ pub(crate) struct Slot<'job> {
     /// Others have blamed it while it was frozen, and it has not woken since.
     holds_up: bool,
     /// What became of it, once it has ended.
-    fate: Option<Standing>,
+    final_state: Option<SlotState>,
     /// When to start its replacement.
     due: Option<Instant>,
-    /// Replacements since a process last passed its probation.
+    /// Replacements since a process last ran for `STABLE_AFTER`.
     streak: u32,
-    told: Option<Seat>,
+    told: Option<SlotReport>,
 }
 
 impl<'job> Slot<'job> {
@@ -52,7 +52,7 @@ impl<'job> Slot<'job> {
     }
 
     fn holding(job: &'job Job, local_rank: u32, rank: Rank<'job>) -> Self {
-        let (member_since, out_since, fate, due, told) = (None, None, None, None, None);
+        let (member_since, out_since, final_state, due, told) = (None, None, None, None, None);
         Self {
             job,
             local_rank,
@@ -61,7 +61,7 @@ impl<'job> Slot<'job> {
             member_since,
             out_since,
             holds_up: false,
-            fate,
+            final_state,
             due,
             streak: 0,
             told,
@@ -70,7 +70,7 @@ impl<'job> Slot<'job> {
 
     /// Whether a process runs here, or will.
     pub(crate) fn is_busy(&self) -> bool {
-        self.fate.is_none() || self.due.is_some()
+        self.final_state.is_none() || self.due.is_some()
     }
 
     /// Whether it runs, but as no member.
@@ -86,13 +86,13 @@ impl<'job> Slot<'job> {
         self.holds_up = self.rank.is_frozen();
     }
 
-    pub(crate) fn put_out(&mut self) {
+    pub(crate) fn mark_excluded(&mut self) {
         self.out_since.get_or_insert_with(Instant::now);
     }
 
     /// Kills a frozen rank that the others have given up on, so that its exit is certain and its port is free. A live
     /// one that is out gets as long to rejoin as the library would wait.
-    pub(crate) fn remove_if_hopeless(&mut self) {
+    pub(crate) fn remove_if_given_up(&mut self) {
         self.holds_up &= self.rank.is_frozen();
         if self.rank.is_frozen() && (self.holds_up || self.out_since.is_some()) {
             self.rank.kill_frozen();
@@ -102,7 +102,7 @@ impl<'job> Slot<'job> {
     }
 
     /// Follows the process's reports and its end. Gives the slot's state if that has changed.
-    pub(crate) fn update(&mut self, replacing: Replacing, going_on: bool) -> Option<Seat> {
+    pub(crate) fn update(&mut self, replacing: Replacing, going_on: bool) -> Option<SlotReport> {
         let reports = self.rank.reports.clone();
         let (starting, member, voted) = {
             let reports = reports.lock();
@@ -111,28 +111,28 @@ impl<'job> Slot<'job> {
         if let Some(rank) = member.filter(|&rank| self.member_since.is_none() || rank != self.rank.ending.rank) {
             self.admit(rank);
         }
-        if self.fate.is_none() && !self.rank.is_running() {
-            self.fate = Some(self.settle(voted, replacing, going_on));
+        if self.final_state.is_none() && !self.rank.is_running() {
+            self.final_state = Some(self.settle(voted, replacing, going_on));
         }
         if replacing == Replacing::None {
             self.due = None;
         }
-        let standing = self.fate.unwrap_or(match (self.joining, starting && member.is_none()) {
-            (true, _) => Standing::Joining,
-            (false, true) => Standing::Starting,
-            (false, false) => Standing::Working,
+        let state = self.final_state.unwrap_or(match (self.joining, starting && member.is_none()) {
+            (true, _) => SlotState::Joining,
+            (false, true) => SlotState::Starting,
+            (false, false) => SlotState::Working,
         });
         let (node, slot) = (self.job.options.node_rank, self.job.environment.rank(self.local_rank));
-        let seat = Seat { node, slot, rank: self.rank.ending.rank, standing };
-        (self.told.replace(seat) != Some(seat)).then_some(seat)
+        let report = SlotReport { node, slot, rank: self.rank.ending.rank, state };
+        (self.told.replace(report) != Some(report)).then_some(report)
     }
 
     fn admit(&mut self, rank: u32) {
-        let Ending { rank: former, pid, .. } = self.rank.ending;
+        let RankExit { rank: former, pid, .. } = self.rank.ending;
         if self.joining {
-            self.job.voice.say(format_args!("rank {rank} (process {pid}) has joined in place of rank {former}"));
+            self.job.logger.say(format_args!("rank {rank} (process {pid}) has joined in place of rank {former}"));
         } else if rank != former {
-            self.job.voice.say(format_args!("rank {former} (process {pid}) has joined again, as rank {rank}"));
+            self.job.logger.say(format_args!("rank {former} (process {pid}) has joined again, as rank {rank}"));
             self.out_since = None;
         }
         self.rank.ending.rank = rank;
@@ -140,12 +140,12 @@ impl<'job> Slot<'job> {
     }
 
     /// Decides what follows the process's end. The job is `going_on` if it is meant to survive that.
-    fn settle(&mut self, voted: u64, replacing: Replacing, going_on: bool) -> Standing {
+    fn settle(&mut self, voted: u64, replacing: Replacing, going_on: bool) -> SlotState {
         self.rank.ending.dispensable = going_on || self.out_since.is_some();
         if self.rank.ending.succeeded() {
-            return if self.joining { Standing::Empty } else { Standing::Finished { voted } };
+            return if self.joining { SlotState::Empty } else { SlotState::Finished { voted } };
         }
-        if self.member_since.is_some_and(|since| since.elapsed() > PROBATION) {
+        if self.member_since.is_some_and(|since| since.elapsed() > STABLE_AFTER) {
             self.streak = 0;
         }
         let wanted = replacing == Replacing::All || replacing == Replacing::Members && !self.joining;
@@ -157,19 +157,19 @@ impl<'job> Slot<'job> {
         }
         let (culprit, replaced) = (self.rank.ending.culprit(), self.due.is_some());
         match (self.joining, replaced) {
-            (true, true) => Standing::Joining,
-            (true, false) => Standing::Empty,
-            (false, _) => Standing::Lost { voted, culprit, met: self.member_since.is_some(), replaced },
+            (true, true) => SlotState::Joining,
+            (true, false) => SlotState::Empty,
+            (false, _) => SlotState::Lost { voted, culprit, met: self.member_since.is_some(), replaced },
         }
     }
 
     fn announce(&self, next: &str) {
-        let ending @ Ending { rank, pid, .. } = &self.rank.ending;
+        let ending @ RankExit { rank, pid, .. } = &self.rank.ending;
         let self_explained = self.job.options.quiet && matches!(ending.failure(), Some(Exit::Code(_)));
         let sent_away = self.joining && ending.intervention.is_some();
         if !(self_explained || sent_away) {
             let role = if self.joining { "the replacement for " } else { "" };
-            self.job.voice.say(format_args!("{role}rank {rank} (process {pid}) {ending}{next}"));
+            self.job.logger.say(format_args!("{role}rank {rank} (process {pid}) {ending}{next}"));
         }
     }
 
@@ -184,7 +184,7 @@ impl<'job> Slot<'job> {
     }
 
     /// Starts the replacement if it is due and nothing is left of the last process. Gives how that one ended.
-    pub(crate) fn replace(&mut self, run: &Run, contacts: &str) -> Option<Ending> {
+    pub(crate) fn replace(&mut self, run: &Run, contacts: &str) -> Option<RankExit> {
         let ready = self.due.is_some_and(|due| due <= Instant::now());
         if !(ready && self.rank.is_gone() && self.rank.output.drained()) {
             return None;
@@ -200,16 +200,16 @@ impl<'job> Slot<'job> {
             }
             Err(error) => {
                 let next = self.schedule();
-                self.job.voice.say(format_args!("the replacement for rank {former} failed: {error}{next}"));
-                self.fate = Some(if self.due.is_some() { Standing::Joining } else { Standing::Empty });
+                self.job.logger.say(format_args!("the replacement for rank {former} failed: {error}{next}"));
+                self.final_state = Some(if self.due.is_some() { SlotState::Joining } else { SlotState::Empty });
                 None
             }
         }
     }
 
     /// How the process ended, if it ever had a rank.
-    pub(crate) fn ending(&self) -> Option<Ending> {
-        (!self.joining).then(|| Ending { last_lines: self.rank.output.last_lines(), ..self.rank.ending.clone() })
+    pub(crate) fn ending(&self) -> Option<RankExit> {
+        (!self.joining).then(|| RankExit { last_lines: self.rank.output.last_lines(), ..self.rank.ending.clone() })
     }
 }
 

@@ -7,7 +7,7 @@ use dist_collectives::{Communicator, Element, ReduceOp};
 use dist_transport::Backend;
 use dist_transport::engine::warn;
 
-use crate::staging::{Legs, round_trip};
+use crate::staging::{Directions, round_trip};
 use crate::{AsNcclBackend, NcclBackend, Result};
 
 /// An [`NcclBackend`] on `host` if every rank can have one, and otherwise `host` itself, on all ranks. Collective.
@@ -28,8 +28,8 @@ pub fn gpu_backend(host: Arc<dyn Backend>) -> Result<Arc<dyn Backend>> {
 
 /// Replaces `data` with the element-wise reduction of all ranks'. Every rank must pass the same kind of backend.
 ///
-/// On an [`NcclBackend`] this is [`NcclCommunicator::allreduce`](crate::NcclCommunicator::allreduce), and does not wait.
-/// On any other, it returns once `data` has been through the host's allreduce, piece by piece.
+/// On an [`NcclBackend`] this is [`NcclCommunicator::allreduce`](crate::NcclCommunicator::allreduce), and does not
+/// wait. On any other, it returns once `data` has been through the host's allreduce, piece by piece.
 pub fn gpu_allreduce<T: Element>(
     backend: &Arc<dyn Backend>,
     data: &mut impl DevicePtrMut<T>,
@@ -39,7 +39,7 @@ pub fn gpu_allreduce<T: Element>(
         return nccl.communicator().allreduce_element(data, op);
     }
     let host = host(backend);
-    round_trip(&host, data, Legs { down: true, up: true }, |piece| host.allreduce(piece, op))
+    round_trip(&host, data, Directions { down: true, up: true }, |piece| host.allreduce(piece, op))
 }
 
 /// Replaces `data` with `root`'s, in the way of [`gpu_allreduce`].
@@ -52,7 +52,7 @@ pub fn gpu_broadcast<T: Element>(
         return nccl.communicator().broadcast_element(data, root);
     }
     let (host, is_root) = (host(backend), backend.rank() == root);
-    round_trip(&host, data, Legs { down: is_root, up: !is_root }, |piece| host.broadcast(piece, root))
+    round_trip(&host, data, Directions { down: is_root, up: !is_root }, |piece| host.broadcast(piece, root))
 }
 
 /// Each call has a communicator of its own, since one that was kept would keep the backend from ever being dropped.

@@ -34,7 +34,7 @@ pub fn gpu_count() -> Result<usize> {
 ///
 /// So a rank that sees only its own GPU gets that, and more ranks than GPUs share them evenly.
 pub fn gpu_ordinal(backend: &dyn Backend) -> Result<usize> {
-    Ok(backend.group().seat() % gpu_count()?)
+    Ok(backend.group().local_slot() % gpu_count()?)
 }
 
 /// A context on the GPU that [`gpu_ordinal`] picks. It does not communicate, and needs no NCCL.

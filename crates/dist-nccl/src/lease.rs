@@ -12,9 +12,9 @@ use cudarc::driver::{CudaContext, CudaEvent, CudaStream, DevicePtrMut, DriverErr
 use parking_lot::Mutex;
 
 /// Makes one stream wait for another, without the new event that cudarc's `join` makes each time.
-pub(crate) struct Joint(Mutex<CudaEvent>);
+pub(crate) struct StreamOrder(Mutex<CudaEvent>);
 
-impl Joint {
+impl StreamOrder {
     pub(crate) fn new(context: &Arc<CudaContext>) -> Result<Self, DriverError> {
         Ok(Self(Mutex::new(context.new_event(None)?)))
     }
@@ -30,7 +30,7 @@ impl Joint {
 pub(crate) struct Lease<'a> {
     pub address: u64,
     stream: &'a CudaStream,
-    joint: &'a Joint,
+    stream_order: &'a StreamOrder,
     /// The buffer's own stream, if it must wait for the work.
     home: Option<Arc<CudaStream>>,
     write: SyncOnDrop<'a>,
@@ -40,16 +40,16 @@ impl<'a> Lease<'a> {
     pub(crate) fn new<T>(
         buffer: &'a mut impl DevicePtrMut<T>,
         stream: &'a CudaStream,
-        joint: &'a Joint,
+        stream_order: &'a StreamOrder,
     ) -> Result<Self, DriverError> {
         let mut home = None;
         if **buffer.stream() != *stream {
             // The events miss work from before they were turned on, and kernels that were given a bare address.
-            joint.order(buffer.stream(), stream)?;
+            stream_order.order(buffer.stream(), stream)?;
             home = (!events_last(buffer.stream(), stream)).then(|| buffer.stream().clone());
         }
         let (address, write) = buffer.device_ptr_mut(stream);
-        Ok(Self { address, stream, joint, home, write })
+        Ok(Self { address, stream, stream_order, home, write })
     }
 }
 
@@ -72,7 +72,7 @@ impl Drop for Lease<'_> {
             event.context().record_err(event.record(stream));
         }
         if let Some(home) = &self.home {
-            home.context().record_err(self.joint.order(self.stream, home));
+            home.context().record_err(self.stream_order.order(self.stream, home));
         }
     }
 }

@@ -16,7 +16,7 @@ use dist_collectives::{Communicator, Element};
 use dist_transport::TransportError;
 use parking_lot::Mutex;
 
-use crate::lease::Joint;
+use crate::lease::StreamOrder;
 use crate::{NcclError, Result};
 
 const SLOTS: usize = 3;
@@ -27,7 +27,7 @@ const LEAST_BYTES: usize = 256 << 10;
 
 /// Which ways this rank's data travels.
 #[derive(Clone, Copy)]
-pub(crate) struct Legs {
+pub(crate) struct Directions {
     pub down: bool,
     pub up: bool,
 }
@@ -42,14 +42,14 @@ struct Stage {
     memory: PinnedHostSlice<u64>,
     /// The end of each slot's latest copy.
     copied: Vec<CudaEvent>,
-    joint: Joint,
+    stream_order: StreamOrder,
 }
 
 /// Passes `data` through `collective`, a piece at a time.
 pub(crate) fn round_trip<T: Element>(
     host: &Communicator,
     data: &mut impl DevicePtrMut<T>,
-    legs: Legs,
+    directions: Directions,
     mut collective: impl FnMut(&mut [T]) -> dist_collectives::Result<()>,
 ) -> Result<()> {
     let (len, stream) = (data.len(), data.stream().clone());
@@ -63,10 +63,10 @@ pub(crate) fn round_trip<T: Element>(
     let mut trip = || {
         let mut stage = Stage::take(stream.context())?;
         let (address, _write) = data.device_ptr_mut(&stream);
-        stage.joint.order(&stream, &stage.down)?;
-        stage.joint.order(&stream, &stage.up)?;
+        stage.stream_order.order(&stream, &stage.down)?;
+        stage.stream_order.order(&stream, &stage.up)?;
         // SAFETY: `data` has `len` elements, and stays borrowed until both streams have been waited for.
-        let outcome = unsafe { stage.run(address, len, piece, legs, &mut collective) };
+        let outcome = unsafe { stage.run(address, len, piece, directions, &mut collective) };
         let ended = stage.wait();
         IDLE.lock().push(stage);
         outcome.and(ended)
@@ -105,7 +105,13 @@ impl Stage {
         };
         let event = |_| context.new_event(Some(CUevent_flags::CU_EVENT_DISABLE_TIMING));
         let copied = (0..SLOTS).map(event).collect::<Result<_, _>>()?;
-        Ok(Self { down: context.new_stream()?, up: context.new_stream()?, memory, copied, joint: Joint::new(context)? })
+        Ok(Self {
+            down: context.new_stream()?,
+            up: context.new_stream()?,
+            memory,
+            copied,
+            stream_order: StreamOrder::new(context)?,
+        })
     }
 
     fn wait(&self) -> Result<()> {
@@ -120,20 +126,20 @@ impl Stage {
         address: u64,
         len: usize,
         piece: usize,
-        legs: Legs,
+        directions: Directions,
         collective: &mut impl FnMut(&mut [T]) -> dist_collectives::Result<()>,
     ) -> Result<()> {
         let (memory, pieces) = (self.memory.as_mut_ptr()?, len.div_ceil(piece));
         let on_gpu = |index: usize| address + (index * piece * size_of::<T>()) as u64;
-        // SAFETY: a piece fits its slot, whose bytes are set and are any element's. No copy is under way in a slot while
-        // its elements are used, and no two of these slices live at once.
+        // SAFETY: a piece fits its slot, whose bytes are set and are any element's. No copy is under way in a slot
+        // while its elements are used, and no two of these slices live at once.
         let slot = |index: usize| unsafe {
             let start = memory.byte_add(index % SLOTS * SLOT_BYTES).cast::<T>();
             std::slice::from_raw_parts_mut(start, piece.min(len - index * piece))
         };
         let copied = |index: usize| &self.copied[index % SLOTS];
         let fetch = |index: usize| {
-            if legs.down && index < pieces {
+            if directions.down && index < pieces {
                 self.down.wait(copied(index))?;
                 // SAFETY: the piece lies within the buffer, and the slot is next used after `copied`.
                 unsafe { result::memcpy_dtoh_async(slot(index), on_gpu(index), self.down.cu_stream()) }?;
@@ -146,7 +152,7 @@ impl Stage {
             fetch(index + 1)?;
             copied(index).synchronize()?;
             collective(slot(index))?;
-            if legs.up {
+            if directions.up {
                 // SAFETY: as in `fetch`.
                 unsafe { result::memcpy_htod_async(on_gpu(index), slot(index), self.up.cu_stream()) }?;
                 copied(index).record(&self.up)?;

@@ -81,8 +81,10 @@ impl RpcAgent {
         self.install(function.name(), (P::CODEC.digest)(), (P::CODEC.describe)(), move |mut call| {
             let context = current_call()?;
             let args = decode_args(&mut call, decode);
-            args.map(|args| handler(args, Responder { ticket: (call.defer)(), context, wants: call.wants, answer }))
-                .err()
+            args.map(|args| {
+                handler(args, Responder { reply_handle: (call.defer)(), context, wants: call.wants, answer })
+            })
+            .err()
         });
     }
 
@@ -107,7 +109,8 @@ impl RpcAgent {
         });
     }
 
-    /// Serves a method of the values of type `T` that live here. Calls on one value may overlap, so it locks what it changes.
+    /// Serves a method of the values of type `T` that live here. Calls on one value may overlap, so it locks what it
+    /// changes.
     pub fn register_method<T, A, R>(
         &self,
         method: Method<T, A, R>,
@@ -170,7 +173,8 @@ impl RpcAgent {
         self.client.clone()
     }
 
-    /// Starts a call whose request the program carries to `dst_rank` by itself, for [`handle_request`](Self::handle_request).
+    /// Starts a call whose request the program carries to `dst_rank` by itself, for
+    /// [`handle_request`](Self::handle_request).
     ///
     /// The reply comes back in the usual way, to the [`PendingCall`].
     #[track_caller]
@@ -182,7 +186,8 @@ impl RpcAgent {
 
     /// Queues a request that `src_rank` made with [`encode_request`](Self::encode_request), and replies to that rank.
     ///
-    /// Other bytes give [`InvalidMessage`](crate::RpcError::InvalidMessage). The function's own errors go to its caller.
+    /// Other bytes give [`InvalidMessage`](crate::RpcError::InvalidMessage). The function's own errors go to its
+    /// caller.
     pub fn handle_request(&self, src_rank: usize, request: &[u8]) -> Result<()> {
         self.client.core.serve_carried(src_rank, request)
     }

@@ -41,10 +41,10 @@ impl CallContext {
 
 /// Answers one call, at any time and from any thread. Dropping it fails the call.
 ///
-/// Until then the call takes no place in the pool, but counts in its caller's window, and a
+/// Until then the call takes no permit of the pool, but counts in its caller's window, and a
 /// [`shutdown`](crate::RpcAgent::shutdown) waits for it even if the caller has given up.
 pub struct Responder<T = Vec<u8>> {
-    pub(crate) ticket: Arc<dyn Respond>,
+    pub(crate) reply_handle: Arc<dyn Respond>,
     pub(crate) context: CallContext,
     pub(crate) wants: Wants,
     pub(crate) answer: fn(T, Wants) -> Answer,
@@ -58,7 +58,7 @@ impl<T> Responder<T> {
 
     /// Sends what a handler would have returned. It never waits, and does nothing if the caller is gone.
     pub fn reply(self, result: Result<T, String>) {
-        self.ticket.respond(result.map_or_else(Answer::failed, |value| (self.answer)(value, self.wants)));
+        self.reply_handle.respond(result.map_or_else(Answer::failed, |value| (self.answer)(value, self.wants)));
     }
 }
 

@@ -36,7 +36,7 @@ fn run() -> Result<ExitCode, TransportError> {
 
     let group = backend.group();
     let over = if group.all_shared_memory() { "shm" } else { "tcp" };
-    println!("rank {rank} of {size}: hosts {:?} over {over}, crowded {}", group.hosts(), group.crowded());
+    println!("rank {rank} of {size}: hosts {:?} over {over}, oversubscribed {}", group.hosts(), group.oversubscribed());
     if args == ["hold"] {
         let _ = std::io::stdin().read(&mut [0]);
     }

@@ -18,7 +18,7 @@ use socket2::{Domain, Socket, Type};
 
 pub(crate) const TRANSPORTS: [Transport; 2] = [Transport::Shm, Transport::Tcp];
 /// A job that has not done what a test waits for by then has hung.
-const PATIENCE: Duration = Duration::from_secs(30);
+const TIMEOUT: Duration = Duration::from_secs(30);
 const ROLE: &str = "FAULTS_ROLE";
 
 /// In a rank, joins the job, runs `body`, reports how it ended and exits. In the test itself, does nothing.
@@ -59,7 +59,7 @@ pub(crate) fn report(event: &str, outcome: &Result<(), CollectiveError>) {
 }
 
 /// Marks `fault`, and sends this rank a signal.
-pub(crate) fn suffer(signal: Signal) -> ! {
+pub(crate) fn send_self(signal: Signal) -> ! {
     mark("fault");
     kill_process(getpid(), signal).unwrap();
     // The signal may go to another thread first, and this one must make no call meanwhile.
@@ -68,7 +68,7 @@ pub(crate) fn suffer(signal: Signal) -> ! {
 
 /// Keeps a rank, and so its connections, alive until the test ends the job.
 pub(crate) fn linger() -> ! {
-    std::thread::sleep(2 * PATIENCE);
+    std::thread::sleep(2 * TIMEOUT);
     std::process::exit(3)
 }
 
@@ -235,7 +235,7 @@ impl Job {
 
     /// Reads output until `found` gives something, or the job has hung.
     pub(crate) fn wait_for<T>(&mut self, found: impl Fn(&Self) -> Option<T>) -> Option<T> {
-        let deadline = Instant::now() + PATIENCE;
+        let deadline = Instant::now() + TIMEOUT;
         loop {
             if let Some(found) = found(self) {
                 return Some(found);

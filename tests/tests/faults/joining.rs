@@ -30,8 +30,8 @@ fn a_process_that_does_not_fit_is_told_why_and_the_job_is_not_disturbed() {
         ("DIST_TRANSPORT", "tcp"),
         ("DIST_MIN_RANKS", "2"),
     ] {
-        let misfit = join(&mut job, &[(name, value)]);
-        let error = job.event(misfit, "end").message;
+        let mismatched = join(&mut job, &[(name, value)]);
+        let error = job.event(mismatched, "end").message;
         job.check(error.contains("cannot join") && error.contains(name), || format!("{name} is not named"));
     }
     let fitting = join(&mut job, &[]);

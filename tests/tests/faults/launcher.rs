@@ -6,7 +6,7 @@ use std::time::Duration;
 use dist::{ReduceOp, Transport};
 use rustix::process::Signal;
 
-use crate::harness::{Spec, TRANSPORTS, linger, ranks_run, suffer};
+use crate::harness::{Spec, TRANSPORTS, linger, ranks_run, send_self};
 
 fn summary_has(spec: impl Fn(Transport) -> Spec, status: i32, messages: &[&str]) {
     for mut job in TRANSPORTS.map(|transport| spec(transport).launch("")) {
@@ -42,7 +42,7 @@ fn the_summary_names_a_frozen_rank() {
     ranks_run(|comm| {
         comm.barrier()?;
         if comm.rank() == 0 {
-            suffer(Signal::STOP);
+            send_self(Signal::STOP);
         }
         comm.barrier()
     });

@@ -7,7 +7,7 @@ use std::time::Duration;
 use dist::{CollectiveError, Communicator, ReduceOp, SubBackend};
 use rustix::process::Signal;
 
-use crate::harness::{Job, Spec, linger, mark, on_each_transport, ranks_run, report, suffer};
+use crate::harness::{Job, Spec, linger, mark, on_each_transport, ranks_run, report, send_self};
 
 const SECOND: Duration = Duration::from_secs(1);
 /// Long enough for the other ranks to be asleep in their calls.
@@ -49,7 +49,7 @@ fn all_calls_blame(job: &mut Job, victim: usize, words: &str, limit: Duration) {
 
 #[test]
 fn a_killed_rank_is_named_in_every_call_within_a_second() {
-    ranks_run(|comm| blocked_until(comm, 2, || suffer(Signal::KILL)));
+    ranks_run(|comm| blocked_until(comm, 2, || send_self(Signal::KILL)));
     for mut job in on_each_transport(|transport| Spec::new(4, transport)) {
         all_calls_blame(&mut job, 2, "was lost", SECOND);
     }
@@ -57,7 +57,7 @@ fn a_killed_rank_is_named_in_every_call_within_a_second() {
 
 #[test]
 fn rank_0_is_named_like_any_other() {
-    ranks_run(|comm| blocked_until(comm, 0, || suffer(Signal::KILL)));
+    ranks_run(|comm| blocked_until(comm, 0, || send_self(Signal::KILL)));
     for mut job in on_each_transport(|transport| Spec::new(4, transport)) {
         all_calls_blame(&mut job, 0, "was lost", SECOND);
     }
@@ -78,7 +78,7 @@ fn a_rank_that_panics_is_named_in_every_call_within_a_second() {
 
 #[test]
 fn a_frozen_rank_is_named_within_the_heartbeat_timeout_and_a_second() {
-    ranks_run(|comm| blocked_until(comm, 3, || suffer(Signal::STOP)));
+    ranks_run(|comm| blocked_until(comm, 3, || send_self(Signal::STOP)));
     let spec = |transport| Spec::new(4, transport).env("DIST_HEARTBEAT_TIMEOUT", HEARTBEAT_TIMEOUT.as_secs());
     for mut job in on_each_transport(spec) {
         all_calls_blame(&mut job, 3, "was lost", HEARTBEAT_TIMEOUT + SECOND);
@@ -113,7 +113,7 @@ fn a_kill_in_the_middle_of_a_transfer_is_named_on_both_ends_of_it() {
         if comm.rank() == 1 {
             thread::spawn(|| {
                 sleep(SETTLE);
-                suffer(Signal::KILL);
+                send_self(Signal::KILL);
             });
         }
         loop {
@@ -139,7 +139,7 @@ fn a_group_without_the_lost_rank_carries_on() {
         let others = comm.split(usize::from(comm.rank() == 0), 0)?;
         if comm.rank() == 0 {
             sleep(SETTLE);
-            suffer(Signal::KILL);
+            send_self(Signal::KILL);
         }
         report("world", &comm.barrier());
         let mut data = vec![comm.rank() as u32; 100_000];

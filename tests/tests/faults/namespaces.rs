@@ -6,7 +6,7 @@ use dist::{ReduceOp, Transport};
 use dist_tests::Network;
 use rustix::process::Signal;
 
-use crate::harness::{Event, Spec, linger, mark, now, ranks_run, report, suffer};
+use crate::harness::{Event, Spec, linger, mark, now, ranks_run, report, send_self};
 
 #[test]
 #[ignore = "needs root"]
@@ -43,7 +43,7 @@ fn distrun_names_the_cause_on_every_host() {
         assert_eq!((comm.world_size(), comm.local_world_size()), (4, 2));
         comm.barrier()?;
         if comm.rank() == 3 {
-            suffer(Signal::KILL);
+            send_self(Signal::KILL);
         }
         comm.barrier()
     });

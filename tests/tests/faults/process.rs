@@ -12,7 +12,7 @@ use dist::{CollectiveError, Communicator, ReduceOp, RpcAgent, Transport, Transpo
 use dist_transport::engine::warn;
 use rustix::process::{Pid, Signal, WaitOptions, getpid, kill_process, waitpid};
 
-use crate::harness::{Spec, folder, mark, on_each_transport, ranks_run, report, suffer};
+use crate::harness::{Spec, folder, mark, on_each_transport, ranks_run, report, send_self};
 
 const SECOND: Duration = Duration::from_secs(1);
 
@@ -85,7 +85,7 @@ fn a_child_that_lives_on_does_not_hide_its_parents_death() {
         comm.barrier()?;
         if comm.rank() == 0 {
             fork(|| sleep(5 * SECOND));
-            suffer(Signal::KILL);
+            send_self(Signal::KILL);
         }
         report("barrier", &comm.barrier());
         // Alone, it needs the kernel's word that rank 0 has ended.

@@ -5,7 +5,7 @@ use std::time::Duration;
 use dist::{CollectiveError, Communicator, ReduceOp, RpcAgent, Transport};
 use rustix::process::Signal;
 
-use crate::harness::{Job, Spec, TRANSPORTS, linger, mark, ranks_run, suffer};
+use crate::harness::{Job, Spec, TRANSPORTS, linger, mark, ranks_run, send_self};
 
 /// Sums the members' job ranks without end, and regroups whenever that is due. After the first sum of each group, it
 /// marks `with [RANKS]` and asks `is_done`.
@@ -37,7 +37,7 @@ fn lose_one(comm: &Communicator) -> Result<(), CollectiveError> {
     let [victim, signal] = ["VICTIM", "SIGNAL"].map(|name| std::env::var(name).unwrap().parse::<i32>().unwrap());
     carry_on(comm, |comm| {
         if comm.job_rank() == victim as usize {
-            suffer(Signal::from_named_raw(signal).unwrap());
+            send_self(Signal::from_named_raw(signal).unwrap());
         }
         !comm.membership().ranks.contains(&(victim as usize))
     })
@@ -107,7 +107,7 @@ fn only_rank_0_of_two_outlives_a_frozen_peer_unless_the_launcher_kills_that() {
 fn the_launcher_explains_a_job_that_cannot_go_on() {
     // Nobody is told to regroup.
     if std::env::var("PLAIN").is_ok() {
-        ranks_run(|comm| if comm.rank() == 2 { suffer(Signal::KILL) } else { comm.barrier() });
+        ranks_run(|comm| if comm.rank() == 2 { send_self(Signal::KILL) } else { comm.barrier() });
     } else if std::env::var("RANK").is_ok_and(|rank| std::env::var("EARLY") == Ok(rank)) {
         std::process::exit(9);
     }
@@ -177,7 +177,7 @@ mod namespaces {
         ranks_run(|comm| {
             carry_on(comm, |comm| {
                 if (comm.job_rank(), &comm.membership().ranks[..]) == (2, &[1, 2]) {
-                    suffer(Signal::KILL);
+                    send_self(Signal::KILL);
                 }
                 comm.membership().ranks == [1, 3]
             })

@@ -3,7 +3,7 @@
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::thread;
 
-/// Jobs mostly sleep, and a crowded machine finds more races.
+/// Jobs mostly sleep, and a busy machine finds more races.
 const JOBS_AT_ONCE: usize = 8;
 
 pub(crate) fn setting(name: &str) -> Option<u64> {

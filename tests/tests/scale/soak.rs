@@ -95,14 +95,14 @@ impl Lows {
 
     /// Gives the figures.
     fn assert_flat(&self) -> String {
-        let judge = |(all, (name, _, in_all, at_a_time)): (&[usize; PARTS], Measure)| {
+        let check_outcome = |(all, (name, _, in_all, at_a_time)): (&[usize; PARTS], Measure)| {
             let lows = &all[2..];
             let rises = lows.windows(2).filter(|pair| pair[1] > pair[0] + at_a_time).count();
             assert!(!lows.contains(&usize::MAX), "the run is too short to judge");
             assert!(lows[lows.len() - 1] <= lows[0] + in_all && rises < lows.len() - 1, "{name} grew: {all:?}");
             format!("\n  {name}: {all:?}")
         };
-        self.0.iter().zip(MEASURES).map(judge).collect()
+        self.0.iter().zip(MEASURES).map(check_outcome).collect()
     }
 }
 

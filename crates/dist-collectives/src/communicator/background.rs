@@ -73,8 +73,9 @@ impl Queue {
 }
 
 impl Communicator {
-    /// Runs `job` on this communicator's background thread, after the jobs before it. Collective calls made later wait for
-    /// it; sends and receives do not. The job may make any calls, so this is the asynchronous form of every operation.
+    /// Runs `job` on this communicator's background thread, after the jobs before it. Collective calls made later wait
+    /// for it; sends and receives do not. The job may make any calls, so this is the asynchronous form of every
+    /// operation.
     ///
     /// A job that fails counts as a refused call: unless it fails on every rank, the next call is a mismatch.
     ///
@@ -89,10 +90,10 @@ impl Communicator {
         match self.admit() {
             Err(error) => {
                 self.shared.queue.note_dropped();
-                promise.keep(Err(error));
+                promise.set(Err(error));
             }
             // A job's own jobs are part of it, and it may wait for them.
-            Ok(None) => promise.keep(job(self)),
+            Ok(None) => promise.set(job(self)),
             Ok(Some((worker, claim))) => {
                 pending.claim.clone_from(&claim);
                 let (communicator, site) = (self.clone(), CallSite::current());
@@ -109,7 +110,7 @@ impl Communicator {
                     communicator.shared.queue.end_job();
                     // Before the caller wakes, so that the caller's own drop is the last and says goodbye.
                     drop(communicator);
-                    promise.keep(result);
+                    promise.set(result);
                 });
                 worker.send(job).expect("the worker lives as long as the communicator");
             }

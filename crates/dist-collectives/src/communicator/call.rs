@@ -76,7 +76,7 @@ impl Communicator {
             (self.kernel(request), self.choose(request), request.root < self.world_size())
         else {
             sequence.refuse();
-            return Err(self.objection(request));
+            return Err(self.refusal(request));
         };
         let signature = request.signature(self.forced(request), self.settings.reproducible);
         let mut call = sequence.begin(signature, self.settings.timeout)?;
@@ -165,7 +165,7 @@ impl Communicator {
 
     /// Why a call cannot be made.
     #[cold]
-    pub(super) fn objection(&self, request: &Request<'_>) -> CollectiveError {
+    pub(super) fn refusal(&self, request: &Request<'_>) -> CollectiveError {
         let (Request { operation, element, root, .. }, rank) = (*request, self.job_rank());
         match (self.kernel(request), self.forced(request)) {
             (Err(op), _) => CollectiveError::UnsupportedReduction { rank, op, element },

@@ -117,12 +117,12 @@ impl Communicator {
     /// Returns once every rank has made this call, and all before it alike.
     #[track_caller]
     pub fn barrier(&self) -> Result<()> {
-        self.meet(Form::Plain, 0)
+        self.barrier_with(Form::Plain, 0)
     }
 
     /// A barrier that also compares `shape`.
     #[track_caller]
-    pub(super) fn meet(&self, form: Form, shape: u64) -> Result<()> {
+    pub(super) fn barrier_with(&self, form: Form, shape: u64) -> Result<()> {
         let request = Request { form, shape, ..Request::new(Operation::Barrier, ElementType::U8, 0) };
         self.call(&request, |running, _, _| Ok(running.call.barrier()?))
     }

@@ -26,7 +26,8 @@ impl Communicator {
     }
 
     /// Lays the ranks out on a grid with these named axes, whose sizes multiply to the number of ranks. Neighbours on
-    /// the last axis are neighbouring ranks, so put last the axis that communicates most. Every rank must call it alike.
+    /// the last axis are neighbouring ranks, so put last the axis that communicates most. Every rank must call it
+    /// alike.
     #[track_caller]
     pub fn mesh(&self, axes: &[(&str, usize)]) -> Result<Mesh> {
         let ranks = self.world_size();
@@ -37,7 +38,7 @@ impl Communicator {
             return Err(self.refuse_argument("mesh", format!("two axes are named {:?}", axes[second].0)));
         }
         let words = axes.iter().flat_map(|&(name, size)| name.bytes().map(usize::from).chain([name.len(), size]));
-        self.meet(Form::Mesh, digest(words))?;
+        self.barrier_with(Form::Mesh, digest(words))?;
         let mut stride = ranks;
         let axes = axes.iter().map(|&(name, size)| {
             stride /= size;

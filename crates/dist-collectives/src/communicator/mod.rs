@@ -43,8 +43,8 @@ use crate::{Algorithm, Element, Operation, Result};
 /// Every rank must make the same calls in the same order. That is always checked: ranks that differ in operation, type,
 /// length, root or reduction get an error that shows both calls.
 ///
-/// A clone, like the result of each `with_` method, is another handle on the same order of calls. Calls from two threads
-/// that overlap fail it with [`ConcurrentUse`](crate::CollectiveError::ConcurrentUse); give each thread a
+/// A clone, like the result of each `with_` method, is another handle on the same order of calls. Calls from two
+/// threads that overlap fail it with [`ConcurrentUse`](crate::CollectiveError::ConcurrentUse); give each thread a
 /// [`duplicate`](Self::duplicate).
 #[derive(Clone)]
 pub struct Communicator {
@@ -112,7 +112,7 @@ impl Communicator {
             ranks: group.size(),
             layout: &layout,
             all_shared_memory: group.all_shared_memory(),
-            crowded: group.crowded(),
+            oversubscribed: group.oversubscribed(),
             max_piece: group.max_piece(),
         });
         let state = State { sequence, scratch: Scratch::new(group.max_piece()), lists: Lists::default() };
@@ -221,11 +221,11 @@ impl Communicator {
         Self { shared: Arc::clone(&self.shared), settings }
     }
 
-    /// The algorithm that `operation` would run on a whole buffer of `len` elements, with a [`ReduceOp`](crate::ReduceOp)
-    /// if it reduces. Does not communicate.
+    /// The algorithm that `operation` would run on a whole buffer of `len` elements, with a
+    /// [`ReduceOp`](crate::ReduceOp) if it reduces. Does not communicate.
     pub fn algorithm_for<T: Element>(&self, operation: Operation, len: usize) -> Result<Algorithm> {
         let request = Request::new(operation, T::TYPE, len);
-        self.choose(&request).map(|choice| choice.algorithm).ok_or_else(|| self.objection(&request))
+        self.choose(&request).map(|choice| choice.algorithm).ok_or_else(|| self.refusal(&request))
     }
 }
 

@@ -47,7 +47,7 @@ pub(super) struct Promise<R> {
 }
 
 impl<R> Promise<R> {
-    pub(super) fn keep(self, result: Result<R>) {
+    pub(super) fn set(self, result: Result<R>) {
         let mut state = self.slot.state.lock();
         (state.result, state.group, state.awaiting) = (Some(result), None, None);
         let waker = state.waker.take();

@@ -15,33 +15,33 @@
 
 use super::Place::{Input, Output};
 use super::Source::{Local, Peer, PeerPartial};
-use super::team::Team;
+use super::subset::Subset;
 use super::tree::Node;
 use super::{ACCUMULATOR, Outcome, Place, Plan, Shares, Span, Steps, wrap};
 
-/// Folds the piece that each rank of `team` has at `held` into `into`, on all of them.
-fn double<S: Steps>(steps: &mut S, team: &Team<'_>, mut held: Place, into: Place, len: usize) -> Outcome<S> {
-    if team.count == 1 {
+/// Folds the piece that each rank of `subset` has at `held` into `into`, on all of them.
+fn double<S: Steps>(steps: &mut S, subset: &Subset<'_>, mut held: Place, into: Place, len: usize) -> Outcome<S> {
+    if subset.count == 1 {
         return if held == into { Ok(()) } else { steps.set(into, Local(held), len) };
     }
-    let active = 1 << team.count.ilog2();
-    let pairs = team.count - active;
-    let neighbour = (team.index < 2 * pairs).then(|| team.rank(team.index ^ 1));
+    let active = 1 << subset.count.ilog2();
+    let pairs = subset.count - active;
+    let neighbour = (subset.index < 2 * pairs).then(|| subset.rank(subset.index ^ 1));
     if let Some(neighbour) = neighbour {
-        if team.index % 2 == 1 {
+        if subset.index % 2 == 1 {
             steps.send_partial(neighbour, held, len)?;
             return steps.set(into, if into.is_partial() { PeerPartial(neighbour) } else { Peer(neighbour) }, len);
         }
         steps.fold(ACCUMULATOR, Local(held), PeerPartial(neighbour), len)?;
         held = ACCUMULATOR;
     }
-    let seat = if neighbour.is_some() { team.index / 2 } else { team.index - pairs };
+    let local_rank = if neighbour.is_some() { subset.index / 2 } else { subset.index - pairs };
     for distance in distances(active) {
-        let other = seat ^ distance;
-        let partner = team.rank(other + other.min(pairs));
+        let other = local_rank ^ distance;
+        let partner = subset.rank(other + other.min(pairs));
         steps.send_partial(partner, held, len)?;
         let next = if 2 * distance == active { into } else { ACCUMULATOR };
-        if seat < other {
+        if local_rank < other {
             steps.fold(next, Local(held), PeerPartial(partner), len)?;
         } else {
             steps.fold(next, PeerPartial(partner), Local(held), len)?;
@@ -62,8 +62,8 @@ pub(super) fn distances(count: usize) -> impl Iterator<Item = usize> {
 
 impl Plan<'_> {
     pub(super) fn doubling_allreduce<S: Steps>(&self, steps: &mut S, len: usize) -> Outcome<S> {
-        let team = self.everyone(0);
-        self.pieces(len).try_for_each(|Span { at, len }| double(steps, &team, Output(at), Output(at), len))
+        let subset = self.everyone(0);
+        self.pieces(len).try_for_each(|Span { at, len }| double(steps, &subset, Output(at), Output(at), len))
     }
 
     /// Up a binomial tree in each host, recursive doubling among the hosts' leaders, and down again.
@@ -81,9 +81,9 @@ impl Plan<'_> {
 
     /// Every rank folds the whole buffer, and keeps its share.
     pub(super) fn doubling_reduce_scatter<S: Steps>(&self, steps: &mut S, shares: Shares<'_>) -> Outcome<S> {
-        let (team, mine) = (self.everyone(0), shares.of(self.rank));
+        let (subset, mine) = (self.everyone(0), shares.of(self.rank));
         self.pieces(shares.start(self.ranks)).try_for_each(|Span { at, len }| {
-            double(steps, &team, Input(at), ACCUMULATOR, len)?;
+            double(steps, &subset, Input(at), ACCUMULATOR, len)?;
             let (start, end) = (at.max(mine.at), (at + len).min(mine.at + mine.len));
             if start >= end {
                 return Ok(());

@@ -13,7 +13,7 @@ mod doubling;
 mod scan;
 mod scatter_gather;
 mod shares;
-mod team;
+mod subset;
 mod tree;
 mod two_level;
 

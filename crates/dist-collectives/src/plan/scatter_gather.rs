@@ -11,30 +11,30 @@
 
 use super::Place::Output;
 use super::Source::Peer;
-use super::shares::Deal;
+use super::shares::BlockCyclic;
 use super::{Outcome, Plan, Span, Steps};
 
 impl Plan<'_> {
     pub(super) fn scatter_gather_allreduce<S: Steps>(&self, steps: &mut S, len: usize) -> Outcome<S> {
-        let deal = Deal::new(len, self.piece, self.ranks);
+        let blocks = BlockCyclic::new(len, self.piece, self.ranks);
         // Two streams share each link, so a depth of one already has three pieces in flight.
         let depth = self.depth.min(1);
-        for tick in 0..deal.rounds + 2 * depth {
-            let round = |stage: usize| tick.checked_sub(stage * depth).filter(|&round| round < deal.rounds);
+        for tick in 0..blocks.rounds + 2 * depth {
+            let round = |stage: usize| tick.checked_sub(stage * depth).filter(|&round| round < blocks.rounds);
             if let Some(round) = round(0) {
                 for owner in self.others() {
-                    let Span { at, len } = deal.piece(owner, round);
+                    let Span { at, len } = blocks.piece(owner, round);
                     steps.send(owner, Output(at), len)?;
                 }
             }
             if let Some(round) = round(1) {
-                let mine = deal.piece(self.rank, round);
+                let mine = blocks.piece(self.rank, round);
                 self.fold_in_place(steps, mine)?;
                 self.send_to_others(steps, mine)?;
             }
             if let Some(round) = round(2) {
                 for owner in self.others().rev() {
-                    let Span { at, len } = deal.piece(owner, round);
+                    let Span { at, len } = blocks.piece(owner, round);
                     steps.set(Output(at), Peer(owner), len)?;
                 }
             }

@@ -46,10 +46,10 @@ impl Shares<'_> {
     }
 }
 
-/// A buffer dealt out to its owners a piece at a time, so that each round works on one stretch of memory. The last
+/// A buffer divided among its owners a piece at a time, so that each round works on one stretch of memory. The last
 /// round's pieces are shorter, and as even as they can be.
 #[derive(Clone, Copy)]
-pub(super) struct Deal {
+pub(super) struct BlockCyclic {
     len: usize,
     piece: usize,
     owners: usize,
@@ -57,7 +57,7 @@ pub(super) struct Deal {
     pub(super) rounds: usize,
 }
 
-impl Deal {
+impl BlockCyclic {
     pub(super) fn new(len: usize, piece: usize, owners: usize) -> Self {
         let full_rounds = len.saturating_sub(1) / (piece * owners);
         let last_piece = (len - full_rounds * piece * owners).div_ceil(owners);

@@ -12,29 +12,29 @@
 
 use super::Place::Output;
 use super::Source::{Local, Peer, PeerPartial};
-use super::team::Team;
+use super::subset::Subset;
 use super::{ACCUMULATOR, Outcome, Place, Plan, Span, Steps};
 use crate::Algorithm;
 
-/// This rank's place in the tree of one team.
+/// This rank's place in the tree of one subset.
 #[derive(Clone, Copy)]
 struct Level<'a> {
-    team: Team<'a>,
+    subset: Subset<'a>,
     is_chain: bool,
 }
 
 impl Level<'_> {
     fn parent(&self) -> Option<usize> {
-        let index = self.team.index;
-        (index > 0).then(|| self.team.rank(if self.is_chain { index - 1 } else { index & (index - 1) }))
+        let index = self.subset.index;
+        (index > 0).then(|| self.subset.rank(if self.is_chain { index - 1 } else { index & (index - 1) }))
     }
 
     /// Nearest first.
     fn children(self) -> impl DoubleEndedIterator<Item = usize> {
-        let Team { index, count, .. } = self.team;
+        let Subset { index, count, .. } = self.subset;
         let most = if self.is_chain { 1 } else { index.trailing_zeros() };
         let present = (count - index).next_power_of_two().trailing_zeros();
-        (0..most.min(present)).map(move |bit| self.team.rank(index + (1 << bit)))
+        (0..most.min(present)).map(move |bit| self.subset.rank(index + (1 << bit)))
     }
 }
 
@@ -46,8 +46,8 @@ pub(super) struct Node<'a> {
 }
 
 impl<'a> Node<'a> {
-    pub(super) fn binomial(team: Team<'a>) -> Self {
-        Self { lower: Level { team, is_chain: false }, upper: None }
+    pub(super) fn binomial(subset: Subset<'a>) -> Self {
+        Self { lower: Level { subset, is_chain: false }, upper: None }
     }
 
     fn parent(&self) -> Option<usize> {
@@ -86,10 +86,10 @@ impl<'a> Plan<'a> {
     fn node(&self, root: usize) -> Node<'a> {
         let is_chain = matches!(self.algorithm, Algorithm::Chain | Algorithm::TwoLevel);
         if matches!(self.algorithm, Algorithm::Tree | Algorithm::Chain) {
-            return Node { lower: Level { team: self.everyone(root), is_chain }, upper: None };
+            return Node { lower: Level { subset: self.everyone(root), is_chain }, upper: None };
         }
         let (host, leaders) = self.host_and_leaders(root);
-        Node { upper: leaders.map(|team| Level { team, is_chain }), ..Node::binomial(host) }
+        Node { upper: leaders.map(|subset| Level { subset, is_chain }), ..Node::binomial(host) }
     }
 
     pub(super) fn tree_reduce<S: Steps>(&self, steps: &mut S, len: usize, root: usize) -> Outcome<S> {

@@ -16,16 +16,16 @@
 
 use super::Place::{Input, Output, Partial};
 use super::Source::{Local, Peer, PeerPartial};
-use super::shares::Deal;
+use super::shares::BlockCyclic;
 use super::{ACCUMULATOR, Outcome, Place, Plan, Shares, Span, Steps, wrap};
 
 impl Plan<'_> {
     /// Only the first ranks of each host own pieces, so that all hosts own as many.
     pub(super) fn two_level_allreduce<S: Steps>(&self, steps: &mut S, len: usize) -> Outcome<S> {
         let lanes = self.layout.smallest_host();
-        let deal = Deal::new(len, self.piece, self.layout.hosts() * lanes);
-        let pieces = Pieces::Dealt(deal);
-        Schedule::new(self, pieces, deal.rounds, 1).run(steps, Halves::Both)
+        let blocks = BlockCyclic::new(len, self.piece, self.layout.hosts() * lanes);
+        let pieces = Pieces::Cyclic(blocks);
+        Schedule::new(self, pieces, blocks.rounds, 1).run(steps, Halves::Both)
     }
 
     pub(super) fn two_level_reduce_scatter<S: Steps>(&self, steps: &mut S, shares: Shares<'_>) -> Outcome<S> {
@@ -56,7 +56,7 @@ enum Halves {
 
 #[derive(Clone, Copy)]
 enum Pieces<'a> {
-    Dealt(Deal),
+    Cyclic(BlockCyclic),
     Shared(Shares<'a>),
 }
 
@@ -83,12 +83,12 @@ struct Schedule<'a> {
     lanes: usize,
     hosts: usize,
     host: usize,
-    seat: usize,
+    local_rank: usize,
 }
 
 impl<'a> Schedule<'a> {
     fn new(plan: &'a Plan<'a>, pieces: Pieces<'a>, rounds: usize, passes: usize) -> Self {
-        let (host, seat) = plan.layout.seat(plan.rank);
+        let (host, local_rank) = plan.layout.local_rank(plan.rank);
         Self {
             plan,
             pieces,
@@ -97,7 +97,7 @@ impl<'a> Schedule<'a> {
             lanes: plan.layout.smallest_host(),
             hosts: plan.layout.hosts(),
             host,
-            seat,
+            local_rank,
         }
     }
 
@@ -180,7 +180,7 @@ impl<'a> Schedule<'a> {
         let (layout, owner_host) = (self.plan.layout, wrap(host + turn.distance, self.hosts));
         let owner = *layout.members(owner_host).get(turn.pass * self.lanes + lane)?;
         let span = match self.pieces {
-            Pieces::Dealt(deal) => deal.piece(owner_host * self.lanes + lane, turn.round),
+            Pieces::Cyclic(blocks) => blocks.piece(owner_host * self.lanes + lane, turn.round),
             Pieces::Shared(shares) => self.plan.piece_of(shares.of(owner), turn.round)?,
         };
         Some(Job { owner, relay: if turn.distance == 0 { owner } else { layout.members(host)[lane] }, span })
@@ -193,17 +193,17 @@ impl<'a> Schedule<'a> {
     }
 
     fn relayed_here(&self, turn: Turn) -> Option<Job> {
-        self.job(self.host, turn, self.seat % self.lanes).filter(|job| job.relay == self.plan.rank)
+        self.job(self.host, turn, self.local_rank % self.lanes).filter(|job| job.relay == self.plan.rank)
     }
 
     fn owned_here(&self, turn: Turn) -> Option<Job> {
         let behind = wrap(self.host + self.hosts - turn.distance, self.hosts);
-        self.job(behind, turn, self.seat % self.lanes).filter(|job| job.owner == self.plan.rank)
+        self.job(behind, turn, self.local_rank % self.lanes).filter(|job| job.owner == self.plan.rank)
     }
 
     fn contribution(&self, span: Span) -> Place {
         match self.pieces {
-            Pieces::Dealt(_) => Output(span.at),
+            Pieces::Cyclic(_) => Output(span.at),
             Pieces::Shared(_) => Input(span.at),
         }
     }
@@ -212,7 +212,7 @@ impl<'a> Schedule<'a> {
     fn total(&self, turn: Turn, span: Span) -> Place {
         match self.pieces {
             _ if turn.distance + 1 < self.hosts => Partial((1 + turn.round % 2) * self.plan.piece),
-            Pieces::Dealt(_) => Output(span.at),
+            Pieces::Cyclic(_) => Output(span.at),
             Pieces::Shared(_) => Output(turn.round * self.plan.piece),
         }
     }

@@ -47,20 +47,20 @@ fn each_form_gives_its_buffers_back() {
 
 #[test]
 fn a_handle_is_a_future() {
-    struct Bell(mpsc::Sender<()>);
-    impl Wake for Bell {
+    struct ChannelWaker(mpsc::Sender<()>);
+    impl Wake for ChannelWaker {
         fn wake(self: Arc<Self>) {
             self.0.send(()).unwrap();
         }
     }
     simulate(2, |comm| {
-        let ((open, gate), (bell, rung)) = (mpsc::channel::<()>(), mpsc::channel());
+        let ((open, gate), (wakes, woken)) = (mpsc::channel::<()>(), mpsc::channel());
         drop(comm.submit(move |_| Ok(gate.recv())));
         let mut pending = pin!(comm.allreduce_async([2.0f64], ReduceOp::Prod));
-        let waker = Waker::from(Arc::new(Bell(bell)));
+        let waker = Waker::from(Arc::new(ChannelWaker(wakes)));
         assert!(pending.as_mut().poll(&mut Context::from_waker(&waker)).is_pending() && !pending.is_finished());
         drop(open);
-        rung.recv().unwrap();
+        woken.recv().unwrap();
         assert!(matches!(pending.poll(&mut Context::from_waker(&waker)), Poll::Ready(Ok([4.0]))));
     });
 }

@@ -62,7 +62,7 @@ fn tournament(players: &[usize]) -> impl Iterator<Item = Vec<[usize; 2]>> {
     let count = players.len();
     // Two players meet in the round that their places add up to.
     (0..count).map(move |round| {
-        let places = (0..count).map(|place| (place, (count + round - place) % count));
+        let places = (0..count).map(|assignment| (assignment, (count + round - assignment) % count));
         places.filter(|(a, b)| a < b).map(|(a, b)| [players[a], players[b]]).collect()
     })
 }
@@ -151,7 +151,7 @@ mod tests {
     #[test]
     fn any_two_players_meet_once_and_nobody_plays_twice_in_a_round() {
         for count in 1..10 {
-            let players = Vec::from_iter((0..count).map(|place| 3 * place));
+            let players = Vec::from_iter((0..count).map(|assignment| 3 * assignment));
             let mut pairs = Vec::new();
             for round in tournament(&players) {
                 assert_eq!(std::collections::BTreeSet::from_iter(round.concat()).len(), 2 * round.len());

@@ -11,12 +11,12 @@ use parking_lot::Mutex;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
-use crate::census::Seat;
-use crate::ending::Ending;
 use crate::error::{Context, Result};
 use crate::event::{self, Event};
-use crate::reports::News;
-use crate::verdict::{Alarm, Verdict};
+use crate::job_result::{JobResult, StopCause};
+use crate::job_state::SlotReport;
+use crate::rank_exit::RankExit;
+use crate::reports::RankEvent;
 
 /// Far above the longest message, which holds one rank's last lines and its report.
 const MAX_MESSAGE: u64 = 1 << 20;
@@ -30,19 +30,19 @@ pub(crate) enum Message {
         world_size: u32,
         job_id: String,
     },
-    Alarm(Alarm),
-    News(News),
+    StopCause(StopCause),
+    RankEvent(RankEvent),
     /// To node 0, in a job that survives losses.
-    Seat(Seat),
+    SlotReport(SlotReport),
     /// From node 0, once all members of such a job have finished.
     Finished,
     /// To node 0, for each rank, once all of a node's ranks have ended.
-    Ended(Ending),
+    Ended(RankExit),
     /// To node 0, after those.
     AllEnded,
     /// From node 0, once all ranks have ended.
-    Verdict {
-        verdict: Verdict,
+    JobResult {
+        result: JobResult,
         again: bool,
     },
     /// The job cannot go on.
@@ -63,9 +63,9 @@ pub(super) struct Link {
 }
 
 impl Link {
-    /// Turns what `node` sends, and its loss after `patience` of silence, into events.
-    pub(super) fn open(stream: TcpStream, node: u32, patience: Duration, events: SyncSender<Event>) -> Result<Self> {
-        let reader = set_timeouts(&stream, patience).and_then(|()| stream.try_clone()).doing("set up a connection")?;
+    /// Turns what `node` sends, and its loss after `max_wait` of silence, into events.
+    pub(super) fn open(stream: TcpStream, node: u32, max_wait: Duration, events: SyncSender<Event>) -> Result<Self> {
+        let reader = set_timeouts(&stream, max_wait).and_then(|()| stream.try_clone()).doing("set up a connection")?;
         event::spawn(move || {
             let mut reader = BufReader::new(reader);
             let error = loop {
@@ -76,13 +76,13 @@ impl Link {
             };
             // A launcher that was only frozen must find that it is on its own.
             let _ = reader.get_ref().shutdown(Shutdown::Both);
-            let _ = events.send(Event::NodeLost { node, reason: explain(&error, patience) });
+            let _ = events.send(Event::NodeLost { node, reason: explain(&error, max_wait) });
         })?;
         let writer = Arc::new(Mutex::new(stream));
-        let heart = Arc::downgrade(&writer);
+        let weak_writer = Arc::downgrade(&writer);
         event::spawn(move || {
-            while heart.upgrade().is_some_and(|writer| writer.lock().write_all(b"\n").is_ok()) {
-                std::thread::sleep(HEARTBEAT.min(patience / 4));
+            while weak_writer.upgrade().is_some_and(|writer| writer.lock().write_all(b"\n").is_ok()) {
+                std::thread::sleep(HEARTBEAT.min(max_wait / 4));
             }
         })?;
         Ok(Self { node, stream: writer })
@@ -97,11 +97,11 @@ impl Link {
     }
 }
 
-pub(super) fn set_timeouts(stream: &TcpStream, patience: Duration) -> io::Result<()> {
+pub(super) fn set_timeouts(stream: &TcpStream, max_wait: Duration) -> io::Result<()> {
     stream.set_nonblocking(false)?;
     stream.set_nodelay(true)?;
-    stream.set_read_timeout(Some(patience))?;
-    stream.set_write_timeout(Some(patience))
+    stream.set_read_timeout(Some(max_wait))?;
+    stream.set_write_timeout(Some(max_wait))
 }
 
 pub(super) fn write(mut stream: impl Write, message: &impl Serialize) -> io::Result<()> {
@@ -121,10 +121,10 @@ pub(super) fn read<T: DeserializeOwned>(reader: &mut impl BufRead) -> io::Result
     }
 }
 
-pub(super) fn explain(error: &io::Error, patience: Duration) -> String {
+pub(super) fn explain(error: &io::Error, max_wait: Duration) -> String {
     match error.kind() {
         io::ErrorKind::UnexpectedEof | io::ErrorKind::ConnectionReset => "its connection closed".to_owned(),
-        io::ErrorKind::WouldBlock | io::ErrorKind::TimedOut => format!("it was silent for {patience:?}"),
+        io::ErrorKind::WouldBlock | io::ErrorKind::TimedOut => format!("it was silent for {max_wait:?}"),
         _ => error.to_string(),
     }
 }
@@ -135,13 +135,13 @@ mod tests {
     use proptest::test_runner::RngSeed;
 
     use super::*;
-    use crate::ending::{Accusation, Exit};
-    use crate::verdict::judge;
+    use crate::job_result::job_result;
+    use crate::rank_exit::{Blame, Exit};
 
     fn sample() -> Vec<u8> {
-        let accusation = Some(Accusation { culprit: 1, message: "lost".to_owned(), is_suspicion: false });
+        let blame = Some(Blame { culprit: 1, message: "lost".to_owned(), is_suspicion: false });
         let last_lines = vec!["a line".to_owned()];
-        let ending = Ending { rank: 3, exit: Some(Exit::Signal(11)), accusation, last_lines, ..Ending::default() };
+        let ending = RankExit { rank: 3, exit: Some(Exit::Signal(11)), blame, last_lines, ..RankExit::default() };
         let mut bytes = b"\n\n".to_vec();
         write(&mut bytes, &Message::Ended(ending)).unwrap();
         bytes
@@ -150,7 +150,7 @@ mod tests {
     #[test]
     fn heartbeats_are_skipped_and_a_cut_message_is_an_error() {
         let bytes = sample();
-        assert!(matches!(read(&mut &bytes[..]), Ok(Message::Ended(Ending { rank: 3, .. }))));
+        assert!(matches!(read(&mut &bytes[..]), Ok(Message::Ended(RankExit { rank: 3, .. }))));
         for cut in 0..bytes.len() - 1 {
             assert!(read::<Message>(&mut &bytes[..cut]).is_err(), "cut at {cut}");
         }
@@ -169,8 +169,8 @@ mod tests {
             let mut bytes = sample();
             bytes[at] = byte;
             if let Ok(Message::Ended(ending)) = read(&mut &bytes[..]) {
-                let alarm = Alarm::Failed { rank: Some(ending.rank), culprit: None, reason: None };
-                prop_assert_ne!(judge(Some(&alarm), &[(ending.rank, ending)].into()).status, 0);
+                let cause = StopCause::Failed { rank: Some(ending.rank), culprit: None, reason: None };
+                prop_assert_ne!(job_result(Some(&cause), &[(ending.rank, ending)].into()).status, 0);
             }
         }
     }

@@ -1,9 +1,10 @@
-//! The launchers of a job, one a node. Each has a link to node 0, which relays alarms and news, and gives the verdict.
+//! The launchers of a job, one a node. Each has a link to node 0, which relays causes to stop and ranks' events, and
+//! gives the result.
 //!
 //! The launchers meet on the master port. Node 0 then stops listening, so that rank 0 can have the same port.
 
 mod link;
-mod meeting;
+mod rendezvous;
 
 use std::net::{Ipv4Addr, SocketAddr};
 
@@ -16,10 +17,10 @@ use crate::event::Events;
 use crate::options::Options;
 
 pub(crate) use link::Message;
-pub(crate) use meeting::Arrival;
+pub(crate) use rendezvous::NewConnection;
 
 /// This node's place in the job.
-pub(crate) struct Place {
+pub(crate) struct NodeAssignment {
     pub(crate) first_rank: u32,
     pub(crate) world_size: u32,
     pub(crate) master_addr: String,
@@ -37,18 +38,19 @@ pub(crate) struct Nodes {
 
 impl Nodes {
     /// Waits until every node's launcher is there.
-    pub(crate) fn meet(options: &Options, settings: &Config, events: &Events) -> Result<(Self, Place)> {
-        let (links, place, reserved) = if options.nnodes > 1 {
-            let (links, place) = meeting::meet(options, settings, events)?;
-            (links, place, None)
+    pub(crate) fn connect(options: &Options, settings: &Config, events: &Events) -> Result<(Self, NodeAssignment)> {
+        let (links, assignment, reserved) = if options.nnodes > 1 {
+            let (links, assignment) = rendezvous::connect(options, settings, events)?;
+            (links, assignment, None)
         } else {
             let port = options.master_port.unwrap_or(0);
             let (socket, master_port) = reserve(port).doing(format!("take port {port} of {}", Ipv4Addr::LOCALHOST))?;
             let (master_addr, job_id) = (Ipv4Addr::LOCALHOST.to_string(), job_id()?);
-            let place = Place { first_rank: 0, world_size: options.nproc_per_node, master_addr, master_port, job_id };
-            (Vec::new(), place, Some(socket))
+            let assignment =
+                NodeAssignment { first_rank: 0, world_size: options.nproc_per_node, master_addr, master_port, job_id };
+            (Vec::new(), assignment, Some(socket))
         };
-        Ok((Self { leader: options.node_rank == 0, links, _reserved_port: reserved }, place))
+        Ok((Self { leader: options.node_rank == 0, links, _reserved_port: reserved }, assignment))
     }
 
     pub(crate) fn is_leader(&self) -> bool {

@@ -14,7 +14,7 @@ use socket2::{Domain, Socket, Type};
 
 pub(crate) const DISTRUN: &str = env!("CARGO_BIN_EXE_distrun");
 /// Well below both the default grace period and the `sleep 60` of a rank that waits to be ended.
-const PATIENCE: Duration = Duration::from_secs(20);
+const TIMEOUT: Duration = Duration::from_secs(20);
 
 /// `distrun FLAGS`, with none of the settings of whoever runs the tests.
 pub(crate) fn bare(flags: &str) -> Command {
@@ -145,7 +145,7 @@ impl Finished {
 pub(crate) fn eventually(mut condition: impl FnMut() -> bool) -> bool {
     let start = Instant::now();
     while !condition() {
-        if start.elapsed() > PATIENCE {
+        if start.elapsed() > TIMEOUT {
             return false;
         }
         std::thread::sleep(Duration::from_millis(10));

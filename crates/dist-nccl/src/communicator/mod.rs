@@ -11,7 +11,7 @@ pub use batch::NcclBatch;
 use cudarc::driver::{CudaStream, DevicePtrMut};
 use dist_collectives::{Communicator, ReduceOp};
 
-use crate::lease::Joint;
+use crate::lease::StreamOrder;
 use crate::library::Library;
 use crate::session::Session;
 use crate::{NcclElement, Result};
@@ -22,9 +22,9 @@ use crate::{NcclElement, Result};
 /// dropped at once: whatever cudarc does with them is ordered after that work. cudarc promises that only of work which
 /// writes a buffer, so inputs are borrowed mutably too. They are never changed.
 ///
-/// Every rank must make the same calls in the same order, and that across all communicators of a GPU. Calls are compared
-/// in the background, so a mismatch, a lost rank or an error of NCCL's is returned by a *later* call. It ends the work
-/// on the stream, leaves unspecified bytes in the buffers, and fails the host's group too. So call
+/// Every rank must make the same calls in the same order, and that across all communicators of a GPU. Calls are
+/// compared in the background, so a mismatch, a lost rank or an error of NCCL's is returned by a *later* call. It ends
+/// the work on the stream, leaves unspecified bytes in the buffers, and fails the host's group too. So call
 /// [`synchronize`](Self::synchronize) before a result leaves the GPU.
 ///
 /// A clone is another handle on the same order of calls. Dropping the last one waits for the calls under way.
@@ -34,7 +34,7 @@ pub struct NcclCommunicator {
     host: Communicator,
     library: &'static Library,
     stream: Arc<CudaStream>,
-    joint: Arc<Joint>,
+    stream_order: Arc<StreamOrder>,
     /// Takes the place of the per-thread stream, which is another one on the thread that NCCL launches from. Making it
     /// also turns on cudarc's events, which protect a buffer that moves to another thread.
     stand_in: Option<Arc<CudaStream>>,
@@ -48,8 +48,8 @@ impl NcclCommunicator {
         parent: Option<&Session>,
     ) -> Result<Self> {
         let session = Arc::new(Session::start(&host, library, stream.context().clone(), parent)?);
-        let joint = Arc::new(Joint::new(stream.context())?);
-        Ok(Self { session, host, library, joint, stand_in: stand_in_for(&stream)?, stream })
+        let stream_order = Arc::new(StreamOrder::new(stream.context())?);
+        Ok(Self { session, host, library, stream_order, stand_in: stand_in_for(&stream)?, stream })
     }
 
     /// This rank's number, from 0.

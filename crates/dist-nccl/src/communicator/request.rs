@@ -70,10 +70,10 @@ impl NcclCommunicator {
             // SAFETY: the caller vouches for it.
             return unsafe { self.session.launch(calls, &self.stream) };
         };
-        self.joint.order(&self.stream, stand_in)?;
+        self.stream_order.order(&self.stream, stand_in)?;
         // SAFETY: the stream passes this point only after its stand-in has.
         let launched = unsafe { self.session.launch(calls, stand_in) };
-        launched.and(self.joint.order(stand_in, &self.stream).map_err(NcclError::from))
+        launched.and(self.stream_order.order(stand_in, &self.stream).map_err(NcclError::from))
     }
 
     pub(super) fn collective(&self, request: Result<Request<'_>>) -> Result<()> {
@@ -230,7 +230,7 @@ impl NcclCommunicator {
 
     fn lease<'a, T>(&'a self, call: Call, buffer: &'a mut impl DevicePtrMut<T>) -> Result<Lease<'a>> {
         self.check_gpu(call.kind.name(), buffer.stream())?;
-        Ok(Lease::new(buffer, &self.stream, &self.joint)?)
+        Ok(Lease::new(buffer, &self.stream, &self.stream_order)?)
     }
 
     pub(super) fn check_gpu(&self, operation: &'static str, stream: &CudaStream) -> Result<()> {

@@ -10,8 +10,8 @@ use dist_transport::{Result, TransportError};
 use super::Shared;
 use crate::call::{Call, Kind, describe};
 
-const NAP: Duration = Duration::from_millis(1);
-const NAPS_BEFORE_SLEEP: u32 = 1000;
+const SHORT_SLEEP: Duration = Duration::from_millis(1);
+const SHORT_SLEEPS: u32 = 1000;
 
 pub(super) enum Check {
     Collective(Signature),
@@ -32,30 +32,30 @@ impl Check {
 }
 
 pub(super) fn run(shared: &Shared, mut sequence: Sequence, messages: &Messages) {
-    let mut naps = 0;
+    let mut short_sleeps = 0;
     loop {
-        let mut books = shared.books.lock();
-        if books.closing {
+        let mut state = shared.state.lock();
+        if state.closing {
             return;
         }
-        let Some(check) = books.unchecked.pop_front() else {
-            // The watcher may be blocked in the driver, so while there is work this thread looks for failures too.
-            naps = if books.flights.is_empty() { naps + 1 } else { 0 };
-            books.checker_asleep = naps > NAPS_BEFORE_SLEEP;
-            drop(books);
+        let Some(check) = state.unchecked.pop_front() else {
+            // The watchdog may be blocked in the driver, so while there is work this thread looks for failures too.
+            short_sleeps = if state.in_flight.is_empty() { short_sleeps + 1 } else { 0 };
+            state.checker_asleep = short_sleeps > SHORT_SLEEPS;
+            drop(state);
             if shared.check().is_err() {
                 return shared.abort();
             }
-            if naps > NAPS_BEFORE_SLEEP {
+            if short_sleeps > SHORT_SLEEPS {
                 thread::park()
             } else {
-                thread::park_timeout(NAP)
+                thread::park_timeout(SHORT_SLEEP)
             }
             continue;
         };
-        let number = books.passed + 1;
-        drop(books);
-        naps = 0;
+        let number = state.passed + 1;
+        drop(state);
+        short_sleeps = 0;
         let outcome = match check {
             Check::Collective(signature) => compare(&mut sequence, signature),
             Check::Transfer(call) => compare_ends(shared, messages, &call, number),
@@ -68,7 +68,7 @@ pub(super) fn run(shared: &Shared, mut sequence: Sequence, messages: &Messages) 
             shared.fail(error.into());
             return shared.abort();
         }
-        shared.books.lock().passed = number;
+        shared.state.lock().passed = number;
     }
 }
 

@@ -1,14 +1,15 @@
 //! One NCCL communicator from start to end, with the two threads that keep it from hanging.
 //!
 //! A call puts its work on the stream and returns. Behind it, the *checker* compares the call with the other ranks'
-//! over the host, and the *watcher* looks for NCCL's own errors, lost ranks and work that never ends. Whoever finds a
-//! failure fails the host group, so every rank hears the first cause. Each rank's watcher then aborts its communicator.
+//! over the host, and the *watchdog* looks for NCCL's own errors, lost ranks and work that never ends. Whoever finds a
+//! failure fails the host group, so every rank hears the first cause. Each rank's watchdog then aborts its
+//! communicator.
 
 #![allow(unsafe_code)]
 
 mod checker;
 mod start;
-mod watcher;
+mod watchdog;
 
 use std::collections::VecDeque;
 use std::sync::{Arc, OnceLock};
@@ -31,7 +32,7 @@ use checker::Check;
 /// The most calls that may be unchecked. The next one waits.
 const MAX_UNCHECKED: usize = 4096;
 /// The most that may be unfinished: too few to fill the driver's queue, which would block a thread inside NCCL.
-const MAX_FLIGHTS: usize = 128;
+const MAX_IN_FLIGHT: usize = 128;
 /// How much later than the host's timeout our own comes, because the host's knows better whom to blame.
 const GRACE: Duration = Duration::from_secs(10);
 
@@ -40,7 +41,7 @@ pub(crate) struct Session {
     /// The lowest major compute capability among the ranks' GPUs, and who has it, by rank in the job.
     pub oldest_gpu: (u8, usize),
     checker: Option<JoinHandle<()>>,
-    watcher: Option<JoinHandle<()>>,
+    watchdog: Option<JoinHandle<()>>,
     /// Held for the length of a call, and never waited for.
     turn: Mutex<()>,
 }
@@ -55,7 +56,7 @@ struct Shared {
     handle: Mutex<Option<Handle>>,
     /// Set before the communicator is aborted, so work that ended by the abort is never taken for done.
     failure: OnceLock<NcclError>,
-    books: Mutex<Books>,
+    state: Mutex<State>,
     /// Held by the one thread that asks the driver which work has ended.
     reaping: Mutex<()>,
     /// Held by the one that aborts, so that another does not take a slow abort for a thread that is stuck.
@@ -63,36 +64,37 @@ struct Shared {
 }
 
 #[derive(Default)]
-struct Books {
+struct State {
     unchecked: VecDeque<Check>,
     /// How many checks have been asked for, and how many have passed.
     asked: u64,
     passed: u64,
-    /// The checker must be woken. While calls keep coming it only naps, which saves each of them a system call.
+    /// The checker must be woken. While calls keep coming it sleeps only briefly, which saves each of them a system
+    /// call.
     checker_asleep: bool,
-    flights: VecDeque<Flight>,
+    in_flight: VecDeque<InFlight>,
     spare_events: Vec<Arc<CudaEvent>>,
     /// A caller has been given the failure.
     reported: bool,
     closing: bool,
 }
 
-impl Books {
-    /// How many of the oldest flights are on one stream, up to `most`, and the end of the last of them.
+impl State {
+    /// How many of the oldest calls in flight are on one stream, up to `most`, and the end of the last of them.
     fn oldest_run(&self, most: usize) -> Option<(usize, Arc<CudaEvent>)> {
-        let stream = &self.flights.front()?.stream;
-        let run = self.flights.iter().take(most).take_while(|flight| flight.stream == *stream);
-        run.enumerate().last().map(|(index, flight)| (index + 1, flight.end.clone()))
+        let stream = &self.in_flight.front()?.stream;
+        let run = self.in_flight.iter().take(most).take_while(|work| work.stream == *stream);
+        run.enumerate().last().map(|(index, work)| (index + 1, work.end.clone()))
     }
 }
 
 /// Work on a stream that is not known to have ended.
-struct Flight {
+struct InFlight {
     end: Arc<CudaEvent>,
     /// Holding it also keeps cudarc ordering the buffers' later uses: see `lease`.
     stream: Arc<CudaStream>,
     call: Call,
-    /// `Books::asked` after its own checks.
+    /// `State::asked` after its own checks.
     checks: u64,
     /// Since when it has been the oldest, with its checks passed.
     due_since: Option<Instant>,
@@ -114,12 +116,12 @@ impl Session {
             shared.context.bind_to_thread()?;
             // SAFETY: the caller vouches for the addresses.
             shared.drive(|| describe(call.signature(0)), |handle| unsafe { handle.enqueue(calls, stream) })?;
-            let spare = shared.books.lock().spare_events.pop();
+            let spare = shared.state.lock().spare_events.pop();
             let end = spare.map_or_else(|| shared.context.new_event(None).map(Arc::new), Ok)?;
             end.record(stream)?;
-            let mut books = shared.books.lock();
-            let checks = books.asked;
-            books.flights.push_back(Flight { end, stream: stream.clone(), call: *call, checks, due_since: None });
+            let mut state = shared.state.lock();
+            let checks = state.asked;
+            state.in_flight.push_back(InFlight { end, stream: stream.clone(), call: *call, checks, due_since: None });
             Ok(())
         };
         // NCCL may be about to launch from a thread of its own, and must not once the caller has the buffers back.
@@ -134,32 +136,32 @@ impl Session {
     /// Waits until all calls so far have been checked and have ended.
     pub(crate) fn settle(&self) -> Result<()> {
         self.wake_checker();
-        self.wait(|books| books.passed == books.asked && books.flights.is_empty())?;
+        self.wait(|state| state.passed == state.asked && state.in_flight.is_empty())?;
         self.shared.poll_nccl().and_then(|()| self.shared.check()).map_err(|error| self.report(error))
     }
 
     fn ask(&self, add: impl FnOnce(&mut VecDeque<Check>)) -> Result<()> {
-        self.wait(|books| books.unchecked.len() < MAX_UNCHECKED && books.flights.len() < MAX_FLIGHTS)?;
-        let mut books = self.shared.books.lock();
-        let before = books.unchecked.len();
-        add(&mut books.unchecked);
-        books.asked += (books.unchecked.len() - before) as u64;
-        if std::mem::take(&mut books.checker_asleep) {
+        self.wait(|state| state.unchecked.len() < MAX_UNCHECKED && state.in_flight.len() < MAX_IN_FLIGHT)?;
+        let mut state = self.shared.state.lock();
+        let before = state.unchecked.len();
+        add(&mut state.unchecked);
+        state.asked += (state.unchecked.len() - before) as u64;
+        if std::mem::take(&mut state.checker_asleep) {
             self.wake_checker();
         }
         Ok(())
     }
 
-    /// It needs no deadline of its own, since the checker's and the watcher's end it.
-    fn wait(&self, ready: impl Fn(&Books) -> bool) -> Result<()> {
+    /// It needs no deadline of its own, since the checker's and the watchdog's end it.
+    fn wait(&self, ready: impl Fn(&State) -> bool) -> Result<()> {
         let is_ready = || {
-            let is_ready = ready(&self.shared.books.lock());
+            let is_ready = ready(&self.shared.state.lock());
             self.shared.check().map(|()| is_ready).map_err(|error| self.report(error))
         };
         let mut pause = Pause::default();
         while !is_ready()? {
             self.shared.reap().map_err(|error| self.report(self.shared.fail(error)))?;
-            if !ready(&self.shared.books.lock()) {
+            if !ready(&self.shared.state.lock()) {
                 pause.take();
             }
         }
@@ -172,7 +174,7 @@ impl Session {
 
     #[cold]
     fn report(&self, error: NcclError) -> NcclError {
-        self.shared.books.lock().reported = true;
+        self.shared.state.lock().reported = true;
         error
     }
 }
@@ -182,8 +184,8 @@ impl Drop for Session {
     fn drop(&mut self) {
         let shared = &*self.shared;
         let (unfinished, reported) = {
-            let books = shared.books.lock();
-            (books.passed < books.asked || !books.flights.is_empty(), books.reported)
+            let state = shared.state.lock();
+            (state.passed < state.asked || !state.in_flight.is_empty(), state.reported)
         };
         if thread::panicking() && unfinished {
             shared.fail(TransportError::RankLost { rank: shared.job_rank(), reason: "it panicked".into() }.into());
@@ -192,9 +194,9 @@ impl Drop for Session {
         if let (Err(error), true, false) = (closed, unfinished, reported) {
             warn(&format!("the last GPU calls of rank {} did not succeed: {error}", shared.job_rank()));
         }
-        shared.books.lock().closing = true;
+        shared.state.lock().closing = true;
         shared.abort();
-        for thread in [self.checker.take(), self.watcher.take()].into_iter().flatten() {
+        for thread in [self.checker.take(), self.watchdog.take()].into_iter().flatten() {
             thread.thread().unpark();
             let _ = thread.join();
         }
@@ -254,7 +256,7 @@ impl Shared {
     fn poll_nccl(&self) -> Result<()> {
         let state = self.handle.try_lock().and_then(|mut handle| handle.as_mut().map(Handle::state));
         let Some(Err(code)) = state else { return Ok(()) };
-        let running = self.books.lock().flights.front().map(|flight| describe(flight.call.signature(0)));
+        let running = self.state.lock().in_flight.front().map(|work| describe(work.call.signature(0)));
         Err(self.fail(self.nccl_error(running.unwrap_or_else(|| "the background".into()), code)))
     }
 
@@ -262,9 +264,9 @@ impl Shared {
     #[cold]
     fn nccl_error(&self, call: String, code: i32) -> NcclError {
         let error = NcclError::Nccl { rank: self.job_rank(), call, code, reason: self.library.explain(code) };
-        let patience = Duration::from_millis(if code == crate::sys::ncclRemoteError { 2000 } else { 200 });
+        let max_wait = Duration::from_millis(if code == crate::sys::ncclRemoteError { 2000 } else { 200 });
         let mut pause = Pause::default();
-        while self.group.check().is_ok() && pause.take() < patience {}
+        while self.group.check().is_ok() && pause.take() < max_wait {}
         error
     }
 
@@ -280,14 +282,15 @@ impl Shared {
         self.context.bind_to_thread()?;
         let mut most = usize::MAX;
         loop {
-            // The driver may block, so it is asked without the books, which the checker needs in order to abort.
-            let Some((count, end)) = self.books.lock().oldest_run(most) else { return Ok(()) };
+            // The driver may block, so it is asked without the lock on `state`, which the checker needs in order to
+            // abort.
+            let Some((count, end)) = self.state.lock().oldest_run(most) else { return Ok(()) };
             if !end.try_is_complete()? {
                 most = count / 2;
                 continue;
             }
-            let ended: Vec<_> = self.books.lock().flights.drain(..count).collect();
-            self.books.lock().spare_events.extend(ended.iter().map(|flight| flight.end.clone()));
+            let ended: Vec<_> = self.state.lock().in_flight.drain(..count).collect();
+            self.state.lock().spare_events.extend(ended.iter().map(|work| work.end.clone()));
         }
     }
 

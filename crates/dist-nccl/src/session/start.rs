@@ -10,7 +10,7 @@ use dist_collectives::Communicator;
 use dist_transport::TransportError;
 use dist_transport::engine::{self, warn};
 
-use super::{Session, Shared, checker, watcher};
+use super::{Session, Shared, checker, watchdog};
 use crate::call::describe;
 use crate::handle::{Handle, unique_id};
 use crate::library::{Library, name_version};
@@ -81,7 +81,7 @@ impl Session {
     ) -> Result<Self> {
         let group = host.backend().group().clone();
         let (sequence, messages) = (group.sequence(describe), group.messages());
-        let (handle, failure, books) = Default::default();
+        let (handle, failure, state) = Default::default();
         let ancestors = parent.iter().flat_map(|parent| parent.shared.ancestors.iter().chain([&parent.shared.group]));
         let shared = Arc::new(Shared {
             group,
@@ -90,7 +90,7 @@ impl Session {
             context,
             handle,
             failure,
-            books,
+            state,
             reaping: Default::default(),
             aborting: Default::default(),
         });
@@ -109,7 +109,7 @@ impl Session {
         let gpu_of = |(rank, told): (usize, &Vec<u8>)| Some((*told.first()?, shared.group.job_rank(rank)));
         let oldest_gpu = told.iter().enumerate().filter_map(gpu_of).min().unwrap_or_default();
         let mut session =
-            Self { shared: shared.clone(), oldest_gpu, checker: None, watcher: None, turn: Default::default() };
+            Self { shared: shared.clone(), oldest_gpu, checker: None, watchdog: None, turn: Default::default() };
 
         let join = |session: &mut Self| {
             let internal = id.try_into().map_err(|_| NcclError::OtherRank {
@@ -119,7 +119,7 @@ impl Session {
             let handle = Handle::start(library, ncclUniqueId { internal }, host.rank(), host.world_size());
             *shared.handle.lock() = Some(handle.map_err(|code| shared.nccl_error(name(), code))?);
             shared.drive(name, Handle::state)?;
-            session.watcher = Some(spawn("dist-nccl-watch", &shared, watcher::run)?);
+            session.watchdog = Some(spawn("dist-nccl-watch", &shared, watchdog::run)?);
             session.checker = Some(spawn("dist-nccl-check", &shared, move |s| checker::run(s, sequence, &messages))?);
             // NCCL can be ready here and still fail on another rank.
             Ok(host.barrier()?)

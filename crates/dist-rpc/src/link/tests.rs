@@ -7,7 +7,7 @@ use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
 
 use super::wire::{
-    Action, Carried, Chain, ChainEnd, Head, Hop, MAX_HOPS, Malformed, Note, Request, Status, TAG, Trace, Verdict,
+    Action, Carried, Chain, ChainEnd, Head, Hop, MAX_HOPS, Malformed, Note, Request, ShutdownResult, Status, TAG, Trace,
 };
 use super::*;
 
@@ -180,8 +180,8 @@ fn notes_arrive_as_they_were_sent() {
         Note::Report { wave: 2, activity: 99 },
         Note::Probe { wave: 3, last: true },
         Note::GiveUp,
-        Note::Verdict(Verdict::Quiet { lost: vec![] }),
-        Note::Verdict(Verdict::Late { late: vec![1, 70_000] }),
+        Note::ShutdownResult(ShutdownResult::Quiet { lost: vec![] }),
+        Note::ShutdownResult(ShutdownResult::Late { late: vec![1, 70_000] }),
     ] {
         let mut outbox = Outbox::new(PIECE);
         outbox.push_note(&note);

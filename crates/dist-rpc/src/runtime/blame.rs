@@ -48,7 +48,7 @@ impl Core {
 
     /// Notes that a call to `callee` has succeeded.
     #[inline]
-    pub(super) fn absolve(&self, callee: usize) {
+    pub(super) fn clear_blame(&self, callee: usize) {
         if self.blame.callee.load(Ordering::Relaxed) == callee {
             self.blame.callee.store(NOBODY, Ordering::Relaxed);
             Report::Recovers.send(self.group.config());

@@ -9,7 +9,7 @@ use dist_transport::engine::clock;
 use dist_transport::engine::warn;
 use parking_lot::MutexGuard;
 
-use super::worker::{current_call, yield_place};
+use super::worker::{current_call, yield_permit};
 use super::{Core, Locked, Sent, Wait};
 use crate::link::wire::{self, Action, Carried, Head, MAX_NAME, Request};
 use crate::link::{Body, Event, Outgoing, Payload, Refusal, lend};
@@ -50,7 +50,7 @@ impl Core {
     /// Makes a call and waits for it. Large borrowed arguments are sent from where they lie.
     pub(crate) fn call(self: &Arc<Self>, call: &Call<'_>, args: Outgoing<'_>) -> Result<Payload> {
         // Before anything is sent, so that an overloaded call has no effect.
-        let _yielded = yield_place()?;
+        let _yielded = yield_permit()?;
         let exchange = |args: Outgoing<'_>| {
             let (sent, request) = self.begin(call, args.len(), false)?;
             let backlog = !self.try_send(call.callee, Head::Request(request), args);
@@ -188,7 +188,7 @@ impl Core {
         if let Some(outcome) = self.state.lock().calls.take(sent.id) {
             return Ok(Some(outcome));
         }
-        let (_yielded, now) = (yield_place()?, clock::now());
+        let (_yielded, now) = (yield_permit()?, clock::now());
         let wait = wait.get_or_insert_with(|| Wait::new(sent, now));
         let outcome = self.await_outcome(sent, function, wait, (now, until.min(sent.deadline)), false);
         Ok(outcome.or_else(|| (until >= sent.deadline).then(|| self.give_up(sent.id))))
@@ -269,7 +269,7 @@ impl Core {
                 turn = state.pool.drive(Driver::Caller);
                 state.displaced |= turn.is_some() && earlier.is_some();
             }
-            state.nudge |= std::mem::take(&mut backlog) && turn.is_none();
+            state.interrupt |= std::mem::take(&mut backlog) && turn.is_none();
             if self.settle(&mut state) {
                 continue;
             }
@@ -285,7 +285,7 @@ impl Core {
             state.pool.stop_driving(now);
         }
         if (turn.is_some() || backlog) && (state.listeners() > 0 || self.links.has_backlog()) {
-            state.nudge = true;
+            state.interrupt = true;
             state.pool.hurry();
         }
         self.settle(&mut state);

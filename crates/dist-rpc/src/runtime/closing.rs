@@ -11,7 +11,7 @@ use super::slow::FIRST_WARNING;
 use crate::options::deadline_after;
 
 /// How long a stopping agent waits for running handlers, and for a link that nothing of value is left on.
-pub(super) const STOP_PATIENCE: Duration = Duration::from_secs(1);
+pub(super) const STOP_TIMEOUT: Duration = Duration::from_secs(1);
 
 impl Core {
     /// Sends what is left, for at most `limit`, and tells the peers that nothing more will come.
@@ -21,9 +21,9 @@ impl Core {
         let mut moved = started;
         loop {
             // A peer that has been heard from has an agent, which takes its replies as fast as the link allows.
-            let patience =
-                |peer| if self.links.has_heard(peer) { self.group.config().heartbeat_timeout } else { STOP_PATIENCE };
-            let due = |peer| one_way.get(&peer).map_or(started, |calls| calls.deadline).max(moved + patience(peer));
+            let max_wait =
+                |peer| if self.links.has_heard(peer) { self.group.config().heartbeat_timeout } else { STOP_TIMEOUT };
+            let due = |peer| one_way.get(&peer).map_or(started, |calls| calls.deadline).max(moved + max_wait(peer));
             let until = self.links.backlogged().map(due).max().map(|due| due.min(deadline_after(started, limit)));
             let Some(until) = until.filter(|&until| clock::now() < until) else { break };
             if warn_at.take_if(|moment| clock::now() >= *moment).is_some() {

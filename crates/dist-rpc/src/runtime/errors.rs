@@ -15,7 +15,7 @@ impl Core {
     pub(crate) fn conclude(&self, sent: &Sent, function: &str, outcome: Outcome) -> Result<Payload> {
         match outcome {
             Outcome::Response(Status::Ok, result) => {
-                self.absolve(sent.callee);
+                self.clear_blame(sent.callee);
                 Ok(result)
             }
             other => {

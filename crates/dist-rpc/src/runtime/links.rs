@@ -27,7 +27,7 @@ pub(super) struct Links {
     pub(super) spare: Arc<Spare>,
     max_reply_backlog: usize,
     congestion_changed: AtomicBool,
-    nudges: AtomicU64,
+    interrupts: AtomicU64,
 }
 
 struct Peer {
@@ -72,7 +72,7 @@ impl Links {
             spare,
             max_reply_backlog: options.max_message_bytes.max(MIN_REPLY_BACKLOG),
             congestion_changed: AtomicBool::new(false),
-            nudges: AtomicU64::new(0),
+            interrupts: AtomicU64::new(0),
         }
     }
 
@@ -207,19 +207,19 @@ impl Links {
         self.inbound.lock().events.drain(..).for_each(|(from, event)| apply(from, event));
     }
 
-    pub(super) fn nudges(&self) -> u64 {
-        self.nudges.load(Ordering::Acquire)
+    pub(super) fn interrupts(&self) -> u64 {
+        self.interrupts.load(Ordering::Acquire)
     }
 
     /// Ends the waits that began before this call.
-    pub(super) fn nudge(&self) {
-        self.nudges.fetch_add(1, Ordering::AcqRel);
+    pub(super) fn interrupt(&self) {
+        self.interrupts.fetch_add(1, Ordering::AcqRel);
         self.mailbox.wake();
     }
 
-    /// Polls until something happens, `deadline` passes, or there have been more than `nudges` nudges.
-    pub(super) fn wait(&self, deadline: Option<Instant>, nudges: u64) {
-        self.mailbox.wait(deadline, || (self.nudges() != nudges || self.poll()).then_some(()));
+    /// Polls until something happens, `deadline` passes, or there have been more than that many `interrupts`.
+    pub(super) fn wait(&self, deadline: Option<Instant>, interrupts: u64) {
+        self.mailbox.wait(deadline, || (self.interrupts() != interrupts || self.poll()).then_some(()));
     }
 
     /// Polls until something happens or `deadline` passes, and tells whether anything left. What comes is thrown

@@ -30,7 +30,7 @@ pub(crate) use worker::current_call;
 
 use crate::link::wire::{Head, Note};
 use crate::link::{Event, Outgoing, Refusal};
-use crate::state::{Driver, Effects, Post, Rouse, Site, State};
+use crate::state::{Driver, Effects, Outbound, Site, State, WakeTarget};
 use crate::{RpcError, RpcOptions};
 
 /// What an agent, its threads and its handles share.
@@ -45,10 +45,10 @@ pub(crate) struct Core {
     /// Tells the simulator that this rank may yet send. Locked only under `state`.
     busy: Mutex<Option<Busy>>,
     threads: Mutex<Vec<JoinHandle<()>>>,
-    /// These wait on `state`: the standby, idle workers, handlers that want their places back, and a shutdown.
+    /// These wait on `state`: the standby, idle workers, handlers that want their permits back, and a shutdown.
     standby: Condvar,
     idle: Condvar,
-    place: Condvar,
+    permit: Condvar,
     ending: Condvar,
     warned: AtomicBool,
     warnings: slow::Warnings,
@@ -81,7 +81,7 @@ impl Core {
             threads: Mutex::new(Vec::new()),
             standby: Condvar::new(),
             idle: Condvar::new(),
-            place: Condvar::new(),
+            permit: Condvar::new(),
             ending: Condvar::new(),
             warned: AtomicBool::new(false),
             warnings: slow::Warnings::default(),
@@ -105,7 +105,7 @@ impl Core {
             state.pool.hurry();
         }
         let is_sooner = state.next_timer().is_some_and(|next| timer.is_none_or(|timer| next < timer));
-        state.nudge |= is_sooner;
+        state.interrupt |= is_sooner;
         self.settle(&mut state);
         result
     }
@@ -116,14 +116,14 @@ impl Core {
         loop {
             state.report_if_quiet();
             self.wake_threads(state);
-            let nudge = take(&mut state.nudge) && state.pool.driver().is_some() || take(&mut state.displaced);
-            if state.effects.is_empty() && !nudge {
+            let interrupt = take(&mut state.interrupt) && state.pool.driver().is_some() || take(&mut state.displaced);
+            if state.effects.is_empty() && !interrupt {
                 return unlocked;
             }
             let effects = take(&mut state.effects);
             MutexGuard::unlocked(state, || {
-                if nudge {
-                    self.links.nudge();
+                if interrupt {
+                    self.links.interrupt();
                 }
                 self.carry_out(effects);
             });
@@ -137,33 +137,33 @@ impl Core {
             *self.busy.lock() = state.was_serving.then(|| self.group.busy());
         }
         if state.pool.can_resume() {
-            self.place.notify_one();
+            self.permit.notify_one();
         }
         if state.stopped().is_some() {
-            for sleepers in [&self.standby, &self.idle, &self.place, &self.ending] {
+            for sleepers in [&self.standby, &self.idle, &self.permit, &self.ending] {
                 sleepers.notify_all();
             }
             return;
         }
-        if state.quiet.verdict().is_some() {
+        if state.quiet.shutdown_result().is_some() {
             self.ending.notify_all();
         }
         let runnable = state.runnable_since().is_some();
-        match state.pool.rouse(runnable) {
+        match state.pool.thread_to_wake(runnable) {
             None => {}
-            Some(Rouse::Leader) => state.nudge = true,
-            Some(Rouse::Standby) => _ = self.standby.notify_one(),
-            Some(Rouse::Idle) => _ = self.idle.notify_one(),
-            Some(Rouse::New) => self.spawn_worker(state),
+            Some(WakeTarget::Leader) => state.interrupt = true,
+            Some(WakeTarget::Standby) => _ = self.standby.notify_one(),
+            Some(WakeTarget::Idle) => _ = self.idle.notify_one(),
+            Some(WakeTarget::New) => self.spawn_worker(state),
         }
     }
 
     fn carry_out(self: &Arc<Self>, effects: Effects) {
-        let Effects { posts, wakers, failures, unserved, litter } = effects;
-        for (to, post) in posts {
-            match post {
-                Post::Note(note) => self.send_note(to, note),
-                Post::Response { id, status, body } => self.send(to, Head::Response { id, status }, body.into()),
+        let Effects { outbound, wakers, failures, unserved, garbage } = effects;
+        for (to, message) in outbound {
+            match message {
+                Outbound::Note(note) => self.send_note(to, note),
+                Outbound::Response { id, status, body } => self.send(to, Head::Response { id, status }, body.into()),
             }
         }
         for (callee, function, outcome) in failures {
@@ -177,7 +177,7 @@ impl Core {
         for waker in wakers {
             let _ = catch_unwind(AssertUnwindSafe(|| waker.wake()));
         }
-        for value in litter {
+        for value in garbage {
             let _ = catch_unwind(AssertUnwindSafe(|| drop(value)));
         }
     }
@@ -185,7 +185,7 @@ impl Core {
     /// Sends what fits at once, and sees to it that a driver sends the rest.
     fn send(self: &Arc<Self>, to: usize, head: Head<'_>, payload: Outgoing<'_>) {
         if !self.try_send(to, head, payload) {
-            self.summon_driver();
+            self.request_driver();
         }
     }
 
@@ -202,20 +202,20 @@ impl Core {
         if to == self.group.rank() {
             self.receive_own(Event::Note(note));
         } else if !self.links.send_note(to, &note) {
-            self.summon_driver();
+            self.request_driver();
         }
     }
 
     fn receive_own(self: &Arc<Self>, event: Event) {
         self.update(|state| {
             state.apply(self.group.rank(), event, clock::now());
-            state.nudge |= state.pool.driver() == Some(Driver::Caller);
+            state.interrupt |= state.pool.driver() == Some(Driver::Caller);
         });
     }
 
-    fn summon_driver(self: &Arc<Self>) {
+    fn request_driver(self: &Arc<Self>) {
         self.update(|state| {
-            state.nudge = true;
+            state.interrupt = true;
             state.pool.hurry();
         });
     }
@@ -223,11 +223,11 @@ impl Core {
     /// One round of the driver's work: waits until something happens or `deadline` passes, and gives the time then.
     fn drive(self: &Arc<Self>, state: &mut Locked<'_>, turn: u64, deadline: Option<Instant>) -> Instant {
         let deadline = deadline.into_iter().chain(state.next_timer()).min();
-        let nudges = self.links.nudges();
-        MutexGuard::unlocked(state, || self.links.wait(deadline, nudges));
+        let interrupts = self.links.interrupts();
+        MutexGuard::unlocked(state, || self.links.wait(deadline, interrupts));
         let now = self.take_events(state);
         // A displaced leader may have taken what the driver waits for.
-        state.nudge |= !state.pool.is_turn(turn);
+        state.interrupt |= !state.pool.is_turn(turn);
         now
     }
 

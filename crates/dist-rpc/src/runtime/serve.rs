@@ -19,11 +19,12 @@ impl Core {
     pub(super) fn serve(self: &Arc<Self>, mut job: Job, now: Instant, more_to_come: bool) -> bool {
         let wants = Wants { action: job.request.action, max_bytes: self.options.max_message_bytes };
         let address = Address { caller: job.caller, id: job.request.id, object: job.request.object, wants };
-        let mut ticket = None;
+        let mut reply_handle = None;
         let call = CallContext { caller: job.caller, id: job.request.id, deadline: job.deadline };
         let handler = AssertUnwindSafe(|| {
             let mut defer = |handler: &Arc<Handler>| {
-                Arc::clone(ticket.get_or_insert_with(|| Ticket::new(self, address, handler))) as Arc<dyn Respond>
+                Arc::clone(reply_handle.get_or_insert_with(|| ReplyHandle::new(self, address, handler)))
+                    as Arc<dyn Respond>
             };
             let answer = if now < job.deadline {
                 answer(&mut job, wants, &mut defer)
@@ -40,8 +41,8 @@ impl Core {
         else {
             return true;
         };
-        if let Some(ticket) = ticket {
-            ticket.respond(answer);
+        if let Some(reply_handle) = reply_handle {
+            reply_handle.respond(answer);
             return true;
         }
         let (head, payload) = self.response(address, answer);
@@ -95,7 +96,7 @@ struct Address {
 }
 
 /// The right to answer a call later. The worker holds it too until the handler returns, so as to report a panic.
-struct Ticket {
+struct ReplyHandle {
     core: Arc<Core>,
     address: Address,
     answered: AtomicBool,
@@ -104,7 +105,7 @@ struct Ticket {
     _busy: Busy,
 }
 
-impl Ticket {
+impl ReplyHandle {
     fn new(core: &Arc<Core>, address: Address, handler: &Arc<Handler>) -> Arc<Self> {
         core.state.lock().responders += 1;
         Arc::new(Self {
@@ -117,7 +118,7 @@ impl Ticket {
     }
 }
 
-impl Respond for Ticket {
+impl Respond for ReplyHandle {
     fn respond(&self, answer: Answer) {
         if !self.answered.swap(true, Ordering::Relaxed) {
             let (head, payload) = self.core.response(self.address, answer);
@@ -126,7 +127,7 @@ impl Respond for Ticket {
     }
 }
 
-impl Drop for Ticket {
+impl Drop for ReplyHandle {
     fn drop(&mut self) {
         if !*self.answered.get_mut() {
             self.respond(Answer::failed("its responder was dropped without a reply"));

@@ -8,10 +8,10 @@ use dist_transport::engine::clock;
 use dist_transport::engine::{name_ranks, warn};
 use parking_lot::MutexGuard;
 
-use super::closing::STOP_PATIENCE;
+use super::closing::STOP_TIMEOUT;
 use super::slow::ANSWER_TIME;
 use super::{Core, Locked, current_call};
-use crate::link::wire::{Note, Verdict};
+use crate::link::wire::{Note, ShutdownResult};
 use crate::options::deadline_after;
 use crate::state::{Site, State};
 use crate::{Result, RpcError};
@@ -19,7 +19,7 @@ use crate::{Result, RpcError};
 /// How often a shutdown looks for calls that nobody waits for and whose time is over.
 const SWEEP: Duration = Duration::from_millis(500);
 /// How long after its deadline a shutdown waits for the coordinator to say who was late.
-const BLAME_PATIENCE: Duration = Duration::from_millis(500);
+const BLAME_TIMEOUT: Duration = Duration::from_millis(500);
 
 impl Core {
     pub(crate) fn shutdown(self: &Arc<Self>, timeout: Duration, site: Site) -> Result<()> {
@@ -29,7 +29,7 @@ impl Core {
         }
         self.group.check_process().map_err(RpcError::from_link)?;
         let result = self.wait_until_quiet(timeout, site).inspect_err(|error| self.blame(None, error));
-        self.stop(if matches!(result, Err(RpcError::Timeout { .. })) { STOP_PATIENCE } else { Duration::MAX });
+        self.stop(if matches!(result, Err(RpcError::Timeout { .. })) { STOP_TIMEOUT } else { Duration::MAX });
         result
     }
 
@@ -39,19 +39,20 @@ impl Core {
         state.shutting_down = true;
         let deadline = deadline_after(started, timeout);
         // A rank that only serves is meant to wait.
-        let mut verdict = self.await_verdict(&mut state, deadline, Some(site).filter(|_| timeout < Duration::MAX))?;
+        let mut shutdown_result =
+            self.await_shutdown_result(&mut state, deadline, Some(site).filter(|_| timeout < Duration::MAX))?;
         let coordinator = state.quiet.coordinator();
-        if verdict.is_none() {
+        if shutdown_result.is_none() {
             state.effects.note(coordinator, Note::GiveUp);
-            verdict = self.await_verdict(&mut state, clock::now() + BLAME_PATIENCE, None)?;
+            shutdown_result = self.await_shutdown_result(&mut state, clock::now() + BLAME_TIMEOUT, None)?;
         }
-        match verdict.unwrap_or(Verdict::Late { late: vec![coordinator] }) {
-            Verdict::Late { late } => Err(RpcError::Timeout {
+        match shutdown_result.unwrap_or(ShutdownResult::Late { late: vec![coordinator] }) {
+            ShutdownResult::Late { late } => Err(RpcError::Timeout {
                 function: "shutdown".into(),
                 waited: clock::since(started),
                 late: self.in_job(late),
             }),
-            Verdict::Quiet { lost } => {
+            ShutdownResult::Quiet { lost } => {
                 // A rank that died is the cause, if others merely left after it.
                 let left = |error: &&RpcError| {
                     matches!(error, RpcError::NoConnection { source: TransportError::ChannelClosed { .. }, .. })
@@ -74,12 +75,12 @@ impl Core {
 
     /// Sleeps and leaves the driving to the pool, since a server may spend its whole life here. Given the `site` of the
     /// shutdown, it warns if this rank has nothing to do for long.
-    fn await_verdict(
+    fn await_shutdown_result(
         self: &Arc<Self>,
         state: &mut Locked<'_>,
         deadline: Instant,
         site: Option<Site>,
-    ) -> Result<Option<Verdict>> {
+    ) -> Result<Option<ShutdownResult>> {
         let (mut activity, mut idle_since) = (state.activity, clock::now());
         loop {
             let now = clock::now();
@@ -89,8 +90,8 @@ impl Core {
             }
             site.into_iter().for_each(|site| self.warn_if_held_up(state, site, now - idle_since));
             self.settle(state);
-            match (state.quiet.verdict(), state.stopped()) {
-                (Some(verdict), _) => return Ok(Some(verdict.clone())),
+            match (state.quiet.shutdown_result(), state.stopped()) {
+                (Some(shutdown_result), _) => return Ok(Some(shutdown_result.clone())),
                 (None, Some(reason)) => return Err(reason.clone()),
                 (None, None) if now >= deadline => return Ok(None),
                 (None, None) => self.ending.wait_for(state, SWEEP.min(deadline - now)),
@@ -117,7 +118,7 @@ impl Core {
     pub(crate) fn leave(self: &Arc<Self>) {
         // A forked child has none of the agent's threads, and must not send what its parent will.
         if self.group.check_process().is_ok() {
-            self.stop(if std::thread::panicking() { STOP_PATIENCE } else { Duration::MAX });
+            self.stop(if std::thread::panicking() { STOP_TIMEOUT } else { Duration::MAX });
         }
     }
 
@@ -133,7 +134,7 @@ impl Core {
             return;
         }
         self.settle(&mut state);
-        let all_ended = clock::wait_for(&self.ending, &mut state, STOP_PATIENCE, |state| state.pool.threads() == 0);
+        let all_ended = clock::wait_for(&self.ending, &mut state, STOP_TIMEOUT, |state| state.pool.threads() == 0);
         drop(state);
         self.close_links(limit);
         let threads = std::mem::take(&mut *self.threads.lock());

@@ -12,51 +12,51 @@ use dist_transport::engine::warn;
 use parking_lot::MutexGuard;
 
 use super::{Core, Locked};
-use crate::state::{Driver, Job, Watch};
+use crate::state::{Driver, Job, StandbyAction};
 use crate::{CallContext, Result, RpcError};
 
 /// How long a thread that is not needed stays.
 const IDLE_LIFETIME: Duration = Duration::from_secs(10);
-/// How long a handler waits to get a place back. Those in the places may be waiting for a lock that it holds.
-const RESUME_PATIENCE: Duration = Duration::from_secs(10);
+/// How long a handler waits to get a permit back. Those that have them may be waiting for a lock that it holds.
+const RESUME_TIMEOUT: Duration = Duration::from_secs(10);
 
 /// More than a main thread's, so that code which runs there also runs as a handler.
 const STACK_BYTES: usize = 16 << 20;
 
 thread_local! {
     /// The agent that this thread works for, and the call that it is serving.
-    static EMPLOYER: OnceCell<Arc<Core>> = const { OnceCell::new() };
+    static AGENT: OnceCell<Arc<Core>> = const { OnceCell::new() };
     static CURRENT: Cell<Option<CallContext>> = const { Cell::new(None) };
-    static HAS_PLACE: Cell<bool> = const { Cell::new(false) };
+    static HAS_PERMIT: Cell<bool> = const { Cell::new(false) };
 }
 
 pub(crate) fn current_call() -> Option<CallContext> {
     CURRENT.get()
 }
 
-/// Runs `handler`, which must not unwind, as the server of a call and the holder of a place in the pool.
+/// Runs `handler`, which must not unwind, as the server of a call and the holder of a permit of the pool.
 pub(super) fn as_handler<T>(call: CallContext, handler: impl FnOnce() -> T) -> T {
     CURRENT.set(Some(call));
-    HAS_PLACE.set(true);
+    HAS_PERMIT.set(true);
     let result = handler();
-    HAS_PLACE.set(false);
+    HAS_PERMIT.set(false);
     CURRENT.set(None);
     result
 }
 
-/// A handler's place while others may use it. Dropping this waits to get one back.
+/// A handler's permit while others may use it. Dropping this waits to get one back.
 pub(super) struct Yielded(Arc<Core>);
 
-/// Gives up this thread's place in its pool, if it has one, for the time of a wait.
-pub(super) fn yield_place() -> Result<Option<Yielded>> {
-    let Some(core) = HAS_PLACE.get().then(|| EMPLOYER.with(|core| core.get().cloned())).flatten() else {
+/// Gives up this thread's permit in its pool, if it has one, for the time of a wait.
+pub(super) fn yield_permit() -> Result<Option<Yielded>> {
+    let Some(core) = HAS_PERMIT.get().then(|| AGENT.with(|core| core.get().cloned())).flatten() else {
         return Ok(None);
     };
-    if !core.update(|state| state.pool.yield_place()) {
+    if !core.update(|state| state.pool.yield_permit()) {
         let reason = format!("{} of its handlers are waiting for calls", core.options.max_waiting_handlers);
         return Err(RpcError::Overloaded { rank: core.group.job_rank(core.group.rank()), reason });
     }
-    HAS_PLACE.set(false);
+    HAS_PERMIT.set(false);
     Ok(Some(Yielded(core)))
 }
 
@@ -64,20 +64,20 @@ impl Drop for Yielded {
     fn drop(&mut self) {
         let core = &self.0;
         let mut state = core.state.lock();
-        state.pool.want_place_back();
+        state.pool.want_permit_back();
         let may_resume = |state: &mut crate::state::State| state.pool.can_resume() || state.stopped().is_some();
-        if !clock::wait_for(&core.place, &mut state, RESUME_PATIENCE, may_resume) {
+        if !clock::wait_for(&core.permit, &mut state, RESUME_TIMEOUT, may_resume) {
             warn("a handler goes on beyond the pool's size; does it hold a lock across a call?");
         }
         state.pool.resume();
-        HAS_PLACE.set(true);
+        HAS_PERMIT.set(true);
         core.settle(&mut state);
     }
 }
 
 impl Core {
     pub(super) fn is_own_thread(&self) -> bool {
-        EMPLOYER.try_with(|core| core.get().is_some_and(|core| std::ptr::eq(&**core, self))).unwrap_or(false)
+        AGENT.try_with(|core| core.get().is_some_and(|core| std::ptr::eq(&**core, self))).unwrap_or(false)
     }
 
     pub(super) fn spawn_worker(self: &Arc<Self>, state: &mut Locked<'_>) {
@@ -102,7 +102,7 @@ impl Core {
     }
 
     fn work(self: Arc<Self>) {
-        EMPLOYER.with(|core| _ = core.set(Arc::clone(&self)));
+        AGENT.with(|core| _ = core.set(Arc::clone(&self)));
         let mut state = self.state.lock();
         let mut eager = state.pool.arrive();
         let mut now = clock::now();
@@ -150,11 +150,11 @@ impl Core {
             while state.stopped().is_none() {
                 self.settle(state);
                 let runnable_since = state.runnable_since();
-                match state.pool.watch(clock::now(), runnable_since) {
+                match state.pool.standby_action(clock::now(), runnable_since) {
                     _ if state.stopped().is_some() => break,
-                    Watch::StepIn => return Some(true),
-                    Watch::Nap(tick) => _ = self.standby.wait_for(state, tick),
-                    Watch::Sleep => self.standby.wait(state),
+                    StandbyAction::TakeOver => return Some(true),
+                    StandbyAction::SleepFor(tick) => _ = self.standby.wait_for(state, tick),
+                    StandbyAction::Sleep => self.standby.wait(state),
                 }
             }
             return None;
@@ -162,7 +162,7 @@ impl Core {
         state.pool.become_idle();
         self.settle(state);
         let retirement = clock::now() + IDLE_LIFETIME;
-        while !state.pool.accept_invitation() {
+        while !state.pool.take_wakeup() {
             if state.stopped().is_some() || clock::now() >= retirement {
                 state.pool.retire_idle();
                 return None;
@@ -172,7 +172,7 @@ impl Core {
         Some(state.pool.arrive())
     }
 
-    /// Serves one call in a place that is already taken for it, and gives the time afterwards.
+    /// Serves one call with a permit that is already taken for it, and gives the time afterwards.
     fn run(self: &Arc<Self>, state: &mut Locked<'_>, job: Job, now: Instant) -> Instant {
         self.settle(state);
         let more_to_come = state.server.ready_since().is_some() && state.pool.driver().is_none();
@@ -181,7 +181,7 @@ impl Core {
         self.links.take_congestion(|caller, congested| state.server.pause(caller, congested));
         // Whoever drives next sends what is queued, but a driver that is there already may be asleep.
         if state.pool.driver().is_some() {
-            state.nudge |= !all_sent;
+            state.interrupt |= !all_sent;
         }
         clock::now()
     }

@@ -6,41 +6,41 @@ use crate::link::wire::{Note, Status};
 
 #[derive(Default)]
 pub(crate) struct Effects {
-    pub(crate) posts: Vec<(usize, Post)>,
+    pub(crate) outbound: Vec<(usize, Outbound)>,
     pub(crate) wakers: Vec<Waker>,
     /// One-way calls that failed: the callee, the function, and what the callee answered.
     pub(crate) failures: Vec<(usize, Box<str>, super::Outcome)>,
     /// For each rank that is gone, how many of its one-way calls this agent has stopped without running.
     pub(crate) unserved: Vec<(usize, usize)>,
     /// Values whose `drop` may run the program's code.
-    pub(crate) litter: Vec<Box<dyn Send>>,
+    pub(crate) garbage: Vec<Box<dyn Send>>,
 }
 
 /// Something small for another rank.
 #[derive(Debug, PartialEq)]
-pub(crate) enum Post {
+pub(crate) enum Outbound {
     Note(Note),
     Response { id: u64, status: Status, body: Vec<u8> },
 }
 
 impl Effects {
     pub(crate) fn is_empty(&self) -> bool {
-        self.posts.is_empty()
+        self.outbound.is_empty()
             && self.wakers.is_empty()
             && self.failures.is_empty()
             && self.unserved.is_empty()
-            && self.litter.is_empty()
+            && self.garbage.is_empty()
     }
 
     pub(crate) fn note(&mut self, to: usize, note: Note) {
-        self.posts.push((to, Post::Note(note)));
+        self.outbound.push((to, Outbound::Note(note)));
     }
 
     pub(crate) fn respond(&mut self, to: usize, id: u64, status: Status, body: impl Into<Vec<u8>>) {
-        self.posts.push((to, Post::Response { id, status, body: body.into() }));
+        self.outbound.push((to, Outbound::Response { id, status, body: body.into() }));
     }
 
     pub(crate) fn discard(&mut self, value: impl Send + 'static) {
-        self.litter.push(Box::new(value));
+        self.garbage.push(Box::new(value));
     }
 }

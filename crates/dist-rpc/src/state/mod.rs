@@ -5,7 +5,7 @@ mod effects;
 mod handler;
 mod pool;
 mod queue;
-mod quiet;
+mod quiescence;
 mod server;
 #[cfg(test)]
 mod tests;
@@ -16,10 +16,10 @@ use std::collections::BTreeMap;
 use std::time::Instant;
 
 pub(crate) use calls::{Calls, Cost, MAX_UNCOUNTED, NestedCall, NewCall, NoRoom, OneWayCalls, Outcome, Site};
-pub(crate) use effects::{Effects, Post};
+pub(crate) use effects::{Effects, Outbound};
 pub(crate) use handler::{Answer, Handler, Invocation, Object, Reply, Respond, Wants};
-pub(crate) use pool::{Driver, Pool, Rouse, Watch};
-pub(crate) use quiet::Quiet;
+pub(crate) use pool::{Driver, Pool, StandbyAction, WakeTarget};
+pub(crate) use quiescence::Quiescence;
 pub(crate) use server::{Job, Server};
 
 use crate::link::wire::{self, Action, Head, Note, Status};
@@ -30,12 +30,12 @@ pub(crate) struct State {
     pub(crate) calls: Calls,
     pub(crate) server: Server,
     pub(crate) pool: Pool,
-    pub(crate) quiet: Quiet,
+    pub(crate) quiet: Quiescence,
     pub(crate) effects: Effects,
     /// Callers that sleep until a driver wakes them.
     pub(crate) parked: usize,
     /// The driver must look at the state again.
-    pub(crate) nudge: bool,
+    pub(crate) interrupt: bool,
     /// A leader that is no longer the driver must wake.
     pub(crate) displaced: bool,
     pub(crate) was_serving: bool,
@@ -61,10 +61,10 @@ impl State {
             calls: Calls::new(rank, ranks, options, first_id),
             server: Server::new(ranks, options),
             pool: Pool::new(options, now),
-            quiet: Quiet::new(rank, ranks),
+            quiet: Quiescence::new(rank, ranks),
             effects: Effects::default(),
             parked: 0,
-            nudge: false,
+            interrupt: false,
             displaced: false,
             was_serving: false,
             shutting_down: false,
@@ -97,7 +97,7 @@ impl State {
         self.server.len() + self.pool.handlers() > 0
     }
 
-    /// Since when there has been a call to serve, if there is also a place for it.
+    /// Since when there has been a call to serve, if there is also a permit for it.
     pub(crate) fn runnable_since(&self) -> Option<Instant> {
         self.server.ready_since().filter(|_| self.pool.has_place())
     }
@@ -209,6 +209,6 @@ impl State {
         self.effects.unserved.extend(gone.map(|caller| (caller, one_way(caller))).filter(|&(_, count)| count > 0));
         self.calls.fail(None, reason, &mut self.effects);
         self.effects.discard(std::mem::replace(&mut self.server, Server::new(self.gone.len(), &self.options)));
-        self.nudge = true;
+        self.interrupt = true;
     }
 }

@@ -5,7 +5,7 @@
 //! over. Instead one worker, the *standby*, looks in on a timer while there is traffic, and steps in when the links or
 //! the queue have been left alone for a moment. Without traffic it sleeps.
 //!
-//! A handler needs one of the pool's *places* to run, and yields it while it waits for a call of its own.
+//! A handler needs one of the pool's *permits* to run, and yields it while it waits for a call of its own.
 
 use std::time::{Duration, Instant};
 
@@ -24,7 +24,7 @@ pub(crate) enum Driver {
 
 /// The thread to wake.
 #[derive(Debug, Clone, Copy, PartialEq)]
-pub(crate) enum Rouse {
+pub(crate) enum WakeTarget {
     Leader,
     Standby,
     Idle,
@@ -33,9 +33,9 @@ pub(crate) enum Rouse {
 
 /// What the standby does next.
 #[derive(Debug, PartialEq)]
-pub(crate) enum Watch {
-    StepIn,
-    Nap(Duration),
+pub(crate) enum StandbyAction {
+    TakeOver,
+    SleepFor(Duration),
     Sleep,
 }
 
@@ -51,13 +51,13 @@ pub(crate) struct Pool {
     max_waiting: usize,
     threads: usize,
     running: usize,
-    /// Handlers that have yielded their places, and those of them that want one back.
+    /// Handlers that have yielded their permits, and those of them that want one back.
     waiting: usize,
     resuming: usize,
     idle: usize,
     /// Idle workers that were woken and have not noticed yet.
-    invited: usize,
-    /// Workers that will soon look for a role: new, invited or displaced.
+    woken: usize,
+    /// Workers that will soon look for a role: new, woken or displaced.
     arriving: usize,
     standby: Standby,
     driver: Option<Driver>,
@@ -66,7 +66,7 @@ pub(crate) struct Pool {
     left_at: Instant,
     urgent: bool,
     /// The next worker to look must act, and not stand by.
-    summoned: bool,
+    is_requested: bool,
 }
 
 impl Pool {
@@ -79,14 +79,14 @@ impl Pool {
             waiting: 0,
             resuming: 0,
             idle: 0,
-            invited: 0,
+            woken: 0,
             arriving: 0,
             standby: Standby::Vacant,
             driver: None,
             turn: 0,
             left_at: now,
             urgent: true,
-            summoned: false,
+            is_requested: false,
         }
     }
 
@@ -119,8 +119,8 @@ impl Pool {
         self.running -= 1;
     }
 
-    /// Gives up a handler's place while it waits, unless too many wait already.
-    pub(crate) fn yield_place(&mut self) -> bool {
+    /// Gives up a handler's permit while it waits, unless too many wait already.
+    pub(crate) fn yield_permit(&mut self) -> bool {
         let allowed = self.waiting < self.max_waiting;
         if allowed {
             self.running -= 1;
@@ -129,7 +129,7 @@ impl Pool {
         allowed
     }
 
-    pub(crate) fn want_place_back(&mut self) {
+    pub(crate) fn want_permit_back(&mut self) {
         self.resuming += 1;
     }
 
@@ -170,39 +170,39 @@ impl Pool {
     }
 
     /// The thread to wake so that nothing is left alone. `runnable` says that a queued call could start.
-    pub(crate) fn rouse(&mut self, runnable: bool) -> Option<Rouse> {
+    pub(crate) fn thread_to_wake(&mut self, runnable: bool) -> Option<WakeTarget> {
         let urgent = std::mem::take(&mut self.urgent);
         match self.driver {
-            Some(Driver::Leader) => return (urgent && runnable).then_some(Rouse::Leader),
+            Some(Driver::Leader) => return (urgent && runnable).then_some(WakeTarget::Leader),
             Some(Driver::Caller) if !runnable => return None,
             _ => {}
         }
-        let newly_summoned = urgent && !std::mem::replace(&mut self.summoned, true);
+        let newly_summoned = urgent && !std::mem::replace(&mut self.is_requested, true);
         match self.standby {
             Standby::Asleep => {
                 self.standby = Standby::Ticking { tick: Duration::ZERO, turn: 0 };
-                Some(Rouse::Standby)
+                Some(WakeTarget::Standby)
             }
-            Standby::Ticking { .. } => newly_summoned.then_some(Rouse::Standby),
+            Standby::Ticking { .. } => newly_summoned.then_some(WakeTarget::Standby),
             Standby::Vacant if self.arriving > 0 => None,
             Standby::Vacant => {
                 self.arriving += 1;
-                if self.idle > self.invited {
-                    self.invited += 1;
-                    Some(Rouse::Idle)
+                if self.idle > self.woken {
+                    self.woken += 1;
+                    Some(WakeTarget::Idle)
                 } else {
                     // Every worker has a handler, so there is at most one thread more than there are handlers.
                     self.threads += 1;
-                    Some(Rouse::New)
+                    Some(WakeTarget::New)
                 }
             }
         }
     }
 
-    /// A new, invited or displaced worker is here. Tells whether it should act rather than stand by.
+    /// A new, woken or displaced worker is here. Tells whether it should act rather than stand by.
     pub(crate) fn arrive(&mut self) -> bool {
         self.arriving -= 1;
-        std::mem::take(&mut self.summoned)
+        std::mem::take(&mut self.is_requested)
     }
 
     pub(crate) fn become_standby(&mut self) -> bool {
@@ -214,25 +214,26 @@ impl Pool {
     }
 
     /// The standby looks in. `runnable_since` is when calls began to queue, if one of them could start.
-    pub(crate) fn watch(&mut self, now: Instant, runnable_since: Option<Instant>) -> Watch {
+    pub(crate) fn standby_action(&mut self, now: Instant, runnable_since: Option<Instant>) -> StandbyAction {
         let left_alone = match self.driver {
             Some(Driver::Leader) => None,
             Some(Driver::Caller) => runnable_since,
             None => Some(runnable_since.map_or(self.left_at, |since| since.min(self.left_at))),
         };
-        if std::mem::take(&mut self.summoned) || left_alone.is_some_and(|since| now.duration_since(since) >= GRACE) {
+        if std::mem::take(&mut self.is_requested) || left_alone.is_some_and(|since| now.duration_since(since) >= GRACE)
+        {
             self.standby = Standby::Vacant;
-            return Watch::StepIn;
+            return StandbyAction::TakeOver;
         }
         match self.standby {
             Standby::Ticking { tick, turn } if left_alone.is_some() || turn != self.turn => {
                 let tick = (tick * 2).clamp(GRACE, LONGEST_TICK);
                 self.standby = Standby::Ticking { tick, turn: self.turn };
-                Watch::Nap(tick)
+                StandbyAction::SleepFor(tick)
             }
             _ => {
                 self.standby = Standby::Asleep;
-                Watch::Sleep
+                StandbyAction::Sleep
             }
         }
     }
@@ -241,14 +242,14 @@ impl Pool {
         self.idle += 1;
     }
 
-    /// Ends a worker's idleness if it is invited, and then it must `arrive`.
-    pub(crate) fn accept_invitation(&mut self) -> bool {
-        let invited = self.invited > 0;
-        if invited {
-            self.invited -= 1;
+    /// Ends a worker's idleness if it is woken, and then it must `arrive`.
+    pub(crate) fn take_wakeup(&mut self) -> bool {
+        let woken = self.woken > 0;
+        if woken {
+            self.woken -= 1;
             self.idle -= 1;
         }
-        invited
+        woken
     }
 
     pub(crate) fn retire_idle(&mut self) {
@@ -267,10 +268,10 @@ mod tests {
     /// A pool whose leader has run one handler, so that it has a standby too.
     fn warm(options: &RpcOptions, now: Instant) -> Pool {
         let mut pool = Pool::new(options, now);
-        assert_eq!(pool.rouse(false), Some(Rouse::New));
+        assert_eq!(pool.thread_to_wake(false), Some(WakeTarget::New));
         assert!(pool.arrive());
         pool.start_handler();
-        assert_eq!(pool.rouse(false), Some(Rouse::New));
+        assert_eq!(pool.thread_to_wake(false), Some(WakeTarget::New));
         assert!(!pool.arrive() && pool.become_standby());
         pool.finish_handler();
         pool.drive(Driver::Leader).unwrap();
@@ -281,21 +282,24 @@ mod tests {
     fn quick_handlers_wake_nobody_and_the_standby_sleeps_when_they_end() {
         let now = Instant::now();
         let mut pool = warm(&RpcOptions::default(), now);
-        let mut naps = Vec::new();
+        let mut sleeps = Vec::new();
         for _ in 0..6 {
             pool.stop_driving(now);
             pool.start_handler();
-            assert_eq!(pool.rouse(false), None);
-            naps.push(pool.watch(now + GRACE / 2, None));
+            assert_eq!(pool.thread_to_wake(false), None);
+            sleeps.push(pool.standby_action(now + GRACE / 2, None));
             pool.finish_handler();
             pool.drive(Driver::Leader).unwrap();
         }
-        assert_eq!(naps, [100, 200, 400, 800, 1000, 1000].map(|us| Watch::Nap(Duration::from_micros(us))));
-        assert_eq!(pool.watch(now, None), Watch::Nap(LONGEST_TICK));
-        assert_eq!(pool.watch(now, None), Watch::Sleep);
+        assert_eq!(
+            sleeps,
+            [100, 200, 400, 800, 1000, 1000].map(|us| StandbyAction::SleepFor(Duration::from_micros(us)))
+        );
+        assert_eq!(pool.standby_action(now, None), StandbyAction::SleepFor(LONGEST_TICK));
+        assert_eq!(pool.standby_action(now, None), StandbyAction::Sleep);
         pool.stop_driving(now);
-        assert_eq!(pool.rouse(false), Some(Rouse::Standby));
-        assert_eq!(pool.watch(now + GRACE, None), Watch::StepIn, "the handler is slow");
+        assert_eq!(pool.thread_to_wake(false), Some(WakeTarget::Standby));
+        assert_eq!(pool.standby_action(now + GRACE, None), StandbyAction::TakeOver, "the handler is slow");
     }
 
     #[test]
@@ -306,8 +310,8 @@ mod tests {
         assert_eq!((pool.drive(Driver::Caller), pool.drive(Driver::Leader)), (None, None));
         assert!(pool.is_turn(turn) && !pool.arrive());
         pool.hurry();
-        assert_eq!(pool.rouse(true), Some(Rouse::Standby));
-        assert_eq!(pool.watch(now, Some(now)), Watch::StepIn);
+        assert_eq!(pool.thread_to_wake(true), Some(WakeTarget::Standby));
+        assert_eq!(pool.standby_action(now, Some(now)), StandbyAction::TakeOver);
         assert_eq!(pool.threads(), 2);
     }
 
@@ -315,10 +319,10 @@ mod tests {
     fn a_waiting_handler_yields_its_place_and_gets_the_next_free_one() {
         let mut pool = Pool::new(&RpcOptions::default().pool_size(1).max_waiting_handlers(1), Instant::now());
         pool.start_handler();
-        assert!(!pool.has_place() && pool.yield_place() && pool.has_place());
+        assert!(!pool.has_place() && pool.yield_permit() && pool.has_place());
         pool.start_handler();
-        assert!(!pool.yield_place(), "one waits already");
-        pool.want_place_back();
+        assert!(!pool.yield_permit(), "one waits already");
+        pool.want_permit_back();
         assert!(!pool.can_resume());
         pool.finish_handler();
         assert!(pool.can_resume() && !pool.has_place());

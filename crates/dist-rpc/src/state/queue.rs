@@ -4,20 +4,20 @@ use std::collections::VecDeque;
 
 pub(super) struct Queue<T> {
     nested: VecDeque<(usize, T)>,
-    callers: Vec<Line<T>>,
+    callers: Vec<CallerQueue<T>>,
     /// The callers that have a call to serve and are not paused.
     turns: VecDeque<usize>,
     len: usize,
 }
 
-struct Line<T> {
+struct CallerQueue<T> {
     calls: VecDeque<T>,
     paused: bool,
 }
 
 impl<T> Queue<T> {
     pub(super) fn new(ranks: usize) -> Self {
-        let callers = (0..ranks).map(|_| Line { calls: VecDeque::new(), paused: false }).collect();
+        let callers = (0..ranks).map(|_| CallerQueue { calls: VecDeque::new(), paused: false }).collect();
         Self { nested: VecDeque::new(), callers, turns: VecDeque::new(), len: 0 }
     }
 

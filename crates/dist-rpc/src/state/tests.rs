@@ -8,7 +8,7 @@ use proptest::test_runner::RngSeed;
 
 use super::*;
 use crate::link::Payload;
-use crate::link::wire::Verdict;
+use crate::link::wire::ShutdownResult;
 
 fn reply(id: u64) -> Outcome {
     Outcome::Response(Status::Ok, Payload { body: id.to_le_bytes().into(), buffers: vec![] })
@@ -28,7 +28,10 @@ fn a_call_that_timed_out_keeps_its_room_until_its_late_response() {
     assert_eq!(calls.next_timer(), Some(deadline));
     calls.expire(deadline, &mut effects);
     assert!(matches!(calls.take(first), Some(Outcome::Expired)));
-    assert_eq!((effects.wakers.len(), &effects.posts[..]), (1, &[(1, Post::Note(Note::Cancel { id: first }))][..]));
+    assert_eq!(
+        (effects.wakers.len(), &effects.outbound[..]),
+        (1, &[(1, Outbound::Note(Note::Cancel { id: first }))][..])
+    );
     assert_eq!(calls.begin(&call(1, deadline)), Err(NoRoom::WindowFull));
 
     calls.answer(1, first, reply(first), deadline, &mut effects);
@@ -54,12 +57,12 @@ fn cancelling_a_carried_call_tells_its_callee() {
     let (mut calls, mut effects) = (Calls::new(0, 2, &RpcOptions::default(), 0), Effects::default());
     let id = calls.begin(&NewCall { cost: Cost::Carried, ..call(1, Instant::now()) }).unwrap();
     calls.give_up(id, &mut effects);
-    assert_eq!(effects.posts, [(1, Post::Note(Note::Cancel { id }))]);
+    assert_eq!(effects.outbound, [(1, Outbound::Note(Note::Cancel { id }))]);
 }
 
 /// Ranks that call each other while they shut down. A call is served in two steps, and may make one more.
 struct World {
-    quiet: Vec<Quiet>,
+    quiet: Vec<Quiescence>,
     activity: Vec<u64>,
     /// Caller, callee, how many calls will follow, and whether it has arrived.
     calls: Vec<(usize, usize, usize, bool)>,
@@ -71,13 +74,13 @@ struct World {
 const RANKS: usize = 4;
 
 impl World {
-    fn act(&mut self, rank: usize, act: impl FnOnce(&mut Quiet, &mut Effects)) {
+    fn act(&mut self, rank: usize, act: impl FnOnce(&mut Quiescence, &mut Effects)) {
         let mut effects = Effects::default();
         if self.dead != Some(rank) {
             act(&mut self.quiet[rank], &mut effects);
         }
-        for (to, post) in effects.posts {
-            let Post::Note(note) = post else { unreachable!() };
+        for (to, message) in effects.outbound {
+            let Outbound::Note(note) = message else { unreachable!() };
             self.links[rank * RANKS + to].push_back(Some(note));
         }
     }
@@ -152,7 +155,7 @@ proptest! {
     #[test]
     fn a_shutdown_ends_but_never_before_the_last_call(seed in any::<u64>(), depth in 0..20_usize, victim in 0..2 * RANKS, when in 0..60) {
         let mut world = World {
-            quiet: (0..RANKS).map(|rank| Quiet::new(rank, RANKS)).collect(),
+            quiet: (0..RANKS).map(|rank| Quiescence::new(rank, RANKS)).collect(),
             activity: vec![0, 0, 0, 1],
             calls: vec![(3, 1, depth, false)],
             links: vec![VecDeque::new(); RANKS * RANKS],
@@ -165,11 +168,11 @@ proptest! {
             }
             random = random.wrapping_mul(6_364_136_223_846_793_005).wrapping_add(1);
             world.step((random >> 33) as usize);
-            prop_assert!(world.calls.is_empty() || world.quiet.iter().all(|quiet| quiet.verdict().is_none()));
+            prop_assert!(world.calls.is_empty() || world.quiet.iter().all(|quiet| quiet.shutdown_result().is_none()));
         }
-        let expected = Verdict::Quiet { lost: world.dead.into_iter().collect() };
+        let expected = ShutdownResult::Quiet { lost: world.dead.into_iter().collect() };
         for rank in (0..RANKS).filter(|&rank| world.dead != Some(rank)) {
-            prop_assert_eq!(world.quiet[rank].verdict(), Some(&expected));
+            prop_assert_eq!(world.quiet[rank].shutdown_result(), Some(&expected));
         }
     }
 }

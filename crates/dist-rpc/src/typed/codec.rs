@@ -7,7 +7,7 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 
 use super::buffer::with_attached;
-use super::shallow::Shallow;
+use super::depth_limit::DepthLimit;
 use super::shape::Shaped;
 use crate::link::{Body, Outgoing, Payload};
 
@@ -41,7 +41,7 @@ pub(crate) fn decode<T: Serialize + DeserializeOwned>(payload: Payload) -> Resul
     let (shape, encoded) = body.split_first_chunk::<SHAPE_BYTES>().ok_or("it is too short for a typed value")?;
     buffers.reverse();
     let too_deep = Cell::new(false);
-    let mut reader = postcard::Deserializer::from_flavor(Shallow::new(encoded, &too_deep));
+    let mut reader = postcard::Deserializer::from_flavor(DepthLimit::new(encoded, &too_deep));
     let (decoded, unused) = with_attached(buffers, || T::deserialize(&mut reader));
     if too_deep.get() {
         return Err("it is nested too deeply".to_owned());

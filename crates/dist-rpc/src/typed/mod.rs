@@ -2,8 +2,8 @@
 
 mod buffer;
 pub(crate) mod codec;
+mod depth_limit;
 pub(crate) mod function;
-mod shallow;
 mod shape;
 #[cfg(test)]
 mod tests;

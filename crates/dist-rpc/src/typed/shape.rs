@@ -75,12 +75,12 @@ impl<'a, T: ?Sized> Shaped<'a, T> {
 impl<T: Serialize + ?Sized> Serialize for Shaped<'_, T> {
     #[inline]
     fn serialize<S: Serializer>(&self, inner: S) -> Result<S::Ok, S::Error> {
-        self.value.serialize(Tap { inner, shape: &self.shape })
+        self.value.serialize(ShapeSerializer { inner, shape: &self.shape })
     }
 }
 
 /// A serializer, or one of its compounds, whose calls are digested into `shape`.
-struct Tap<'a, S> {
+struct ShapeSerializer<'a, S> {
     inner: S,
     shape: &'a Cell<u64>,
 }
@@ -128,17 +128,17 @@ macro_rules! wrappers {
 
 macro_rules! compounds {
     ($($method:ident($($arg:ident: $type:ty),*) by ($($name:ident),*) -> $compound:ident;)*) => {$(
-        type $compound = Tap<'a, S::$compound>;
+        type $compound = ShapeSerializer<'a, S::$compound>;
 
         #[inline]
         fn $method(self, $($arg: $type),*) -> Result<Self::$compound, S::Error> {
             self.shape.set(named!($method $(, $name)*));
-            Ok(Tap { inner: self.inner.$method($($arg),*)?, shape: self.shape })
+            Ok(ShapeSerializer { inner: self.inner.$method($($arg),*)?, shape: self.shape })
         }
     )*};
 }
 
-impl<'a, S: Serializer> Serializer for Tap<'a, S> {
+impl<'a, S: Serializer> Serializer for ShapeSerializer<'a, S> {
     type Ok = S::Ok;
     type Error = S::Error;
 
@@ -180,7 +180,7 @@ fn add(digest: u64, more: u64) -> u64 {
 
 macro_rules! parts {
     ($($compound:ident: $($method:ident($($key:ident)?)),* with $combine:ident;)*) => {$(
-        impl<C: ser::$compound> ser::$compound for Tap<'_, C> {
+        impl<C: ser::$compound> ser::$compound for ShapeSerializer<'_, C> {
             type Ok = C::Ok;
             type Error = C::Error;
 

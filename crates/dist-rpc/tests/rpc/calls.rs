@@ -60,7 +60,7 @@ fn a_cancelled_call_is_skipped_and_a_dropped_one_is_not() {
     caller.rpc_async(1, "count", b"").cancel();
     caller.rpc_async(1, "count", &pattern(32 << 20)).cancel();
     drop(caller.rpc_async(1, "count", b""));
-    // Refusing a call needs no place in the pool, so this shows that all the above has arrived.
+    // Refusing a call needs no permit of the pool, so this shows that all the above has arrived.
     assert_fails!(caller.to(1).call(dist_rpc::Function::<(), ()>::new("count"), &()), RpcError::TypeMismatch { .. });
     gate.open();
     shut_down([&caller, &callee]);

@@ -81,11 +81,11 @@ fn a_dropped_agent_fails_only_the_calls_that_involve_it() {
         }
     });
     held.open();
-    let doomed = caller.rpc_async(1, "hold", b"");
+    let failing = caller.rpc_async(1, "hold", b"");
     held.await_arrivals(1);
     let client = leaving.client();
     drop(leaving);
-    assert_fails!(doomed.wait(), RpcError::NoConnection { rank: 1, .. });
+    assert_fails!(failing.wait(), RpcError::NoConnection { rank: 1, .. });
     assert_fails!(stranger.rpc_sync(1, "echo", b""), RpcError::NoConnection { rank: 1, .. });
     assert_fails!(client.to(0).call("echo", b""), RpcError::Stopped);
     assert_eq!(caller.rpc_sync(staying.rank(), "echo", b"x").unwrap(), b"x");

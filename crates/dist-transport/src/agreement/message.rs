@@ -11,15 +11,15 @@ pub(crate) struct View {
     /// The members' job ranks, rising.
     pub ranks: Vec<usize>,
     /// The processes that join with this generation. They are its last members.
-    pub newcomers: Vec<Applicant>,
+    pub joiners: Vec<JoinRequest>,
     /// The lowest job rank that has never been given.
     pub next_rank: usize,
 }
-wire_struct!(View { generation, ranks, newcomers, next_rank });
+wire_struct!(View { generation, ranks, joiners, next_rank });
 
 impl View {
     pub(crate) fn first(ranks: usize) -> Self {
-        Self { generation: 0, ranks: (0..ranks).collect(), newcomers: Vec::new(), next_rank: ranks }
+        Self { generation: 0, ranks: (0..ranks).collect(), joiners: Vec::new(), next_rank: ranks }
     }
 
     pub(crate) fn contains(&self, rank: usize) -> bool {
@@ -27,37 +27,37 @@ impl View {
     }
 
     /// The members that were in the generation before.
-    pub(crate) fn veterans(&self) -> &[usize] {
-        &self.ranks[..self.ranks.len() - self.newcomers.len()]
+    pub(crate) fn survivors(&self) -> &[usize] {
+        &self.ranks[..self.ranks.len() - self.joiners.len()]
     }
 
-    /// Each newcomer with its job rank.
-    pub(crate) fn arrivals(&self) -> impl Iterator<Item = (usize, &Applicant)> {
-        (self.next_rank - self.newcomers.len()..).zip(&self.newcomers)
+    /// Each joiner with its job rank.
+    pub(crate) fn joiner_ranks(&self) -> impl Iterator<Item = (usize, &JoinRequest)> {
+        (self.next_rank - self.joiners.len()..).zip(&self.joiners)
     }
 
     /// Whether a view that came over the network can be used.
     pub(crate) fn is_sound(&self) -> bool {
         self.ranks.is_sorted_by(|a, b| a < b)
             && self.ranks.last().is_some_and(|&last| last < self.next_rank)
-            && (self.newcomers.len()..=crate::config::MAX_RANKS).contains(&self.next_rank)
-            && self.arrivals().all(|(rank, _)| self.contains(rank))
+            && (self.joiners.len()..=crate::config::MAX_RANKS).contains(&self.next_rank)
+            && self.joiner_ranks().all(|(rank, _)| self.contains(rank))
     }
 }
 
 /// A process that asks to join.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
-pub(crate) struct Applicant {
+pub(crate) struct JoinRequest {
     /// Random, and so its own.
     pub token: [u8; 16],
-    /// Its items for the job's roster.
+    /// Its items for the job's topology.
     pub host: usize,
     pub shared: Option<usize>,
-    pub crowded: bool,
+    pub oversubscribed: bool,
     /// Where it listens, in the fabric's own encoding.
     pub contact: Vec<u8>,
 }
-wire_struct!(Applicant { token, host, shared, crowded, contact });
+wire_struct!(JoinRequest { token, host, shared, oversubscribed, contact });
 
 /// A view that a member has voted for.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
@@ -69,21 +69,21 @@ wire_struct!(Vote { ballot, view });
 
 /// Where a member that is regrouping stands.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
-pub(crate) struct Stand {
+pub(crate) struct Promise {
     pub suspects: Vec<usize>,
     /// The suspects that it knows to have ended without ever voting against it.
     pub exited: Vec<usize>,
-    pub applicants: Vec<Applicant>,
+    pub join_requests: Vec<JoinRequest>,
     pub vote: Option<Vote>,
 }
-wire_struct!(Stand { suspects, exited, applicants, vote });
+wire_struct!(Promise { suspects, exited, join_requests, vote });
 
 /// `generation` is the one that the sender is in.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub(crate) enum Message {
-    Stand {
+    Promise {
         generation: u64,
-        stand: Arc<Stand>,
+        promise: Arc<Promise>,
     },
     Propose {
         generation: u64,
@@ -94,16 +94,16 @@ pub(crate) enum Message {
         ballot: usize,
     },
     /// The sender is about to vote without the receiver.
-    Shun {},
+    Exclude {},
     Decided {
         view: Arc<View>,
     },
 }
 wire_enum!(Message {
-    0 => Stand { generation, stand },
+    0 => Promise { generation, promise },
     1 => Propose { generation, vote },
     2 => Accept { generation, ballot },
-    3 => Shun {},
+    3 => Exclude {},
     4 => Decided { view },
 });
 
@@ -111,16 +111,18 @@ wire_enum!(Message {
 impl Message {
     /// One of each kind.
     pub(crate) fn samples() -> [Self; 5] {
-        let applicant = Applicant { token: [1; 16], host: 2, shared: Some(3), crowded: true, contact: vec![4] };
+        let join_request =
+            JoinRequest { token: [1; 16], host: 2, shared: Some(3), oversubscribed: true, contact: vec![4] };
         let view =
-            Arc::new(View { generation: 1, ranks: vec![0, 2], newcomers: vec![applicant.clone()], next_rank: 3 });
+            Arc::new(View { generation: 1, ranks: vec![0, 2], joiners: vec![join_request.clone()], next_rank: 3 });
         let vote = Vote { ballot: 1, view: Arc::clone(&view) };
-        let stand = Stand { suspects: vec![1], exited: vec![5], applicants: vec![applicant], vote: Some(vote.clone()) };
+        let promise =
+            Promise { suspects: vec![1], exited: vec![5], join_requests: vec![join_request], vote: Some(vote.clone()) };
         [
-            Self::Stand { generation: 6, stand: Arc::new(stand) },
+            Self::Promise { generation: 6, promise: Arc::new(promise) },
             Self::Propose { generation: 7, vote },
             Self::Accept { generation: 8, ballot: 9 },
-            Self::Shun {},
+            Self::Exclude {},
             Self::Decided { view },
         ]
     }

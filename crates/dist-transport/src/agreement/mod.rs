@@ -4,19 +4,19 @@
 //! linear voting. A member that is suspected once stays so, and is not listened to again.
 //!
 //! ```text
-//! every member    Stand    to all: its suspects and its last vote; again whenever it has more suspects
+//! every member    Promise  to all: its suspects and its last vote; again whenever it has more suspects
 //! the lowest      Propose  once all unsuspected members have the same suspects, and are a quorum
-//! every member    Shun     to each suspect, and only then
+//! every member    Exclude  to each suspect, and only then
 //!                 Accept   to the lowest
 //! the lowest      Decided  to all, once every unsuspected member has accepted
 //! ```
 //!
-//! A stand is Paxos's promise, and the number of suspects is the ballot. The proposal is the latest vote of any
-//! member, or else the unsuspected members and their applicants.
+//! The number of suspects is the ballot. The proposal is the latest vote of any member, or else the unsuspected members
+//! and the processes that have asked them to join.
 //!
 //! A quorum is more than half of the members, or half with the lowest, not counting those that have certainly ended.
 //! Such a rank may have helped another group to decide before it ended. So its end counts only for a member that it
-//! never shunned. Then any two sets that decide have a member in common.
+//! never excluded. Then any two sets that decide have a member in common.
 
 mod message;
 #[cfg(all(test, not(loom)))]
@@ -25,8 +25,8 @@ mod model;
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::sync::Arc;
 
-pub(crate) use message::{Applicant, Message, View};
-use message::{Stand, Vote};
+pub(crate) use message::{JoinRequest, Message, View};
+use message::{Promise, Vote};
 
 use crate::config::MAX_RANKS;
 
@@ -47,11 +47,11 @@ pub(crate) struct Agreement {
     view: Arc<View>,
     suspects: BTreeSet<usize>,
     /// The suspects that have been told, and the ranks that have told this one.
-    shunned: BTreeSet<usize>,
-    shunned_by: BTreeSet<usize>,
+    excluded: BTreeSet<usize>,
+    excluded_by: BTreeSet<usize>,
     round: Round,
-    /// Stands from members that are in the next generation already.
-    early: BTreeMap<usize, Arc<Stand>>,
+    /// Promises from members that are in the next generation already.
+    early: BTreeMap<usize, Arc<Promise>>,
     has_stopped: bool,
     actions: VecDeque<Action>,
 }
@@ -60,19 +60,19 @@ pub(crate) struct Agreement {
 #[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
 struct Round {
     /// Set once this rank has entered.
-    applicants: Option<Vec<Applicant>>,
+    join_requests: Option<Vec<JoinRequest>>,
     exited: BTreeSet<usize>,
     vote: Option<Vote>,
     /// Each member's latest, this rank's too.
-    stands: BTreeMap<usize, Arc<Stand>>,
+    promises: BTreeMap<usize, Arc<Promise>>,
     /// On the lowest member, those that have accepted its vote.
     accepted: BTreeSet<usize>,
 }
 
 impl Agreement {
     pub(crate) fn new(rank: usize, view: Arc<View>) -> Self {
-        let (suspects, shunned, shunned_by, round, early, actions) = Default::default();
-        Self { rank, view, suspects, shunned, shunned_by, round, early, has_stopped: false, actions }
+        let (suspects, excluded, excluded_by, round, early, actions) = Default::default();
+        Self { rank, view, suspects, excluded, excluded_by, round, early, has_stopped: false, actions }
     }
 
     pub(crate) fn view(&self) -> &Arc<View> {
@@ -89,11 +89,11 @@ impl Agreement {
 
     /// Whether some member has entered.
     pub(crate) fn has_begun(&self) -> bool {
-        !self.round.stands.is_empty()
+        !self.round.promises.is_empty()
     }
 
     pub(crate) fn has_entered(&self, rank: usize) -> bool {
-        self.round.stands.contains_key(&rank)
+        self.round.promises.contains_key(&rank)
     }
 
     /// The unsuspected members that have not entered.
@@ -112,16 +112,17 @@ impl Agreement {
     /// Whether the unsuspected members, less `without`, may decide.
     pub(crate) fn has_quorum(&self, without: &[usize]) -> bool {
         let present: BTreeSet<usize> = self.trusted().filter(|rank| !without.contains(rank)).collect();
-        let witnessed = present.iter().filter_map(|rank| self.round.stands.get(rank)).flat_map(|stand| &stand.exited);
-        let exited: BTreeSet<usize> = witnessed.chain(&self.round.exited).copied().collect();
+        let reported =
+            present.iter().filter_map(|rank| self.round.promises.get(rank)).flat_map(|promise| &promise.exited);
+        let exited: BTreeSet<usize> = reported.chain(&self.round.exited).copied().collect();
         let counted = || self.view.ranks.iter().filter(|rank| present.contains(rank) || !exited.contains(rank));
         let (twice, all) = (2 * present.len(), counted().count());
         twice > all || twice == all && counted().next().is_some_and(|lowest| present.contains(lowest))
     }
 
     /// This rank's program wants the next generation, and knows of these processes that want to join.
-    pub(crate) fn enter(&mut self, applicants: Vec<Applicant>) {
-        self.round.applicants.get_or_insert(applicants);
+    pub(crate) fn enter(&mut self, join_requests: Vec<JoinRequest>) {
+        self.round.join_requests.get_or_insert(join_requests);
         self.advance();
     }
 
@@ -129,7 +130,7 @@ impl Agreement {
     /// that they never voted in this generation.
     pub(crate) fn suspect(&mut self, ranks: &[usize], exited: &[usize]) {
         self.add_suspects(ranks);
-        let counts = |rank: &&usize| self.suspects.contains(rank) && !self.shunned_by.contains(rank);
+        let counts = |rank: &&usize| self.suspects.contains(rank) && !self.excluded_by.contains(rank);
         self.round.exited.extend(exited.iter().filter(counts));
         self.advance();
     }
@@ -142,7 +143,7 @@ impl Agreement {
 
     pub(crate) fn receive(&mut self, from: usize, message: Message) {
         let now = self.view.generation;
-        let is_heeded = self.view.contains(from) && !self.suspects.contains(&from);
+        let is_trusted = self.view.contains(from) && !self.suspects.contains(&from);
         match message {
             _ if self.has_stopped => {}
             // A decision is a fact, whoever tells of it.
@@ -155,16 +156,19 @@ impl Agreement {
                 }
                 self.install(view);
             }
-            Message::Shun {} if is_heeded || from >= self.view.next_rank => self.be_excluded(from),
-            Message::Shun {} if self.view.contains(from) => _ = self.shunned_by.insert(from),
-            Message::Stand { generation, .. } if generation < now => {
+            Message::Exclude {} if is_trusted || from >= self.view.next_rank => self.be_excluded(from),
+            Message::Exclude {} if self.view.contains(from) => _ = self.excluded_by.insert(from),
+            Message::Promise { generation, .. } if generation < now => {
                 self.actions.push_back(Action::Send(from, Message::Decided { view: Arc::clone(&self.view) }));
             }
-            Message::Stand { generation, stand } if generation == now + 1 => _ = self.early.insert(from, stand),
-            Message::Stand { generation, stand } if generation == now => self.take_stand(from, stand),
-            // A proposal for fewer suspects is out of date: this rank's stand is on its way, and brings another.
+            Message::Promise { generation, promise } if generation == now + 1 => _ = self.early.insert(from, promise),
+            Message::Promise { generation, promise } if generation == now => self.take_promise(from, promise),
+            // A proposal for fewer suspects is out of date: this rank's promise is on its way, and brings another.
             Message::Propose { generation, vote }
-                if generation == now && is_heeded && vote.ballot == self.suspects.len() && self.follows(&vote.view) =>
+                if generation == now
+                    && is_trusted
+                    && vote.ballot == self.suspects.len()
+                    && self.follows(&vote.view) =>
             {
                 self.cast(vote);
                 self.actions.push_back(Action::Send(from, Message::Accept { generation, ballot: self.suspects.len() }));
@@ -181,16 +185,16 @@ impl Agreement {
     fn follows(&self, view: &View) -> bool {
         let is_known = |&rank: &usize| self.view.contains(rank) || rank >= self.view.next_rank;
         view.generation == self.view.generation + 1
-            && view.next_rank == self.view.next_rank + view.newcomers.len()
+            && view.next_rank == self.view.next_rank + view.joiners.len()
             && view.is_sound()
             && view.ranks.iter().all(is_known)
     }
 
-    fn take_stand(&mut self, from: usize, stand: Arc<Stand>) {
-        let is_sound = stand.vote.as_ref().is_none_or(|vote| self.follows(&vote.view));
+    fn take_promise(&mut self, from: usize, promise: Arc<Promise>) {
+        let is_sound = promise.vote.as_ref().is_none_or(|vote| self.follows(&vote.view));
         if is_sound && self.view.contains(from) && !self.suspects.contains(&from) {
-            self.add_suspects(&stand.suspects);
-            self.round.stands.insert(from, stand);
+            self.add_suspects(&promise.suspects);
+            self.round.promises.insert(from, promise);
         }
     }
 
@@ -200,13 +204,13 @@ impl Agreement {
 
     /// Does whatever the state now calls for.
     fn advance(&mut self) {
-        if self.has_stopped || self.round.applicants.is_none() {
+        if self.has_stopped || self.round.join_requests.is_none() {
             return;
         }
-        self.publish_stand();
+        self.publish_promise();
         let ballot = self.suspects.len();
         // The others' suspects are among this rank's, so as many are the same.
-        let agrees = |rank| self.round.stands.get(&rank).is_some_and(|stand| stand.suspects.len() == ballot);
+        let agrees = |rank| self.round.promises.get(&rank).is_some_and(|promise| promise.suspects.len() == ballot);
         if self.trusted().next() != Some(self.rank) || !self.trusted().all(agrees) || !self.has_quorum(&[]) {
             return;
         }
@@ -222,35 +226,36 @@ impl Agreement {
         }
     }
 
-    fn publish_stand(&mut self) {
-        let Round { applicants, exited, vote, stands, .. } = &self.round;
+    fn publish_promise(&mut self) {
+        let Round { join_requests, exited, vote, promises, .. } = &self.round;
         let is_current =
-            |own: &Arc<Stand>| (own.suspects.len(), own.exited.len()) == (self.suspects.len(), exited.len());
-        if stands.get(&self.rank).is_some_and(is_current) {
+            |own: &Arc<Promise>| (own.suspects.len(), own.exited.len()) == (self.suspects.len(), exited.len());
+        if promises.get(&self.rank).is_some_and(is_current) {
             return;
         }
-        let stand = Arc::new(Stand {
+        let promise = Arc::new(Promise {
             suspects: self.suspects().collect(),
             exited: exited.iter().copied().collect(),
-            applicants: applicants.clone().unwrap_or_default(),
+            join_requests: join_requests.clone().unwrap_or_default(),
             vote: vote.clone(),
         });
-        self.round.stands.insert(self.rank, Arc::clone(&stand));
-        self.send_to_trusted(&Message::Stand { generation: self.view.generation, stand });
+        self.round.promises.insert(self.rank, Arc::clone(&promise));
+        self.send_to_trusted(&Message::Promise { generation: self.view.generation, promise });
     }
 
     fn propose(&mut self, ballot: usize) -> Vote {
-        let stands = || self.trusted().filter_map(|rank| self.round.stands.get(&rank));
-        let latest = stands().filter_map(|stand| stand.vote.as_ref()).max_by_key(|vote| vote.ballot);
+        let promises = || self.trusted().filter_map(|rank| self.round.promises.get(&rank));
+        let latest = promises().filter_map(|promise| promise.vote.as_ref()).max_by_key(|vote| vote.ballot);
         let view = latest.map(|vote| Arc::clone(&vote.view)).unwrap_or_else(|| {
             let mut seen = BTreeSet::new();
-            let applicants = stands().flat_map(|stand| &stand.applicants).filter(|one| seen.insert(one.token));
-            // The members must keep a quorum even if every newcomer turns out to be dead.
+            let join_requests =
+                promises().flat_map(|promise| &promise.join_requests).filter(|one| seen.insert(one.token));
+            // The members must keep a quorum even if every joiner turns out to be dead.
             let room = self.trusted().count().min(MAX_RANKS - self.view.next_rank);
-            let newcomers: Vec<_> = applicants.take(room).cloned().collect();
-            let next_rank = self.view.next_rank + newcomers.len();
+            let joiners: Vec<_> = join_requests.take(room).cloned().collect();
+            let next_rank = self.view.next_rank + joiners.len();
             let ranks = self.trusted().chain(self.view.next_rank..next_rank).collect();
-            Arc::new(View { generation: self.view.generation + 1, ranks, newcomers, next_rank })
+            Arc::new(View { generation: self.view.generation + 1, ranks, joiners, next_rank })
         });
         let vote = Vote { ballot, view };
         self.cast(vote.clone());
@@ -260,8 +265,8 @@ impl Agreement {
     }
 
     fn cast(&mut self, vote: Vote) {
-        let untold = self.suspects.iter().filter(|&&rank| self.shunned.insert(rank));
-        self.actions.extend(untold.map(|&rank| Action::Send(rank, Message::Shun {})));
+        let untold = self.suspects.iter().filter(|&&rank| self.excluded.insert(rank));
+        self.actions.extend(untold.map(|&rank| Action::Send(rank, Message::Exclude {})));
         self.actions.push_back(Action::Vote(vote.view.generation));
         self.round.vote = Some(vote);
     }
@@ -272,12 +277,12 @@ impl Agreement {
     }
 
     fn install(&mut self, view: Arc<View>) {
-        for ranks in [&mut self.suspects, &mut self.shunned, &mut self.shunned_by] {
+        for ranks in [&mut self.suspects, &mut self.excluded, &mut self.excluded_by] {
             ranks.retain(|&rank| view.contains(rank));
         }
         (self.view, self.round) = (Arc::clone(&view), Round::default());
         self.actions.push_back(Action::Install(view));
-        std::mem::take(&mut self.early).into_iter().for_each(|(from, stand)| self.take_stand(from, stand));
+        std::mem::take(&mut self.early).into_iter().for_each(|(from, promise)| self.take_promise(from, promise));
     }
 
     fn be_excluded(&mut self, by: usize) {

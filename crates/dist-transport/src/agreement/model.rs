@@ -6,7 +6,7 @@ use std::collections::{BTreeMap, HashSet, VecDeque};
 use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
 use std::sync::Arc;
 
-use super::{Action, Agreement, Applicant, Message, View};
+use super::{Action, Agreement, JoinRequest, Message, View};
 use crate::engine::mix;
 
 /// How much may still happen.
@@ -16,13 +16,13 @@ struct Budget {
     suspicions: u8,
     crashes: u8,
     joins: u8,
-    /// A flaw for the checker to find: a rank's end counts even for those that it shunned.
-    forgets_shuns: bool,
+    /// A flaw for the checker to find: a rank's end counts even for those that it excluded.
+    forgets_exclusions: bool,
 }
 
 #[derive(Clone, Copy, Debug)]
 enum Event {
-    Enter { rank: usize, with_applicant: bool },
+    Enter { rank: usize, with_join_request: bool },
     Deliver { from: usize, to: usize },
     Suspect { rank: usize, other: usize },
     Crash { rank: usize },
@@ -61,19 +61,20 @@ impl World {
             if agreement.view.generation == self.budget.generations {
                 continue;
             }
-            if agreement.round.applicants.is_none() {
+            if agreement.round.join_requests.is_none() {
                 let choices = if self.budget.joins > 0 { &[false, true][..] } else { &[false] };
-                events.extend(choices.iter().map(|&with_applicant| Event::Enter { rank, with_applicant }));
+                events.extend(choices.iter().map(|&with_join_request| Event::Enter { rank, with_join_request }));
             }
             for &other in agreement.view.ranks.iter().filter(|&&other| other != rank) {
                 let has_crashed = self.crashed.contains(&other);
                 if !agreement.suspects.contains(&other) && (has_crashed || self.budget.suspicions > 0) {
                     events.push(Event::Suspect { rank, other });
                 }
-                // A rank that crashes may never have sent the rest of a channel, but it shuns before it votes.
-                let is_shunned = self.channels.get(&(other, rank)).is_some_and(|rest| rest.contains(&Message::Shun {}));
-                let is_new = !agreement.round.exited.contains(&other) && !agreement.shunned_by.contains(&other);
-                if has_crashed && is_new && (!is_shunned || self.budget.forgets_shuns) {
+                // A rank that crashes may never have sent the rest of a channel, but it excludes before it votes.
+                let is_excluded =
+                    self.channels.get(&(other, rank)).is_some_and(|rest| rest.contains(&Message::Exclude {}));
+                let is_new = !agreement.round.exited.contains(&other) && !agreement.excluded_by.contains(&other);
+                if has_crashed && is_new && (!is_excluded || self.budget.forgets_exclusions) {
                     events.push(Event::SeeExit { rank, other });
                 }
             }
@@ -83,10 +84,12 @@ impl World {
 
     fn apply(&mut self, event: Event) -> Result<(), String> {
         match event {
-            Event::Enter { rank, with_applicant } => {
-                let applicant = Applicant { token: [self.budget.joins; 16], ..Applicant::default() };
-                self.budget.joins -= u8::from(with_applicant);
-                self.act(rank, |agreement| agreement.enter(with_applicant.then_some(applicant).into_iter().collect()))
+            Event::Enter { rank, with_join_request } => {
+                let join_request = JoinRequest { token: [self.budget.joins; 16], ..JoinRequest::default() };
+                self.budget.joins -= u8::from(with_join_request);
+                self.act(rank, |agreement| {
+                    agreement.enter(with_join_request.then_some(join_request).into_iter().collect())
+                })
             }
             Event::Deliver { from, to } => {
                 let channel = self.channels.get_mut(&(from, to)).unwrap();
@@ -127,7 +130,7 @@ impl World {
                     Some(_) => {}
                     None => {
                         let start = |(rank, _)| Some(Arc::new(Agreement::new(rank, Arc::clone(&view))));
-                        self.ranks.extend(view.arrivals().map(start));
+                        self.ranks.extend(view.joiner_ranks().map(start));
                         self.views.push(view);
                     }
                 },
@@ -144,7 +147,7 @@ impl World {
         while let Some(event) = self.next_fair_event() {
             self.apply(event)?;
         }
-        let waiting: Vec<&Agreement> = self.running().filter(|rank| rank.round.applicants.is_some()).collect();
+        let waiting: Vec<&Agreement> = self.running().filter(|rank| rank.round.join_requests.is_some()).collect();
         if let Some(rank) = waiting.iter().find(|rank| !rank.has_quorum(&[])).map(|rank| rank.rank) {
             return self.act(rank, Agreement::stop).and_then(|()| self.check_progress());
         }
@@ -160,9 +163,9 @@ impl World {
                     let other = self.running().find(|running| running.rank == other);
                     other.is_none_or(|other| other.suspects.contains(&rank) || !other.view.contains(rank))
                 };
-                let is_wanted = agreement.has_begun() && agreement.round.applicants.is_none();
+                let is_wanted = agreement.has_begun() && agreement.round.join_requests.is_none();
                 let suspicion = agreement.trusted().find(is_silent).map(|other| Event::Suspect { rank, other });
-                suspicion.or(is_wanted.then_some(Event::Enter { rank, with_applicant: false }))
+                suspicion.or(is_wanted.then_some(Event::Enter { rank, with_join_request: false }))
             })
         })
     }
@@ -187,7 +190,7 @@ fn explore(ranks: usize, budget: Budget) -> Result<usize, String> {
 }
 
 fn check(ranks: usize, generations: u64, suspicions: u8, crashes: u8, joins: u8) {
-    let budget = Budget { generations, suspicions, crashes, joins, forgets_shuns: false };
+    let budget = Budget { generations, suspicions, crashes, joins, forgets_exclusions: false };
     let states = explore(ranks, budget).unwrap_or_else(|flaw| panic!("{ranks} ranks, {budget:?}:\n{flaw}"));
     println!("{ranks} ranks, {budget:?}: {states} states");
 }
@@ -208,7 +211,7 @@ fn every_history_of_a_larger_job_agrees_and_ends() {
 
 #[test]
 fn the_checker_finds_two_groups_if_every_exit_counts() {
-    let budget = Budget { generations: 1, suspicions: 1, crashes: 1, joins: 0, forgets_shuns: true };
+    let budget = Budget { generations: 1, suspicions: 1, crashes: 1, joins: 0, forgets_exclusions: true };
     assert!(explore(2, budget).unwrap_err().contains("two groups"));
 }
 
@@ -216,14 +219,14 @@ fn the_checker_finds_two_groups_if_every_exit_counts() {
 fn seeded_histories_of_up_to_seven_ranks_agree_and_end() {
     let mut generations = 0;
     for seed in 0..2000 {
-        let mut luck = seed;
+        let mut random = seed;
         let mut draw = |below: usize| {
-            luck = mix(luck, 1);
-            (luck >> 16) as usize % below
+            random = mix(random, 1);
+            (random >> 16) as usize % below
         };
         let (suspicions, crashes, joins) = (draw(4) as u8, draw(5) as u8, draw(4) as u8);
         let mut world =
-            World::new(2 + draw(6), Budget { generations: 4, suspicions, crashes, joins, forgets_shuns: false });
+            World::new(2 + draw(6), Budget { generations: 4, suspicions, crashes, joins, forgets_exclusions: false });
         for _ in 0..draw(400) {
             // Faults are rare, so that they also strike late.
             let is_fault = |event: &Event| matches!(event, Event::Crash { .. } | Event::Suspect { .. });

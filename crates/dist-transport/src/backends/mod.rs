@@ -1,9 +1,9 @@
 //! The implementations of `Backend`. Each only makes a group: the engine does the rest.
 
 pub(crate) mod blocking;
-pub(crate) mod hub;
+mod exclusions;
 pub(crate) mod pipes;
-mod shuns;
 pub(crate) mod simulated;
+pub(crate) mod simulator;
 pub(crate) mod sockets;
 pub(crate) mod sub;

@@ -8,9 +8,9 @@ use crate::backend::Backend;
 use crate::carrier::pipe::Pipe;
 use crate::carrier::{Carrier, Stream};
 use crate::config::Config;
-use crate::engine::{Group, Lane, Monitor};
+use crate::engine::{Group, Lane, MonitorHandle};
 use crate::error::{Result, TransportError};
-use crate::net::Roster;
+use crate::net::Topology;
 
 /// A backend over byte pipes that the program supplies, for a network that is neither TCP nor shared memory.
 ///
@@ -47,8 +47,8 @@ impl PipeBackend {
                 data.push((peer, lane, open(1 + lane as usize)?));
             }
         }
-        let (roster, view) = (Roster::apart(config.world_size), View::first(config.world_size));
-        let group = Monitor::start(config, roster, view, |endpoint, monitor| {
+        let (topology, view) = (Topology::apart(config.world_size), View::first(config.world_size));
+        let group = MonitorHandle::start(config, topology, view, |endpoint, monitor| {
             control.into_iter().for_each(|(peer, pipe)| monitor.attach(peer, pipe));
             for (peer, lane, pipe) in data {
                 endpoint.attach(peer, lane, Ok(Carrier::Stream(Stream::new(pipe, endpoint.max_piece()))));

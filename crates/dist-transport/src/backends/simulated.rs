@@ -1,6 +1,6 @@
 //! Ranks in one process: the real engine over pipes in memory.
 
-use super::hub::{Hub, Script};
+use super::simulator::{FaultPlan, Network};
 use crate::backend::Backend;
 use crate::config::Config;
 use crate::engine::Group;
@@ -14,7 +14,7 @@ pub struct SimulatedBackend(pub(crate) Group);
 impl SimulatedBackend {
     /// Makes every rank of a group, in order. Give each a thread of its own.
     pub fn create_group(world_size: usize) -> Result<Vec<Self>> {
-        let (_, groups) = Hub::start(&Config { world_size, ..Config::default() }, None, Script::default())?;
+        let (_, groups) = Network::start(&Config { world_size, ..Config::default() }, None, FaultPlan::default())?;
         groups.iter().for_each(|group| group.set_owner(false));
         Ok(groups.into_iter().map(Self).collect())
     }

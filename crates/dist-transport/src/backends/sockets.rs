@@ -3,16 +3,16 @@
 use std::io;
 use std::sync::{Arc, Weak};
 
-use super::shuns::{self, ShunListener};
-use crate::agreement::{Applicant, View};
+use super::exclusions::{self, ExclusionListener};
+use crate::agreement::{JoinRequest, View};
 use crate::backend::{Backend, JobBackend};
 use crate::carrier::reactor::{Reactor, ReactorThread};
 use crate::carrier::{Broken, Carrier, Layout, SharedMemory, Stream};
 use crate::config::{Config, Transport};
-use crate::engine::{Application, Endpoint, Fabric, Failure, Group, Lane, Monitor, ShunAddress};
+use crate::engine::{Endpoint, ExclusionAddress, Fabric, Failure, Group, Lane, MonitorHandle, Rejoin};
 use crate::error::{Result, TransportError};
 use crate::launcher::{self, Report};
-use crate::net::{self, CONTROL_LANE, Connection, Exits, Host, Meeting, Roster, Switchboard};
+use crate::net::{self, CONTROL_LANE, ExitReports, JoinHandler, LinkService, LinkSocket, Rendezvous, Topology};
 use crate::process::clock::TickerThread;
 use crate::process::fill_standard_descriptors;
 
@@ -63,38 +63,38 @@ fn join(mut config: Config) -> Result<Group> {
     fill_standard_descriptors();
     let is_late = !config.join.is_empty();
     if config.world_size == 1 && !is_late {
-        return Monitor::start(config, Roster::apart(1), View::first(1), |_, _| Ok(None));
+        return MonitorHandle::start(config, Topology::apart(1), View::first(1), |_, _| Ok(None));
     }
     let _ticking = TickerThread::start().map_err(|error| TransportError::io("start a thread", error))?;
-    let meeting = if is_late {
+    let rendezvous = if is_late {
         net::join(&mut config)
     } else {
         Report::Starting.send(&config);
-        net::meet(&config)
+        net::rendezvous(&config)
     };
-    let Meeting { roster, view, control, switchboard } =
-        meeting.inspect_err(|error| launcher::blame(&config, error))?;
+    let Rendezvous { topology, view, control, link_service } =
+        rendezvous.inspect_err(|error| launcher::blame(&config, error))?;
     // A launcher that has not heard of this rank will not vouch for it, and need not hear of its votes.
     if !(Report::Member { rank: config.rank }).send(&config) {
         config.exits_fd = None;
     }
-    let cannot_watch = |error| TransportError::io("watch the job's sockets", error);
-    let reactor = ReactorThread::start().map_err(cannot_watch)?;
-    let group = Monitor::start(config, roster, view, |endpoint, monitor| {
+    let cannot_register = |error| TransportError::io("watch the job's sockets", error);
+    let reactor = ReactorThread::start().map_err(cannot_register)?;
+    let group = MonitorHandle::start(config, topology, view, |endpoint, monitor| {
         for (peer, socket) in control.into_iter().enumerate().filter_map(|(peer, socket)| Some((peer, socket?))) {
-            monitor.attach(peer, Box::new(reactor.reactor().watch(socket).map_err(cannot_watch)?));
+            monitor.attach(peer, Box::new(reactor.reactor().register(socket).map_err(cannot_register)?));
         }
-        Ok(Some(Box::new(Sockets::new(switchboard, reactor, endpoint, monitor))))
+        Ok(Some(Box::new(Sockets::new(link_service, reactor, endpoint, monitor))))
     })?;
-    if is_late { group.settle_in() } else { Ok(group) }
+    if is_late { group.await_min_ranks() } else { Ok(group) }
 }
 
 struct Sockets {
     config: Config,
-    switchboard: Switchboard,
+    link_service: LinkService,
     shared_bytes: usize,
-    exits: Exits,
-    shuns: Option<ShunListener>,
+    exits: ExitReports,
+    exclusions: Option<ExclusionListener>,
     /// Where some of the members listen.
     contacts: Vec<String>,
     _reactor: ReactorThread,
@@ -102,15 +102,15 @@ struct Sockets {
 
 impl Sockets {
     fn new(
-        mut switchboard: Switchboard,
+        mut link_service: LinkService,
         thread: ReactorThread,
         endpoint: &Arc<Endpoint>,
-        monitor: &Arc<Monitor>,
+        monitor: &Arc<MonitorHandle>,
     ) -> Self {
         let (config, reactor) = (endpoint.config.clone(), Arc::clone(thread.reactor()));
         let (weak, monitor) = (Arc::downgrade(endpoint), Arc::downgrade(monitor));
-        switchboard.open_lobby(&config, Box::new(Weak::clone(&weak)), endpoint.view());
-        switchboard.serve(Box::new(move |peer, number, connection| {
+        link_service.accept_joiners(&config, Box::new(Weak::clone(&weak)), endpoint.view());
+        link_service.serve(Box::new(move |peer, number, connection| {
             let (Some(endpoint), Some(monitor)) = (weak.upgrade(), monitor.upgrade()) else { return };
             if number == CONTROL_LANE {
                 attach_control(&endpoint, &monitor, peer, connection, &reactor);
@@ -118,27 +118,27 @@ impl Sockets {
                 endpoint.attach(peer, lane, link(&endpoint, peer, connection, &reactor));
             }
         }));
-        let (shared_bytes, exits) = (Layout::new(endpoint.max_piece()).bytes(), Exits::open(&config));
-        let (shuns, contacts) = (ShunListener::open().ok(), Vec::new());
-        let mut sockets = Self { config, switchboard, shared_bytes, exits, shuns, contacts, _reactor: thread };
+        let (shared_bytes, exits) = (Layout::new(endpoint.max_piece()).bytes(), ExitReports::open(&config));
+        let (exclusions, contacts) = (ExclusionListener::open().ok(), Vec::new());
+        let mut sockets = Self { config, link_service, shared_bytes, exits, exclusions, contacts, _reactor: thread };
         sockets.choose_contacts(&endpoint.view());
         sockets
     }
 
     fn choose_contacts(&mut self, view: &View) {
         let spread = view.ranks.iter().step_by(view.ranks.len().div_ceil(CONTACTS));
-        self.contacts = spread.map(|&rank| self.switchboard.address(rank)).collect();
+        self.contacts = spread.map(|&rank| self.link_service.address(rank)).collect();
         Report::Contacts { addresses: self.contacts.join(",") }.send(&self.config);
     }
 }
 
 impl Fabric for Sockets {
     fn open(&self, peer: usize, lane: Lane) {
-        self.switchboard.request(peer, lane_number(lane), self.shared_bytes);
+        self.link_service.request(peer, lane_number(lane), self.shared_bytes);
     }
 
-    fn install(&mut self, view: &Arc<View>, roster: &Arc<Roster>) {
-        self.switchboard.install(&self.config, view, roster);
+    fn install(&mut self, view: &Arc<View>, topology: &Arc<Topology>) {
+        self.link_service.install(&self.config, view, topology);
         self.choose_contacts(view);
         // Otherwise the launcher's pipe would fill up in a long job.
         self.exits.read();
@@ -148,72 +148,73 @@ impl Fabric for Sockets {
         self.exits.has_ended_in(peer, generation)
     }
 
-    fn has_ended_without_shun(&mut self, peer: usize) -> bool {
-        // In this order: until it has ended, it can still shun.
-        self.switchboard.has_closed(peer) && self.shuns.as_mut().is_some_and(|shuns| shuns.has_none_from(peer))
+    fn has_ended_without_excluding(&mut self, peer: usize) -> bool {
+        // In this order: until it has ended, it can still exclude.
+        self.link_service.has_closed(peer)
+            && self.exclusions.as_mut().is_some_and(|exclusions| exclusions.has_none_from(peer))
     }
 
-    fn shun_address(&mut self, peer: usize) -> Option<ShunAddress> {
-        self.shuns.as_mut()?.address_for(peer).ok()
+    fn exclusion_address(&mut self, peer: usize) -> Option<ExclusionAddress> {
+        self.exclusions.as_mut()?.address_for(peer).ok()
     }
 
-    fn shun(&self, address: &ShunAddress) -> io::Result<()> {
-        shuns::send(address)
+    fn exclude(&self, address: &ExclusionAddress) -> io::Result<()> {
+        exclusions::send(address)
     }
 
     fn contacts(&self) -> Vec<String> {
         self.contacts.clone()
     }
 
-    fn reapply(&self, config: &Config) -> Option<Application> {
+    fn rejoin(&self, config: &Config) -> Option<Rejoin> {
         let master = config.master_port.filter(|_| !config.torchrun_store);
         let master = master.map(|port| format!("[{}]:{port}", config.master_host()));
         let config = Config { join: self.contacts.iter().cloned().chain(master).collect(), ..config.clone() };
         Some(Box::new(|| join(config)))
     }
 
-    fn stand_down(&mut self) {
-        self.switchboard.stand_down();
+    fn stop_admitting(&mut self) {
+        self.link_service.stop_admitting();
     }
 }
 
-impl Host for Weak<Endpoint> {
+impl JoinHandler for Weak<Endpoint> {
     fn members(&self) -> Option<Vec<usize>> {
         let endpoint = self.upgrade().filter(|endpoint| !endpoint.is_lost(endpoint.rank()))?;
         Some(endpoint.view().ranks.iter().copied().filter(|&rank| endpoint.is_present(rank)).collect())
     }
 
-    fn add_applicant(&self, applicant: Applicant) {
-        self.upgrade().into_iter().for_each(|endpoint| endpoint.add_applicant(applicant.clone()));
+    fn add_join_request(&self, join_request: JoinRequest) {
+        self.upgrade().into_iter().for_each(|endpoint| endpoint.add_join_request(join_request.clone()));
     }
 
-    fn remove_applicant(&self, token: [u8; 16]) {
-        self.upgrade().into_iter().for_each(|endpoint| endpoint.remove_applicant(token));
+    fn remove_join_request(&self, token: [u8; 16]) {
+        self.upgrade().into_iter().for_each(|endpoint| endpoint.remove_join_request(token));
     }
 }
 
 /// The control link between a member and a rank that has just joined.
 fn attach_control(
     endpoint: &Endpoint,
-    monitor: &Monitor,
+    monitor: &MonitorHandle,
     peer: usize,
-    link: Result<Connection>,
+    link: Result<LinkSocket>,
     reactor: &Arc<Reactor>,
 ) {
     let own =
         |error: String| Failure::lost(endpoint.rank(), format!("it could not set up its link to rank {peer}: {error}"));
     let failure = match link {
         _ if !endpoint.is_present(peer) => return,
-        Ok(Connection::Tcp(socket)) => match reactor.watch(socket) {
+        Ok(LinkSocket::Tcp(socket)) => match reactor.register(socket) {
             Ok(pipe) => return monitor.attach(peer, Box::new(pipe)),
             Err(error) => own(error.to_string()),
         },
-        Ok(Connection::Shared { .. }) => Failure::lost(peer, "its control link is not TCP"),
+        Ok(LinkSocket::Shared { .. }) => Failure::lost(peer, "its control link is not TCP"),
         // The other members see for themselves that it has ended, and may have its goodbye.
         Err(TransportError::ChannelClosed { .. }) => {
-            return endpoint.record(Failure::lost(peer, "it no longer listens"));
+            return endpoint.record_failure(Failure::lost(peer, "it no longer listens"));
         }
-        // A newcomer that cannot reach a member puts itself out, not the member.
+        // A joiner that cannot reach a member puts itself out, not the member.
         Err(TransportError::NoConnection { reason, .. }) if peer < endpoint.rank() => own(reason),
         Err(TransportError::NoConnection { reason, .. }) => Failure::lost(peer, reason),
         Err(error) => own(error.to_string()),
@@ -221,9 +222,9 @@ fn attach_control(
     endpoint.declare(failure);
 }
 
-fn link(endpoint: &Endpoint, peer: usize, link: Result<Connection>, reactor: &Arc<Reactor>) -> Result<Carrier, Broken> {
+fn link(endpoint: &Endpoint, peer: usize, link: Result<LinkSocket>, reactor: &Arc<Reactor>) -> Result<Carrier, Broken> {
     match link {
-        Ok(Connection::Shared { memory, .. }) if !net::cannot_shrink(&memory) => {
+        Ok(LinkSocket::Shared { memory, .. }) if !net::cannot_shrink(&memory) => {
             Err(Broken::Garbled("its shared memory is not sealed"))
         }
         Ok(link) => carrier(endpoint, peer, link, reactor).map_err(|error| Broken::Unusable(error.to_string())),
@@ -233,15 +234,17 @@ fn link(endpoint: &Endpoint, peer: usize, link: Result<Connection>, reactor: &Ar
     }
 }
 
-/// The switchboard's lane 0 is the control lane.
+/// The link service's lane 0 is the control lane.
 fn lane_number(lane: Lane) -> u8 {
     lane as u8 + 1
 }
 
-fn carrier(endpoint: &Endpoint, peer: usize, connection: Connection, reactor: &Arc<Reactor>) -> io::Result<Carrier> {
+fn carrier(endpoint: &Endpoint, peer: usize, connection: LinkSocket, reactor: &Arc<Reactor>) -> io::Result<Carrier> {
     Ok(match connection {
-        Connection::Tcp(socket) => Carrier::Stream(Stream::new(Box::new(reactor.watch(socket)?), endpoint.max_piece())),
-        Connection::Shared { memory, doorbell } => {
+        LinkSocket::Tcp(socket) => {
+            Carrier::Stream(Stream::new(Box::new(reactor.register(socket)?), endpoint.max_piece()))
+        }
+        LinkSocket::Shared { memory, doorbell } => {
             let (layout, side) = (Layout::new(endpoint.max_piece()), usize::from(endpoint.rank() > peer));
             // SAFETY: `link` has checked the seal. The memory was made for this link alone, and its other end has
             // proved to be a rank of this job and release, which is trusted as this process's own code is.

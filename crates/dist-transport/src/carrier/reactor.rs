@@ -29,7 +29,7 @@ pub(crate) struct Reactor {
 }
 
 /// A socket that the reactor can watch.
-pub(crate) struct Watched<S: AsFd> {
+pub(crate) struct Registered<S: AsFd> {
     socket: S,
     reactor: Arc<Reactor>,
 }
@@ -57,13 +57,13 @@ impl Drop for ReactorThread {
 }
 
 impl Reactor {
-    pub(crate) fn watch<S: AsFd>(self: &Arc<Self>, socket: S) -> io::Result<Watched<S>> {
+    pub(crate) fn register<S: AsFd>(self: &Arc<Self>, socket: S) -> io::Result<Registered<S>> {
         close_in_children(&socket);
         let descriptor = socket.as_fd().as_raw_fd();
-        // SAFETY: `Watched` owns the socket and deletes it from the poller before closing it.
+        // SAFETY: `Registered` owns the socket and deletes it from the poller before closing it.
         unsafe { self.poller.add(descriptor, Event::none(descriptor as usize))? };
         self.wakers.lock().insert(descriptor as usize, [None, None]);
-        Ok(Watched { socket, reactor: Arc::clone(self) })
+        Ok(Registered { socket, reactor: Arc::clone(self) })
     }
 
     fn run(&self) {
@@ -83,7 +83,7 @@ impl Reactor {
     }
 }
 
-impl<S: AsFd> Watched<S> {
+impl<S: AsFd> Registered<S> {
     pub(crate) fn socket(&self) -> &S {
         &self.socket
     }
@@ -108,7 +108,7 @@ impl<S: AsFd> Watched<S> {
     }
 }
 
-impl<S: AsFd> Drop for Watched<S> {
+impl<S: AsFd> Drop for Registered<S> {
     fn drop(&mut self) {
         let _ = self.reactor.poller.delete(&self.socket);
         // Dropped outside the lock, since a waker may own another watched socket.

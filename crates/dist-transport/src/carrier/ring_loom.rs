@@ -1,5 +1,5 @@
 //! The ring under every interleaving and reordering that loom can make. Loom fails a model on a payload that is read
-//! or rewritten without order, and on a sleeper that nobody wakes.
+//! or rewritten without order, and on a sleeping thread that nobody wakes.
 
 use loom::sync::{Arc, Condvar, Mutex};
 use loom::thread;

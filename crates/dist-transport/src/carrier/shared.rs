@@ -10,14 +10,14 @@ use std::task::Waker;
 use socket2::SockRef;
 
 use super::pipe::{Readiness, ready};
-use super::reactor::{Reactor, Watched};
+use super::reactor::{Reactor, Registered};
 use super::region::{Layout, Region};
 use super::ring::Ring;
 use super::{Broken, Header};
 
 pub(crate) struct SharedMemory {
     ring: Ring,
-    doorbell: Watched<UnixStream>,
+    doorbell: Registered<UnixStream>,
 }
 
 impl SharedMemory {
@@ -33,7 +33,7 @@ impl SharedMemory {
     ) -> io::Result<Self> {
         // SAFETY: the caller's promise is passed on.
         let ring = unsafe { Ring::new(Region::map(memory, layout)?, layout, side) };
-        Ok(Self { ring, doorbell: reactor.watch(doorbell)? })
+        Ok(Self { ring, doorbell: reactor.register(doorbell)? })
     }
 
     #[inline]

@@ -7,9 +7,9 @@ use std::task::Waker;
 use socket2::SockRef;
 
 use super::pipe::{Pipe, Readiness};
-use super::reactor::Watched;
+use super::reactor::Registered;
 
-impl Pipe for Watched<TcpStream> {
+impl Pipe for Registered<TcpStream> {
     fn try_write(&self, parts: &[IoSlice<'_>]) -> io::Result<usize> {
         let socket = SockRef::from(self.socket());
         // A dead peer must give an error even in a program that has turned SIGPIPE back on.
@@ -24,7 +24,7 @@ impl Pipe for Watched<TcpStream> {
     }
 
     fn wake_when(&self, ready: Readiness, waker: &Waker) {
-        Watched::wake_when(self, ready, waker);
+        Registered::wake_when(self, ready, waker);
     }
 
     fn close(&self) {

@@ -28,7 +28,7 @@ pub(crate) struct Stream {
     /// `output[written..]` is the end of a frame that the pipe took only in part.
     output: Vec<u8>,
     written: usize,
-    is_frugal: bool,
+    frees_buffers: bool,
     sent: u32,
     consumed: u32,
 }
@@ -43,15 +43,15 @@ impl Stream {
             end: 0,
             output: Vec::new(),
             written: 0,
-            is_frugal: false,
+            frees_buffers: false,
             sent: 0,
             consumed: 0,
         }
     }
 
     /// A stream that holds a buffer for a large frame only while it has such a frame.
-    pub(crate) fn frugal(self) -> Self {
-        Self { is_frugal: true, ..self }
+    pub(crate) fn freeing_buffers(self) -> Self {
+        Self { frees_buffers: true, ..self }
     }
 
     pub(super) fn pipe(&self) -> &dyn Pipe {
@@ -106,7 +106,7 @@ impl Stream {
         }
         self.output.clear();
         self.written = 0;
-        if self.is_frugal {
+        if self.frees_buffers {
             self.output = Vec::new();
         }
         true
@@ -135,7 +135,7 @@ impl Stream {
         }
         take(&self.input[self.start + HEADER..self.start + total]);
         (self.start, self.consumed) = (self.start + total, self.consumed.wrapping_add(1));
-        if self.is_frugal && self.input.len() > SKEW + READ_AHEAD {
+        if self.frees_buffers && self.input.len() > SKEW + READ_AHEAD {
             self.input = self.input[self.start..self.end].to_vec();
             (self.start, self.end) = (0, self.input.len());
         }
@@ -183,7 +183,8 @@ impl Stream {
     fn make_room(&mut self, wanted: usize) {
         if self.input.len() < SKEW + wanted {
             // It grows twice at most, so that later frames never allocate.
-            let size = if wanted <= READ_AHEAD || self.is_frugal { READ_AHEAD } else { self.max_payload + 2 * HEADER };
+            let size =
+                if wanted <= READ_AHEAD || self.frees_buffers { READ_AHEAD } else { self.max_payload + 2 * HEADER };
             self.input.resize(SKEW + size.max(wanted), 0);
         }
         if self.start != SKEW {

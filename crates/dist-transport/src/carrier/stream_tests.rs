@@ -60,9 +60,9 @@ proptest! {
     fn frames_survive_any_cutting(
         frames in prop::collection::vec((prop_oneof![0..50_usize, 0..=MAX], any::<bool>()), 1..12),
         limits in limits(),
-        is_frugal in any::<bool>(),
+        frees_buffers in any::<bool>(),
     ) {
-        let mut stream = Stream { is_frugal, ..stream(Vec::new(), limits) };
+        let mut stream = Stream { frees_buffers, ..stream(Vec::new(), limits) };
         let payload = |index: usize| (0..frames[index].0).map(|at| (at / 3 + index) as u8).collect::<Vec<_>>();
         let header = |index: usize| Header { channel: 5, tag: index as u64, credit: 9, len: frames[index].0 as u32 };
         let (mut sent, mut received) = (0, 0);

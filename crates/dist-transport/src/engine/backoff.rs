@@ -3,7 +3,7 @@
 use std::cell::Cell;
 use std::time::{Duration, Instant};
 
-use super::signal::{Listener, Signal};
+use super::event_count::{EventCount, Waiter};
 
 /// Polls before the clock is first read, and between readings.
 const BURST: u32 = 32;
@@ -33,17 +33,17 @@ pub(crate) enum Effort {
 
 /// When a wait goes from one stage to the next.
 #[derive(Clone, Copy, Debug)]
-pub(crate) struct Patience {
+pub(crate) struct SpinPolicy {
     spin: Duration,
     sleep_after: Duration,
 }
 
-impl Patience {
+impl SpinPolicy {
     /// Every rank has a core. Sleeping costs two wake-ups, some tens of microseconds, so it comes late enough for
     /// that not to matter.
-    pub(crate) const SPACIOUS: Self = Self { spin: Duration::from_micros(8), sleep_after: Duration::from_millis(2) };
+    pub(crate) const DEDICATED: Self = Self { spin: Duration::from_micros(8), sleep_after: Duration::from_millis(2) };
     /// Ranks outnumber cores, so the awaited one may need this very core.
-    pub(crate) const CROWDED: Self = Self { spin: Duration::ZERO, sleep_after: Duration::from_millis(2) };
+    pub(crate) const OVERSUBSCRIBED: Self = Self { spin: Duration::ZERO, sleep_after: Duration::from_millis(2) };
     /// Simulated ranks are threads among those of other tests, and may be a thousand.
     pub(crate) const SIMULATED: Self = Self { spin: Duration::ZERO, sleep_after: Duration::from_micros(20) };
 
@@ -54,19 +54,19 @@ impl Patience {
 }
 
 pub(crate) struct Backoff<'a> {
-    signal: &'a Signal,
-    patience: Patience,
+    signal: &'a EventCount,
+    spin_policy: SpinPolicy,
     polls: u32,
     /// When the clock was first read, and when last.
     clock: Option<(Instant, Instant)>,
     effort: Effort,
-    listener: Option<Listener<'a>>,
+    waiter: Option<Waiter<'a>>,
 }
 
 impl<'a> Backoff<'a> {
     #[inline]
-    pub(crate) fn new(signal: &'a Signal, patience: Patience) -> Self {
-        Self { signal, patience, polls: 0, clock: None, effort: Effort::Poll, listener: None }
+    pub(crate) fn new(signal: &'a EventCount, spin_policy: SpinPolicy) -> Self {
+        Self { signal, spin_policy, polls: 0, clock: None, effort: Effort::Poll, waiter: None }
     }
 
     #[inline]
@@ -82,14 +82,14 @@ impl<'a> Backoff<'a> {
 
     /// The signal's count if the next pause is a sleep.
     pub(crate) fn sleeps_at(&self) -> Option<u64> {
-        self.listener.as_ref().map(Listener::seen)
+        self.waiter.as_ref().map(Waiter::seen)
     }
 
     /// Lets a little time pass after a failed attempt; a sleep ends at `until` at the latest.
     #[inline]
     pub(crate) fn pause(&mut self, until: Option<Instant>) {
         self.polls = self.polls.wrapping_add(1);
-        if self.effort == Effort::Poll && !self.polls.is_multiple_of(BURST) && !self.patience.spin.is_zero() {
+        if self.effort == Effort::Poll && !self.polls.is_multiple_of(BURST) && !self.spin_policy.spin.is_zero() {
             std::hint::spin_loop();
         } else {
             self.pause_longer(until);
@@ -98,17 +98,17 @@ impl<'a> Backoff<'a> {
 
     fn pause_longer(&mut self, until: Option<Instant>) {
         let waited = self.clock.map_or(Duration::ZERO, |(began, now)| now - began);
-        if let Some(listener) = &mut self.listener {
-            listener.sleep(until);
-        } else if waited >= self.patience.sleep_after {
+        if let Some(waiter) = &mut self.waiter {
+            waiter.sleep(until);
+        } else if waited >= self.spin_policy.sleep_after {
             // One more attempt comes first, so that nothing can arrive unnoticed before the sleep.
-            self.listener = Some(self.signal.listen());
+            self.waiter = Some(self.signal.listen());
             self.effort = Effort::Arm;
-        } else if waited >= self.patience.spin {
+        } else if waited >= self.spin_policy.spin {
             let before = Instant::now();
             self.clock.get_or_insert((before, before));
             std::thread::yield_now();
-            if !self.patience.spin.is_zero() {
+            if !self.spin_policy.spin.is_zero() {
                 leave_a_shared_core(before);
             }
             if waited >= STALLED {

@@ -3,8 +3,8 @@
 use std::collections::BTreeSet;
 use std::fmt::Write;
 
-use super::inquiry::Answers;
-use super::record::Signature;
+use super::call_log::Signature;
+use super::status::Answers;
 use crate::log::name_ranks;
 
 /// The most rows in a table. Ranks in the same state share a row.
@@ -43,8 +43,8 @@ pub(super) fn is_tie(answers: &Answers, [(a, of_a), (b, of_b)]: [(usize, Signatu
     votes(answers, [a, b], of_a) == votes(answers, [a, b], of_b)
 }
 
-fn votes(answers: &Answers, disputants: [usize; 2], signature: Signature) -> usize {
-    answers.iter().filter(|(rank, status)| !disputants.contains(rank) && status.signature == Some(signature)).count()
+fn votes(answers: &Answers, disagreeing: [usize; 2], signature: Signature) -> usize {
+    answers.iter().filter(|(rank, status)| !disagreeing.contains(rank) && status.signature == Some(signature)).count()
 }
 
 /// Shows which call each of `ranks` is in, and whom it waits for.
@@ -90,7 +90,7 @@ fn ranges(ranks: &[usize]) -> String {
 
 #[cfg(test)]
 mod tests {
-    use super::super::inquiry::Status;
+    use super::super::status::Status;
     use super::*;
 
     /// Each rank's count of calls and whom it waits for; `None` is a silent rank.

@@ -7,20 +7,20 @@ use std::time::Duration;
 
 use super::backoff::Effort;
 use super::blame;
+use super::call_log::{CallLog, Closed, Signature};
+use super::control_message::ControlMessage;
 use super::endpoint::{Endpoint, Lane};
 use super::failure::{Cause, Failure, Scope};
 use super::group::Members;
-use super::inquiry::Answers;
 use super::link::Link;
 use super::matching::{Received, Sent, Sink, Turn};
-use super::notice::Notice;
-use super::record::{Closed, Record, Signature};
+use super::status::Answers;
 use crate::carrier::MAX_PARTS;
 use crate::error::{Result, TransportError};
 use crate::process::clock;
 
 /// How long two ranks that disagree wait for a third to show which of them is right.
-const WITNESS_TIME: Duration = Duration::from_millis(750);
+const TIE_BREAK_TIME: Duration = Duration::from_millis(750);
 /// After this many closes all links are read, so that no piece lies unread until its channel has been forgotten.
 const SWEEP_EVERY: usize = 1024;
 
@@ -29,24 +29,24 @@ pub(super) struct Channel {
     pub id: u64,
     pub lane: Lane,
     pub endpoint: Arc<Endpoint>,
-    pub record: Arc<Record>,
+    pub call_log: Arc<CallLog>,
     pub members: Arc<Members>,
-    /// The first call that must fail, as of `troubles_seen`.
+    /// The first call that must fail, as of `version_seen`.
     limit: AtomicU64,
-    troubles_seen: AtomicU64,
+    version_seen: AtomicU64,
     departures_seen: AtomicUsize,
     closed: AtomicBool,
 }
 
 impl Channel {
     pub(super) fn open(members: &Arc<Members>, id: u64, lane: Lane, describe: Option<fn(Signature) -> String>) -> Self {
-        let record = Arc::new(Record::new(id, describe));
+        let call_log = Arc::new(CallLog::new(id, describe));
         if !members.endpoint.is_forked_child() {
-            members.endpoint.records.lock().open(&record);
+            members.endpoint.call_logs.lock().open(&call_log);
         }
         let (endpoint, members) = (Arc::clone(&members.endpoint), Arc::clone(members));
-        let (troubles_seen, departures_seen, closed) = Default::default();
-        Self { id, lane, endpoint, record, members, limit: u64::MAX.into(), troubles_seen, departures_seen, closed }
+        let (version_seen, departures_seen, closed) = Default::default();
+        Self { id, lane, endpoint, call_log, members, limit: u64::MAX.into(), version_seen, departures_seen, closed }
     }
 
     /// Sends one piece if that can be done now, and otherwise does what helps it along.
@@ -57,7 +57,7 @@ impl Channel {
         let sent = self.endpoint.link(peer, self.lane).try_send(turn, tag, parts, len as u32, effort);
         match sent {
             Sent::NoCarrier => self.endpoint.request_link(peer, self.lane),
-            Sent::NoRoom if effort == Effort::Arm => self.nudge(peer),
+            Sent::NoRoom if effort == Effort::Arm => self.ask_to_drain(peer),
             _ => {}
         }
         sent
@@ -66,7 +66,7 @@ impl Channel {
     pub(super) fn try_flush(&self, peer: usize, effort: Effort) -> bool {
         let flushed = self.endpoint.link(peer, self.lane).try_flush(effort);
         if !flushed && effort == Effort::Arm {
-            self.nudge(peer);
+            self.ask_to_drain(peer);
         }
         flushed
     }
@@ -77,33 +77,33 @@ impl Channel {
     }
 
     /// A full carrier must not hold up a send that has credit, even if the peer's program is busy.
-    pub(super) fn nudge(&self, peer: usize) {
-        self.endpoint.tell(peer, &Notice::Nudge { lane: self.lane as u8 });
+    pub(super) fn ask_to_drain(&self, peer: usize) {
+        self.endpoint.send_control(peer, &ControlMessage::Drain { lane: self.lane as u8 });
     }
 
-    /// Fails if call `number` is known to be doomed.
+    /// Fails if call `number` is known to fail.
     #[inline]
     pub(super) fn check(&self, number: u64) -> Result<()> {
-        if self.is_doomed(number) { Err(self.explain(number)) } else { Ok(()) }
+        if self.must_fail(number) { Err(self.explain(number)) } else { Ok(()) }
     }
 
     #[inline]
-    pub(super) fn is_doomed(&self, number: u64) -> bool {
-        if self.endpoint.trouble_count.load(Acquire) != self.troubles_seen.load(Acquire) {
-            self.review_troubles();
+    pub(super) fn must_fail(&self, number: u64) -> bool {
+        if self.endpoint.log_version.load(Acquire) != self.version_seen.load(Acquire) {
+            self.review_failures();
         }
         number >= self.limit.load(Relaxed)
     }
 
     #[cold]
-    fn review_troubles(&self) {
-        let count = self.endpoint.trouble_count.load(Acquire);
-        let troubles = self.endpoint.troubles.lock();
-        let departed = &troubles.departed[self.departures_seen.swap(troubles.departed.len(), Relaxed)..];
-        let failed = troubles.failures.iter().filter_map(|failure| self.first_failed(failure.scope));
+    fn review_failures(&self) {
+        let count = self.endpoint.log_version.load(Acquire);
+        let failure_log = self.endpoint.failure_log.lock();
+        let departed = &failure_log.departed[self.departures_seen.swap(failure_log.departed.len(), Relaxed)..];
+        let failed = failure_log.failures.iter().filter_map(|failure| self.first_failed(failure.scope));
         let limit = failed.chain(departed.iter().filter_map(|&peer| self.first_missed(peer))).min();
         self.limit.fetch_min(limit.unwrap_or(u64::MAX), Relaxed);
-        self.troubles_seen.store(count, Release);
+        self.version_seen.store(count, Release);
     }
 
     fn first_failed(&self, scope: Scope) -> Option<u64> {
@@ -117,14 +117,14 @@ impl Channel {
 
     /// The first collective call that a peer which has left never made.
     fn first_missed(&self, peer: usize) -> Option<u64> {
-        let farewell = self.endpoint.peers[peer].farewell.get()?;
-        let takes_part = self.record.is_collective() && self.members.contains(peer);
-        takes_part.then(|| farewell.history.calls(self.id))?.map(|calls| calls.saturating_add(1))
+        let goodbye = self.endpoint.peers[peer].goodbye.get()?;
+        let takes_part = self.call_log.is_collective() && self.members.contains(peer);
+        takes_part.then(|| goodbye.history.calls(self.id))?.map(|calls| calls.saturating_add(1))
     }
 
     /// The first known failure that applies to the call.
     pub(super) fn known_cause(&self, number: u64) -> Option<Cause> {
-        let failures = &self.endpoint.troubles.lock().failures;
+        let failures = &self.endpoint.failure_log.lock().failures;
         let applies = |failure: &&Failure| self.first_failed(failure.scope).is_some_and(|first| first <= number);
         failures.iter().find(applies).map(|failure| failure.cause.clone())
     }
@@ -132,7 +132,7 @@ impl Channel {
     #[cold]
     fn explain(&self, number: u64) -> TransportError {
         let cause = self.known_cause(number).unwrap_or_else(|| {
-            let departed = self.endpoint.troubles.lock().departed.clone();
+            let departed = self.endpoint.failure_log.lock().departed.clone();
             let missing =
                 departed.into_iter().find(|&peer| self.first_missed(peer).is_some_and(|first| first <= number));
             // With neither, the failure was so many failures ago that it has been forgotten.
@@ -153,48 +153,48 @@ impl Channel {
 
     /// Whether a wait for a peer is in vain because the peer has left or closed the channel.
     pub(super) fn is_gone(&self, peer: usize, sending: bool) -> bool {
-        let farewell = self.endpoint.peers[peer].farewell.get();
-        let closed_after = self.record.evidence(peer).and_then(|evidence| evidence.closed_after);
-        if farewell.is_none() && closed_after.is_none() {
+        let goodbye = self.endpoint.peers[peer].goodbye.get();
+        let closed_after = self.call_log.peer_tail(peer).and_then(|peer_tail| peer_tail.closed_after);
+        if goodbye.is_none() && closed_after.is_none() {
             return false;
         }
         sending
             || closed_after == Some(0) && self.endpoint.existing_link(peer, self.lane).is_none()
-            || farewell.is_some_and(|farewell| !farewell.lanes[self.lane as usize])
+            || goodbye.is_some_and(|goodbye| !goodbye.lanes[self.lane as usize])
             || self.endpoint.existing_link(peer, self.lane).is_some_and(|link| link.is_spent(self.id, closed_after))
     }
 
     /// A peer that left because of a failure is not to blame for it.
     pub(super) fn why_gone(&self, peer: usize) -> Cause {
-        let farewell = self.endpoint.peers[peer].farewell.get();
-        farewell.and_then(|farewell| farewell.history.cause.clone()).unwrap_or(Cause::Left { rank: peer })
+        let goodbye = self.endpoint.peers[peer].goodbye.get();
+        goodbye.and_then(|goodbye| goodbye.history.cause.clone()).unwrap_or(Cause::Left { rank: peer })
     }
 
     /// Compares this rank's calls with what a peer has said of its own. If they differ, tells every rank.
     pub(super) fn find_mismatch(&self, number: u64, peer: usize) -> Option<Cause> {
-        let from_farewell = || self.endpoint.peers[peer].farewell.get()?.history.tail(self.id).cloned();
-        let theirs = from_farewell().or_else(|| Some(self.record.evidence(peer)?.tail))?;
-        let (first, ours, theirs) = self.record.tail().first_difference(&theirs)?;
+        let from_goodbye = || self.endpoint.peers[peer].goodbye.get()?.history.tail(self.id).cloned();
+        let theirs = from_goodbye().or_else(|| Some(self.call_log.peer_tail(peer)?.tail))?;
+        let (first, ours, theirs) = self.call_log.tail().first_difference(&theirs)?;
         let sides = [(self.endpoint.rank(), ours), (peer, theirs)];
-        let answers = self.hear_witnesses(number, first, sides);
+        let answers = self.ask_other_ranks(number, first, sides);
         let [odd, other] = blame::odd_one_first(&answers, sides);
-        let [call, other_call] = [odd.1, other.1].map(|signature| self.record.describe(signature));
+        let [call, other_call] = [odd.1, other.1].map(|signature| self.call_log.describe(signature));
         let cause = Cause::Mismatch { number: first, rank: odd.0, call, other_rank: other.0, other_call };
         Some(self.announce(number, Scope::Calls { channel: self.id, from: first }, cause, &answers, &[]))
     }
 
     /// Asks all ranks about the `disputed` call. Two ranks alone cannot tell which of them is wrong, so while it is a
     /// tie, members that have not come to that call get a little time to.
-    fn hear_witnesses(&self, number: u64, disputed: u64, sides: [(usize, Signature); 2]) -> Answers {
+    fn ask_other_ranks(&self, number: u64, disputed: u64, sides: [(usize, Signature); 2]) -> Answers {
         let (start, settled) = (clock::now(), || self.known_cause(number).is_some());
         loop {
-            let answers = self.endpoint.inquire(self.id, disputed, settled);
+            let answers = self.endpoint.query_status(self.id, disputed, settled);
             let is_to_come = |rank| answers.get(rank).is_some_and(|status| status.calls < disputed);
             let may_tip = blame::is_tie(&answers, sides) && self.members.job_ranks().iter().any(is_to_come);
-            if !may_tip || settled() || clock::since(start) >= WITNESS_TIME {
+            if !may_tip || settled() || clock::since(start) >= TIE_BREAK_TIME {
                 return answers;
             }
-            std::thread::sleep(clock::since(start).clamp(WITNESS_TIME / 500, WITNESS_TIME / 10));
+            std::thread::sleep(clock::since(start).clamp(TIE_BREAK_TIME / 500, TIE_BREAK_TIME / 10));
         }
     }
 
@@ -208,7 +208,10 @@ impl Channel {
             ranks.dedup();
             let text = blame::table(&TransportError::from(cause.clone()).to_string(), answers, &ranks);
             let channel = if let Scope::Group { group } = scope { !group } else { self.id };
-            self.endpoint.tell(printer.copied().unwrap_or(self.endpoint.rank()), &Notice::Table { channel, text });
+            self.endpoint.send_control(
+                printer.copied().unwrap_or(self.endpoint.rank()),
+                &ControlMessage::Table { channel, text },
+            );
         }
         self.declare(number, scope, cause)
     }
@@ -225,13 +228,13 @@ impl Channel {
         self.endpoint.closed_channels.add(self.id);
         let peers = || self.members.job_ranks().iter().copied().filter(|&peer| peer != self.endpoint.rank());
         let forget = |peer| Some((peer, self.endpoint.existing_link(peer, self.lane)?.forget(self.id)));
-        let closed = Closed { tail: self.record.tail(), sent: peers().filter_map(forget).collect() };
+        let closed = Closed { tail: self.call_log.tail(), sent: peers().filter_map(forget).collect() };
         for peer in peers().filter(|_| tell_members) {
-            let notice = Notice::Tail { tail: closed.tail.clone(), closed_after: Some(closed.sent_to(peer)) };
-            self.endpoint.tell(peer, &notice);
+            let message = ControlMessage::Tail { tail: closed.tail.clone(), closed_after: Some(closed.sent_to(peer)) };
+            self.endpoint.send_control(peer, &message);
         }
-        if self.endpoint.records.lock().close(closed).is_multiple_of(SWEEP_EVERY) {
-            self.endpoint.links().for_each(Link::call_caretaker);
+        if self.endpoint.call_logs.lock().close(closed).is_multiple_of(SWEEP_EVERY) {
+            self.endpoint.links().for_each(Link::wake_monitor);
         }
     }
 }

@@ -1,18 +1,18 @@
-//! The control pipe to one peer. On it, a notice is its length as a little-endian `u32` and then its bytes.
+//! The control pipe to one peer. On it, a control message is its length as a little-endian `u32` and then its bytes.
 
 use std::io::IoSlice;
 use std::task::Waker;
 
-use super::notice::Notice;
+use super::control_message::ControlMessage;
 use crate::carrier::pipe::{Pipe, Readiness, ready};
 use crate::wire::Wire;
 
-/// The longest notice, and the most that is queued for a peer.
+/// The longest control message, and the most that is queued for a peer.
 const MAX_BYTES: usize = 1 << 30;
 /// What a buffer keeps of its room once it is empty.
 const KEPT_BYTES: usize = 128;
 
-/// The writing side. Notices to a newcomer wait here until its pipe comes.
+/// The writing side. Control messages to a joiner wait here until its pipe comes.
 ///
 /// The peer gets all of them up to some point, and none after it: the agreement relies on there being no gap.
 #[derive(Default)]
@@ -41,14 +41,14 @@ impl Control {
         self.bytes.len() - self.written
     }
 
-    pub(super) fn send(&mut self, notice: &Notice) {
+    pub(super) fn send(&mut self, message: &ControlMessage) {
         if self.is_closed {
             return;
         }
         if self.written >= self.backlog() {
             self.bytes.drain(..std::mem::take(&mut self.written));
         }
-        encode(notice, &mut self.bytes);
+        encode(message, &mut self.bytes);
         if self.backlog() > MAX_BYTES {
             self.has_overflowed = true;
             self.close();
@@ -63,7 +63,7 @@ impl Control {
             match ready(pipe.try_write(&[IoSlice::new(&bytes[*written..])])) {
                 Ok(Some(count @ 1..)) => *written += count,
                 Ok(_) => return pipe.wake_when(Readiness::Writable, waker),
-                // Reading meets the same failure, but only after the peer's last notices.
+                // Reading meets the same failure, but only after the peer's last control messages.
                 Err(_) => return self.close(),
             }
         }
@@ -76,7 +76,7 @@ impl Control {
     pub(super) fn read(&mut self, buffer: &mut [u8]) -> Result<usize, &'static str> {
         let Some((pipe, waker)) = &self.pipe else { return Ok(0) };
         match ready(pipe.try_read(buffer)) {
-            _ if self.has_overflowed => Err("1 GiB of notices wait for it to read them"),
+            _ if self.has_overflowed => Err("1 GiB of control messages wait for it to read them"),
             Ok(Some(0)) | Err(_) => Err("its connection closed without a goodbye, so it was killed or it crashed"),
             Ok(count) => {
                 pipe.wake_when(Readiness::Readable, waker);
@@ -97,22 +97,22 @@ impl Control {
     }
 }
 
-pub(super) fn encode(notice: &Notice, out: &mut Vec<u8>) {
+pub(super) fn encode(message: &ControlMessage, out: &mut Vec<u8>) {
     let start = out.len();
     out.extend([0; 4]);
-    notice.put(out);
+    message.put(out);
     let len = (out.len() - start - 4) as u32;
     out[start..start + 4].copy_from_slice(&len.to_le_bytes());
 }
 
-/// The reading side: the start of a notice whose end has not come. It grows only by what has really come.
+/// The reading side: the start of a control message whose end has not come. It grows only by what has really come.
 #[derive(Default)]
 pub(super) struct Unread(Vec<u8>);
 
 impl Unread {
-    /// Adds bytes, and gives `hear` each notice that is now whole.
-    pub(super) fn take(&mut self, bytes: &[u8], mut hear: impl FnMut(Notice)) -> Result<(), &'static str> {
-        const GARBLED: &str = "it sent a notice that makes no sense";
+    /// Adds bytes, and gives `handle` each control message that is now whole.
+    pub(super) fn take(&mut self, bytes: &[u8], mut handle: impl FnMut(ControlMessage)) -> Result<(), &'static str> {
+        const GARBLED: &str = "it sent a control message that makes no sense";
         self.0.extend_from_slice(bytes);
         let mut rest = &self.0[..];
         while let Some((len, body)) = rest.split_first_chunk() {
@@ -120,8 +120,8 @@ impl Unread {
             if len > MAX_BYTES {
                 return Err(GARBLED);
             }
-            let Some((notice, after)) = body.split_at_checked(len) else { break };
-            hear(Notice::decode(notice).ok_or(GARBLED)?);
+            let Some((message, after)) = body.split_at_checked(len) else { break };
+            handle(ControlMessage::decode(message).ok_or(GARBLED)?);
             rest = after;
         }
         match rest.len() {

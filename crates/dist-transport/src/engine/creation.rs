@@ -13,10 +13,10 @@ use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
 
+use super::call_log::this_thread;
 use super::endpoint::Endpoint;
 use super::failure::{Cause, Failure, Scope};
 use super::flow::Unhashed;
-use super::record::this_thread;
 
 const RIVAL_TIME: Duration = Duration::from_millis(500);
 /// `thread::scope` returns a moment before its threads have ended.
@@ -68,7 +68,7 @@ struct State {
     /// By kind, how many have been made.
     counts: HashMap<u64, u64>,
     /// By kind, the thread that made the last one, unless that was the owner.
-    guests: HashMap<u64, Thread>,
+    other_threads: HashMap<u64, Thread>,
     has_waited: bool,
 }
 
@@ -90,17 +90,18 @@ impl CreationOrder {
         if !is_checked || endpoint.is_forked_child() {
             return number;
         }
-        let (me, parent) = (Thread::current(), endpoint.records.lock().get(self.channel).cloned());
-        let (calls, caller) = parent.map_or((0, 0), |record| (record.calls(), record.user()));
+        let (me, parent) = (Thread::current(), endpoint.call_logs.lock().get(self.channel).cloned());
+        let (calls, caller) = parent.map_or((0, 0), |call_log| (call_log.calls(), call_log.user()));
         if std::mem::replace(&mut state.calls, calls) != calls && caller == this_thread() {
-            (state.owner, state.guests) = (None, HashMap::new());
+            (state.owner, state.other_threads) = (None, HashMap::new());
         }
         let is_owner = *state.owner.get_or_insert(me.number) == me.number;
         // Threads that follow one another do so in the order of their starts. In a race they would not on every rank.
         let has_made_way = |last: &Thread| (is_owner || last.number < me.number) && last.has_ended();
-        let is_rival = state.guests.remove(&kind).is_some_and(|last| last.number != me.number && !has_made_way(&last));
+        let is_rival =
+            state.other_threads.remove(&kind).is_some_and(|last| last.number != me.number && !has_made_way(&last));
         let waits = !is_owner && !std::mem::replace(&mut state.has_waited, true);
-        state.guests.extend((!is_owner).then_some((kind, me)));
+        state.other_threads.extend((!is_owner).then_some((kind, me)));
         drop(state);
         if is_rival {
             let what =
@@ -108,7 +109,7 @@ impl CreationOrder {
             let cause = Cause::ConcurrentUse { rank: endpoint.rank(), what: what.to_owned() };
             endpoint.declare(Failure { scope: Scope::Job {}, cause });
         } else if waits {
-            endpoint.news.wait_for(RIVAL_TIME, || endpoint.is_aborted.load(Acquire));
+            endpoint.control_events.wait_for(RIVAL_TIME, || endpoint.is_aborted.load(Acquire));
         }
         number
     }

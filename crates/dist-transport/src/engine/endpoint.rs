@@ -8,17 +8,17 @@ use std::time::Duration;
 
 use parking_lot::Mutex;
 
-use super::backoff::Patience;
-use super::deadlock::Search;
+use super::backoff::SpinPolicy;
+use super::call_log::{CallLogs, PeerTail};
+use super::control_message::{ControlMessage, ExclusionAddress, Goodbye};
+use super::deadlock::DeadlockSearch;
+use super::event_count::EventCount;
 use super::failure::{Cause, Failure, Scope};
+use super::generations::Generations;
 use super::ids::ClosedChannels;
-use super::inquiry::Inquiries;
 use super::link::Link;
-use super::monitor::{Chore, Monitor};
-use super::notice::{Farewell, Notice, ShunAddress};
-use super::record::{Evidence, Records};
-use super::signal::Signal;
-use super::succession::Succession;
+use super::monitor_handle::{MonitorHandle, MonitorTask};
+use super::status::StatusQueries;
 use super::timeline::{Event, Timeline};
 use super::waits::Waits;
 use crate::agreement::View;
@@ -26,7 +26,7 @@ use crate::carrier::{Broken, Carrier};
 use crate::config::{Config, MAX_RANKS};
 use crate::error::{Result, TransportError};
 use crate::membership::Change;
-use crate::net::Roster;
+use crate::net::Topology;
 use crate::process::Process;
 use crate::table::Table;
 
@@ -68,18 +68,18 @@ pub struct Counters {
 #[derive(Default)]
 pub(super) struct Peer {
     links: [OnceLock<Box<Link>>; 2],
-    pub farewell: OnceLock<Farewell>,
+    pub goodbye: OnceLock<Goodbye>,
     pub lost: AtomicBool,
     pub has_confirmed_goodbye: AtomicBool,
-    /// For a rank of this host: where to shun it, and whether it knows where to shun this rank.
-    pub shun_address: OnceLock<Box<ShunAddress>>,
-    pub keeps_shun_address: AtomicBool,
+    /// For a rank of this host: where to exclude it, and whether it knows where to exclude this rank.
+    pub exclusion_address: OnceLock<Box<ExclusionAddress>>,
+    pub keeps_exclusion_address: AtomicBool,
     /// It is not in this rank's generation, and is told nothing more.
     pub is_retired: AtomicBool,
 }
 
 #[derive(Default)]
-pub(super) struct Troubles {
+pub(super) struct FailureLog {
     /// In the order they became known, so the first that applies to a call is its cause.
     pub failures: Vec<Failure>,
     /// The peers that have said goodbye.
@@ -90,7 +90,7 @@ pub(super) struct Troubles {
     pub changes: Vec<Change>,
 }
 
-impl Troubles {
+impl FailureLog {
     pub(super) fn recent_failures(&self) -> &[Failure] {
         &self.failures[self.failures_before..]
     }
@@ -114,30 +114,30 @@ impl Troubles {
 pub(crate) struct Endpoint {
     pub(crate) config: Config,
     process: Process,
-    pub(super) roster: Mutex<Arc<Roster>>,
+    pub(super) topology: Mutex<Arc<Topology>>,
     pub(super) max_piece: usize,
-    pub(super) patience: Patience,
+    pub(super) spin_policy: SpinPolicy,
     pub(super) peers: Table<Peer>,
     /// The job ranks below this have been given, as far as this rank knows.
     pub(super) known_ranks: AtomicUsize,
-    signals: [Arc<Signal>; 2],
+    signals: [Arc<EventCount>; 2],
     /// For threads that wait for the control lane.
-    pub(super) news: Signal,
-    pub(crate) monitor: Arc<Monitor>,
-    pub(super) succession: Succession,
-    pub(super) troubles: Mutex<Troubles>,
-    /// Grows with each change of `troubles`, so that a healthy call needs only to compare it.
-    pub(super) trouble_count: AtomicU64,
+    pub(super) control_events: EventCount,
+    pub(crate) monitor: Arc<MonitorHandle>,
+    pub(super) generations: Generations,
+    pub(super) failure_log: Mutex<FailureLog>,
+    /// Grows with each change of `failure_log`, so that a healthy call needs only to compare it.
+    pub(super) log_version: AtomicU64,
     /// Why the last call failed, if it did.
     last_cause: Mutex<Option<Cause>>,
     has_last_cause: AtomicBool,
     /// Some call has given the program a failure of the job.
     pub(super) has_reported_failure: AtomicBool,
-    pub(super) records: Mutex<Records>,
+    pub(super) call_logs: Mutex<CallLogs>,
     pub(super) closed_channels: Arc<ClosedChannels>,
     pub(crate) waits: Waits,
-    pub(super) inquiries: Inquiries,
-    pub(super) search: Search,
+    pub(super) status_queries: StatusQueries,
+    pub(super) search: DeadlockSearch,
     pub(super) timeline: Option<Timeline>,
     pub(super) waited_nanos: AtomicU64,
     pub(super) is_aborted: AtomicBool,
@@ -148,10 +148,10 @@ pub(crate) struct Endpoint {
 impl Endpoint {
     pub(crate) fn new(
         config: Config,
-        roster: Arc<Roster>,
+        topology: Arc<Topology>,
         view: Arc<View>,
-        patience: Patience,
-        monitor: Arc<Monitor>,
+        spin_policy: SpinPolicy,
+        monitor: Arc<MonitorHandle>,
     ) -> Result<Arc<Self>> {
         let peers = Table::<Peer>::new(view.next_rank);
         for peer in (0..view.next_rank).filter(|&rank| !view.contains(rank)).map(|rank| &peers[rank]) {
@@ -159,28 +159,28 @@ impl Endpoint {
             peer.is_retired.store(true, Relaxed);
         }
         Ok(Arc::new(Self {
-            max_piece: roster.max_piece,
+            max_piece: topology.max_piece,
             peers,
             known_ranks: view.next_rank.into(),
-            news: Signal::default(),
-            succession: Succession::new(config.rank, view),
+            control_events: EventCount::default(),
+            generations: Generations::new(config.rank, view),
             timeline: config.timeline.as_deref().map(|path| Timeline::new(config.rank, path)).transpose()?,
             config,
             process: Process::current(),
-            roster: Mutex::new(roster),
-            patience,
+            topology: Mutex::new(topology),
+            spin_policy,
             monitor,
             signals: Default::default(),
-            troubles: Mutex::default(),
-            trouble_count: 0.into(),
+            failure_log: Mutex::default(),
+            log_version: 0.into(),
             last_cause: Mutex::default(),
             has_last_cause: false.into(),
             has_reported_failure: false.into(),
-            records: Mutex::default(),
+            call_logs: Mutex::default(),
             closed_channels: Arc::default(),
             waits: Waits::default(),
-            inquiries: Inquiries::default(),
-            search: Search::default(),
+            status_queries: StatusQueries::default(),
+            search: DeadlockSearch::default(),
             waited_nanos: 0.into(),
             is_aborted: false.into(),
             has_left: false.into(),
@@ -214,14 +214,14 @@ impl Endpoint {
         self.ranks().len() > LARGE_JOB
     }
 
-    pub(crate) fn roster(&self) -> Arc<Roster> {
-        Arc::clone(&self.roster.lock())
+    pub(crate) fn topology(&self) -> Arc<Topology> {
+        Arc::clone(&self.topology.lock())
     }
 
     /// For ranks that have met without a start-up: makes rank 0's id of the job that of all.
     pub(crate) fn share_job_id(&self) {
-        let notice = Notice::JobId { id: self.roster().job_id };
-        self.others().filter(|_| self.rank() == 0).for_each(|peer| self.tell(peer, &notice));
+        let message = ControlMessage::JobId { id: self.topology().job_id };
+        self.others().filter(|_| self.rank() == 0).for_each(|peer| self.send_control(peer, &message));
     }
 
     /// Every job rank that this rank has known.
@@ -234,7 +234,7 @@ impl Endpoint {
     }
 
     #[inline]
-    pub(crate) fn signal(&self, lane: Lane) -> &Signal {
+    pub(crate) fn signal(&self, lane: Lane) -> &EventCount {
         &self.signals[lane as usize]
     }
 
@@ -248,8 +248,8 @@ impl Endpoint {
     pub(super) fn link(&self, peer: usize, lane: Lane) -> &Link {
         self.peers[peer].links[lane as usize].get_or_init(|| {
             let signal = Arc::clone(&self.signals[lane as usize]);
-            let caretaker = self.monitor.waker(Chore::Link { peer, lane });
-            Box::new(Link::new(signal, caretaker, Arc::clone(&self.closed_channels), self.is_large()))
+            let monitor = self.monitor.waker(MonitorTask::Link { peer, lane });
+            Box::new(Link::new(signal, monitor, Arc::clone(&self.closed_channels), self.is_large()))
         })
     }
 
@@ -261,7 +261,7 @@ impl Endpoint {
     pub(super) fn request_link(&self, peer: usize, lane: Lane) {
         if self.link(peer, lane).claim_request() {
             self.monitor.with_fabric(|fabric| fabric.open(peer, lane));
-            self.link(peer, lane).call_caretaker();
+            self.link(peer, lane).wake_monitor();
         }
     }
 
@@ -281,12 +281,12 @@ impl Endpoint {
 
     /// Whether the peer has said goodbye.
     pub(super) fn has_departed(&self, peer: usize) -> bool {
-        self.peers[peer].farewell.get().is_some()
+        self.peers[peer].goodbye.get().is_some()
     }
 
     /// For the simulator: it rises with each failure that is not yet known.
     pub(crate) fn failures_known(&self) -> usize {
-        self.troubles.lock().failures.len()
+        self.failure_log.lock().failures.len()
     }
 
     #[inline]
@@ -299,128 +299,132 @@ impl Endpoint {
     }
 
     /// A rank that has been counted out must not take others with it when it wakes. The agreement has its own rules.
-    pub(super) fn heeds(&self, peer: usize, notice: &Notice) -> bool {
-        !self.is_lost(peer) || matches!(notice, Notice::Agreement { .. } | Notice::ShunAddressKept {})
+    pub(super) fn accepts_from(&self, peer: usize, message: &ControlMessage) -> bool {
+        !self.is_lost(peer)
+            || matches!(message, ControlMessage::Agreement { .. } | ControlMessage::ExclusionAddressKept {})
     }
 
-    pub(super) fn tell(&self, peer: usize, notice: &Notice) {
+    pub(super) fn send_control(&self, peer: usize, message: &ControlMessage) {
         if peer == self.rank() {
-            self.hear(peer, notice.clone());
+            self.handle(peer, message.clone());
         } else if !self.has_departed(peer) && !self.is_retired(peer) {
-            self.monitor.tell(peer, notice);
+            self.monitor.send_control(peer, message);
         }
     }
 
     /// A peer listens after its goodbye, until that is confirmed.
-    pub(super) fn tell_even_if_departed(&self, peer: usize, notice: &Notice) {
+    pub(super) fn send_control_even_if_departed(&self, peer: usize, message: &ControlMessage) {
         if self.has_departed(peer) || !self.is_retired(peer) {
-            self.monitor.tell(peer, notice);
+            self.monitor.send_control(peer, message);
         }
     }
 
-    /// Acts on a peer's notice.
-    pub(super) fn hear(&self, peer: usize, notice: Notice) {
-        match notice {
-            Notice::Heartbeat {} => {}
-            Notice::Failed { failure } => self.record(failure),
-            Notice::Goodbye { farewell } => self.note_departure(peer, farewell),
-            Notice::Nudge { lane } => {
+    /// Acts on a peer's control message.
+    pub(super) fn handle(&self, peer: usize, message: ControlMessage) {
+        match message {
+            ControlMessage::Heartbeat {} => {}
+            ControlMessage::Failed { failure } => self.record_failure(failure),
+            ControlMessage::Goodbye { goodbye } => self.note_departure(peer, goodbye),
+            ControlMessage::Drain { lane } => {
                 if let Some(link) = Lane::ALL.get(usize::from(lane)).and_then(|&lane| self.existing_link(peer, lane)) {
-                    link.call_caretaker();
+                    link.wake_monitor();
                 }
             }
-            Notice::Dial { lane } => {
+            ControlMessage::Dial { lane } => {
                 Lane::ALL.get(usize::from(lane)).into_iter().for_each(|&lane| self.request_link(peer, lane))
             }
-            Notice::GoodbyeConfirmed {} => self.peers[peer].has_confirmed_goodbye.store(true, SeqCst),
-            Notice::ShunAddress { address } => self.keep_shun_address(peer, address),
-            Notice::ShunAddressKept {} => {
-                self.peers[peer].keeps_shun_address.store(true, SeqCst);
-                self.news.notify();
+            ControlMessage::GoodbyeConfirmed {} => self.peers[peer].has_confirmed_goodbye.store(true, SeqCst),
+            ControlMessage::ExclusionAddress { address } => self.keep_exclusion_address(peer, address),
+            ControlMessage::ExclusionAddressKept {} => {
+                self.peers[peer].keeps_exclusion_address.store(true, SeqCst);
+                self.control_events.notify();
             }
-            Notice::Probe { channel, number, stamp, insist } => self.answer_probe(peer, channel, number, stamp, insist),
-            Notice::Tail { tail, closed_after } => {
-                self.records.lock().add_evidence(Evidence { peer, tail, closed_after });
+            ControlMessage::Probe { channel, number, stamp, insist } => {
+                self.answer_probe(peer, channel, number, stamp, insist)
+            }
+            ControlMessage::Tail { tail, closed_after } => {
+                self.call_logs.lock().add_peer_tail(PeerTail { peer, tail, closed_after });
                 self.wake_all();
             }
-            Notice::Ask { inquiry, channel, number } => {
-                self.tell(peer, &Notice::Answer { inquiry, status: self.status(channel, number) });
+            ControlMessage::Ask { query, channel, number } => {
+                self.send_control(peer, &ControlMessage::Answer { query, status: self.status(channel, number) });
             }
-            Notice::Answer { inquiry, status } => {
-                self.inquiries.add_answer(inquiry, peer, status);
-                self.news.notify();
+            ControlMessage::Answer { query, status } => {
+                self.status_queries.add_answer(query, peer, status);
+                self.control_events.notify();
             }
-            Notice::AskWaits { survey, with_threads } => {
-                self.tell(peer, &Notice::Waits { survey, state: self.rank_state(with_threads) });
+            ControlMessage::AskWaits { search, with_threads } => {
+                self.send_control(peer, &ControlMessage::Waits { search, state: self.rank_state(with_threads) });
             }
-            Notice::Waits { survey, state } => self.take_rank_state(survey, peer, state),
-            Notice::JobId { id } => Arc::make_mut(&mut *self.roster.lock()).job_id = id,
-            Notice::Cycle { cycle } => self.print_cycle_once(cycle),
-            Notice::Agreement { message } => {
+            ControlMessage::Waits { search, state } => self.take_rank_state(search, peer, state),
+            ControlMessage::JobId { id } => Arc::make_mut(&mut *self.topology.lock()).job_id = id,
+            ControlMessage::Cycle { cycle } => self.print_cycle_once(cycle),
+            ControlMessage::Agreement { message } => {
                 self.agree(|agreement| agreement.receive(peer, message));
-                self.news.notify();
+                self.control_events.notify();
             }
-            Notice::Table { channel, text } => self.inquiries.print_once(channel, &text),
-            Notice::Events { json } => self.timeline.iter().for_each(|timeline| timeline.write(json.clone())),
+            ControlMessage::Table { channel, text } => self.status_queries.print_once(channel, &text),
+            ControlMessage::Events { json } => self.timeline.iter().for_each(|timeline| timeline.write(json.clone())),
         }
     }
 
     fn answer_probe(&self, peer: usize, channel: u64, number: u64, stamp: u64, insist: bool) {
-        let records = self.records.lock();
-        let answer = match records.get(channel) {
-            Some(record) => (insist || record.entry(number).is_some_and(|(_, ours)| ours != stamp))
-                .then(|| Notice::Tail { tail: record.tail(), closed_after: None }),
-            None => records
-                .get_closed(channel)
-                .map(|closed| Notice::Tail { tail: closed.tail.clone(), closed_after: Some(closed.sent_to(peer)) }),
+        let call_logs = self.call_logs.lock();
+        let answer = match call_logs.get(channel) {
+            Some(call_log) => (insist || call_log.entry(number).is_some_and(|(_, ours)| ours != stamp))
+                .then(|| ControlMessage::Tail { tail: call_log.tail(), closed_after: None }),
+            None => call_logs.get_closed(channel).map(|closed| ControlMessage::Tail {
+                tail: closed.tail.clone(),
+                closed_after: Some(closed.sent_to(peer)),
+            }),
         };
-        drop(records);
+        drop(call_logs);
         match answer {
-            Some(answer) => self.tell(peer, &answer),
-            None => self.release_if_deserted(peer, channel, number),
+            Some(answer) => self.send_control(peer, &answer),
+            None => self.fail_if_abandoned(peer, channel, number),
         }
     }
 
-    fn note_departure(&self, peer: usize, farewell: Farewell) {
+    fn note_departure(&self, peer: usize, goodbye: Goodbye) {
         if peer == 0 {
             self.flush_timeline();
         }
-        let lanes = farewell.lanes;
-        let mut troubles = self.troubles.lock();
-        self.note_change(&mut troubles, peer, &Cause::Left { rank: peer });
-        if self.peers[peer].farewell.set(farewell).is_ok() {
-            troubles.departed.push(peer);
-            self.trouble_count.fetch_add(1, Release);
+        let lanes = goodbye.lanes;
+        let mut failure_log = self.failure_log.lock();
+        self.note_change(&mut failure_log, peer, &Cause::Left { rank: peer });
+        if self.peers[peer].goodbye.set(goodbye).is_ok() {
+            failure_log.departed.push(peer);
+            self.log_version.fetch_add(1, Release);
             self.wake_all();
         }
-        drop(troubles);
+        drop(failure_log);
         for lane in
             Lane::ALL.into_iter().filter(|&lane| lanes[lane as usize] || self.existing_link(peer, lane).is_some())
         {
-            self.link(peer, lane).call_caretaker();
+            self.link(peer, lane).wake_monitor();
         }
     }
 
     /// To be called just before a rank is marked as gone.
-    fn note_change(&self, troubles: &mut Troubles, rank: usize, cause: &Cause) {
+    fn note_change(&self, failure_log: &mut FailureLog, rank: usize, cause: &Cause) {
         if self.ranks().contains(&rank) && self.is_present(rank) {
-            troubles.changes.push(Change::Left { rank, cause: cause.clone().into() });
+            failure_log.changes.push(Change::Left { rank, cause: cause.clone().into() });
         }
     }
 
     pub(crate) fn change(&self, index: usize, timeout: Duration) -> Option<Change> {
         self.check_process().ok()?;
-        let change = || self.troubles.lock().changes.get(index).cloned();
-        self.news.wait_for(timeout, || change().is_some());
+        let change = || self.failure_log.lock().changes.get(index).cloned();
+        self.control_events.wait_for(timeout, || change().is_some());
         change()
     }
 
     /// Tells all peers of a failure, and only then this rank's own calls, whose program may exit at once.
     pub(crate) fn declare(&self, failure: Failure) {
-        if !self.troubles.lock().failures.iter().any(|known| known.scope.covers(failure.scope)) {
-            let notice = Notice::Failed { failure: failure.clone() };
-            self.others().for_each(|peer| self.tell(peer, &notice));
-            self.record(failure);
+        if !self.failure_log.lock().failures.iter().any(|known| known.scope.covers(failure.scope)) {
+            let message = ControlMessage::Failed { failure: failure.clone() };
+            self.others().for_each(|peer| self.send_control(peer, &message));
+            self.record_failure(failure);
         }
     }
 
@@ -431,36 +435,36 @@ impl Endpoint {
         }
     }
 
-    pub(crate) fn record(&self, failure: Failure) {
-        let troubles = &mut *self.troubles.lock();
-        if troubles.failures.iter().any(|known| known.scope.covers(failure.scope)) {
+    pub(crate) fn record_failure(&self, failure: Failure) {
+        let failure_log = &mut *self.failure_log.lock();
+        if failure_log.failures.iter().any(|known| known.scope.covers(failure.scope)) {
             return;
         }
         let is_narrow = |failure: &Failure| matches!(failure.scope, Scope::Group { .. } | Scope::Calls { .. });
-        if troubles.failures.len() >= FAILURES_KEPT + self.ranks().len()
-            && let Some(oldest) = troubles.failures.iter().position(is_narrow)
+        if failure_log.failures.len() >= FAILURES_KEPT + self.ranks().len()
+            && let Some(oldest) = failure_log.failures.iter().position(is_narrow)
         {
-            troubles.failures.remove(oldest);
-            troubles.failures_before -= usize::from(oldest < troubles.failures_before);
+            failure_log.failures.remove(oldest);
+            failure_log.failures_before -= usize::from(oldest < failure_log.failures_before);
         }
         match failure.scope {
-            // A rank that is not yet known may be a newcomer that others have admitted already.
+            // A rank that is not yet known may be a joiner that others have admitted already.
             Scope::Rank { rank } if rank >= MAX_RANKS => return,
             Scope::Rank { rank } => {
-                self.note_change(troubles, rank, &failure.cause);
+                self.note_change(failure_log, rank, &failure.cause);
                 self.peers[rank].lost.store(true, Release);
             }
             Scope::Job {} => self.is_aborted.store(true, Release),
             Scope::Group { .. } | Scope::Calls { .. } => {}
         }
-        troubles.failures.push(failure);
-        self.trouble_count.fetch_add(1, Release);
+        failure_log.failures.push(failure);
+        self.log_version.fetch_add(1, Release);
         self.wake_all();
     }
 
     pub(super) fn wake_all(&self) {
         self.signals.iter().for_each(|signal| signal.notify());
-        self.news.notify();
+        self.control_events.notify();
     }
 
     /// The error for a call that `cause` fails.
@@ -509,7 +513,7 @@ impl Endpoint {
         } else if self.monitor.controls[0].lock().backlog() > MAX_EVENT_BACKLOG {
             timeline.note_dropped();
         } else {
-            self.tell_even_if_departed(0, &Notice::Events { json });
+            self.send_control_even_if_departed(0, &ControlMessage::Events { json });
         }
     }
 
@@ -520,6 +524,6 @@ impl Endpoint {
         let (bytes_sent, bytes_received) =
             self.links().map(Link::traffic).fold((0, 0), |total, link| (total.0 + link.0, total.1 + link.1));
         let waited = Duration::from_nanos(self.waited_nanos.load(Relaxed));
-        Counters { calls: self.records.lock().calls(), bytes_sent, bytes_received, waited }
+        Counters { calls: self.call_logs.lock().calls(), bytes_sent, bytes_received, waited }
     }
 }

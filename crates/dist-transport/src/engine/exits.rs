@@ -1,14 +1,14 @@
 //! Which lost ranks have certainly ended without having helped another group to go on.
 //!
-//! That a process has ended proves little: it may have voted without this rank first, and its `Shun` have gone down
+//! That a process has ended proves little: it may have voted without this rank first, and its `Exclude` have gone down
 //! with a connection. So a vote leaves a record that no network can lose and that outlives the voter. The launcher gets
 //! one, and so does each suspect on the voter's host, through the kernel. An end counts only beside such a record.
 
 use std::sync::atomic::Ordering::SeqCst;
 use std::time::Duration;
 
+use super::control_message::{ControlMessage, ExclusionAddress};
 use super::endpoint::Endpoint;
-use super::notice::{Notice, ShunAddress};
 use crate::agreement::View;
 
 /// The longest wait for the addresses of this host's ranks. Until a rank has a peer's, its own end proves nothing
@@ -25,46 +25,48 @@ pub(super) enum Quorum {
 }
 
 impl Endpoint {
-    pub(super) fn offer_shun_address(&self, peer: usize) {
-        let roster = self.roster();
-        if roster.hosts[peer] == roster.hosts[self.rank()] && self.is_present(peer) {
-            let address = self.monitor.with_fabric(|fabric| fabric.shun_address(peer)).flatten();
-            self.tell(peer, &Notice::ShunAddress { address });
+    pub(super) fn offer_exclusion_address(&self, peer: usize) {
+        let topology = self.topology();
+        if topology.hosts[peer] == topology.hosts[self.rank()] && self.is_present(peer) {
+            let address = self.monitor.with_fabric(|fabric| fabric.exclusion_address(peer)).flatten();
+            self.send_control(peer, &ControlMessage::ExclusionAddress { address });
         }
     }
 
-    pub(super) fn keep_shun_address(&self, peer: usize, address: Option<ShunAddress>) {
+    pub(super) fn keep_exclusion_address(&self, peer: usize, address: Option<ExclusionAddress>) {
         if let Some(address) = address {
-            self.peers[peer].shun_address.get_or_init(|| Box::new(address));
+            self.peers[peer].exclusion_address.get_or_init(|| Box::new(address));
         }
-        self.tell(peer, &Notice::ShunAddressKept {});
+        self.send_control(peer, &ControlMessage::ExclusionAddressKept {});
     }
 
     /// To be called before the program gets a generation, in which a rank may end at once. A peer offers its address
     /// before it answers this rank's offer, so by then each has the other's.
-    pub(crate) fn await_shun_addresses(&self) {
-        let (mut awaited, roster) = (self.view().ranks.clone(), self.roster());
-        awaited.retain(|&peer| peer != self.rank() && roster.hosts[peer] == roster.hosts[self.rank()]);
-        self.news.wait_for(ADDRESS_TIME, || {
-            awaited.retain(|&peer| self.is_present(peer) && !self.peers[peer].keeps_shun_address.load(SeqCst));
+    pub(crate) fn await_exclusion_addresses(&self) {
+        let (mut awaited, topology) = (self.view().ranks.clone(), self.topology());
+        awaited.retain(|&peer| peer != self.rank() && topology.hosts[peer] == topology.hosts[self.rank()]);
+        self.control_events.wait_for(ADDRESS_TIME, || {
+            awaited.retain(|&peer| self.is_present(peer) && !self.peers[peer].keeps_exclusion_address.load(SeqCst));
             awaited.is_empty() || self.is_lost(self.rank())
         });
     }
 
-    /// Leaves the record of a `Shun` that has been sent. If the peer's address comes only later, so does the word that
-    /// it is kept, behind the `Shun` on one pipe.
-    pub(super) fn record_shun(&self, peer: usize) -> std::io::Result<()> {
-        let Some(address) = self.peers[peer].shun_address.get() else { return Ok(()) };
-        self.monitor.with_fabric(|fabric| fabric.shun(address)).unwrap_or(Err(std::io::ErrorKind::NotConnected.into()))
+    /// Leaves the record of a `Exclude` that has been sent. If the peer's address comes only later, so does the word
+    /// that it is kept, behind the `Exclude` on one pipe.
+    pub(super) fn record_exclusion(&self, peer: usize) -> std::io::Result<()> {
+        let Some(address) = self.peers[peer].exclusion_address.get() else { return Ok(()) };
+        self.monitor
+            .with_fabric(|fabric| fabric.exclude(address))
+            .unwrap_or(Err(std::io::ErrorKind::NotConnected.into()))
     }
 
     /// Tells the agreement which of the `lost` members of `view` have certainly ended.
     pub(super) fn gather_exits(&self, view: &View, lost: &[usize]) {
         let mut exited = lost.to_vec();
         exited.retain(|&peer| {
-            let could_shun = self.peers[peer].keeps_shun_address.load(SeqCst);
+            let could_exclude = self.peers[peer].keeps_exclusion_address.load(SeqCst);
             let has_ended = self.monitor.with_fabric(|fabric| {
-                could_shun && fabric.has_ended_without_shun(peer) || fabric.has_ended_in(peer, view.generation)
+                could_exclude && fabric.has_ended_without_excluding(peer) || fabric.has_ended_in(peer, view.generation)
             });
             has_ended == Some(true)
         });
@@ -79,7 +81,7 @@ impl Endpoint {
     pub(super) fn seek_quorum(&self) -> Quorum {
         let (view, lost) = self.agree(|agreement| (agreement.view().clone(), Vec::from_iter(agreement.suspects())));
         self.gather_exits(&view, &lost);
-        let is_regrouping = self.succession.waiter.lock().is_some();
+        let is_regrouping = self.generations.waiter.lock().is_some();
         self.agree(|agreement| match is_regrouping && !agreement.has_quorum(&[]) {
             true => Quorum::Lacking {
                 generation: agreement.view().generation,
@@ -91,7 +93,7 @@ impl Endpoint {
 
     /// Ends the regrouping of that generation, unless it has found a quorum meanwhile.
     pub(super) fn note_no_quorum(&self, generation: u64) {
-        *self.succession.no_quorum_in.lock() = Some(generation);
-        self.news.notify();
+        *self.generations.no_quorum_in.lock() = Some(generation);
+        self.control_events.notify();
     }
 }

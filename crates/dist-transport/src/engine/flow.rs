@@ -89,8 +89,8 @@ impl Flow {
     }
 
     pub(super) fn park(&mut self, tag: u64, bytes: &[u8]) {
-        let crowded = self.parked_bytes.capacity() - self.parked_bytes.len() < bytes.len();
-        if crowded && self.parked_start >= self.parked_bytes.len() / 2 {
+        let lacks_room = self.parked_bytes.capacity() - self.parked_bytes.len() < bytes.len();
+        if lacks_room && self.parked_start >= self.parked_bytes.len() / 2 {
             self.parked_bytes.drain(..self.parked_start);
             self.parked_start = 0;
         }
@@ -113,8 +113,8 @@ impl Flow {
         self.parked.front().copied()
     }
 
-    /// With `is_frugal`, the last piece takes the buffer with it.
-    pub(super) fn unpark(&mut self, is_frugal: bool, take: impl FnOnce(&[u8])) {
+    /// With `frees_buffers`, the last piece takes the buffer with it.
+    pub(super) fn unpark(&mut self, frees_buffers: bool, take: impl FnOnce(&[u8])) {
         let Some((_, len)) = self.first_parked() else { return };
         take(&self.parked_bytes[self.parked_start..][..len as usize]);
         self.parked.pop_front();
@@ -123,7 +123,7 @@ impl Flow {
         if self.parked.is_empty() {
             self.parked_bytes.clear();
             self.parked_start = 0;
-            if is_frugal {
+            if frees_buffers {
                 (self.parked, self.parked_bytes) = Default::default();
             }
         }

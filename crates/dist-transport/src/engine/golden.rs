@@ -12,30 +12,31 @@ use std::time::Duration;
 use parking_lot::Mutex;
 use sha2::{Digest, Sha256};
 
-use super::notice::Notice;
+use super::control_message::ControlMessage;
 use super::{Signature, Transfer, control, flow, tests};
 use crate::carrier::reactor::ReactorThread;
 use crate::carrier::{Carrier, Header, Layout, SharedMemory};
 use crate::wire::{Wire, engine_version};
 use crate::{Backend, Config, Pipe, PipeBackend, Readiness};
 
-/// Each version, with the digests of its notices, its frames on a stream and its shared memory. Never change a row.
+/// Each version, with the digests of its control messages, its frames on a stream and its shared memory. Never change a
+/// row.
 const VERSIONS: &[(&str, [&str; 3])] = &[
     ("2", ["da01d0b39be8a99f", "02d2bb6a860d3811", "b7d391a3ab15e8b8"]),
     ("3", ["768ccb55e5d2b0ea", "02d2bb6a860d3811", "b7d391a3ab15e8b8"]),
 ];
 
-fn notices() -> Vec<u8> {
-    let (samples, mut bytes) = (tests::notices(7), Vec::new());
+fn control_messages() -> Vec<u8> {
+    let (samples, mut bytes) = (tests::control_messages(7), Vec::new());
     let mut tags = Vec::new();
-    for notice in &samples {
+    for message in &samples {
         let start = bytes.len();
-        control::encode(notice, &mut bytes);
+        control::encode(message, &mut bytes);
         tags.push(bytes[start + 4]);
     }
     // All zeros is a value of every field.
-    let is_known = |&tag: &u8| Notice::take(&mut &[&[tag][..], &[0; 256]].concat()[..]).is_some();
-    assert!((0..=u8::MAX).filter(is_known).all(|tag| tags.contains(&tag)), "a kind of notice has no sample");
+    let is_known = |&tag: &u8| ControlMessage::take(&mut &[&[tag][..], &[0; 256]].concat()[..]).is_some();
+    assert!((0..=u8::MAX).filter(is_known).all(|tag| tags.contains(&tag)), "a kind of control message has no sample");
     bytes
 }
 
@@ -105,7 +106,7 @@ fn shared_memory() -> Vec<u8> {
 #[cfg(target_endian = "little")]
 fn the_bytes_are_those_of_this_version() {
     let digest = |bytes| String::from_iter(Sha256::digest(bytes)[..8].iter().map(|byte| format!("{byte:02x}")));
-    let found = [notices(), frames(), shared_memory()].map(digest);
+    let found = [control_messages(), frames(), shared_memory()].map(digest);
     let pinned = VERSIONS.iter().find(|(version, _)| *version == engine_version!());
     assert!(
         pinned.is_some_and(|(_, digests)| *digests == found),

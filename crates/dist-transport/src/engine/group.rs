@@ -6,16 +6,16 @@ use std::time::Duration;
 
 use parking_lot::Mutex;
 
+use super::call_log::Signature;
 use super::channel::Channel;
 use super::creation::{CreationOrder, Origin};
 use super::endpoint::{Counters, Endpoint, Lane};
 use super::failure::{Cause, Failure, Scope};
 use super::ids::id;
-use super::leaving::Presence;
+use super::leaving::LeaveGuard;
 use super::mailbox::Mailbox;
 use super::messages::{Messages, Transfer};
 use super::mix;
-use super::record::Signature;
 use super::sequence::Sequence;
 use super::waits::{Awaiting, Busy};
 use crate::config::{Config, MAX_RANKS};
@@ -35,7 +35,7 @@ enum Kind {
 /// Who is in a group. Its channels share this.
 pub(super) struct Members {
     pub endpoint: Arc<Endpoint>,
-    presence: Arc<Presence>,
+    leave_guard: Arc<LeaveGuard>,
     pub id: u64,
     pub membership: Membership,
     /// How many of the endpoint's changes came before this generation.
@@ -44,32 +44,32 @@ pub(super) struct Members {
     pub rank: usize,
     hosts: Vec<usize>,
     all_shared_memory: bool,
-    crowded: bool,
+    oversubscribed: bool,
     order: CreationOrder,
 }
 
 impl Members {
-    fn new(presence: Arc<Presence>, id: u64, membership: Membership, changes_before: usize) -> Arc<Self> {
-        let endpoint = Arc::clone(&presence.0);
-        let (roster, job_ranks) = (endpoint.roster(), &membership.ranks);
+    fn new(leave_guard: Arc<LeaveGuard>, id: u64, membership: Membership, changes_before: usize) -> Arc<Self> {
+        let endpoint = Arc::clone(&leave_guard.0);
+        let (topology, job_ranks) = (endpoint.topology(), &membership.ranks);
         let mut numbers = HashMap::new();
         let hosts = job_ranks.iter().map(|&rank| {
             let next = numbers.len();
-            *numbers.entry(roster.hosts[rank]).or_insert(next)
+            *numbers.entry(topology.hosts[rank]).or_insert(next)
         });
-        let shared = roster.shared[job_ranks[0]];
+        let shared = topology.shared[job_ranks[0]];
         let mut sorted_job_ranks = job_ranks.clone();
         sorted_job_ranks.sort_unstable();
         Arc::new(Self {
             sorted_job_ranks,
             hosts: hosts.collect(),
-            all_shared_memory: shared.is_some() && job_ranks.iter().all(|&rank| roster.shared[rank] == shared),
-            crowded: job_ranks.iter().any(|&rank| roster.crowded[rank]),
+            all_shared_memory: shared.is_some() && job_ranks.iter().all(|&rank| topology.shared[rank] == shared),
+            oversubscribed: job_ranks.iter().any(|&rank| topology.oversubscribed[rank]),
             // The first sequence is that of the barriers.
             order: CreationOrder::new(Arc::clone(&endpoint), super::ids::id(mix(id, Kind::Sequence as u64), 1)),
             rank: membership.rank_of(endpoint.rank()).expect("a rank is in its own groups"),
             endpoint,
-            presence,
+            leave_guard,
             id,
             membership,
             changes_before,
@@ -131,17 +131,17 @@ struct Inner {
 impl Group {
     /// The first group of all ranks that this one is in. It takes over the duty to say goodbye.
     pub(crate) fn world(endpoint: Arc<Endpoint>) -> Self {
-        let before = endpoint.view().veterans().to_vec();
-        Self::current(Arc::new(Presence(endpoint)), &before)
+        let before = endpoint.view().survivors().to_vec();
+        Self::current(Arc::new(LeaveGuard(endpoint)), &before)
     }
 
     /// The group of the generation that the job is now in, with what has changed since the ranks were `before`.
     pub(super) fn successor(&self, before: &[usize]) -> Self {
-        Self::current(Arc::clone(&self.members().presence), before)
+        Self::current(Arc::clone(&self.members().leave_guard), before)
     }
 
-    fn current(presence: Arc<Presence>, before: &[usize]) -> Self {
-        let (view, changes_before) = presence.0.succession.installed();
+    fn current(leave_guard: Arc<LeaveGuard>, before: &[usize]) -> Self {
+        let (view, changes_before) = leave_guard.0.generations.installed();
         let membership = Membership {
             generation: view.generation,
             ranks: view.ranks.clone(),
@@ -149,7 +149,7 @@ impl Group {
             joined: view.ranks.iter().copied().filter(|rank| before.binary_search(rank).is_err()).collect(),
         };
         // Every channel's id comes from this one, so no generation takes another's bytes.
-        Self::new(Members::new(presence, view.generation, membership, changes_before))
+        Self::new(Members::new(leave_guard, view.generation, membership, changes_before))
     }
 
     /// `ranks` must have none twice.
@@ -168,7 +168,7 @@ impl Group {
         let id = parent.id_for(ranks.iter().fold(Kind::SubGroup as u64, |hash, &rank| mix(hash, rank as u64)), origin);
         let ranks = ranks.iter().map(|&rank| parent.job_ranks()[rank]).collect();
         let membership = Membership { generation: parent.membership.generation, ranks, ..Membership::default() };
-        Ok(Self::new(Members::new(Arc::clone(&parent.presence), id, membership, parent.changes_before)))
+        Ok(Self::new(Members::new(Arc::clone(&parent.leave_guard), id, membership, parent.changes_before)))
     }
 
     fn new(members: Arc<Members>) -> Self {
@@ -212,7 +212,7 @@ impl Group {
     }
 
     pub(super) fn has_failed(&self) -> bool {
-        self.0.messages.channel().is_doomed(0)
+        self.0.messages.channel().must_fail(0)
     }
 
     pub(crate) fn changes(&self) -> Changes {
@@ -221,7 +221,7 @@ impl Group {
 
     /// A random number that is the same in every group and generation of the job, and on the ranks that join it.
     pub fn job_id(&self) -> u64 {
-        self.endpoint().roster().job_id
+        self.endpoint().topology().job_id
     }
 
     /// This rank's settings.
@@ -240,8 +240,8 @@ impl Group {
     }
 
     /// Whether some member's machine has more ranks than cores.
-    pub fn crowded(&self) -> bool {
-        self.members().crowded
+    pub fn oversubscribed(&self) -> bool {
+        self.members().oversubscribed
     }
 
     /// Whether the job has so many ranks that a buffer for one of them should be given back as soon as it is empty.
@@ -297,8 +297,8 @@ impl Group {
     }
 
     /// This process's number among the job's on its host, whatever the group. One that joins takes the lowest free one.
-    pub fn seat(&self) -> usize {
-        self.endpoint().roster().seats[self.endpoint().rank()]
+    pub fn local_slot(&self) -> usize {
+        self.endpoint().topology().local_slots[self.endpoint().rank()]
     }
 
     /// Gives the group's failure, if it has one. Does not block.

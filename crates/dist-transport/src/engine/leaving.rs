@@ -3,10 +3,10 @@
 use std::sync::Arc;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, SeqCst};
 
+use super::control_message::{CallHistory, ControlMessage, Goodbye};
 use super::endpoint::{Endpoint, Lane};
 use super::failure::Failure;
 use super::link::Link;
-use super::notice::{Farewell, History, Notice};
 use super::timeline::Timeline;
 use crate::error::{Result, TransportError};
 use crate::log;
@@ -20,7 +20,7 @@ impl Endpoint {
     /// Whether a peer has all that this rank sent before its goodbye, or has left without asking for it.
     fn needs_nothing_more(&self, peer: usize) -> bool {
         let peer = &self.peers[peer];
-        peer.has_confirmed_goodbye.load(SeqCst) || peer.farewell.get().is_some_and(|farewell| !farewell.has_given_up)
+        peer.has_confirmed_goodbye.load(SeqCst) || peer.goodbye.get().is_some_and(|goodbye| !goodbye.has_given_up)
     }
 
     /// Says goodbye, or that this rank has panicked, and stops the background work. Warns of what may not have arrived.
@@ -42,7 +42,7 @@ impl Endpoint {
         if self.has_left.swap(true, SeqCst) {
             return Ok(());
         }
-        self.succession.stop();
+        self.generations.stop();
         self.flush_timeline();
         let cause = self.cause_of_last_call();
         let mut peers = Vec::new();
@@ -50,12 +50,12 @@ impl Endpoint {
             let failure = Failure::lost(self.rank(), "it panicked");
             self.declare(Failure { cause: cause.unwrap_or(failure.cause), ..failure });
         } else {
-            let (tails, complete) = self.records.lock().tails();
-            let history = Arc::new(History { tails, complete, cause });
+            let (tails, complete) = self.call_logs.lock().tails();
+            let history = Arc::new(CallHistory { tails, complete, cause });
             for peer in self.others() {
                 let lanes = Lane::ALL.map(|lane| self.existing_link(peer, lane).is_some_and(Link::close));
-                let farewell = Farewell { lanes, has_given_up: self.is_lost(peer), history: Arc::clone(&history) };
-                self.tell_even_if_departed(peer, &Notice::Goodbye { farewell });
+                let goodbye = Goodbye { lanes, has_given_up: self.is_lost(peer), history: Arc::clone(&history) };
+                self.send_control_even_if_departed(peer, &ControlMessage::Goodbye { goodbye });
                 peers.extend((lanes.contains(&true) && !self.is_retired(peer)).then_some(peer));
             }
         }
@@ -68,9 +68,9 @@ impl Endpoint {
 }
 
 /// A rank's place in the job. Groups share it, and the last one to be dropped says goodbye.
-pub(super) struct Presence(pub Arc<Endpoint>);
+pub(super) struct LeaveGuard(pub Arc<Endpoint>);
 
-impl Drop for Presence {
+impl Drop for LeaveGuard {
     fn drop(&mut self) {
         match self.0.is_forked_child() {
             // The parent's threads and its registrations with the kernel are not the child's to end.

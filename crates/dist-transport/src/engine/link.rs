@@ -12,10 +12,10 @@ use parking_lot::{Mutex, MutexGuard};
 
 use super::backoff::Effort;
 use super::deadlock::LinkState;
+use super::event_count::EventCount;
 use super::flow::Flow;
 use super::ids::ClosedChannels;
 use super::matching::{Received, Sent, Sink, State, Turn};
-use super::signal::Signal;
 use crate::carrier::pipe::Readiness;
 use crate::carrier::{Broken, Carrier};
 
@@ -36,45 +36,45 @@ pub(super) enum Condition {
 
 pub(crate) struct Link {
     state: Mutex<State>,
-    bell: Arc<Bell>,
-    /// `bell` as a waker.
+    link_waker: Arc<LinkWaker>,
+    /// `link_waker` as a waker.
     waker: Waker,
 }
 
 /// Wakes whoever waits for a link.
-struct Bell {
+struct LinkWaker {
     /// Where the threads that wait on this lane sleep.
-    signal: Arc<Signal>,
-    /// Gets `tend` called in the background.
-    caretaker: Waker,
-    needs_care: AtomicBool,
+    signal: Arc<EventCount>,
+    /// Gets `service` called in the background.
+    monitor: Waker,
+    needs_monitor: AtomicBool,
 }
 
-impl Wake for Bell {
+impl Wake for LinkWaker {
     fn wake(self: Arc<Self>) {
         self.wake_by_ref();
     }
 
     fn wake_by_ref(self: &Arc<Self>) {
         self.signal.notify();
-        if self.needs_care.load(SeqCst) {
-            self.caretaker.wake_by_ref();
+        if self.needs_monitor.load(SeqCst) {
+            self.monitor.wake_by_ref();
         }
     }
 }
 
 impl Link {
     pub(super) fn new(
-        signal: Arc<Signal>,
-        caretaker: Waker,
+        signal: Arc<EventCount>,
+        monitor: Waker,
         closed_channels: Arc<ClosedChannels>,
-        is_frugal: bool,
+        frees_buffers: bool,
     ) -> Self {
-        let bell = Arc::new(Bell { signal, caretaker, needs_care: false.into() });
+        let link_waker = Arc::new(LinkWaker { signal, monitor, needs_monitor: false.into() });
         Self {
-            state: Mutex::new(State { is_frugal, closed_channels, ..State::default() }),
-            waker: Arc::clone(&bell).into(),
-            bell,
+            state: Mutex::new(State { frees_buffers, closed_channels, ..State::default() }),
+            waker: Arc::clone(&link_waker).into(),
+            link_waker,
         }
     }
 
@@ -88,15 +88,15 @@ impl Link {
         let mut state = self.state.lock();
         match carrier {
             _ if state.broken.is_some() => {}
-            Ok(Carrier::Stream(stream)) if state.is_frugal => {
-                _ = state.carrier.get_or_insert(Carrier::Stream(stream.frugal()))
+            Ok(Carrier::Stream(stream)) if state.frees_buffers => {
+                _ = state.carrier.get_or_insert(Carrier::Stream(stream.freeing_buffers()))
             }
             Ok(carrier) => drop(state.carrier.get_or_insert(carrier)),
             Err(broken) => state.broken = Some(broken),
         }
         drop(state);
-        self.bell.signal.notify();
-        self.bell.caretaker.wake_by_ref();
+        self.link_waker.signal.notify();
+        self.link_waker.monitor.wake_by_ref();
     }
 
     #[inline]
@@ -145,40 +145,40 @@ impl Link {
         if received == Received::Taken || parked_some {
             self.progressed(state);
         }
-        if state.in_debt {
-            self.settle_debt(state);
+        if state.owes_credit {
+            self.return_credit(state);
         }
         if received == Received::NotYet && effort == Effort::Arm {
             // What another transfer has yet to receive would keep the carrier ready, and this thread awake.
             self.park_until(state, None);
             if state.flows.get(&turn.channel).is_some_and(|flow| flow.first_parked().is_some() && flow.is_turn_of(turn))
             {
-                self.bell.signal.notify();
+                self.link_waker.signal.notify();
             }
             self.arm(state, false);
         }
         received
     }
 
-    /// Has `tend` called in the background.
-    pub(crate) fn call_caretaker(&self) {
-        self.bell.caretaker.wake_by_ref();
+    /// Has `service` called in the background.
+    pub(crate) fn wake_monitor(&self) {
+        self.link_waker.monitor.wake_by_ref();
     }
 
     /// Does what no caller is there to do: empties the carrier, and writes what is owed. Gives `None` if a caller holds
     /// the link for too long.
-    pub(super) fn tend(&self, peer_left: bool) -> Option<Condition> {
+    pub(super) fn service(&self, peer_left: bool) -> Option<Condition> {
         let state = &mut *self.lock_briefly()?;
         if peer_left && !std::mem::replace(&mut state.peer_left, true) {
-            self.bell.signal.notify();
+            self.link_waker.signal.notify();
         }
         self.park_a_turn(state);
-        self.or_break(state, (), State::pay_credit);
+        self.or_break(state, (), State::send_credit);
         let is_flushed = self.or_break(state, true, State::flush);
-        let wants_room = (state.in_debt || !is_flushed) && !state.peer_left;
-        let needs_care = state.broken.is_none() && (wants_room || state.peer_left && !state.has_ended());
-        self.bell.needs_care.store(needs_care, SeqCst);
-        match (needs_care, state.is_full(), &mut state.carrier) {
+        let wants_room = (state.owes_credit || !is_flushed) && !state.peer_left;
+        let needs_monitor = state.broken.is_none() && (wants_room || state.peer_left && !state.has_ended());
+        self.link_waker.needs_monitor.store(needs_monitor, SeqCst);
+        match (needs_monitor, state.is_full(), &mut state.carrier) {
             (true, true, Some(carrier)) => carrier.wake_when(Readiness::Writable, &self.waker),
             (true, ..) => self.arm(state, wants_room),
             (false, ..) => {}
@@ -198,7 +198,7 @@ impl Link {
         };
         self.park_a_turn(state);
         let [sent, consumed] = state.carrier.as_ref().map_or([0; 2], Carrier::frames);
-        let is_busy = state.in_debt || state.broken.is_some() || state.requested && state.carrier.is_none();
+        let is_busy = state.owes_credit || state.broken.is_some() || state.requested && state.carrier.is_none();
         LinkState { peer, sent, consumed, is_busy, is_full: state.is_full() }
     }
 
@@ -211,7 +211,7 @@ impl Link {
         let before = consumed(state);
         self.park(state, None, if state.is_full() { 0 } else { FRAMES_A_TURN });
         if consumed(state).wrapping_sub(before) as usize == FRAMES_A_TURN {
-            self.call_caretaker();
+            self.wake_monitor();
         }
     }
 
@@ -219,15 +219,15 @@ impl Link {
     pub(crate) fn close(&self) -> bool {
         let mut state = self.state.lock();
         state.closing = true;
-        self.call_caretaker();
+        self.wake_monitor();
         state.bytes_sent > 0 || state.carrier.as_ref().is_some_and(|carrier| carrier.frames()[0] > 0)
     }
 
     /// Gives up the carrier, with its descriptors and memory, after parking what has arrived. Gives `false`, and has
-    /// the caretaker called, if a caller holds the link for too long.
+    /// the monitor woken, if a caller holds the link for too long.
     pub(crate) fn retire(&self) -> bool {
         let Some(mut state) = self.lock_briefly() else {
-            self.call_caretaker();
+            self.wake_monitor();
             return false;
         };
         self.park_until(&mut state, None);
@@ -268,8 +268,8 @@ impl Link {
     fn or_break<T>(&self, state: &mut State, otherwise: T, act: impl FnOnce(&mut State) -> Result<T, Broken>) -> T {
         act(state).unwrap_or_else(|broken| {
             state.broken = Some(broken);
-            self.bell.signal.notify();
-            self.call_caretaker();
+            self.link_waker.signal.notify();
+            self.wake_monitor();
             otherwise
         })
     }
@@ -288,10 +288,10 @@ impl Link {
     }
 
     #[cold]
-    fn settle_debt(&self, state: &mut State) {
-        self.or_break(state, (), State::pay_credit);
-        if state.in_debt && !self.bell.needs_care.load(SeqCst) {
-            self.call_caretaker();
+    fn return_credit(&self, state: &mut State) {
+        self.or_break(state, (), State::send_credit);
+        if state.owes_credit && !self.link_waker.needs_monitor.load(SeqCst) {
+            self.wake_monitor();
         }
     }
 
@@ -299,7 +299,7 @@ impl Link {
     fn progressed(&self, state: &mut State) {
         if state.watched {
             state.watched = false;
-            self.bell.signal.notify();
+            self.link_waker.signal.notify();
         }
     }
 

@@ -57,7 +57,7 @@ impl Mailbox {
         let effort = EFFORT.get().max(Effort::Drain);
         let sent = channel.try_send(peer, Turn::single(channel.id), tag, parts, effort);
         if sent == Sent::Unflushed {
-            channel.endpoint.link(peer, channel.lane).call_caretaker();
+            channel.endpoint.link(peer, channel.lane).wake_monitor();
         }
         Ok(matches!(sent, Sent::Whole | Sent::Unflushed))
     }
@@ -90,7 +90,7 @@ impl Mailbox {
         }
         let _restore = Restore(EFFORT.get());
         let endpoint = &self.0.endpoint;
-        let mut backoff = Backoff::new(endpoint.signal(self.0.lane), endpoint.patience.for_idling());
+        let mut backoff = Backoff::new(endpoint.signal(self.0.lane), endpoint.spin_policy.for_idling());
         loop {
             EFFORT.set(backoff.effort());
             if let Some(value) = poll() {
@@ -136,7 +136,8 @@ impl Mailbox {
         let endpoint = &self.0.endpoint;
         endpoint.has_reported_failure.store(true, Relaxed);
         let scopes = [Scope::Job {}, Scope::Rank { rank: peer }, Scope::Rank { rank: endpoint.rank() }];
-        let failure = endpoint.troubles.lock().failures.iter().find(|failure| scopes.contains(&failure.scope)).cloned();
+        let failure =
+            endpoint.failure_log.lock().failures.iter().find(|failure| scopes.contains(&failure.scope)).cloned();
         let Some(failure) = failure else { return TransportError::ChannelClosed { rank: peer } };
         match (failure.scope, TransportError::from(failure.cause)) {
             // The caller wants to know about this peer, not about the rank whose failure it ended on.

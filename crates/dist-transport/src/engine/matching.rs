@@ -80,11 +80,11 @@ pub(super) struct State {
     pub parked: usize,
     pub closed_channels: Arc<ClosedChannels>,
     /// Buffers are given back as soon as they are empty.
-    pub is_frugal: bool,
+    pub frees_buffers: bool,
     /// A thread may be asleep for this link, so any progress must notify.
     pub watched: bool,
     /// Some flow's credit found no room.
-    pub in_debt: bool,
+    pub owes_credit: bool,
     /// This side is leaving, and sends no more pieces.
     pub closing: bool,
     pub has_sent_end: bool,
@@ -137,7 +137,7 @@ impl State {
                     return Ok(Received::Other { tag, len: len as usize });
                 }
                 let before = flow.parked_memory();
-                flow.unpark(self.is_frugal, |bytes| sink.take(tag, bytes));
+                flow.unpark(self.frees_buffers, |bytes| sink.take(tag, bytes));
                 self.parked -= before - flow.parked_memory();
                 len
             } else {
@@ -164,7 +164,7 @@ impl State {
                 header.len
             };
             flow.receiver = turn.holder_afterwards();
-            self.in_debt |= flow.owes_credit();
+            self.owes_credit |= flow.owes_credit();
             self.bytes_received += u64::from(len);
             return Ok(Received::Taken);
         }
@@ -225,12 +225,12 @@ impl State {
         Ok(is_flushed)
     }
 
-    pub(super) fn pay_credit(&mut self) -> Result<(), Broken> {
+    pub(super) fn send_credit(&mut self) -> Result<(), Broken> {
         // Bytes sent to a peer that has left could reset its socket, and cut off what it sent last.
         let (Some(carrier), None, true) =
-            (&mut self.carrier, &self.broken, self.in_debt && !self.peer_left && !self.closing)
+            (&mut self.carrier, &self.broken, self.owes_credit && !self.peer_left && !self.closing)
         else {
-            self.in_debt = false;
+            self.owes_credit = false;
             return Ok(());
         };
         for (&channel, flow) in self.flows.iter_mut().filter(|(_, flow)| flow.owes_credit()) {
@@ -239,7 +239,7 @@ impl State {
             }
             flow.note_reported();
         }
-        self.in_debt = !carrier.flush();
+        self.owes_credit = !carrier.flush();
         Ok(())
     }
 

@@ -33,7 +33,7 @@ pub struct Transfer<'a> {
     successor: Option<usize>,
     /// While this one is under way, the next that is too.
     next_active: Option<usize>,
-    has_nudged: bool,
+    has_asked_to_drain: bool,
     moved: usize,
     state: State,
 }
@@ -78,7 +78,7 @@ impl<'a> Transfer<'a> {
             peer: 0,
             successor: None,
             next_active: None,
-            has_nudged: false,
+            has_asked_to_drain: false,
             moved: 0,
             state: State::New,
         }
@@ -112,9 +112,9 @@ impl<'a> Transfer<'a> {
                 // The end of the piece before may be what the receiver needs before it can give credit.
                 Sent::NotYet if self.state == State::Moving => drop(channel.try_flush(self.peer, effort)),
                 // Few small messages fill a carrier, so a run of them would otherwise stop for a sleep again and again.
-                Sent::NoRoom if effort == Effort::Drain && len <= SMALL && !self.has_nudged => {
-                    self.has_nudged = true;
-                    channel.nudge(self.peer);
+                Sent::NoRoom if effort == Effort::Drain && len <= SMALL && !self.has_asked_to_drain => {
+                    self.has_asked_to_drain = true;
+                    channel.ask_to_drain(self.peer);
                 }
                 Sent::NotYet | Sent::NoRoom | Sent::NoCarrier => {}
             },
@@ -236,7 +236,7 @@ impl Messages {
             } else {
                 "sendrecv"
             };
-            let (number, longest_wait) = (channel.record.calls(), deadline.longest_wait);
+            let (number, longest_wait) = (channel.call_log.calls(), deadline.longest_wait);
             channel.endpoint.add_event(&Event { name, number, channel: channel.id, began, longest_wait });
         }
         match &result {
@@ -252,7 +252,7 @@ impl Messages {
         for index in 0..transfers.len() {
             let (earlier, [transfer, ..]) = transfers.split_at_mut(index) else { break };
             (transfer.peer, transfer.state, transfer.moved) = (channel.members.peer(transfer.rank)?, State::New, 0);
-            (transfer.successor, transfer.next_active, transfer.has_nudged) = (None, None, false);
+            (transfer.successor, transfer.next_active, transfer.has_asked_to_drain) = (None, None, false);
             match earlier.iter_mut().rfind(|other| other.rank == transfer.rank && other.is_send() == transfer.is_send())
             {
                 Some(predecessor) => predecessor.successor = Some(index),
@@ -262,7 +262,7 @@ impl Messages {
                 },
             }
         }
-        channel.record.count_call();
+        channel.call_log.count_call();
         channel.check(0)?;
         match progress.active(transfers).find(|transfer| transfer.is_send() && channel.is_gone(transfer.peer, true)) {
             Some(transfer) => Err(channel.endpoint.fail(channel.why_gone(transfer.peer))),

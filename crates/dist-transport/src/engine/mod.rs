@@ -2,7 +2,7 @@
 //!
 //! An `Endpoint` owns a rank's peers. A [`Group`] is a fixed list of them, and opens channels of three kinds:
 //! [`Sequence`] for collective calls, [`Messages`] for sends and receives, and [`Mailbox`] for RPC. The calling thread
-//! moves its own bytes. Background threads only carry notices, and wake threads that sleep.
+//! moves its own bytes. Background threads only carry control messages, and wake threads that sleep.
 
 mod backoff;
 mod blame;
@@ -13,51 +13,51 @@ mod creation;
 mod deadlock;
 mod endpoint;
 
+mod call_log;
+mod control_message;
+mod event_count;
 mod exits;
 mod fabric;
 mod failure;
 mod flow;
+mod generations;
 #[cfg(all(test, target_os = "linux", not(loom)))]
 mod golden;
 mod group;
 mod ids;
-mod inquiry;
 mod leaving;
 mod link;
 mod mailbox;
 mod matching;
 mod messages;
 mod monitor;
-mod notice;
-mod record;
+mod monitor_handle;
 mod regroup;
 mod sequence;
-mod signal;
-mod succession;
+mod status;
 #[cfg(all(test, not(loom)))]
 mod tests;
 mod timeline;
 mod wait;
 mod waits;
-mod watch;
 
-pub(crate) use backoff::Patience;
+pub(crate) use backoff::SpinPolicy;
+pub use call_log::Signature;
 pub use call_site::{CallScope, CallSite};
+pub(crate) use control_message::ExclusionAddress;
 pub use creation::Origin;
 pub use endpoint::Counters;
 pub(crate) use endpoint::{Endpoint, Lane};
-pub(crate) use fabric::{Application, Fabric};
+pub(crate) use fabric::{Fabric, Rejoin};
 pub(crate) use failure::Failure;
 pub use group::Group;
 pub use mailbox::Mailbox;
 pub use messages::{Messages, Transfer};
-pub(crate) use monitor::Monitor;
-pub(crate) use notice::ShunAddress;
-pub use record::Signature;
+pub(crate) use monitor::{BEATS, Monitor, longest_silence};
+pub(crate) use monitor_handle::MonitorHandle;
 pub use sequence::{Call, Children, IN_FLIGHT, Sequence};
 pub(crate) use waits::Stuck;
 pub use waits::{Awaiting, Busy};
-pub(crate) use watch::{BEATS, Watch, longest_silence};
 
 pub use crate::carrier::MAX_PARTS;
 pub use crate::copy::{append, copy_raw};

@@ -9,13 +9,13 @@ use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
 use super::backoff::Effort;
+use super::call_log::{MAX_UNCONFIRMED, Signature};
 use super::channel::Channel;
+use super::control_message::ControlMessage;
 use super::creation::{CreationOrder, Origin};
 use super::failure::{Cause, Scope};
 use super::matching::{Received, Sent, Sink, Turn};
 use super::mix;
-use super::notice::Notice;
-use super::record::{MAX_UNCONFIRMED, Signature};
 use super::timeline::Event;
 use super::wait::{Blocked, Deadline, Wait};
 use crate::copy::copy;
@@ -78,13 +78,13 @@ impl Sequence {
     fn count(&mut self, signature: Signature) {
         self.number += 1;
         self.stamp = signature.0.into_iter().fold(self.stamp, mix);
-        self.channel.record.push(self.number, signature, self.stamp);
+        self.channel.call_log.push(self.number, signature, self.stamp);
     }
 
     #[cold]
     fn note_beginning(&mut self) {
-        let Channel { endpoint, record, .. } = &self.channel;
-        tracing::trace!(target: "dist", rank = endpoint.rank(), "{}", record.describe_call(self.number));
+        let Channel { endpoint, call_log, .. } = &self.channel;
+        tracing::trace!(target: "dist", rank = endpoint.rank(), "{}", call_log.describe_call(self.number));
         self.began = endpoint.timeline.is_some().then(SystemTime::now);
     }
 }
@@ -227,16 +227,16 @@ impl Call<'_> {
     /// Ends a call in which every rank has heard from every other, directly or not. That proves that all agree so far.
     #[inline]
     pub fn finish(mut self) {
-        self.sequence.channel.record.confirm(self.sequence.number);
+        self.sequence.channel.call_log.confirm(self.sequence.number);
         self.end();
     }
 
     /// Ends any other call. A long run of them is broken by a barrier, so that no rank gets ahead of its record.
     #[inline]
     pub fn finish_unconfirmed(mut self) -> Result<()> {
-        if self.sequence.number - self.sequence.channel.record.confirmed() >= MAX_UNCONFIRMED {
+        if self.sequence.number - self.sequence.channel.call_log.confirmed() >= MAX_UNCONFIRMED {
             self.barrier()?;
-            self.sequence.channel.record.confirm(self.sequence.number);
+            self.sequence.channel.call_log.confirm(self.sequence.number);
         }
         self.end();
         Ok(())
@@ -252,15 +252,15 @@ impl Call<'_> {
     fn wrong_piece(&self, peer: usize, expected: usize, actual: usize) -> TransportError {
         let Sequence { ref channel, number, stamp, .. } = *self.sequence;
         let endpoint = &channel.endpoint;
-        endpoint.tell(peer, &Notice::Probe { channel: channel.id, number, stamp, insist: true });
+        endpoint.send_control(peer, &ControlMessage::Probe { channel: channel.id, number, stamp, insist: true });
         endpoint.signal(channel.lane).wait_for(TAIL_TIME, || {
             channel.known_cause(number).is_some()
                 || !endpoint.is_present(peer)
-                || channel.record.evidence(peer).is_some()
+                || channel.call_log.peer_tail(peer).is_some()
         });
         endpoint.fail(channel.find_mismatch(number, peer).unwrap_or_else(|| {
             let call = format!("a call that sent a piece of {actual} bytes");
-            let other_call = format!("{}, which expected {expected}", channel.record.describe_call(number));
+            let other_call = format!("{}, which expected {expected}", channel.call_log.describe_call(number));
             let cause = Cause::Mismatch { number, rank: peer, call, other_rank: endpoint.rank(), other_call };
             channel.declare(number, Scope::Calls { channel: channel.id, from: number }, cause)
         }))
@@ -269,14 +269,14 @@ impl Call<'_> {
     #[cold]
     fn end_slowly(&self) {
         let Sequence { ref channel, number, .. } = *self.sequence;
-        if !self.done && !channel.is_doomed(number) {
+        if !self.done && !channel.must_fail(number) {
             let what = if std::thread::panicking() { "panicked" } else { "gave up" };
-            let reason = format!("it {what} in the middle of {}", channel.record.describe_call(number));
+            let reason = format!("it {what} in the middle of {}", channel.call_log.describe_call(number));
             let cause = Cause::Lost { rank: channel.endpoint.rank(), reason };
             channel.declare(number, Scope::Calls { channel: channel.id, from: number }, cause);
         }
-        if let (Some(began), Some((signature, _))) = (self.sequence.began, channel.record.entry(number)) {
-            let (name, longest_wait) = (&channel.record.describe(signature), self.sequence.deadline.longest_wait);
+        if let (Some(began), Some((signature, _))) = (self.sequence.began, channel.call_log.entry(number)) {
+            let (name, longest_wait) = (&channel.call_log.describe(signature), self.sequence.deadline.longest_wait);
             channel.endpoint.add_event(&Event { name, number, channel: channel.id, began, longest_wait });
         }
     }

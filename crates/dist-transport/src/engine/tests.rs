@@ -8,18 +8,18 @@ use std::time::Duration;
 use proptest::prelude::*;
 use proptest::sample::Index;
 
+use super::call_log::{Signature, Tail};
+use super::control_message::{CallHistory, ControlMessage, ExclusionAddress, Goodbye};
 use super::deadlock::{LinkState, RankState, WaitState};
 use super::failure::{Cause, Failure, Scope};
-use super::inquiry::Status;
-use super::notice::{Farewell, History, Notice, ShunAddress};
-use super::record::{Signature, Tail};
+use super::status::Status;
 use crate::agreement::Message;
 use crate::carrier::pipe::ByteQueue;
 use crate::wire::Wire;
 use crate::{Backend, Config, Pipe, PipeBackend, Readiness, SimulatedBackend, TransportError, seeded};
 
 /// One of each kind.
-pub(super) fn notices(channel: u64) -> Vec<Notice> {
+pub(super) fn control_messages(channel: u64) -> Vec<ControlMessage> {
     let text = || "tëxt".to_owned();
     let tail = || Tail { channel, calls: 2, last: vec![Signature([1, 2, 3]); 2] };
     let causes = [
@@ -35,35 +35,38 @@ pub(super) fn notices(channel: u64) -> Vec<Notice> {
     let waits = vec![WaitState { id: 1, peer: 0, call: text(), is_listener: true }];
     let links = vec![LinkState { peer: 0, sent: 2, consumed: 3, is_busy: true, is_full: false }];
     let scopes = [Scope::Job {}, Scope::Rank { rank: 1 }, Scope::Group { group: 0 }, Scope::Calls { channel, from: 1 }];
-    let history = Arc::new(History { tails: vec![tail()], complete: true, cause: Some(causes[0].clone()) });
+    let history = Arc::new(CallHistory { tails: vec![tail()], complete: true, cause: Some(causes[0].clone()) });
     let status = Status { calls: 1, signature: Some(Signature([0; 3])), call: text(), waits_for: vec![0] };
     let others = [
-        Notice::Heartbeat {},
-        Notice::Goodbye { farewell: Farewell { lanes: [false, true], has_given_up: false, history } },
-        Notice::Nudge { lane: 1 },
-        Notice::Probe { channel, number: 1, stamp: 2, insist: true },
-        Notice::Tail { tail: tail(), closed_after: Some(0) },
-        Notice::Ask { inquiry: 0, channel, number: 1 },
-        Notice::Answer { inquiry: 0, status },
-        Notice::Table { channel, text: text() },
-        Notice::Events { json: text() },
-        Notice::GoodbyeConfirmed {},
-        Notice::Dial { lane: 1 },
-        Notice::ShunAddress { address: Some(ShunAddress { listener: [1; 16], sender: [2; 16] }) },
-        Notice::ShunAddressKept {},
-        Notice::AskWaits { survey: 1, with_threads: true },
-        Notice::Waits { survey: 1, state: RankState { waits, links, tried_at: 4, woken_at: 5, threads: Some(6) } },
-        Notice::Cycle { cycle: text() },
-        Notice::JobId { id: 7 },
+        ControlMessage::Heartbeat {},
+        ControlMessage::Goodbye { goodbye: Goodbye { lanes: [false, true], has_given_up: false, history } },
+        ControlMessage::Drain { lane: 1 },
+        ControlMessage::Probe { channel, number: 1, stamp: 2, insist: true },
+        ControlMessage::Tail { tail: tail(), closed_after: Some(0) },
+        ControlMessage::Ask { query: 0, channel, number: 1 },
+        ControlMessage::Answer { query: 0, status },
+        ControlMessage::Table { channel, text: text() },
+        ControlMessage::Events { json: text() },
+        ControlMessage::GoodbyeConfirmed {},
+        ControlMessage::Dial { lane: 1 },
+        ControlMessage::ExclusionAddress { address: Some(ExclusionAddress { listener: [1; 16], sender: [2; 16] }) },
+        ControlMessage::ExclusionAddressKept {},
+        ControlMessage::AskWaits { search: 1, with_threads: true },
+        ControlMessage::Waits {
+            search: 1,
+            state: RankState { waits, links, tried_at: 4, woken_at: 5, threads: Some(6) },
+        },
+        ControlMessage::Cycle { cycle: text() },
+        ControlMessage::JobId { id: 7 },
     ];
     let failures = causes.into_iter().zip(scopes.into_iter().cycle());
-    let failures = failures.map(|(cause, scope)| Notice::Failed { failure: Failure { scope, cause } });
-    failures.chain(others).chain(Message::samples().map(|message| Notice::Agreement { message })).collect()
+    let failures = failures.map(|(cause, scope)| ControlMessage::Failed { failure: Failure { scope, cause } });
+    failures.chain(others).chain(Message::samples().map(|message| ControlMessage::Agreement { message })).collect()
 }
 
-fn encoded(notice: &Notice) -> Vec<u8> {
+fn encoded(message: &ControlMessage) -> Vec<u8> {
     let mut bytes = Vec::new();
-    notice.put(&mut bytes);
+    message.put(&mut bytes);
     bytes
 }
 
@@ -71,22 +74,22 @@ proptest! {
     #![proptest_config(seeded(400))]
 
     #[test]
-    fn damaged_notices_cause_no_panic(
+    fn damaged_control_messages_cause_no_panic(
         which in any::<Index>(),
         changes in prop::collection::vec((any::<Index>(), prop_oneof![0..4_u8, Just(0xff), any::<u8>()]), 0..4),
         cut in prop::option::weighted(0.2, any::<Index>()),
     ) {
         let ranks = SimulatedBackend::create_group(2).unwrap();
         let (endpoint, mut sequence) = (ranks[0].group().endpoint(), ranks[0].group().sequence(|_| String::new()));
-        let channel = *endpoint.records.lock().tails().0.iter().map(|tail| &tail.channel).max().unwrap();
-        let notice = which.get(&notices(channel)).clone();
-        let mut bytes = encoded(&notice);
-        prop_assert_eq!(Notice::decode(&bytes), Some(notice));
+        let channel = *endpoint.call_logs.lock().tails().0.iter().map(|tail| &tail.channel).max().unwrap();
+        let message = which.get(&control_messages(channel)).clone();
+        let mut bytes = encoded(&message);
+        prop_assert_eq!(ControlMessage::decode(&bytes), Some(message));
         changes.iter().for_each(|(place, value)| *place.get_mut(&mut bytes) = *value);
         bytes.truncate(cut.map_or(usize::MAX, |cut| cut.index(bytes.len())));
-        if let Some(notice) = Notice::decode(&bytes) {
-            prop_assert_eq!(encoded(&notice), bytes);
-            endpoint.hear(1, notice);
+        if let Some(message) = ControlMessage::decode(&bytes) {
+            prop_assert_eq!(encoded(&message), bytes);
+            endpoint.handle(1, message);
             let call = sequence.begin(Signature([0; 3]), Some(Duration::ZERO));
             prop_assert!(call.and_then(|mut call| call.recv_into(1, &mut [])).is_err());
         }

@@ -9,9 +9,9 @@ use super::backoff::{Backoff, Effort};
 use super::blame;
 use super::call_site::CallSite;
 use super::channel::Channel;
+use super::control_message::ControlMessage;
 use super::failure::{Cause, Scope};
-use super::notice::Notice;
-use super::waits::Sleeper;
+use super::waits::BlockedCall;
 use crate::error::{Result, TransportError};
 use crate::log::{name_ranks, warn};
 use crate::process::{ThreadNumber, clock, thread_number};
@@ -20,8 +20,8 @@ use crate::process::{ThreadNumber, clock, thread_number};
 const FIRST_PROBE: Duration = Duration::from_millis(50);
 const LONGEST_PROBE_GAP: Duration = Duration::from_millis(400);
 /// A wait first looks for a deadlock after this long, then ever more seldom.
-const FIRST_SURVEY: Duration = Duration::from_secs(1);
-const LONGEST_SURVEY_GAP: Duration = Duration::from_secs(60);
+const FIRST_SEARCH: Duration = Duration::from_secs(1);
+const LONGEST_SEARCH_GAP: Duration = Duration::from_secs(60);
 /// A call that has taken this long says once whom it waits for.
 const WARN_AFTER: Duration = Duration::from_secs(60);
 
@@ -89,13 +89,13 @@ struct Asleep {
     id: u64,
     calls_before: u64,
     /// Counted from the start of the wait.
-    next_survey: Duration,
+    next_search: Duration,
 }
 
 impl<'a> Wait<'a> {
     #[inline]
     pub(super) fn new(channel: &'a Channel, number: u64, deadline: &'a mut Deadline) -> Self {
-        let backoff = Backoff::new(channel.endpoint.signal(channel.lane), channel.endpoint.patience);
+        let backoff = Backoff::new(channel.endpoint.signal(channel.lane), channel.endpoint.spin_policy);
         let blocked = Blocked { peer: 0, sending: false };
         Self { channel, deadline, number, backoff, blocked, probed_at: None, asleep: None, saw_peer_gone: false }
     }
@@ -150,15 +150,17 @@ impl<'a> Wait<'a> {
                 return Err(channel.endpoint.fail(cause));
             }
             if probe {
-                let stamp = channel.record.entry(number).map_or(0, |(_, stamp)| stamp);
-                channel.endpoint.tell(peer, &Notice::Probe { channel: channel.id, number, stamp, insist: false });
+                let stamp = channel.call_log.entry(number).map_or(0, |(_, stamp)| stamp);
+                channel
+                    .endpoint
+                    .send_control(peer, &ControlMessage::Probe { channel: channel.id, number, stamp, insist: false });
             }
         }
         if probe {
             self.probed_at = Some(now);
         }
         if let Some(sleeps_at) = self.backoff.sleeps_at() {
-            self.list_as_sleeper(blocked, sleeps_at, now - stalled_at);
+            self.list_as_blocked(blocked, sleeps_at, now - stalled_at);
         }
         if !self.deadline.warned && !self.deadline.explicit && self.deadline.elapsed() >= WARN_AFTER {
             self.deadline.warned = true;
@@ -169,20 +171,20 @@ impl<'a> Wait<'a> {
     }
 
     /// Says what this thread waits for, and now and then looks for a deadlock.
-    fn list_as_sleeper(&mut self, blocked: impl Iterator<Item = Blocked>, sleeps_at: u64, waited: Duration) {
+    fn list_as_blocked(&mut self, blocked: impl Iterator<Item = Blocked>, sleeps_at: u64, waited: Duration) {
         let (Self { channel, number, probed_at, .. }, endpoint) = (&*self, &self.channel.endpoint);
-        let asleep @ Asleep { thread, id, calls_before, next_survey } = self.asleep.unwrap_or_else(|| Asleep {
+        let asleep @ Asleep { thread, id, calls_before, next_search } = self.asleep.unwrap_or_else(|| Asleep {
             thread: thread_number(),
             id: endpoint.waits.new_id(),
-            calls_before: endpoint.records.lock().collective_calls(),
-            next_survey: FIRST_SURVEY,
+            calls_before: endpoint.call_logs.lock().collective_calls(),
+            next_search: FIRST_SEARCH,
         });
-        let sleeper = |Blocked { peer, sending }| Sleeper {
+        let blocked_call = |Blocked { peer, sending }| BlockedCall {
             thread,
             id,
             location: self.deadline.location,
             site: CallSite::current(),
-            record: Arc::clone(&channel.record),
+            call_log: Arc::clone(&channel.call_log),
             number: *number,
             peer,
             sending,
@@ -191,10 +193,10 @@ impl<'a> Wait<'a> {
             probed_at: *probed_at,
             calls_before,
         };
-        endpoint.waits.set(thread, blocked.map(sleeper));
-        let has_surveyed = waited >= FIRST_SURVEY && endpoint.survey(waited >= next_survey);
-        let next_survey = if has_surveyed { waited + waited.min(LONGEST_SURVEY_GAP) } else { next_survey };
-        self.asleep = Some(Asleep { next_survey, ..asleep });
+        endpoint.waits.set(thread, blocked.map(blocked_call));
+        let has_searched = waited >= FIRST_SEARCH && endpoint.search(waited >= next_search);
+        let next_search = if has_searched { waited + waited.min(LONGEST_SEARCH_GAP) } else { next_search };
+        self.asleep = Some(Asleep { next_search, ..asleep });
     }
 
     /// A collective call that one member cannot finish is lost to all.
@@ -211,7 +213,7 @@ impl<'a> Wait<'a> {
 
     fn warn_of_lateness(&self) {
         let Self { channel, number, .. } = *self;
-        let answers = channel.endpoint.inquire(channel.id, number, || channel.is_doomed(number));
+        let answers = channel.endpoint.query_status(channel.id, number, || channel.must_fail(number));
         let late =
             name_ranks(&blame::late_ranks(&answers, &channel.members.sorted_job_ranks, number, self.blocked.peer));
         let (rank, call, timeout) = (channel.endpoint.rank(), self.call(), self.deadline.timeout);
@@ -228,7 +230,7 @@ impl<'a> Wait<'a> {
     pub(super) fn give_up(&self) -> TransportError {
         let Self { channel, number, .. } = *self;
         let waited = self.deadline.elapsed();
-        let answers = channel.endpoint.inquire(channel.id, number, || channel.is_doomed(number));
+        let answers = channel.endpoint.query_status(channel.id, number, || channel.must_fail(number));
         if let Err(error) = channel.check(number) {
             return error;
         }
@@ -244,7 +246,7 @@ impl<'a> Wait<'a> {
     }
 
     fn call(&self) -> String {
-        super::waits::name_call(&self.channel.record, self.number, self.blocked.sending)
+        super::waits::name_call(&self.channel.call_log, self.number, self.blocked.sending)
     }
 }
 

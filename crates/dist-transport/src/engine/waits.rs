@@ -8,20 +8,20 @@ use std::time::Instant;
 
 use parking_lot::Mutex;
 
+use super::call_log::CallLog;
 use super::call_site::CallSite;
 use super::endpoint::{Endpoint, Lane};
-use super::record::Record;
 use crate::process::{ThreadNumber, thread_number};
 
 /// One thread's wait for one peer.
-pub(super) struct Sleeper {
+pub(super) struct BlockedCall {
     pub thread: ThreadNumber,
     /// Tells it from the thread's earlier waits.
     pub id: u64,
     /// Where the call was made, and the user's call around it if a library made it.
     pub location: &'static Location<'static>,
     pub site: Option<CallSite>,
-    pub record: Arc<Record>,
+    pub call_log: Arc<CallLog>,
     pub number: u64,
     pub peer: usize,
     pub sending: bool,
@@ -34,9 +34,9 @@ pub(super) struct Sleeper {
     pub calls_before: u64,
 }
 
-impl Sleeper {
+impl BlockedCall {
     pub(super) fn call(&self) -> String {
-        name_call(&self.record, self.number, self.sending)
+        name_call(&self.call_log, self.number, self.sending)
     }
 
     pub(super) fn call_and_line(&self) -> String {
@@ -48,20 +48,20 @@ impl Sleeper {
 
     /// A receive that has slept through the rank's collective calls is a thread that listens, and holds nothing up.
     pub(super) fn is_listener(&self, collective_calls: u64) -> bool {
-        !self.record.is_collective() && self.calls_before != collective_calls
+        !self.call_log.is_collective() && self.calls_before != collective_calls
     }
 }
 
-pub(super) fn name_call(record: &Record, number: u64, sending: bool) -> String {
-    match (record.is_collective(), sending) {
-        (true, _) => record.describe_call(number),
+pub(super) fn name_call(call_log: &CallLog, number: u64, sending: bool) -> String {
+    match (call_log.is_collective(), sending) {
+        (true, _) => call_log.describe_call(number),
         (false, true) => "send".to_owned(),
         (false, false) => "recv".to_owned(),
     }
 }
 
 pub(crate) struct Waits {
-    pub(super) sleepers: Mutex<Vec<Sleeper>>,
+    pub(super) blocked_calls: Mutex<Vec<BlockedCall>>,
     next_id: AtomicU64,
     pub(super) busy: AtomicUsize,
     awaiting: Mutex<Vec<ThreadNumber>>,
@@ -71,7 +71,7 @@ impl Default for Waits {
     fn default() -> Self {
         // Room from the start, so that the first call that sleeps allocates nothing.
         Self {
-            sleepers: Mutex::new(Vec::with_capacity(4)),
+            blocked_calls: Mutex::new(Vec::with_capacity(4)),
             next_id: 0.into(),
             busy: 0.into(),
             awaiting: Mutex::default(),
@@ -85,10 +85,10 @@ impl Waits {
     }
 
     /// Replaces a thread's entries.
-    pub(super) fn set(&self, thread: ThreadNumber, entries: impl IntoIterator<Item = Sleeper>) {
-        let mut sleepers = self.sleepers.lock();
-        sleepers.retain(|sleeper| sleeper.thread != thread);
-        sleepers.extend(entries);
+    pub(super) fn set(&self, thread: ThreadNumber, entries: impl IntoIterator<Item = BlockedCall>) {
+        let mut blocked_calls = self.blocked_calls.lock();
+        blocked_calls.retain(|blocked_call| blocked_call.thread != thread);
+        blocked_calls.extend(entries);
     }
 
     pub(super) fn awaiting(&self) -> Vec<ThreadNumber> {
@@ -106,21 +106,25 @@ pub(crate) struct Stuck {
 }
 
 impl Endpoint {
-    /// For the simulator: whether this rank is stuck, and whether all of its sleepers have probed their peers since
-    /// `since`. `main` is its own thread, or `None` if that has ended.
+    /// For the simulator: whether this rank is stuck, and whether all of its blocked calls have probed their peers
+    /// since `since`. `main` is its own thread, or `None` if that has ended.
     pub(crate) fn stuck(&self, main: Option<ThreadNumber>, since: Instant) -> Option<(Stuck, bool)> {
-        let sleepers = self.waits.sleepers.lock();
+        let blocked_calls = self.waits.blocked_calls.lock();
         let signal_count = self.signal(Lane::Bulk).count();
         let main_sleeps = main.is_none_or(|main| {
-            sleepers.iter().any(|sleeper| sleeper.thread == main)
-                || !sleepers.is_empty() && self.waits.awaiting.lock().contains(&main)
+            blocked_calls.iter().any(|blocked_call| blocked_call.thread == main)
+                || !blocked_calls.is_empty() && self.waits.awaiting.lock().contains(&main)
         });
-        let will_wake = sleepers.iter().any(|sleeper| sleeper.timed || sleeper.sleeps_at != signal_count);
+        let will_wake =
+            blocked_calls.iter().any(|blocked_call| blocked_call.timed || blocked_call.sleeps_at != signal_count);
         if !main_sleeps || will_wake || self.waits.busy.load(SeqCst) > 0 {
             return None;
         }
-        let waits = sleepers.iter().map(|sleeper| (sleeper.call(), sleeper.peer)).collect();
-        Some((Stuck { signal_count, waits }, sleepers.iter().all(|sleeper| sleeper.probed_at > Some(since))))
+        let waits = blocked_calls.iter().map(|blocked_call| (blocked_call.call(), blocked_call.peer)).collect();
+        Some((
+            Stuck { signal_count, waits },
+            blocked_calls.iter().all(|blocked_call| blocked_call.probed_at > Some(since)),
+        ))
     }
 }
 

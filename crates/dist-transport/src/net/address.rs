@@ -10,7 +10,7 @@ use std::time::{Duration, Instant};
 
 use socket2::{SockAddr, Socket, Type};
 
-use super::watch::Watch;
+use super::poll::PollSet;
 use crate::process::clock;
 
 pub(super) const LOOPBACK: [IpAddr; 2] = [IpAddr::V4(Ipv4Addr::LOCALHOST), IpAddr::V6(Ipv6Addr::LOCALHOST)];
@@ -79,10 +79,10 @@ pub(super) fn connect_any(addresses: &[SocketAddr], deadline: Instant) -> io::Re
             }
             None => {}
         }
-        let mut watch = Watch::default();
-        pending.iter().for_each(|socket| watch.writable(socket));
-        watch.until(if untried.len() > 0 { deadline.min(clock::now() + HEAD_START) } else { deadline });
-        let ready = watch.wait();
+        let mut poll_set = PollSet::default();
+        pending.iter().for_each(|socket| poll_set.writable(socket));
+        poll_set.until(if untried.len() > 0 { deadline.min(clock::now() + HEAD_START) } else { deadline });
+        let ready = poll_set.wait();
         for socket in pending.extract_if(.., |socket| ready.has(socket)) {
             match check_connected(&socket) {
                 Ok(()) => return Ok(socket),

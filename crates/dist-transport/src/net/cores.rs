@@ -25,16 +25,16 @@ pub(super) struct Quota {
 wire_struct!(Quota { group, millicores });
 
 /// For each rank, whether some ranks of its machine have less than a core each.
-pub(super) fn crowded(ranks: &[&Cores]) -> Vec<bool> {
+pub(super) fn oversubscribed(ranks: &[&Cores]) -> Vec<bool> {
     let mut machines: HashMap<&str, Vec<&Cores>> = HashMap::new();
     for cores in ranks {
         machines.entry(&cores.machine).or_default().push(cores);
     }
-    machines.retain(|_, ranks| is_crowded(ranks));
+    machines.retain(|_, ranks| is_oversubscribed(ranks));
     ranks.iter().map(|cores| machines.contains_key(cores.machine.as_str())).collect()
 }
 
-fn is_crowded(ranks: &[&Cores]) -> bool {
+fn is_oversubscribed(ranks: &[&Cores]) -> bool {
     let mut by_mask: HashMap<&[u16], usize> = HashMap::new();
     let mut by_quota: HashMap<Quota, u64> = HashMap::new();
     for cores in ranks {
@@ -60,11 +60,11 @@ mod tests {
             allowed: allowed.to_vec(),
             quotas: quotas.iter().map(|&(group, millicores)| Quota { group, millicores }).collect(),
         });
-        crowded(&cores.collect::<Vec<_>>().iter().collect::<Vec<_>>())
+        oversubscribed(&cores.collect::<Vec<_>>().iter().collect::<Vec<_>>())
     }
 
     #[test]
-    fn ranks_pinned_to_a_core_each_are_not_crowded() {
+    fn ranks_pinned_to_a_core_each_are_not_oversubscribed() {
         assert_eq!(check(&[("a", &[0], &[]), ("a", &[1], &[]), ("b", &[0], &[])]), [false; 3]);
     }
 

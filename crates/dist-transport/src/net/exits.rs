@@ -8,19 +8,19 @@ use crate::config::{Config, MAX_RANKS};
 use crate::launcher::Exited;
 
 #[derive(Default)]
-pub(crate) struct Exits {
+pub(crate) struct ExitReports {
     pipe: Option<BufReader<File>>,
     /// By rank, the last generation that it voted for.
     voted: HashMap<usize, u64>,
 }
 
-impl Exits {
+impl ExitReports {
     pub(crate) fn open(config: &Config) -> Self {
         let pipe = config.exits_fd.and_then(|pipe| pipe.open(File::options().read(true)));
         Self { pipe: pipe.map(BufReader::new), voted: HashMap::new() }
     }
 
-    /// Takes what has come. A line is written at once, so it is read whole.
+    /// Takes what has come. A connection is written at once, so it is read whole.
     pub(crate) fn read(&mut self) {
         let lines = self.pipe.iter_mut().flat_map(|pipe| pipe.lines().map_while(Result::ok));
         let exits = lines.filter_map(|line| line.parse().ok()).filter(|exit: &Exited| exit.rank < MAX_RANKS);

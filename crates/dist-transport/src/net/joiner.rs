@@ -2,9 +2,9 @@
 //!
 //! ```text
 //! joiner                                   each member
-//!   Knock: settings                   -->  checks them
+//!   Hello: settings                   -->  checks them
 //!                                     <--  Running: the members, and where they listen
-//!   Applicant: where it listens       -->  once it has reached them all
+//!   JoinRequest: where it listens       -->  once it has reached them all
 //!                                     <--  Admitted: the new generation, when the ranks regroup
 //!   opens a control link to every rank
 //! ```
@@ -18,18 +18,18 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use super::address::start_connecting;
-use super::door::Door;
+use super::connector::{CONTROL_LANE, Connector, Directory};
 use super::error::SECRET_CURES;
+use super::heartbeat::{WARN_AFTER, pause_after};
 use super::job_key::JobKey;
-use super::line::Line;
-use super::messages::{Entry, Job, Join, ToJoiner};
-use super::operator::{CONTROL_LANE, Directory, Operator};
-use super::pulse::{WARN_AFTER, pause_after};
+use super::listener::Listener;
+use super::master_client::{self, CONNECT_TIMEOUT, TryError};
+use super::message_socket::MessageSocket;
+use super::messages::{RankAddress, RankInfo, RunningJob, ToJoiner};
+use super::poll::PollSet;
 use super::secret::Secret;
-use super::seek::{self, CONNECT_TIMEOUT, Miss};
-use super::watch::Watch;
-use super::{Meeting, StartError, Switchboard, address, fresh_token, limits, member, system, venue};
-use crate::agreement::{Applicant, View};
+use super::{LinkService, Rendezvous, StartError, address, fresh_token, limits, master_address, member, system};
+use crate::agreement::{JoinRequest, View};
 use crate::config::{Config, MAX_RANKS, Transport, split_address};
 use crate::error::{Result, TransportError};
 use crate::log::warn;
@@ -40,17 +40,17 @@ use crate::wire::Wire;
 const GONE_AFTER: Duration = Duration::from_secs(5);
 
 /// Waits until the job admits this process, and sets its rank in `config`.
-pub(crate) fn join(config: &mut Config) -> Result<Meeting> {
+pub(crate) fn join(config: &mut Config) -> Result<Rendezvous> {
     config.validate()?;
     let (started, contacts) = (clock::now(), config.join.clone());
-    let (join, secret) = (member::introduce(config)?, venue::secret_for(config)?);
+    let (join, secret) = (member::rank_info(config)?, master_address::secret_for(config)?);
     let warn_at = Some(started + WARN_AFTER);
     let mut joiner = Joiner { config, join, secret, key: None, contacts, started, answered: started, warn_at };
     loop {
         let reason = match joiner.try_once() {
-            Ok(meeting) => return Ok(meeting),
-            Err(Miss::Final(error)) => return Err(error),
-            Err(Miss::Again(reason)) => reason,
+            Ok(rendezvous) => return Ok(rendezvous),
+            Err(TryError::Final(error)) => return Err(error),
+            Err(TryError::Again(reason)) => reason,
         };
         let (waited, addresses) = (clock::since(started), joiner.config.join.join(", "));
         if waited >= joiner.config.timeout {
@@ -68,7 +68,7 @@ pub(crate) fn join(config: &mut Config) -> Result<Meeting> {
 
 struct Joiner<'a> {
     config: &'a mut Config,
-    join: Join,
+    join: RankInfo,
     secret: Secret,
     /// That of the job which answered last.
     key: Option<JobKey>,
@@ -82,50 +82,53 @@ struct Joiner<'a> {
 }
 
 impl Joiner<'_> {
-    fn try_once(&mut self) -> Result<Meeting, Miss> {
+    fn try_once(&mut self) -> Result<Rendezvous, TryError> {
         let (job, scope) = self.find_job()?;
         let listed = job.members.iter().map(|&rank| job.entries[rank].to_string());
         self.contacts = self.config.join.iter().cloned().chain(listed).collect();
-        limits::make_room(self.config.rank, job.members.len() + 1).map_err(|error| Miss::Final(error.into()))?;
-        let mut lines = Vec::new();
+        limits::make_room(self.config.rank, job.members.len() + 1).map_err(|error| TryError::Final(error.into()))?;
+        let mut connections = Vec::new();
         for &rank in &job.members {
-            let (line, _) = self.call_member(&job.entries[rank], scope).map_err(|miss| match miss {
-                Miss::Again(why) => Miss::Again(format!("cannot reach rank {rank} at {}: {why}", job.entries[rank])),
+            let (connection, _) = self.call_member(&job.entries[rank], scope).map_err(|miss| match miss {
+                TryError::Again(why) => {
+                    TryError::Again(format!("cannot reach rank {rank} at {}: {why}", job.entries[rank]))
+                }
                 last => last,
             })?;
-            lines.push((rank, line));
+            connections.push((rank, connection));
         }
         let key = self.key.clone().ok_or_else(out_of_turn)?;
-        let (listeners, entry, obstacle) = member::listen(self.config, self.own_address(&lines)?, scope)?;
-        let applicant = self.application(&job, &entry)?;
-        if self.config.transport == Transport::Shm && applicant.shared != job.roster.shared[job.members[0]] {
+        let (listeners, entry, obstacle) = member::listen(self.config, self.own_address(&connections)?, scope)?;
+        let join_request = self.join_request(&job, &entry)?;
+        if self.config.transport == Transport::Shm && join_request.shared != job.topology.shared[job.members[0]] {
             let why = obstacle.unwrap_or_else(|| "it is on another host, or runs as another user".to_owned());
             return Err(refusal(format!("DIST_TRANSPORT is shm, but it cannot share memory with the job: {why}")));
         }
-        lines.iter_mut().for_each(|(_, line)| line.send(&applicant));
+        connections.iter_mut().for_each(|(_, connection)| connection.send(&join_request));
 
-        let (rank, job, view) = self.await_admission(&mut lines, &applicant)?;
+        let (rank, job, view) = self.await_admission(&mut connections, &join_request)?;
         (self.config.rank, self.config.world_size) = (rank, view.next_rank);
-        let door = Door::new(listeners, key.clone(), view.ranks.len());
-        let mut operator = Operator::new(rank, key, Directory { entries: job.entries, scope }, door);
-        view.ranks.iter().filter(|&&peer| peer < rank).for_each(|&peer| operator.dial(peer, CONTROL_LANE, None));
-        operator.held = lines.into_iter().filter(|(peer, _)| view.contains(*peer)).collect();
-        let switchboard = Switchboard::start(rank, &job.roster, operator, Vec::new(), None);
-        let switchboard = switchboard.map_err(|error| Miss::Final(TransportError::io("start a thread", error)))?;
-        let (roster, view) = (Arc::unwrap_or_clone(job.roster), Arc::unwrap_or_clone(view));
-        Ok(Meeting { roster, view, control: Vec::new(), switchboard })
+        let listener = Listener::new(listeners, key.clone(), view.ranks.len());
+        let mut connector = Connector::new(rank, key, Directory { entries: job.entries, scope }, listener);
+        view.ranks.iter().filter(|&&peer| peer < rank).for_each(|&peer| connector.dial(peer, CONTROL_LANE, None));
+        connector.held = connections.into_iter().filter(|(peer, _)| view.contains(*peer)).collect();
+        let link_service = LinkService::start(rank, &job.topology, connector, Vec::new(), None);
+        let link_service =
+            link_service.map_err(|error| TryError::Final(TransportError::io("start a thread", error)))?;
+        let (topology, view) = (Arc::unwrap_or_clone(job.topology), Arc::unwrap_or_clone(view));
+        Ok(Rendezvous { topology, view, control: Vec::new(), link_service })
     }
 
     /// Asks the first contact that answers who is in the job. Also gives the interface of link-local addresses.
-    fn find_job(&mut self) -> Result<(Job, u32), Miss> {
-        let mut last = Miss::Again("no address was given".to_owned());
+    fn find_job(&mut self) -> Result<(RunningJob, u32), TryError> {
+        let mut last = TryError::Again("no address was given".to_owned());
         for contact in self.contacts.clone() {
-            let (host, port) = split_address("DIST_JOIN", &contact).map_err(Miss::Final)?;
+            let (host, port) = split_address("DIST_JOIN", &contact).map_err(TryError::Final)?;
             let addresses = address::resolve(host, port, clock::now() + CONNECT_TIMEOUT);
             self.answered = if addresses.is_err() { clock::now() } else { self.answered };
-            let found = addresses.map_err(Miss::from).and_then(|addresses| {
-                let (line, answer) = self.call(&addresses, Some(host))?;
-                let scope = address::local_end(line.socket()).map_or(0, address::scope_of);
+            let found = addresses.map_err(TryError::from).and_then(|addresses| {
+                let (connection, answer) = self.call(&addresses, Some(host))?;
+                let scope = address::local_end(connection.socket()).map_or(0, address::scope_of);
                 match answer {
                     ToJoiner::Running { job } if job.is_sound() => Ok((job, scope)),
                     ToJoiner::Elsewhere { entry } => Ok((self.call_member(&entry, scope)?.1, scope)),
@@ -133,30 +136,34 @@ impl Joiner<'_> {
                 }
             });
             match found {
-                Err(again @ Miss::Again(_)) => last = again,
+                Err(again @ TryError::Again(_)) => last = again,
                 settled => return settled,
             }
         }
         Err(last)
     }
 
-    fn call_member(&mut self, entry: &Entry, scope: u32) -> Result<(Line, Job), Miss> {
+    fn call_member(&mut self, entry: &RankAddress, scope: u32) -> Result<(MessageSocket, RunningJob), TryError> {
         match self.call(address::scoped(entry.ip, entry.port, scope).as_socket().as_slice(), None)? {
-            (line, ToJoiner::Running { job }) if job.is_sound() => Ok((line, job)),
+            (connection, ToJoiner::Running { job }) if job.is_sound() => Ok((connection, job)),
             _ => Err(out_of_turn()),
         }
     }
 
-    fn call(&mut self, addresses: &[SocketAddr], host: Option<&str>) -> Result<(Line, ToJoiner), Miss> {
+    fn call(&mut self, addresses: &[SocketAddr], host: Option<&str>) -> Result<(MessageSocket, ToJoiner), TryError> {
         let socket = address::connect_any(addresses, clock::now() + CONNECT_TIMEOUT);
         // A host that does not answer may be cut off for a while, and so may still have the job.
         let is_refused = socket.as_ref().is_err_and(|error| error.kind() == ErrorKind::ConnectionRefused);
-        let call = |socket| seek::call(self.config, &self.secret, (socket, host), self.key.as_ref(), self.join.clone());
-        let answer = socket.map_err(Miss::from).and_then(call);
+        let call = |socket| {
+            master_client::call(self.config, &self.secret, (socket, host), self.key.as_ref(), self.join.clone())
+        };
+        let answer = socket.map_err(TryError::from).and_then(call);
         match answer {
             // Another program may have been given the port of a rank that has ended.
-            Err(Miss::Final(TransportError::Start(StartError::NotAMaster { reason, .. }))) => Err(Miss::Again(reason)),
-            Err(Miss::Final(TransportError::Start(StartError::WrongSecret { .. }))) => {
+            Err(TryError::Final(TransportError::Start(StartError::NotAMaster { reason, .. }))) => {
+                Err(TryError::Again(reason))
+            }
+            Err(TryError::Final(TransportError::Start(StartError::WrongSecret { .. }))) => {
                 Err(refusal(match self.secret {
                     Secret::KeyFile(_) => format!("its key file is not the job's; {SECRET_CURES}"),
                     _ => "its DIST_SECRET is not the job's".to_owned(),
@@ -164,22 +171,25 @@ impl Joiner<'_> {
             }
             answer => {
                 self.answered = if is_refused { self.answered } else { clock::now() };
-                let (line, key, answer) = answer?;
+                let (connection, key, answer) = answer?;
                 self.key = Some(key);
-                Ok((line, answer))
+                Ok((connection, answer))
             }
         }
     }
 
     /// Where its connections to the members come from, unless an interface was named.
-    fn own_address(&self, lines: &[(usize, Line)]) -> io::Result<IpAddr> {
-        let mut ends = lines.iter().filter_map(|(_, line)| address::local_end(line.socket())).map(|end| end.ip());
+    fn own_address(&self, connections: &[(usize, MessageSocket)]) -> io::Result<IpAddr> {
+        let mut ends = connections
+            .iter()
+            .filter_map(|(_, connection)| address::local_end(connection.socket()))
+            .map(|end| end.ip());
         let used = ends.clone().find(|ip| !ip.is_loopback()).or(ends.next()).ok_or(ErrorKind::AddrNotAvailable)?;
         let named = self.join.addresses.iter().find(|ip| ip.is_ipv6() == used.is_ipv6() && !used.is_loopback());
         Ok(named.copied().unwrap_or(used))
     }
 
-    fn application(&self, job: &Job, entry: &Entry) -> io::Result<Applicant> {
+    fn join_request(&self, job: &RunningJob, entry: &RankAddress) -> io::Result<JoinRequest> {
         // Only a process of this host can reach a rank's Unix socket.
         let reach =
             |rank: usize| start_connecting(&system::local_address(job.entries[rank].local.as_ref()?).ok()?).ok();
@@ -187,60 +197,64 @@ impl Joiner<'_> {
         let at_same_address = job.entries.iter().position(|other| other.ip == entry.ip);
         let neighbour = reached.first().map(|(rank, _)| *rank).or(at_same_address);
         let is_usable = |(_, socket): &&(_, _)| system::check_same_user(socket).is_ok();
-        let shared = reached.iter().filter(is_usable).find_map(|(rank, _)| job.roster.shared[*rank]);
+        let shared = reached.iter().filter(is_usable).find_map(|(rank, _)| job.topology.shared[*rank]);
         // Processes that come to a new host at once do not know of each other, yet must arrive at the same number.
         let label = |user| {
             MAX_RANKS + (BuildHasherDefault::<DefaultHasher>::default().hash_one((entry.ip, user)) as usize >> 1)
         };
         let mut contact = Vec::new();
         entry.put(&mut contact);
-        Ok(Applicant {
+        Ok(JoinRequest {
             token: fresh_token()?,
-            host: neighbour.map_or(label(0), |rank| job.roster.hosts[rank]),
+            host: neighbour.map_or(label(0), |rank| job.topology.hosts[rank]),
             shared: entry.shares.then(|| shared.unwrap_or(label(rustix::process::geteuid().as_raw()))),
-            crowded: neighbour.is_some_and(|rank| job.roster.crowded[rank]),
+            oversubscribed: neighbour.is_some_and(|rank| job.topology.oversubscribed[rank]),
             contact,
         })
     }
 
     fn await_admission(
         &mut self,
-        lines: &mut Vec<(usize, Line)>,
-        applicant: &Applicant,
-    ) -> Result<(usize, Job, Arc<View>), Miss> {
+        connections: &mut Vec<(usize, MessageSocket)>,
+        join_request: &JoinRequest,
+    ) -> Result<(usize, RunningJob, Arc<View>), TryError> {
         let deadline = self.started + self.config.timeout;
-        while !lines.is_empty() {
-            let mut watch = Watch::default();
-            lines.iter().for_each(|(_, line)| line.watch(&mut watch));
-            watch.until(self.warn_at.map_or(deadline, |moment| moment.min(deadline)));
-            let ready = watch.wait();
+        while !connections.is_empty() {
+            let mut poll_set = PollSet::default();
+            connections.iter().for_each(|(_, connection)| connection.register(&mut poll_set));
+            poll_set.until(self.warn_at.map_or(deadline, |moment| moment.min(deadline)));
+            let ready = poll_set.wait();
             self.answered = clock::now();
             let mut answer = None;
-            lines.retain_mut(|(_, line)| {
-                answer.is_some() || !ready.has(line) || line.receive().map(|message| answer = message).is_ok()
+            connections.retain_mut(|(_, connection)| {
+                answer.is_some()
+                    || !ready.has(connection)
+                    || connection.receive().map(|message| answer = message).is_ok()
             });
             match answer {
                 Some(ToJoiner::Admitted { job, view }) if job.is_sound() && view.is_sound() => {
-                    let own = view.arrivals().find(|(_, newcomer)| *newcomer == applicant).map(|(rank, _)| rank);
+                    let own = view.joiner_ranks().find(|(_, joiner)| *joiner == join_request).map(|(rank, _)| rank);
                     let rank = own.filter(|_| job.entries.len() == view.next_rank).ok_or_else(out_of_turn)?;
                     return Ok((rank, job, view));
                 }
                 Some(_) => return Err(out_of_turn()),
-                None if clock::now() >= deadline => return Err(Miss::Again("its ranks did not regroup".to_owned())),
+                None if clock::now() >= deadline => {
+                    return Err(TryError::Again("its ranks did not regroup".to_owned()));
+                }
                 None => {}
             }
             if self.warn_at.take_if(|moment| clock::now() >= *moment).is_some() {
                 warn(&format!("a new process has waited {WARN_AFTER:?} for the job's ranks to regroup and let it in"));
             }
         }
-        Err(Miss::Again("its ranks have hung up".to_owned()))
+        Err(TryError::Again("its ranks have hung up".to_owned()))
     }
 }
 
-fn refusal(reason: String) -> Miss {
-    Miss::Final(StartError::JoinRefused { reason }.into())
+fn refusal(reason: String) -> TryError {
+    TryError::Final(StartError::JoinRefused { reason }.into())
 }
 
-fn out_of_turn() -> Miss {
-    Miss::Again("it sent a message that joining does not expect".to_owned())
+fn out_of_turn() -> TryError {
+    TryError::Again("it sent a message that joining does not expect".to_owned())
 }

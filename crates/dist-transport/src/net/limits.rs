@@ -7,8 +7,8 @@ use std::time::Duration;
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 
 use super::StartError;
-use super::messages::Entry;
-use super::roster::max_piece;
+use super::messages::RankAddress;
+use super::topology::max_piece;
 use crate::carrier::Layout;
 use crate::config::{Config, invalid};
 use crate::engine::BEATS;
@@ -20,7 +20,8 @@ const FILES_PER_PEER: u64 = 3;
 /// Listeners, wake-up sockets and handshakes in progress.
 const FILES_BESIDE: u64 = 24;
 
-/// What a raised limit leaves for the program and for silent callers, and for each peer's handshakes if all run at once.
+/// What a raised limit leaves for the program and for silent callers, and for each peer's handshakes if all run at
+/// once.
 const HEADROOM: u64 = 256;
 const HEADROOM_PER_PEER: u64 = 6;
 
@@ -61,11 +62,11 @@ pub(super) fn check_heartbeats(config: &Config) -> Result<()> {
 
 /// Fails if the ranks at this one's address need more than their kernel gives. A limit that cannot be read, as on other
 /// systems than Linux, is not checked.
-pub(super) fn check_host(rank: usize, entries: &[Entry]) -> Result<(), StartError> {
+pub(super) fn check_host(rank: usize, entries: &[RankAddress]) -> Result<(), StartError> {
     check_host_at(Path::new("/"), rank, entries)
 }
 
-fn check_host_at(root: &Path, rank: usize, entries: &[Entry]) -> Result<(), StartError> {
+fn check_host_at(root: &Path, rank: usize, entries: &[RankAddress]) -> Result<(), StartError> {
     let neighbours = entries.iter().filter(|entry| entry.ip == entries[rank].ip);
     let sharing = neighbours.clone().filter(|entry| entry.shares).count();
     let link_bytes = Layout::new(max_piece(sharing)).bytes() as u64;
@@ -115,10 +116,10 @@ mod tests {
     #[test]
     fn each_limit_of_a_host_is_named_as_soon_as_it_is_passed() {
         // 4 hosts of 256 ranks, of which one on each shares no memory.
-        let entry = |rank: u32| Entry {
+        let entry = |rank: u32| RankAddress {
             ip: Ipv4Addr::from(rank / 256).into(),
             shares: !rank.is_multiple_of(256),
-            ..Entry::NOWHERE
+            ..RankAddress::NOWHERE
         };
         let entries: Vec<_> = (0..1024).map(entry).collect();
         let meminfo = |mebibytes: u64| format!("MemTotal: {} kB\nMemFree: 1 kB\n", mebibytes << 10);

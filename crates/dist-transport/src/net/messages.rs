@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use super::cores::Cores;
-use super::{Roster, StartError, Token};
+use super::{StartError, Token, Topology};
 use crate::agreement::View;
 use crate::error::TransportError;
 use crate::wire::{Wire, wire_enum, wire_struct};
@@ -16,16 +16,16 @@ pub(super) const VERSION: &str = concat!("3.", crate::wire::engine_version!(), "
 
 /// A member's first message. It is the same in every release, so that a master can name a rank of another.
 #[derive(Debug, Clone, PartialEq)]
-pub(super) struct Knock {
+pub(super) struct Hello {
     pub(super) version: String,
     pub(super) rank: usize,
     pub(super) run_id: Option<String>,
-    /// An encoded [`Join`], to be read only if the versions are equal.
+    /// An encoded [`RankInfo`], to be read only if the versions are equal.
     pub(super) join: Vec<u8>,
 }
-wire_struct!(Knock { version, rank, run_id, join });
+wire_struct!(Hello { version, rank, run_id, join });
 
-impl Knock {
+impl Hello {
     /// The rank of a process that wants to join a running job.
     pub(super) const JOINER: usize = u32::MAX as usize;
 
@@ -36,7 +36,7 @@ impl Knock {
 
 /// What the master needs to know of a rank.
 #[derive(Debug, Clone, PartialEq)]
-pub(super) struct Join {
+pub(super) struct RankInfo {
     pub(super) world_size: usize,
     /// The settings that must agree, in a fixed order.
     pub(super) settings: Vec<Setting>,
@@ -51,7 +51,7 @@ pub(super) struct Join {
     pub(super) addresses: Vec<IpAddr>,
     pub(super) cores: Cores,
 }
-wire_struct!(Join { world_size, settings, timeout, waited, process, thread, addresses, cores });
+wire_struct!(RankInfo { world_size, settings, timeout, waited, process, thread, addresses, cores });
 
 #[derive(Debug, Clone, PartialEq)]
 pub(super) struct Setting {
@@ -62,7 +62,7 @@ wire_struct!(Setting { name, value });
 
 /// Where a rank listens for links.
 #[derive(Debug, Clone, PartialEq)]
-pub(super) struct Entry {
+pub(super) struct RankAddress {
     pub(super) ip: IpAddr,
     pub(super) port: u16,
     /// The name of its Unix socket, which only ranks of its host can reach.
@@ -70,14 +70,14 @@ pub(super) struct Entry {
     /// It can make shared memory, and wants to.
     pub(super) shares: bool,
 }
-wire_struct!(Entry { ip, port, local, shares });
+wire_struct!(RankAddress { ip, port, local, shares });
 
-impl Entry {
+impl RankAddress {
     pub(super) const NOWHERE: Self = Self { ip: IpAddr::V4(Ipv4Addr::LOCALHOST), port: 0, local: None, shares: false };
 }
 
 /// Its TCP address.
-impl std::fmt::Display for Entry {
+impl std::fmt::Display for RankAddress {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
         std::net::SocketAddr::new(self.ip, self.port).fmt(f)
     }
@@ -98,23 +98,24 @@ wire_struct!(Neighbours { host, shares_with, obstacle });
 #[derive(Debug, Clone, PartialEq)]
 pub(super) enum ToMaster {
     Alive {},
-    Listening { entry: Entry },
+    Listening { entry: RankAddress },
     Linked { neighbours: Neighbours },
-    Failed { failure: Failure },
+    Failed { failure: StartFailure },
 }
 wire_enum!(ToMaster { 0 => Alive {}, 1 => Listening { entry }, 2 => Linked { neighbours }, 3 => Failed { failure } });
 
 #[derive(Debug, Clone, PartialEq)]
 pub(super) enum ToMember {
     Failed {
-        failure: Failure,
+        failure: StartFailure,
     },
     /// The master's job is running, and this thread is in it: try again until rank 0 starts the next.
     Later {},
-    /// The master's job is running. The failure holds if its rank of this number is still there, and else it is `Later`.
+    /// The master's job is running. The failure holds if its rank of this number is still there, and else it is
+    /// `Later`.
     Taken {
-        holder: Entry,
-        failure: Failure,
+        holder: RankAddress,
+        failure: StartFailure,
     },
     Alive {},
     Waiting {
@@ -127,10 +128,10 @@ pub(super) enum ToMember {
         scope: u32,
     },
     Directory {
-        entries: Vec<Entry>,
+        entries: Vec<RankAddress>,
     },
-    Met {
-        roster: Roster,
+    Done {
+        topology: Topology,
     },
 }
 // Tag 0 crosses between releases, so it never changes.
@@ -142,22 +143,23 @@ wire_enum!(ToMember {
     4 => Waiting { waited, late },
     5 => Listen { ip, scope },
     6 => Directory { entries },
-    7 => Met { roster },
+    7 => Done { topology },
 });
 
 /// A running job, as a process that joins needs to know it.
 #[derive(Debug, Clone, PartialEq)]
-pub(super) struct Job {
+pub(super) struct RunningJob {
     pub(super) members: Vec<usize>,
     /// By job rank.
-    pub(super) entries: Vec<Entry>,
-    pub(super) roster: Arc<Roster>,
+    pub(super) entries: Vec<RankAddress>,
+    pub(super) topology: Arc<Topology>,
 }
-wire_struct!(Job { members, entries, roster });
+wire_struct!(RunningJob { members, entries, topology });
 
-impl Job {
+impl RunningJob {
     pub(super) fn is_sound(&self) -> bool {
-        self.roster.fits(self.entries.len()) && self.members.iter().max().is_some_and(|&last| last < self.entries.len())
+        self.topology.fits(self.entries.len())
+            && self.members.iter().max().is_some_and(|&last| last < self.entries.len())
     }
 }
 
@@ -166,13 +168,13 @@ impl Job {
 pub(super) enum ToJoiner {
     /// From the master's port: ask this member.
     Elsewhere {
-        entry: Entry,
+        entry: RankAddress,
     },
     Running {
-        job: Job,
+        job: RunningJob,
     },
     Admitted {
-        job: Job,
+        job: RunningJob,
         view: Arc<View>,
     },
 }
@@ -180,22 +182,22 @@ wire_enum!(ToJoiner { 0 => Elsewhere { entry }, 1 => Running { job }, 2 => Admit
 
 /// An error that every rank is told.
 #[derive(Debug, Clone, PartialEq)]
-pub(super) enum Failure {
+pub(super) enum StartFailure {
     Start { error: StartError },
     Lost { rank: usize, reason: String },
     NoConnection { rank: usize, reason: String },
     Timeout { waited: Duration, late: Vec<usize> },
 }
 // Tag 0 crosses between releases, so it never changes.
-wire_enum!(Failure {
+wire_enum!(StartFailure {
     0 => Start { error },
     1 => Lost { rank, reason },
     2 => NoConnection { rank, reason },
     3 => Timeout { waited, late },
 });
 
-impl Failure {
-    /// The line between the master and `rank` broke.
+impl StartFailure {
+    /// The connection between the master and `rank` broke.
     pub(super) fn lost(rank: usize, error: &std::io::Error) -> Self {
         Self::Lost { rank, reason: format!("it left during start-up ({error})") }
     }
@@ -209,57 +211,58 @@ impl Failure {
     }
 }
 
-impl From<StartError> for Failure {
+impl From<StartError> for StartFailure {
     fn from(error: StartError) -> Self {
         Self::Start { error }
     }
 }
 
-impl From<Failure> for TransportError {
-    fn from(failure: Failure) -> Self {
+impl From<StartFailure> for TransportError {
+    fn from(failure: StartFailure) -> Self {
         match failure {
-            Failure::Start { error } => Self::Start(error),
-            Failure::Lost { rank, reason } => Self::RankLost { rank, reason },
-            Failure::NoConnection { rank, reason } => Self::NoConnection { rank, reason },
-            Failure::Timeout { waited, late } => Self::Timeout { call: "start-up".to_owned(), waited, late },
+            StartFailure::Start { error } => Self::Start(error),
+            StartFailure::Lost { rank, reason } => Self::RankLost { rank, reason },
+            StartFailure::NoConnection { rank, reason } => Self::NoConnection { rank, reason },
+            StartFailure::Timeout { waited, late } => Self::Timeout { call: "start-up".to_owned(), waited, late },
         }
     }
 }
 
 /// The first message on a link. On a Unix socket, the shared memory comes with it.
 #[derive(Debug, Clone, PartialEq)]
-pub(super) struct Hello {
+pub(super) struct LinkRequest {
     pub(super) from: usize,
     pub(super) to: usize,
     pub(super) lane: u8,
 }
-wire_struct!(Hello { from, to, lane });
+wire_struct!(LinkRequest { from, to, lane });
 
-/// The first message to a rank's own port. It has no tag, since a [`Knock`] is the same at every port.
-pub(super) enum Caller {
-    Rank(Hello),
-    Joiner(Knock),
+/// The first message to a rank's own port. It has no tag, since a [`Hello`] is the same at every port.
+pub(super) enum FirstMessage {
+    Rank(LinkRequest),
+    Joiner(Hello),
 }
 
-impl Wire for Caller {
+impl Wire for FirstMessage {
     fn put(&self, out: &mut Vec<u8>) {
         match self {
-            Self::Rank(hello) => hello.put(out),
-            Self::Joiner(knock) => knock.put(out),
+            Self::Rank(request) => request.put(out),
+            Self::Joiner(hello) => hello.put(out),
         }
     }
-    /// A knock is always longer than a hello.
+    /// A `Hello` is always longer than a `LinkRequest`.
     fn take(input: &mut &[u8]) -> Option<Self> {
         let whole = std::mem::take(input);
-        Hello::decode(whole).map(Self::Rank).or_else(|| Knock::decode(whole).map(Self::Joiner))
+        LinkRequest::decode(whole).map(Self::Rank).or_else(|| Hello::decode(whole).map(Self::Joiner))
     }
 }
 
-/// The answer to a [`Hello`].
+/// The answer to a [`LinkRequest`].
 #[derive(Debug, Clone, PartialEq)]
-pub(super) enum Answer {
+pub(super) enum LinkReply {
     Welcome {},
-    /// Try again: both ranks dialled at once and the other dial wins, or the dialler has just joined and is not yet known.
+    /// Try again: both ranks dialled at once and the other dial wins, or the dialler has just joined and is not yet
+    /// known.
     Again {},
     /// The shared memory did not arrive, because the acceptor has no descriptor to spare just now.
     Busy {},
@@ -267,7 +270,7 @@ pub(super) enum Answer {
         reason: String,
     },
 }
-wire_enum!(Answer { 0 => Welcome {}, 1 => Again {}, 2 => Busy {}, 3 => Refused { reason } });
+wire_enum!(LinkReply { 0 => Welcome {}, 1 => Again {}, 2 => Busy {}, 3 => Refused { reason } });
 
 impl Wire for IpAddr {
     fn put(&self, out: &mut Vec<u8>) {

@@ -4,50 +4,50 @@
 //!
 //! ```text
 //! member                                   master
-//!   Join: rank, settings, addresses   -->  checks it against rank 0's
+//!   Hello: rank, settings, addresses   -->  checks it against rank 0's
 //!                                     <--  Listen: on this address
 //!   Listening: port                   -->
 //!                                     <--  Directory: where everyone listens
 //!   opens a control link to every rank, tries shared memory
 //!   Linked: who shares its host       -->
-//!                                     <--  Met: the roster
+//!                                     <--  Done: the topology
 //! ```
 //!
 //! A failure in any round goes to the master, which tells everyone the first that it hears of. After that, links
-//! open directly between ranks, through each one's [`Switchboard`]. A process that comes later is a [`joiner`].
+//! open directly between ranks, through each one's [`LinkService`]. A process that comes later is a [`joiner`].
 
 mod address;
+mod connector;
+mod control_links;
 mod cores;
 mod dial;
-mod door;
 mod error;
 mod exits;
 pub mod handshake;
+mod heartbeat;
 mod interface;
 mod job_key;
+mod join_queue;
 mod joiner;
 mod limits;
-mod line;
-mod lobby;
+mod link_service;
+mod listener;
 mod master;
+mod master_address;
+mod master_client;
 mod member;
-mod mesh;
+mod message_socket;
 mod messages;
-mod operator;
+mod poll;
 mod proof;
-mod pulse;
-mod roster;
 mod secret;
-mod seek;
 mod store;
-mod switchboard;
 #[cfg_attr(target_os = "linux", path = "linux.rs")]
 #[cfg_attr(not(target_os = "linux"), path = "portable.rs")]
 mod system;
 #[cfg(test)]
 mod tests;
-mod venue;
-mod watch;
+mod topology;
 
 use std::net::TcpStream;
 use std::os::fd::OwnedFd;
@@ -57,61 +57,66 @@ use std::time::{Duration, Instant};
 
 use sha2::{Digest, Sha256};
 
+pub(crate) use self::connector::CONTROL_LANE;
 pub use self::error::StartError;
-pub(crate) use self::exits::Exits;
+pub(crate) use self::exits::ExitReports;
 use self::job_key::JobKey;
+pub(crate) use self::join_queue::JoinHandler;
 pub(crate) use self::joiner::join;
-pub(crate) use self::lobby::Host;
-pub(crate) use self::operator::CONTROL_LANE;
-pub(crate) use self::roster::Roster;
-pub(crate) use self::switchboard::Switchboard;
+pub(crate) use self::link_service::LinkService;
 pub(crate) use self::system::{cannot_shrink, change_core};
+pub(crate) use self::topology::Topology;
 use crate::agreement::View;
 use crate::config::Config;
 use crate::error::Result;
 use crate::process::clock;
 
 /// What a rank has once its job has met.
-pub(crate) struct Meeting {
-    pub(crate) roster: Roster,
+pub(crate) struct Rendezvous {
+    pub(crate) topology: Topology,
     pub(crate) view: View,
-    /// A non-blocking link to each rank, and `None` for this one. A rank that joins gets them from the switchboard.
+    /// A non-blocking link to each rank, and `None` for this one. A rank that joins gets them from the link service.
     pub(crate) control: Vec<Option<TcpStream>>,
-    pub(crate) switchboard: Switchboard,
+    pub(crate) link_service: LinkService,
 }
 
 /// A link to a rank: proven, non-blocking, and with nothing read past the handshake.
-pub(crate) enum Connection {
+pub(crate) enum LinkSocket {
     Tcp(TcpStream),
     Shared { memory: OwnedFd, doorbell: UnixStream },
 }
 
-/// Meets the other ranks of a job of two or more. Every rank gets the same roster, or the same error.
-pub(crate) fn meet(config: &Config) -> Result<Meeting> {
+/// Meets the other ranks of a job of two or more. Every rank gets the same topology, or the same error.
+pub(crate) fn rendezvous(config: &Config) -> Result<Rendezvous> {
     let started = clock::now();
     config.validate()?;
     limits::check_heartbeats(config)?;
-    limits::make_room(config.rank, config.world_size).inspect_err(|error| _ = send_regrets(config, error))?;
-    let (line, key, master) = reach_master(config, started)?;
-    member::attend(config, started, line, key, master)
+    limits::make_room(config.rank, config.world_size).inspect_err(|error| _ = report_to_master(config, error))?;
+    let (connection, key, master) = reach_master(config, started)?;
+    member::run_rounds(config, started, connection, key, master)
 }
 
-/// The line to the master, which rank 0 first starts, and the job's key.
-fn reach_master(config: &Config, started: Instant) -> Result<(line::Line, JobKey, Option<Arc<master::Master>>)> {
-    let (join, secret) = (member::introduce(config)?, venue::secret_for(config)?);
+/// The connection to the master, which rank 0 first starts, and the job's key.
+fn reach_master(
+    config: &Config,
+    started: Instant,
+) -> Result<(message_socket::MessageSocket, JobKey, Option<Arc<master::Master>>)> {
+    let (join, secret) = (member::rank_info(config)?, master_address::secret_for(config)?);
     if config.rank != 0 {
-        return seek::find_master(config, &secret, started, join).map(|(line, key)| (line, key, None));
+        return master_client::find_master(config, &secret, started, join)
+            .map(|(connection, key)| (connection, key, None));
     }
-    master::Master::start(config, secret, started, join).map(|(master, line, key)| (line, key, Some(master)))
+    master::Master::start(config, secret, started, join)
+        .map(|(master, connection, key)| (connection, key, Some(master)))
 }
 
 /// Tells the ranks that come at about the same time why this one cannot start. They would wait for it otherwise.
-fn send_regrets(config: &Config, error: &StartError) -> Result<()> {
-    const PATIENCE: Duration = Duration::from_secs(2);
-    let (mut line, _, master) = reach_master(&Config { timeout: PATIENCE, ..config.clone() }, clock::now())?;
-    line.send(&messages::ToMaster::Failed { failure: error.clone().into() });
+fn report_to_master(config: &Config, error: &StartError) -> Result<()> {
+    const TIMEOUT: Duration = Duration::from_secs(2);
+    let (mut connection, _, master) = reach_master(&Config { timeout: TIMEOUT, ..config.clone() }, clock::now())?;
+    connection.send(&messages::ToMaster::Failed { failure: error.clone().into() });
     // To hang up on the master's unread answer would reset the connection, and might lose the message.
-    line.await_end(clock::now() + PATIENCE);
+    connection.await_end(clock::now() + TIMEOUT);
     drop(master);
     Ok(())
 }

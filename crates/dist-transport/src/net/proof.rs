@@ -68,7 +68,7 @@ pub(super) fn acceptors_end(socket: &Socket, role: Role) -> io::Result<Option<So
 #[derive(Clone, Copy, PartialEq)]
 enum Awaiting {
     Magic,
-    Job,
+    RunningJob,
     Nonce,
     Binding,
     Proof,
@@ -112,7 +112,7 @@ impl Proof {
     pub(super) fn wanted(&self) -> Option<usize> {
         match self.awaiting {
             Awaiting::Magic => Some(MAGIC.len()),
-            Awaiting::Job | Awaiting::Nonce => Some(size_of::<Token>()),
+            Awaiting::RunningJob | Awaiting::Nonce => Some(size_of::<Token>()),
             Awaiting::Binding => Some(size_of_val(&self.binding)),
             Awaiting::Proof => Some(PROOF_BYTES),
             Awaiting::Nothing => None,
@@ -125,10 +125,10 @@ impl Proof {
         let foreign = || io::Error::new(ErrorKind::InvalidData, "it speaks another protocol, or another release's");
         let token = || Token::try_from(bytes).map_err(|_| foreign());
         self.awaiting = match (self.awaiting, self.role) {
-            (Awaiting::Magic, Role::Dialler) if bytes == MAGIC => Awaiting::Job,
+            (Awaiting::Magic, Role::Dialler) if bytes == MAGIC => Awaiting::RunningJob,
             (Awaiting::Magic, Role::Acceptor) if bytes == MAGIC => Awaiting::Nonce,
             (Awaiting::Magic | Awaiting::Nothing, _) => return Err(foreign()),
-            (Awaiting::Job, _) => {
+            (Awaiting::RunningJob, _) => {
                 self.job = Some(token()?);
                 Awaiting::Nonce
             }
@@ -146,12 +146,12 @@ impl Proof {
                 self.binding = bytes.as_chunks().0.try_into().map_err(|_| foreign())?;
                 Awaiting::Proof
             }
-            (Awaiting::Proof, _) => self.judge(bytes, binding, out).map(|()| Awaiting::Nothing)?,
+            (Awaiting::Proof, _) => self.verify(bytes, binding, out).map(|()| Awaiting::Nothing)?,
         };
         Ok(())
     }
 
-    fn judge(&self, proof: &[u8], ours: Binding, out: &mut Vec<u8>) -> io::Result<()> {
+    fn verify(&self, proof: &[u8], ours: Binding, out: &mut Vec<u8>) -> io::Result<()> {
         let proves = |label| self.mac(label).map(|mac| mac.verify_slice(proof).is_ok());
         let (has_key, is_direct) = match self.role {
             Role::Dialler => (proves("acceptor")? || proves("relayed")?, proves("acceptor")?),

@@ -31,7 +31,7 @@ pub(crate) fn stay_loaded() {
 
 /// Gives a digest of how often the threads other than `skipped` have run, if each of them sleeps with no timeout on a
 /// futex that only this process can reach. Idle pools do, and threads that wait for a lock, a channel or each other.
-pub(super) fn sleepers_for_ever(skipped: &[ThreadNumber]) -> Option<u64> {
+pub(super) fn threads_asleep_for_ever(skipped: &[ThreadNumber]) -> Option<u64> {
     let number = |entry: io::Result<fs::DirEntry>| entry.ok()?.file_name().to_str()?.parse().ok();
     let threads: Vec<ThreadNumber> = fs::read_dir("/proc/self/task").ok()?.map(number).collect::<Option<_>>()?;
     // A `/proc` of another PID namespace has other numbers.

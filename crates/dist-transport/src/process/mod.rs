@@ -1,4 +1,4 @@
-//! Being a good guest in the program's process, which may fork, wait for signals, close descriptors, be suspended, or
+//! Living in the program's process, which may fork, wait for signals, close descriptors, be suspended, or
 //! unload the library that holds this crate.
 
 pub(crate) mod clock;

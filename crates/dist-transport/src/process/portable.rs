@@ -9,6 +9,6 @@ pub(crate) fn thread_number() -> ThreadNumber {
 /// macOS never unloads a library that has thread-local variables, as this one does.
 pub(crate) fn stay_loaded() {}
 
-pub(super) fn sleepers_for_ever(_: &[ThreadNumber]) -> Option<u64> {
+pub(super) fn threads_asleep_for_ever(_: &[ThreadNumber]) -> Option<u64> {
     None
 }

@@ -44,10 +44,10 @@ impl WriteQueue {
         true
     }
 
-    /// Waits until all is written, or for `patience`. Nobody waits twice for one write.
-    pub(crate) fn flush(&self, patience: Duration) {
+    /// Waits until all is written, or for `max_wait`. Nobody waits twice for one write.
+    pub(crate) fn flush(&self, max_wait: Duration) {
         let (mut state, emptied) = (self.0.0.lock(), &self.0.1);
-        emptied.wait_while_for(&mut state, |state| state.has_thread && !state.is_stuck, patience);
+        emptied.wait_while_for(&mut state, |state| state.has_thread && !state.is_stuck, max_wait);
         state.is_stuck = state.has_thread;
     }
 

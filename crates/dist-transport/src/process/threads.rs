@@ -61,5 +61,5 @@ pub(crate) fn is_service_thread() -> bool {
 /// number stays the same only for as long as none of them runs.
 pub(crate) fn program_at_rest(in_calls: &[ThreadNumber]) -> Option<u64> {
     let skipped = [in_calls, &SERVICE_THREADS.get().lock()].concat();
-    system::sleepers_for_ever(&skipped)
+    system::threads_asleep_for_ever(&skipped)
 }

@@ -7,4 +7,4 @@ mod simulation;
 pub use processes::{Processes, RankFailure};
 pub use simulation::Simulation;
 
-pub use crate::backends::hub::Connection;
+pub use crate::backends::simulator::Connection;

@@ -10,8 +10,8 @@ use std::time::Duration;
 
 use super::deadlock::Detector;
 use crate::backend::Backend;
-use crate::backends::hub::{Connection, Fault, Hub, Kind, Script};
 use crate::backends::simulated::SimulatedBackend;
+use crate::backends::simulator::{Connection, Fault, FaultPlan, Kind, Network};
 use crate::config::Config;
 use crate::engine::{Endpoint, Group, mix};
 use crate::process::{ThreadNumber, thread_number};
@@ -51,7 +51,7 @@ pub struct Simulation {
     hosts: Option<Vec<usize>>,
     seed: u64,
     max_delay: Duration,
-    counts_notices: bool,
+    counts_control_messages: bool,
     /// Each with the range that its piece is drawn from.
     faults: Vec<(Fault, Range<u64>)>,
 }
@@ -60,7 +60,14 @@ impl Simulation {
     /// A healthy job of `ranks` ranks on one host, with seed 0.
     pub fn new(ranks: usize) -> Self {
         let config = Config { world_size: ranks, ..Config::default() };
-        Self { config, hosts: None, seed: 0, max_delay: Duration::ZERO, counts_notices: false, faults: Vec::new() }
+        Self {
+            config,
+            hosts: None,
+            seed: 0,
+            max_delay: Duration::ZERO,
+            counts_control_messages: false,
+            faults: Vec::new(),
+        }
     }
 
     /// Sets the timeout and the other settings of every rank. The config's rank and world size are ignored.
@@ -87,8 +94,8 @@ impl Simulation {
 
     /// Counts what a rank sends on the control lane and as it leaves as pieces too. Faults can then strike in the
     /// middle of a regrouping or a goodbye, at moments that also depend on how the threads are scheduled.
-    pub fn count_notices(self) -> Self {
-        Self { counts_notices: true, ..self }
+    pub fn count_control_messages(self) -> Self {
+        Self { counts_control_messages: true, ..self }
     }
 
     /// Crashes a rank after it has sent a number of pieces drawn from `after_pieces`. Its closure runs on, but
@@ -161,15 +168,15 @@ impl Simulation {
     /// # Panics
     ///
     /// With the seed, if a rank panics or the ranks deadlock. A deadlock is found within a second, and the message
-    /// says who waits for whom. A wait with a timeout of its own is none, and neither is an idle RPC agent. Threads that
-    /// the closure starts are seen only while they are in a call, so a rank must not block in a call of its own on what
-    /// one of them sends much later.
+    /// says who waits for whom. A wait with a timeout of its own is none, and neither is an idle RPC agent. Threads
+    /// that the closure starts are seen only while they are in a call, so a rank must not block in a call of its own on
+    /// what one of them sends much later.
     pub fn run<T: Send>(&self, rank: impl Fn(Arc<dyn Backend>) -> T + Sync) -> Vec<T> {
-        let started = Hub::start(&self.config, self.hosts.as_deref(), self.script());
-        let (hub, groups) = started.unwrap_or_else(|error| panic!("cannot simulate the job: {error}"));
+        let started = Network::start(&self.config, self.hosts.as_deref(), self.plan());
+        let (network, groups) = started.unwrap_or_else(|error| panic!("cannot simulate the job: {error}"));
         let (sender, events) = mpsc::channel();
         let (applied, applications) = mpsc::channel();
-        hub.on_new_process(move |token| _ = applied.send(token));
+        network.on_new_process(move |token| _ = applied.send(token));
         let (mut detector, mut results, mut first_failure) = (Detector::new(), BTreeMap::new(), None);
         thread::scope(|scope| {
             let start = |name: String, enter: Box<dyn FnOnce() -> Option<Group> + Send>| {
@@ -191,8 +198,8 @@ impl Simulation {
                 if self.faults.iter().any(|(fault, _)| fault.kind == Kind::Join) { START_EVERY } else { LOOK_EVERY };
             loop {
                 for token in applications.try_iter() {
-                    let hub = Arc::clone(&hub);
-                    start("new process".to_owned(), Box::new(move || hub.await_admission(token).ok()));
+                    let network = Arc::clone(&network);
+                    start("new process".to_owned(), Box::new(move || network.await_admission(token).ok()));
                     running += 1;
                 }
                 if running == 0 {
@@ -215,11 +222,11 @@ impl Simulation {
                         }
                     }
                     // The detector must see every rank, which it does not if one has rejoined.
-                    Err(_) if began < hub.count() => {}
+                    Err(_) if began < network.count() => {}
                     Err(_) => {
                         // The answer to a probe may be on its way at the first look.
                         if detector.look().is_some()
-                            && hub.is_idle()
+                            && network.is_idle()
                             && let Some((stuck, waits)) = detector.look()
                         {
                             stuck.abort(&format!("deadlock:{waits}"));
@@ -240,15 +247,15 @@ impl Simulation {
         results.into_values().collect()
     }
 
-    fn script(&self) -> Script {
+    fn plan(&self) -> FaultPlan {
         let draw = |(index, (fault, pieces)): (usize, &(Fault, Range<u64>))| Fault {
             piece: pieces.start + mix(self.seed, index as u64) % (pieces.end - pieces.start),
             ..fault.clone()
         };
-        Script {
+        FaultPlan {
             seed: self.seed,
             max_delay: self.max_delay,
-            counts_notices: self.counts_notices,
+            counts_control_messages: self.counts_control_messages,
             faults: self.faults.iter().enumerate().map(draw).collect(),
         }
     }

@@ -45,9 +45,9 @@ fn ranks_that_made_the_call_and_went_are_not_late() {
             }
             return;
         }
-        let verdict = (rank == 0).then(|| (went.wait(), gather(&*backend, &mut sequence)).1);
+        let outcome = (rank == 0).then(|| (went.wait(), gather(&*backend, &mut sequence)).1);
         over.wait();
-        assert!(verdict.is_none_or(|verdict| late(verdict) == [3]));
+        assert!(outcome.is_none_or(|outcome| late(outcome) == [3]));
     });
 }
 
@@ -62,16 +62,16 @@ fn a_thread_that_listens_does_not_pass_the_blame_on() {
         }
         let pair = SubBackend::new(Arc::clone(&world), vec![0, 1]).unwrap();
         let mut sequence = sequence(&pair);
-        let verdict = thread::scope(|scope| {
+        let outcome = thread::scope(|scope| {
             if world.rank() == 1 {
                 scope.spawn(|| world.recv(&mut [], 2));
                 thread::sleep(Duration::from_millis(500));
             }
             pair.barrier().unwrap();
-            let verdict = (world.rank() == 0).then(|| gather(&pair, &mut sequence));
+            let outcome = (world.rank() == 0).then(|| gather(&pair, &mut sequence));
             over.wait();
-            verdict
+            outcome
         });
-        assert!(verdict.is_none_or(|verdict| late(verdict) == [1]));
+        assert!(outcome.is_none_or(|outcome| late(outcome) == [1]));
     });
 }

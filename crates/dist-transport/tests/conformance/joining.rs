@@ -54,7 +54,7 @@ fn several_processes_join_at_once() {
 }
 
 #[test]
-fn the_masters_port_outlives_rank_zero_and_a_newcomer_takes_its_seat() {
+fn the_masters_port_outlives_rank_zero_and_a_joiner_takes_its_slot() {
     static REGROUPED: std::sync::Barrier = std::sync::Barrier::new(2);
     fn member(backend: Arc<dyn Backend>) {
         if backend.rank() == 0 {
@@ -71,7 +71,7 @@ fn the_masters_port_outlives_rank_zero_and_a_newcomer_takes_its_seat() {
     job(2, Transport::Auto, member, |config| {
         REGROUPED.wait();
         let backend = connect(config).unwrap();
-        assert_eq!((backend.rank(), backend.job_rank(), backend.group().seat()), (1, 2, 0));
+        assert_eq!((backend.rank(), backend.job_rank(), backend.group().local_slot()), (1, 2, 0));
         assert_eq!(backend.membership().joined, [2]);
         greet_all(&*backend);
     });

@@ -42,7 +42,7 @@ conformance! { mod over [simulated shm_processes tcp_processes tcp_threads neste
     messages::one_thread_receives_while_another_sends on 2,
     messages::messages_of_many_threads_do_not_mix on 2,
     messages::a_batch_moves_together on 3,
-    messages::a_misfit_in_a_large_swap_does_not_hang on 2,
+    messages::a_mismatch_in_a_large_swap_does_not_hang on 2,
     messages::sub_groups_have_channels_of_their_own on 3,
     messages::counters_count on 2,
     messages::mailboxes_pass_pieces_beside_a_blocked_send on 2,

@@ -187,7 +187,7 @@ pub(crate) fn a_batch_moves_together(backend: Arc<dyn Backend>) {
     messages.exchange(&mut [Transfer::recv(previous, &mut got_small).kind(1)], None).unwrap();
 }
 
-pub(crate) fn a_misfit_in_a_large_swap_does_not_hang(backend: Arc<dyn Backend>) {
+pub(crate) fn a_mismatch_in_a_large_swap_does_not_hang(backend: Arc<dyn Backend>) {
     let (peer, len) = (1 - backend.rank(), 4 * MIB + backend.rank());
     let (outgoing, mut incoming, messages) = (vec![1; len], vec![0; len], backend.group().messages());
     let error = messages.exchange(&mut [Transfer::send(peer, &outgoing), Transfer::recv(peer, &mut incoming)], None);

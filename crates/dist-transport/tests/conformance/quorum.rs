@@ -106,7 +106,7 @@ fn a_certain_crash_counts_when_a_late_rank_is_put_out() {
 }
 
 #[test]
-fn newcomers_never_outnumber_the_members() {
+fn joiners_never_outnumber_the_members() {
     let rank = |mut backend: Arc<dyn Backend>| {
         let mut sizes = vec![backend.world_size()];
         if backend.membership().generation == 0 {

@@ -1,7 +1,7 @@
 //! Seeded histories of small simulated jobs, in which connections are reset or stall, and ranks are suspended, crash,
 //! exit or join at any moment. `HISTORIES` sets their number and `HISTORIES_SEED` the first seed.
 
-mod judge;
+mod check;
 mod plan;
 mod rank;
 
@@ -27,7 +27,7 @@ fn no_history_hangs_splits_the_job_or_loses_a_message() {
         let seeds = std::iter::repeat_with(|| next.fetch_add(1, Ordering::Relaxed));
         for seed in seeds.take_while(|seed| *seed < first + count && failures.lock().unwrap().len() < 5) {
             let plan = Plan::draw(seed);
-            match catch_unwind(|| judge::judge(&plan, &plan.run())) {
+            match catch_unwind(|| check::check(&plan, &plan.run())) {
                 Ok(facts) => facts.into_iter().for_each(|fact| *tally.lock().unwrap().entry(fact).or_insert(0) += 1),
                 Err(_) => failures.lock().unwrap().push(format!("{plan:?}")),
             }
@@ -40,5 +40,5 @@ fn no_history_hangs_splits_the_job_or_loses_a_message() {
     println!("{count} histories from seed {first}:");
     tally.iter().for_each(|(fact, histories)| println!("{histories:>7}  {fact}"));
     // Faults that all missed their mark would prove nothing.
-    assert!(count < 1000 || tally.len() == judge::FACTS, "something happened in no history");
+    assert!(count < 1000 || tally.len() == check::FACTS, "something happened in no history");
 }

@@ -26,7 +26,7 @@ pub(crate) enum Fault {
 pub(crate) struct Plan {
     seed: u64,
     pub(crate) hosts: Vec<usize>,
-    /// Each with the pieces and notices that its first rank has sent before it.
+    /// Each with the pieces and control messages that its first rank has sent before it.
     pub(crate) faults: Vec<(Fault, u64)>,
 }
 
@@ -96,8 +96,11 @@ impl Plan {
         let mut config = Config::default();
         // No history should come near it.
         config.timeout = Duration::from_secs(120);
-        let mut job =
-            Simulation::new(self.hosts.len()).hosts(&self.hosts).config(config).seed(self.seed).count_notices();
+        let mut job = Simulation::new(self.hosts.len())
+            .hosts(&self.hosts)
+            .config(config)
+            .seed(self.seed)
+            .count_control_messages();
         for (fault, moment) in &self.faults {
             let when = *moment..moment + 1;
             job = match *fault {

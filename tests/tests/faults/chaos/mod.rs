@@ -55,7 +55,7 @@ fn run(seed: u64, network: Option<&Network>) -> Option<(Fault, Duration)> {
         Some(network) => (spec.start_on(network, &plan.hosts), " --namespaces"),
         None => (spec.start(), ""),
     };
-    let delay = judge(&mut job, &plan).inspect_err(|complaint| {
+    let delay = check_outcome(&mut job, &plan).inspect_err(|complaint| {
         let calls = [plan.call(plan.step), plan.call_of(plan.victim, plan.step)];
         let replay = format!("cargo xtask integration --chaos 1 --seed {seed}{flag}");
         println!("seed {seed}: {complaint}\n  replay: {replay}\n  {plan:?}\n  {calls:?}\n{}", job.transcript());
@@ -63,7 +63,7 @@ fn run(seed: u64, network: Option<&Network>) -> Option<(Fault, Duration)> {
     Some((plan.fault, delay.ok()?))
 }
 
-fn judge(job: &mut Job, plan: &Plan) -> Result<Duration, String> {
+fn check_outcome(job: &mut Job, plan: &Plan) -> Result<Duration, String> {
     let fault = job.try_event(plan.victim, "fault")?;
     let disputants = plan.members(plan.call(plan.step).group, plan.victim);
     // Of two ranks that disagree, nobody can tell which is right.

@@ -8,7 +8,7 @@ use dist::{CollectiveError, Communicator, Element, Operation, ReduceOp};
 use rustix::process::Signal;
 
 use super::plan::{Call, Fault, Plan};
-use crate::harness::{mark, suffer};
+use crate::harness::{mark, send_self};
 
 pub(super) fn run(world: &Communicator, plan: &Plan) -> Result<(), CollectiveError> {
     let me = world.rank();
@@ -43,7 +43,7 @@ fn strike(fault: Fault, delay: Duration) {
     };
     thread::spawn(move || {
         sleep(delay);
-        suffer(signal);
+        send_self(signal);
     });
 }
 

@@ -2,7 +2,7 @@
 //! ranks regroup. None may hang, train in two groups, apply a step twice or lose one, and ranks that have a quorum must
 //! go on. `cargo xtask integration --histories N --processes` runs more of them.
 
-mod episode;
+mod phase;
 mod rank;
 mod record;
 
@@ -15,13 +15,13 @@ use dist::Transport;
 use dist_tests::Network;
 use rustix::process::Signal;
 
-use self::episode::{Episode, Fault, HOSTS, Situation};
+use self::phase::{Fault, HOSTS, Phase, Situation};
 use self::record::Record;
 use crate::harness::{Job, Spec, TRANSPORTS, folder, ranks_run};
 use crate::seeds::{self, Random};
 
 const DEFAULT_HISTORIES: u64 = 8;
-const EPISODES: usize = 3;
+const PHASES: usize = 3;
 const HEARTBEAT_TIMEOUT: Duration = Duration::from_secs(2);
 
 #[test]
@@ -102,11 +102,11 @@ impl<'a> History<'a> {
 
     fn play(&mut self) -> Result<(), String> {
         self.settle(&self.members.clone(), &[])?;
-        for _ in 0..EPISODES {
+        for _ in 0..PHASES {
             let situation =
                 Situation { members: &self.members, hosts: &self.hosts, has_network: self.network.is_some() };
-            let episode = situation.survivable(&mut self.random);
-            self.survive(&episode)?;
+            let phase = situation.survivable(&mut self.random);
+            self.survive(&phase)?;
         }
         let is_reckless = self.random.below(4) == 0;
         if is_reckless {
@@ -126,15 +126,15 @@ impl<'a> History<'a> {
         record::check(&Vec::from_iter((0..self.hosts.len()).map(records)))
     }
 
-    fn survive(&mut self, episode: &Episode) -> Result<(), String> {
-        self.story.push(format!("members {:?}: {episode:?}", self.members));
-        let Episode { faults, survivors } = episode;
+    fn survive(&mut self, phase: &Phase) -> Result<(), String> {
+        self.story.push(format!("members {:?}: {phase:?}", self.members));
+        let Phase { faults, survivors } = phase;
         let before = Vec::from_iter(self.members.iter().map(|&process| (process, self.rank_of(process))));
         self.strike_all(faults)?;
         self.settle(survivors, &[])?;
 
         // A frozen rank must come back. One that was cut off may, unless it has already given up for lack of a quorum.
-        self.relent(faults);
+        self.undo_faults(faults);
         let is_cut = |process: usize| faults.contains(&Fault::Cut(self.hosts[process]));
         let absent = before.iter().map(|(process, _)| *process).filter(|process| !survivors.contains(process));
         let (thawed, others): (Vec<_>, Vec<_>) =
@@ -161,7 +161,7 @@ impl<'a> History<'a> {
         self.story.push(format!("members {:?}, recklessly: {faults:?}", self.members));
         faults.iter().for_each(|&fault| self.strike(fault));
         sleep(HEARTBEAT_TIMEOUT + Duration::from_millis(self.random.below(400) as u64));
-        self.relent(&faults);
+        self.undo_faults(&faults);
         // Time for two groups to show, if there are two.
         sleep(Duration::from_millis(500));
         Ok(())
@@ -220,7 +220,7 @@ impl<'a> History<'a> {
         self.tally.push(name);
     }
 
-    fn relent(&self, faults: &[Fault]) {
+    fn undo_faults(&self, faults: &[Fault]) {
         for &fault in faults {
             match fault {
                 Fault::Freeze(process) => self.job.signal(process, Signal::CONT),

@@ -54,11 +54,11 @@ pub(super) fn check(processes: &[Vec<Record>]) -> Result<(), String> {
 
 #[test]
 fn two_groups_and_steps_out_of_order_are_found() {
-    let verdict = |first: &[&str]| {
+    let outcome = |first: &[&str]| {
         let second = ["step 1 7 1 0 0 1", "step 2 8 1 1 1", "step 3 9 1 1 1"];
         check(&[first, &second].map(|lines| lines.iter().map(|line| Record::parse(line).unwrap()).collect()))
     };
-    assert_eq!(verdict(&["step 1 7 0 0 0 1", "step 2 5 0 0 0 1"]), Ok(()));
+    assert_eq!(outcome(&["step 1 7 0 0 0 1", "step 2 5 0 0 0 1"]), Ok(()));
     for (lines, words) in [
         (&["step 2 5 0 0 0 1", "step 3 6 0 0 0 1"][..], "both went on"),
         (&["step 2 5 0 1 0"], "two groups are generation 1"),
@@ -66,6 +66,6 @@ fn two_groups_and_steps_out_of_order_are_found() {
         (&["step 1 7 0 0 0 1", "step 3 9 0 0 0 1"], "from step 1 to step 3"),
         (&["step 1 7 1 0 0 1"], "two processes are rank 1"),
     ] {
-        assert!(verdict(lines).unwrap_err().contains(words), "{lines:?}");
+        assert!(outcome(lines).unwrap_err().contains(words), "{lines:?}");
     }
 }

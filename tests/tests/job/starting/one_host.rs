@@ -198,17 +198,17 @@ fn a_job_with_too_many_heartbeats_is_refused_before_it_meets() {
 }
 
 #[test]
-fn ranks_are_crowded_only_if_they_share_a_core() {
+fn ranks_are_oversubscribed_only_if_they_share_a_core() {
     let status = std::fs::read_to_string("/proc/self/status").unwrap();
     let list = status.lines().find_map(|line| line.strip_prefix("Cpus_allowed_list:")).unwrap();
     let cores: Vec<&str> = list.trim().split([',', '-']).collect();
-    let crowded = |cores: [&str; 2]| {
+    let oversubscribed = |cores: [&str; 2]| {
         let job = Job::new(2);
         let ranks = [0, 1].map(|rank| job.rank_after(&format!("taskset -pc {} $$", cores[rank]), rank, ""));
-        expect_job(ranks, &[0; 2], "shm").contains("crowded true")
+        expect_job(ranks, &[0; 2], "shm").contains("oversubscribed true")
     };
-    assert!(crowded([cores[0]; 2]));
+    assert!(oversubscribed([cores[0]; 2]));
     if std::thread::available_parallelism().unwrap().get() > 1 {
-        assert!(!crowded([cores[0], cores[1]]));
+        assert!(!oversubscribed([cores[0], cores[1]]));
     }
 }

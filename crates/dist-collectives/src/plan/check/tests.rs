@@ -40,9 +40,9 @@ impl Case<'_> {
             pairs.map(|rank| (starts(&|to| count(rank, to)), starts(&|from| count(from, rank)))).collect();
         let shares = if uneven { Shares::Uneven(&common) } else { Shares::Even(share) };
         // Plans that deal the buffer out need a share for each rank to get through as many rounds.
-        let is_dealt =
+        let is_cyclic =
             operation == Operation::Allreduce && matches!(algorithm, Algorithm::ScatterGather | Algorithm::TwoLevel);
-        let len = if is_dealt { shares.start(ranks) } else { share };
+        let len = if is_cyclic { shares.start(ranks) } else { share };
         let task = |rank: usize| {
             let known = if rank == root { shares } else { Shares::Even(shares.of(rank).len) };
             match operation {

@@ -128,7 +128,7 @@ impl Cluster {
         let layout = Layout::new(&(0..ranks).map(|rank| rank / per_host).collect::<Vec<_>>());
         let max_piece = Simulation::new(per_host).run(|backend| backend.group().max_piece())[0];
         let selector =
-            Selector::new(Facts { ranks, layout: &layout, all_shared_memory: false, crowded: false, max_piece });
+            Selector::new(Facts { ranks, layout: &layout, all_shared_memory: false, oversubscribed: false, max_piece });
         Self { ranks, per_host, layout, selector }
     }
 

@@ -19,7 +19,7 @@ pub(crate) const MAX_NAME: usize = 256;
 pub(crate) const MAX_BUFFERS: usize = 512;
 /// How many large messages share a link at a time.
 pub(crate) const STREAMS: usize = 8;
-/// How many ranks a shutdown's verdict names.
+/// How many ranks a shutdown's result names.
 pub(crate) const MAX_NAMED: usize = 1024;
 /// How many calls a trace follows. With their names and sites they fit the smallest piece.
 pub(crate) const MAX_HOPS: usize = 16;
@@ -142,14 +142,14 @@ pub(crate) enum Note {
         chain: Chain,
     },
     GiveUp,
-    Verdict(Verdict),
+    ShutdownResult(ShutdownResult),
     /// The sender could not understand a piece, and takes no more.
     Reject,
 }
 
 /// How a shutdown ended.
 #[derive(Debug, Clone, PartialEq)]
-pub(crate) enum Verdict {
+pub(crate) enum ShutdownResult {
     Quiet { lost: Vec<usize> },
     Late { late: Vec<usize> },
 }
@@ -244,8 +244,8 @@ pub(crate) fn put_note(out: &mut Vec<u8>, note: &Note) {
         Note::Traced { call, chain } => return trace::put_traced(out, *call, chain),
         Note::Reject => (REJECT, &[], None),
         Note::GiveUp => (GIVE_UP, &[], None),
-        Note::Verdict(Verdict::Quiet { lost }) => (QUIET, &[], Some(lost)),
-        Note::Verdict(Verdict::Late { late }) => (LATE, &[], Some(late)),
+        Note::ShutdownResult(ShutdownResult::Quiet { lost }) => (QUIET, &[], Some(lost)),
+        Note::ShutdownResult(ShutdownResult::Late { late }) => (LATE, &[], Some(late)),
     };
     out.push(kind);
     out.extend(numbers.iter().flat_map(|number| number.to_le_bytes()));

@@ -173,17 +173,17 @@ impl Calls {
         }
     }
 
-    /// Wakes `waker` when the call ends; with an `alarm`, which is not after its deadline, also then.
-    pub(crate) fn watch(&mut self, id: u64, waker: &Waker, alarm: Option<Instant>, effects: &mut Effects) {
-        if let Some(Entry { phase: Phase::Wanted(watcher), timer, .. }) = self.entries.get_mut(&id) {
-            if !watcher.as_ref().is_some_and(|watcher| watcher.will_wake(waker))
-                && let Some(earlier) = watcher.replace(waker.clone())
+    /// Wakes `waker` when the call ends; with a `wake_at`, which is not after its deadline, also then.
+    pub(crate) fn watch(&mut self, id: u64, waker: &Waker, wake_at: Option<Instant>, effects: &mut Effects) {
+        if let Some(Entry { phase: Phase::Wanted(task), timer, .. }) = self.entries.get_mut(&id) {
+            if !task.as_ref().is_some_and(|task| task.will_wake(waker))
+                && let Some(earlier) = task.replace(waker.clone())
             {
                 effects.discard(earlier);
             }
-            if let Some(alarm) = alarm {
-                self.timers.remove(&(replace(timer, alarm), id));
-                self.timers.insert((alarm, id));
+            if let Some(wake_at) = wake_at {
+                self.timers.remove(&(replace(timer, wake_at), id));
+                self.timers.insert((wake_at, id));
             }
         }
     }
@@ -237,20 +237,20 @@ impl Calls {
         }
         if self.take(id).is_none()
             && let Some(entry) = self.entries.get_mut(&id)
-            && let Phase::Wanted(watcher) = &mut entry.phase
+            && let Phase::Wanted(task) = &mut entry.phase
         {
-            if let Some(watcher) = watcher.take() {
-                effects.discard(watcher);
+            if let Some(task) = task.take() {
+                effects.discard(task);
             }
             self.timers.remove(&(entry.timer, id));
             entry.phase = Phase::Detached(None);
         }
     }
 
-    /// Gives up the awaited calls whose time is over, and wakes the tasks whose alarms are due.
+    /// Gives up the awaited calls whose time is over, and wakes the tasks whose timers are due.
     pub(crate) fn expire(&mut self, now: Instant, effects: &mut Effects) {
-        while let Some(&(alarm, id)) = self.timers.first().filter(|(alarm, _)| *alarm <= now) {
-            self.timers.remove(&(alarm, id));
+        while let Some(&(wake_at, id)) = self.timers.first().filter(|(wake_at, _)| *wake_at <= now) {
+            self.timers.remove(&(wake_at, id));
             match self.entries.get(&id) {
                 Some(Entry { phase: Phase::Wanted(task), deadline, .. }) if now < *deadline => {
                     effects.wakers.extend(task.clone());
@@ -290,11 +290,11 @@ impl Calls {
         let Some(entry) = self.entries.get_mut(&id).filter(|entry| entry.is_live()) else { return };
         self.live -= 1;
         match replace(&mut entry.phase, Phase::Forgotten) {
-            Phase::Wanted(watcher) => {
+            Phase::Wanted(task) => {
                 let culprit = entry.label.as_ref().filter(|_| matches!(outcome, Outcome::Expired));
                 entry.phase = Phase::Ended(culprit.and_then(|label| label.culprit()).map_or(outcome, Outcome::HeldUp));
-                if let Some(watcher) = watcher {
-                    effects.wakers.push(watcher);
+                if let Some(task) = task {
+                    effects.wakers.push(task);
                     self.timers.remove(&(entry.timer, id));
                 }
             }

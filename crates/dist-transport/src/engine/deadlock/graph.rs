@@ -1,8 +1,8 @@
-//! From two surveys of who waits for whom to a cycle, and to whether it can never end. Pure functions.
+//! From two searches of who waits for whom to a cycle, and to whether it can never end. Pure functions.
 //!
 //! A wait is *stuck* if its peer waits too and nothing is on its way between them, so a slow network is never a
-//! deadlock. A cycle of waits that were stuck in both surveys is printed. It is *proved* if every wait of every
-//! surveyed rank is such a wait and was tried again between the surveys, and no other thread of those ranks can wake.
+//! deadlock. A cycle of waits that were stuck in both searches is printed. It is *proved* if every wait of every
+//! asked rank is such a wait and was tried again between the searches, and no other thread of those ranks can wake.
 
 use std::collections::BTreeMap;
 use std::fmt::Write;
@@ -13,7 +13,7 @@ use crate::wire::wire_struct;
 const MAX_LINES: usize = 16;
 
 /// Answers by rank.
-pub(super) type Survey = BTreeMap<usize, RankState>;
+pub(super) type WaitGraph = BTreeMap<usize, RankState>;
 
 #[derive(Clone, Debug, Default, PartialEq)]
 pub(crate) struct RankState {
@@ -52,7 +52,7 @@ pub(crate) struct LinkState {
 }
 wire_struct!(LinkState { peer, sent, consumed, is_busy, is_full });
 
-pub(super) struct Verdict {
+pub(super) struct Cycle {
     /// Those of the cycle in its order, from the lowest.
     pub ranks: Vec<usize>,
     /// A line for each of them.
@@ -61,9 +61,9 @@ pub(super) struct Verdict {
 }
 
 /// Both ends of the link that a wait is for, if the wait is stuck.
-fn stuck(survey: &Survey, rank: usize, wait: &WaitState) -> Option<[LinkState; 2]> {
+fn stuck(search: &WaitGraph, rank: usize, wait: &WaitState) -> Option<[LinkState; 2]> {
     let end = |rank, peer| {
-        let RankState { links, .. } = survey.get(&rank).filter(|state| !state.waits.is_empty())?;
+        let RankState { links, .. } = search.get(&rank).filter(|state| !state.waits.is_empty())?;
         Some(links.binary_search_by_key(&peer, |link| link.peer).map_or_else(|_| LinkState::default(), |at| links[at]))
     };
     let (ours, theirs) = (end(rank, wait.peer)?, end(wait.peer, rank)?);
@@ -72,9 +72,9 @@ fn stuck(survey: &Survey, rank: usize, wait: &WaitState) -> Option<[LinkState; 2
 }
 
 /// A cycle of the waits that `counts`, from its lowest rank.
-fn find_cycle(survey: &Survey, counts: impl Fn(usize, &WaitState) -> bool) -> Option<Vec<(usize, &WaitState)>> {
+fn find_cycle(search: &WaitGraph, counts: impl Fn(usize, &WaitState) -> bool) -> Option<Vec<(usize, &WaitState)>> {
     let mut waits: BTreeMap<usize, Vec<&WaitState>> = BTreeMap::new();
-    for (&rank, state) in survey {
+    for (&rank, state) in search {
         waits.insert(rank, state.waits.iter().filter(|wait| counts(rank, wait)).collect());
     }
     // Follows waits, and takes out each rank that turns out to be a dead end.
@@ -94,11 +94,11 @@ fn find_cycle(survey: &Survey, counts: impl Fn(usize, &WaitState) -> bool) -> Op
     }
 }
 
-pub(super) fn has_cycle(survey: &Survey) -> bool {
-    find_cycle(survey, |rank, wait| stuck(survey, rank, wait).is_some()).is_some()
+pub(super) fn has_cycle(search: &WaitGraph) -> bool {
+    find_cycle(search, |rank, wait| stuck(search, rank, wait).is_some()).is_some()
 }
 
-pub(super) fn judge(earlier: &Survey, later: &Survey) -> Option<Verdict> {
+pub(super) fn find_deadlock(earlier: &WaitGraph, later: &WaitGraph) -> Option<Cycle> {
     let has_lasted = |rank: usize, wait: &WaitState| {
         let was_there = earlier.get(&rank).is_some_and(|state| state.waits.contains(wait));
         was_there && stuck(later, rank, wait).is_some_and(|link| stuck(earlier, rank, wait) == Some(link))
@@ -117,7 +117,7 @@ pub(super) fn judge(earlier: &Survey, later: &Survey) -> Option<Verdict> {
     if waits.len() > MAX_LINES {
         let _ = write!(cycle, "\n  and so on through {} more ranks", waits.len() - MAX_LINES);
     }
-    Some(Verdict { ranks: waits.iter().map(|&(rank, _)| rank).collect(), cycle, is_proved })
+    Some(Cycle { ranks: waits.iter().map(|&(rank, _)| rank).collect(), cycle, is_proved })
 }
 
 #[cfg(test)]
@@ -125,7 +125,7 @@ mod tests {
     use super::*;
 
     /// For each rank, whom it waits for.
-    fn survey(waits: &[&[usize]]) -> Survey {
+    fn search(waits: &[&[usize]]) -> WaitGraph {
         let wait = |&peer: &usize| WaitState { id: 1, peer, call: "recv".to_owned(), is_listener: false };
         let state = |peers: &&[usize]| RankState {
             waits: peers.iter().map(wait).collect(),
@@ -135,44 +135,44 @@ mod tests {
         waits.iter().map(state).enumerate().collect()
     }
 
-    /// The verdict on a ring of ranks 1, 3 and 2, for which rank 0 waits, when rank 3 has changed by the later survey.
-    fn verdict(change: impl FnOnce(&mut RankState)) -> Option<(Vec<usize>, bool)> {
-        let earlier = survey(&[&[3], &[3], &[1], &[2]]);
+    /// The result on a ring of ranks 1, 3 and 2, for which rank 0 waits, when rank 3 has changed by the later search.
+    fn outcome(change: impl FnOnce(&mut RankState)) -> Option<(Vec<usize>, bool)> {
+        let earlier = search(&[&[3], &[3], &[1], &[2]]);
         let mut later = earlier.clone();
         change(later.get_mut(&3).unwrap());
-        judge(&earlier, &later).map(|verdict| (verdict.ranks, verdict.is_proved))
+        find_deadlock(&earlier, &later).map(|outcome| (outcome.ranks, outcome.is_proved))
     }
 
     #[test]
     fn a_cycle_is_proved_only_if_no_thread_can_end_it() {
-        assert_eq!(verdict(|_| ()), Some((vec![1, 3, 2], true)));
-        assert_eq!(verdict(|state| state.threads = None), Some((vec![1, 3, 2], false)));
-        assert_eq!(verdict(|state| state.threads = Some(8)), Some((vec![1, 3, 2], false)));
+        assert_eq!(outcome(|_| ()), Some((vec![1, 3, 2], true)));
+        assert_eq!(outcome(|state| state.threads = None), Some((vec![1, 3, 2], false)));
+        assert_eq!(outcome(|state| state.threads = Some(8)), Some((vec![1, 3, 2], false)));
     }
 
     #[test]
     fn progress_and_frames_on_their_way_are_no_deadlock() {
-        assert_eq!(verdict(|state| state.waits[0].id = 2), None);
-        assert_eq!(verdict(|state| state.waits.clear()), None);
-        assert_eq!(verdict(|state| state.links = vec![LinkState { peer: 1, sent: 1, ..LinkState::default() }]), None);
+        assert_eq!(outcome(|state| state.waits[0].id = 2), None);
+        assert_eq!(outcome(|state| state.waits.clear()), None);
+        assert_eq!(outcome(|state| state.links = vec![LinkState { peer: 1, sent: 1, ..LinkState::default() }]), None);
         assert_eq!(
-            verdict(|state| state.links = vec![LinkState { peer: 2, is_busy: true, ..LinkState::default() }]),
+            outcome(|state| state.links = vec![LinkState { peer: 2, is_busy: true, ..LinkState::default() }]),
             None
         );
     }
 
     #[test]
     fn a_wait_that_was_not_tried_again_proves_nothing() {
-        let mut both = survey(&[&[1], &[0]]);
+        let mut both = search(&[&[1], &[0]]);
         both.get_mut(&1).unwrap().woken_at = 1;
-        assert!(!judge(&both, &both).unwrap().is_proved);
+        assert!(!find_deadlock(&both, &both).unwrap().is_proved);
     }
 
     #[test]
     fn a_batch_that_also_waits_for_a_running_rank_may_go_on() {
-        let both = survey(&[&[2, 1], &[0], &[]]);
-        let verdict = judge(&both, &both).unwrap();
-        assert_eq!((verdict.ranks, verdict.is_proved), (vec![0, 1], false));
-        assert!(!has_cycle(&survey(&[&[1, 2], &[2], &[3], &[]])));
+        let both = search(&[&[2, 1], &[0], &[]]);
+        let outcome = find_deadlock(&both, &both).unwrap();
+        assert_eq!((outcome.ranks, outcome.is_proved), (vec![0, 1], false));
+        assert!(!has_cycle(&search(&[&[1, 2], &[2], &[3], &[]])));
     }
 }

@@ -1,7 +1,7 @@
 //! Finding that ranks wait for each other in a cycle.
 //!
-//! A call that has waited a second starts a *survey*: its rank asks itself what it waits for, then the ranks that it
-//! waits for, and so on. Background threads ask and answer, so the call is not held up. `graph` judges the answers.
+//! A call that has waited a second starts a *search*: its rank asks itself what it waits for, then the ranks that it
+//! waits for, and so on. Background threads ask and answer, so the call is not held up. `graph` reads the answers.
 
 mod graph;
 
@@ -11,66 +11,69 @@ use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
 
+use self::graph::{Cycle, WaitGraph};
 pub(super) use self::graph::{LinkState, RankState, WaitState};
-use self::graph::{Survey, Verdict};
+use super::control_message::ControlMessage;
 use super::endpoint::{Endpoint, Lane};
 use super::failure::{Cause, Failure, Scope};
 use super::mailbox;
-use super::notice::Notice;
-use super::waits::Sleeper;
+use super::waits::BlockedCall;
 use crate::log::warn;
 use crate::process::program_at_rest;
 
-/// The least time between the starts of two surveys of one rank.
-const SURVEY_GAP: Duration = Duration::from_millis(300);
+/// The least time between the starts of two searches of one rank.
+const SEARCH_GAP: Duration = Duration::from_millis(300);
 
 #[derive(Default)]
-pub(super) struct Search(Mutex<State>);
+pub(super) struct DeadlockSearch(Mutex<State>);
 
 #[derive(Default)]
 struct State {
-    /// The latest survey's number, its start, and the answers that it has and lacks.
+    /// The latest search's number, its start, and the answers that it has and lacks.
     number: u64,
     began: Option<Instant>,
-    answers: Survey,
+    answers: WaitGraph,
     awaited: BTreeSet<usize>,
-    /// The last survey showed a cycle, so this one also asks about threads, which costs more.
+    /// The last search showed a cycle, so this one also asks about threads, which costs more.
     is_suspicious: bool,
-    /// The last survey, if it asked about threads too.
-    earlier: Option<Survey>,
+    /// The last search, if it asked about threads too.
+    earlier: Option<WaitGraph>,
     printed: String,
 }
 
 impl Endpoint {
-    /// Starts a survey if `is_due` or the last one calls for another. Gives whether it did.
-    pub(super) fn survey(&self, is_due: bool) -> bool {
+    /// Starts a search if `is_due` or the last one calls for another. Gives whether it did.
+    pub(super) fn search(&self, is_due: bool) -> bool {
         let mut state = self.search.0.lock();
-        if !is_due && !state.is_suspicious || state.began.is_some_and(|began| began.elapsed() < SURVEY_GAP) {
+        if !is_due && !state.is_suspicious || state.began.is_some_and(|began| began.elapsed() < SEARCH_GAP) {
             return false;
         }
         (state.number, state.began) = (state.number + 1, Some(Instant::now()));
-        (state.answers, state.awaited) = (Survey::new(), BTreeSet::from([self.rank()]));
-        let question = Notice::AskWaits { survey: state.number, with_threads: state.is_suspicious };
+        (state.answers, state.awaited) = (WaitGraph::new(), BTreeSet::from([self.rank()]));
+        let question = ControlMessage::AskWaits { search: state.number, with_threads: state.is_suspicious };
         drop(state);
-        self.tell(self.rank(), &question);
+        self.send_control(self.rank(), &question);
         true
     }
 
     pub(super) fn rank_state(&self, with_threads: bool) -> RankState {
-        let (calls, sleepers) = (self.records.lock().collective_calls(), self.waits.sleepers.lock());
+        let (calls, blocked_calls) = (self.call_logs.lock().collective_calls(), self.waits.blocked_calls.lock());
         // A send or receive with a timeout of its own ends by itself, and harms nothing.
-        let waits = sleepers.iter().filter(|sleeper| !sleeper.timed || sleeper.record.is_collective());
-        let state_of = |sleeper: &Sleeper| WaitState {
-            id: sleeper.id,
-            peer: sleeper.peer,
-            call: sleeper.call_and_line(),
-            is_listener: sleeper.is_listener(calls),
+        let waits =
+            blocked_calls.iter().filter(|blocked_call| !blocked_call.timed || blocked_call.call_log.is_collective());
+        let state_of = |blocked_call: &BlockedCall| WaitState {
+            id: blocked_call.id,
+            peer: blocked_call.peer,
+            call: blocked_call.call_and_line(),
+            is_listener: blocked_call.is_listener(calls),
         };
         let waits: Vec<_> = waits.map(state_of).collect();
-        let tried_at = sleepers.iter().map(|sleeper| sleeper.sleeps_at).min().unwrap_or(0);
+        let tried_at = blocked_calls.iter().map(|blocked_call| blocked_call.sleeps_at).min().unwrap_or(0);
         let mut in_calls = self.waits.awaiting();
-        in_calls.extend(sleepers.iter().filter(|sleeper| !sleeper.timed).map(|sleeper| sleeper.thread));
-        drop(sleepers);
+        in_calls.extend(
+            blocked_calls.iter().filter(|blocked_call| !blocked_call.timed).map(|blocked_call| blocked_call.thread),
+        );
+        drop(blocked_calls);
         if waits.is_empty() {
             return RankState::default();
         }
@@ -84,9 +87,9 @@ impl Endpoint {
         RankState { waits, links, tried_at, woken_at: signal.count(), threads }
     }
 
-    pub(super) fn take_rank_state(&self, survey: u64, peer: usize, answer: RankState) {
+    pub(super) fn take_rank_state(&self, search: u64, peer: usize, answer: RankState) {
         let mut state = self.search.0.lock();
-        if survey != state.number || !state.awaited.remove(&peer) {
+        if search != state.number || !state.awaited.remove(&peer) {
             return;
         }
         let mut next = Vec::from_iter(answer.waits.iter().map(|wait| wait.peer));
@@ -96,9 +99,9 @@ impl Endpoint {
             is_new && self.is_present(rank) && state.awaited.insert(rank)
         });
         if !state.awaited.is_empty() {
-            let question = Notice::AskWaits { survey, with_threads: state.is_suspicious };
+            let question = ControlMessage::AskWaits { search, with_threads: state.is_suspicious };
             drop(state);
-            return next.into_iter().for_each(|rank| self.tell(rank, &question));
+            return next.into_iter().for_each(|rank| self.send_control(rank, &question));
         }
         let answers = std::mem::take(&mut state.answers);
         let Some(earlier) = state.earlier.take() else {
@@ -108,14 +111,14 @@ impl Endpoint {
         };
         state.is_suspicious = false;
         drop(state);
-        match graph::judge(&earlier, &answers) {
-            Some(Verdict { ranks, cycle, is_proved: true }) => {
+        match graph::find_deadlock(&earlier, &answers) {
+            Some(Cycle { ranks, cycle, is_proved: true }) => {
                 self.declare(Failure { scope: Scope::Job {}, cause: Cause::Deadlock { ranks, cycle } });
             }
-            Some(Verdict { ranks, cycle, .. }) => {
-                let notice = Notice::Cycle { cycle };
+            Some(Cycle { ranks, cycle, .. }) => {
+                let message = ControlMessage::Cycle { cycle };
                 let others = ranks.into_iter().filter(|&rank| rank != self.rank());
-                others.chain([self.rank()]).for_each(|rank| self.tell(rank, &notice));
+                others.chain([self.rank()]).for_each(|rank| self.send_control(rank, &message));
             }
             None => {}
         }

@@ -1,8 +1,8 @@
-//! The thread on rank 0 that gathers the ranks, and afterwards minds its port for those that come late.
+//! The thread on rank 0 that gathers the ranks, and afterwards serves its port for those that come late.
 
-mod gathering;
-mod guests;
-mod scout;
+mod duplicate_check;
+mod registry;
+mod rounds;
 
 use std::cell::RefCell;
 use std::net::Shutdown;
@@ -13,15 +13,15 @@ use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
 
-use self::gathering::Gathering;
-use super::door::Door;
+use self::rounds::Rounds;
 use super::job_key::JobKey;
-use super::line::Line;
-use super::messages::{Entry, Join, Knock, ToJoiner, ToMember};
+use super::listener::Listener;
+use super::master_address::MasterAddress;
+use super::message_socket::MessageSocket;
+use super::messages::{Hello, RankAddress, RankInfo, ToJoiner, ToMember};
+use super::poll::PollSet;
 use super::secret::Secret;
-use super::venue::Venue;
-use super::watch::Watch;
-use super::{address, seek};
+use super::{address, master_client};
 use crate::config::Config;
 use crate::error::{Result, TransportError};
 use crate::process::clock;
@@ -36,41 +36,42 @@ thread_local! {
 
 /// Dropping it closes the master's port.
 pub(super) struct Master {
-    venue: Venue,
+    master_address: MasterAddress,
     /// Closing this ends the thread, once the job has met.
     stop: UnixStream,
     thread: Mutex<Option<JoinHandle<()>>>,
 }
 
 impl Master {
-    /// Starts the master, and gives the line on which rank 0 takes part like any other rank, and the job's key.
+    /// Starts the master, and gives the connection on which rank 0 takes part like any other rank, and the job's key.
     pub(super) fn start(
         config: &Config,
         secret: Secret,
         started: Instant,
-        join: Join,
-    ) -> Result<(Arc<Self>, Line, JobKey)> {
-        let venue = Venue::of(config);
+        join: RankInfo,
+    ) -> Result<(Arc<Self>, MessageSocket, JobKey)> {
+        let master_address = MasterAddress::of(config);
         let earlier: Vec<_> = STARTED.take().iter().filter_map(Weak::upgrade).collect();
-        earlier.iter().filter(|master| master.venue == venue).for_each(|master| master.stop());
+        earlier.iter().filter(|master| master.master_address == master_address).for_each(|master| master.stop());
         STARTED.set(earlier.iter().map(Arc::downgrade).collect());
 
-        let listeners = venue.listen()?;
-        let store = match (&venue, listeners.iter().find_map(address::local_end)) {
-            (Venue::Store { host, port, .. }, Some(ours)) => {
-                Some((seek::find_store(config, &secret, started, host, *port)?, ours.port()))
+        let listeners = master_address.listen()?;
+        let store = match (&master_address, listeners.iter().find_map(address::local_end)) {
+            (MasterAddress::Store { host, port, .. }, Some(ours)) => {
+                Some((master_client::find_store(config, &secret, started, host, *port)?, ours.port()))
             }
             _ => None,
         };
 
         let failed = |error| TransportError::io("start the thread that gathers the ranks", error);
-        let (ours, theirs) = Line::pair().map_err(failed)?;
+        let (ours, theirs) = MessageSocket::pair().map_err(failed)?;
         let key = JobKey::create(&secret).map_err(failed)?;
-        let door = Door::new(listeners, key.clone(), config.world_size).of_master(venue.host(), &secret);
-        let gathering = Gathering::new(config.clone(), secret, started, door, store, theirs, join);
-        let master = Self::spawn(venue, move |stopped| {
-            if let Some((door, guests)) = gathering.run() {
-                mind(door, &guests.entries[0], stopped, |knock| guests.answer_while_running(knock));
+        let listener =
+            Listener::new(listeners, key.clone(), config.world_size).for_master(master_address.host(), &secret);
+        let rounds = Rounds::new(config.clone(), secret, started, listener, store, theirs, join);
+        let master = Self::spawn(master_address, move |stopped| {
+            if let Some((listener, registry)) = rounds.run() {
+                serve_port(listener, &registry.entries[0], stopped, |hello| registry.answer_while_running(hello));
             }
         });
         let master = master.map_err(failed)?;
@@ -79,21 +80,21 @@ impl Master {
     }
 
     /// Listens on the master's port as soon as it is free, for the rank that listens at `own`.
-    pub(super) fn take_over(config: &Config, key: JobKey, own: Entry) -> Option<Arc<Self>> {
-        let venue = Venue::of(config);
-        let Venue::Port { host, port } = venue.clone() else { return None };
+    pub(super) fn take_over(config: &Config, key: JobKey, own: RankAddress) -> Option<Arc<Self>> {
+        let master_address = MasterAddress::of(config);
+        let MasterAddress::Port { host, port } = master_address.clone() else { return None };
         // A job on one host stays off the network.
         let host = if own.ip.is_loopback() { own.ip.to_string() } else { host };
-        let master = Self::spawn(venue, move |stopped| {
+        let master = Self::spawn(master_address, move |stopped| {
             loop {
                 if let Ok(listeners) = address::listen(&host, port) {
-                    let door = Door::new(listeners.into_iter().map(Into::into).collect(), key, 0);
-                    return mind(door, &own, stopped, |_| Some(ToMember::Later {}));
+                    let listener = Listener::new(listeners.into_iter().map(Into::into).collect(), key, 0);
+                    return serve_port(listener, &own, stopped, |_| Some(ToMember::Later {}));
                 }
-                let mut watch = Watch::default();
-                watch.readable(stopped);
-                watch.until(clock::now() + RETRY);
-                if watch.wait().has(stopped) {
+                let mut poll_set = PollSet::default();
+                poll_set.readable(stopped);
+                poll_set.until(clock::now() + RETRY);
+                if poll_set.wait().has(stopped) {
                     return;
                 }
             }
@@ -101,10 +102,13 @@ impl Master {
         master.ok()
     }
 
-    fn spawn(venue: Venue, run: impl FnOnce(&UnixStream) + Send + 'static) -> std::io::Result<Arc<Self>> {
+    fn spawn(
+        master_address: MasterAddress,
+        run: impl FnOnce(&UnixStream) + Send + 'static,
+    ) -> std::io::Result<Arc<Self>> {
         let (stop, stopped) = UnixStream::pair()?;
         let thread = crate::process::spawn_service("dist-master", move || run(&stopped))?;
-        Ok(Arc::new(Self { venue, stop, thread: Mutex::new(Some(thread)) }))
+        Ok(Arc::new(Self { master_address, stop, thread: Mutex::new(Some(thread)) }))
     }
 
     /// Ends the thread. After a failure it first takes a moment to tell the ranks that are still on their way.
@@ -123,21 +127,26 @@ impl Drop for Master {
 }
 
 /// While the job runs, sends a process that wants to join to `member`, and gives any other its `answer`.
-fn mind(mut door: Door, member: &Entry, stopped: &UnixStream, answer: impl Fn(&Knock) -> Option<ToMember>) {
+fn serve_port(
+    mut listener: Listener,
+    member: &RankAddress,
+    stopped: &UnixStream,
+    answer: impl Fn(&Hello) -> Option<ToMember>,
+) {
     loop {
-        let mut watch = Watch::default();
-        watch.readable(stopped);
-        door.watch(&mut watch);
-        let ready = watch.wait();
+        let mut poll_set = PollSet::default();
+        poll_set.readable(stopped);
+        listener.register(&mut poll_set);
+        let ready = poll_set.wait();
         if ready.has(stopped) {
             return;
         }
-        for (mut line, knock) in door.admit::<Knock>(&ready) {
-            if knock.is_joiner() {
-                line.send(&ToMember::Alive {});
-                line.send(&ToJoiner::Elsewhere { entry: member.clone() });
-            } else if let Some(answer) = answer(&knock) {
-                line.send(&answer);
+        for (mut connection, hello) in listener.admit::<Hello>(&ready) {
+            if hello.is_joiner() {
+                connection.send(&ToMember::Alive {});
+                connection.send(&ToJoiner::Elsewhere { entry: member.clone() });
+            } else if let Some(answer) = answer(&hello) {
+                connection.send(&answer);
             }
         }
     }

@@ -5,7 +5,7 @@ use std::io::{self, Cursor};
 use proptest::prelude::*;
 use proptest::sample::Index;
 
-use super::golden::{entries, roster, samples};
+use super::golden::{entries, samples, topology};
 use super::strangers::{DIRECT, Side, transcript};
 use super::*;
 use crate::net::messages::*;
@@ -61,21 +61,21 @@ proptest! {
     }
 
     #[test]
-    fn a_roster_from_any_reports_is_well_formed(reports in prop::collection::vec((0..8usize, prop::option::of(0..8usize)), 1..6)) {
+    fn a_topology_from_any_reports_is_well_formed(reports in prop::collection::vec((0..8usize, prop::option::of(0..8usize)), 1..6)) {
         let found: Vec<_> = reports.iter().map(|&(host, shares_with)| Neighbours { host, shares_with, obstacle: None }).collect();
         let entries: Vec<_> = entries().into_iter().cycle().take(found.len()).collect();
-        prop_assert!(Roster::from_findings(&entries, &found, vec![false; found.len()]).fits(found.len()));
+        prop_assert!(Topology::from_findings(&entries, &found, vec![false; found.len()]).fits(found.len()));
     }
 
     #[test]
     fn frames_on_a_line(damage in damage()) {
-        let whole = line::frame(&roster()).to_vec();
+        let whole = message_socket::frame(&topology()).to_vec();
         let bytes = damaged(&whole, &damage);
-        let (mut writer, mut reader) = line::Line::pair().unwrap();
+        let (mut writer, mut reader) = message_socket::MessageSocket::pair().unwrap();
         writer.send_frame(bytes[..].into());
         writer.socket().shutdown(std::net::Shutdown::Write).unwrap();
-        match reader.receive::<Roster>() {
-            Ok(roster) => prop_assert!(bytes.starts_with(&line::frame(&roster.unwrap()))),
+        match reader.receive::<Topology>() {
+            Ok(topology) => prop_assert!(bytes.starts_with(&message_socket::frame(&topology.unwrap()))),
             Err(_) => prop_assert_ne!(bytes, whole),
         }
     }

@@ -4,11 +4,11 @@ use std::net::TcpListener;
 
 use super::*;
 use crate::config::Transport;
-use crate::net::messages::{Failure, Knock, ToMember};
+use crate::net::messages::{Hello, StartFailure, ToMember};
 
 /// The error that every one of these ranks gets.
 fn common_error(configs: &[Config]) -> TransportError {
-    let mut errors: Vec<_> = meet_all(configs).into_iter().map(error_of).collect();
+    let mut errors: Vec<_> = start_all(configs).into_iter().map(error_of).collect();
     assert!(errors.iter().all(|error| error.to_string() == errors[0].to_string()), "{errors:?}");
     errors.remove(0)
 }
@@ -35,8 +35,8 @@ fn a_setting_that_differs_is_named_to_every_rank() {
 fn a_rank_that_starts_just_after_the_job_failed_hears_why() {
     let port = Port::new();
     let master = start(port.config(0, 3));
-    let first = error_of(meet(&Config { reproducible: true, ..port.config(1, 3) }));
-    assert_eq!(error_of(meet(&port.config(2, 3))).to_string(), first.to_string());
+    let first = error_of(rendezvous(&Config { reproducible: true, ..port.config(1, 3) }));
+    assert_eq!(error_of(rendezvous(&port.config(2, 3))).to_string(), first.to_string());
     assert_eq!(error_of(master.join().unwrap()).to_string(), first.to_string());
 }
 
@@ -50,8 +50,8 @@ fn a_duplicate_rank_fails_a_job_that_is_gathering() {
 #[test]
 fn a_running_job_turns_away_a_rank_too_many() {
     let port = Port::new();
-    let _running = met(&[port.config(0, 2), port.config(1, 2)]);
-    let refusal = |config| match error_of(meet(&config)) {
+    let _running = started_job(&[port.config(0, 2), port.config(1, 2)]);
+    let refusal = |config| match error_of(rendezvous(&config)) {
         TransportError::Start(error) => error,
         other => panic!("{other}"),
     };
@@ -67,12 +67,12 @@ fn a_running_job_turns_away_a_rank_too_many() {
 #[test]
 fn a_rank_of_the_next_job_waits_for_the_last_ones_master_to_end() {
     let port = Port::new();
-    let mut last = met(&[port.config(0, 2), port.config(1, 2)]);
+    let mut last = started_job(&[port.config(0, 2), port.config(1, 2)]);
     last.pop();
     let early = start(port.config(1, 2));
     thread::sleep(Duration::from_millis(100));
     drop(last);
-    meet(&port.config(0, 2)).unwrap();
+    rendezvous(&port.config(0, 2)).unwrap();
     early.join().unwrap().unwrap();
 }
 
@@ -80,10 +80,10 @@ fn a_rank_of_the_next_job_waits_for_the_last_ones_master_to_end() {
 fn another_version_is_named_on_both_sides() {
     let port = Port::new();
     let master = start(port.config(0, 2));
-    let knock = Knock { version: "9/9.9.9".into(), rank: 1, run_id: None, join: b"of a later layout".to_vec() };
+    let hello = Hello { version: "9/9.9.9".into(), rank: 1, run_id: None, join: b"of a later layout".to_vec() };
     let error =
-        StartError::VersionMismatch { rank: 1, version: knock.version.clone(), expected: messages::VERSION.into() };
-    assert_eq!(knock_at(&port, &knock).1, ToMember::Failed { failure: Failure::from(error.clone()) });
+        StartError::VersionMismatch { rank: 1, version: hello.version.clone(), expected: messages::VERSION.into() };
+    assert_eq!(hello_at(&port, &hello).1, ToMember::Failed { failure: StartFailure::from(error.clone()) });
     assert_eq!(error_of(master.join().unwrap()).to_string(), error.to_string());
 }
 
@@ -91,8 +91,8 @@ fn another_version_is_named_on_both_sides() {
 fn the_rank_with_the_least_time_ends_the_wait_and_all_name_the_missing() {
     let port = Port::new();
     let master = start(port.config(0, 5));
-    let _rank_2 = knock_at(&port, &knock(&port.config(2, 5)));
-    let hasty = meet(&Config { timeout: Duration::from_secs(1), ..port.config(3, 5) });
+    let _rank_2 = hello_at(&port, &hello(&port.config(2, 5)));
+    let hasty = rendezvous(&Config { timeout: Duration::from_secs(1), ..port.config(3, 5) });
     for outcome in [hasty, master.join().unwrap()] {
         assert_eq!(error_of(outcome).to_string(), "start-up timed out after 1.0s, waiting for rank 1 and rank 4");
     }
@@ -101,7 +101,7 @@ fn the_rank_with_the_least_time_ends_the_wait_and_all_name_the_missing() {
 #[test]
 fn a_master_that_never_came_is_named_with_its_address() {
     let port = Port::new();
-    let error = error_of(meet(&Config { timeout: Duration::from_millis(200), ..port.config(1, 2) }));
+    let error = error_of(rendezvous(&Config { timeout: Duration::from_millis(200), ..port.config(1, 2) }));
     assert!(matches!(&error, TransportError::Timeout { late, .. } if *late == [0]), "{error}");
     assert!(error.to_string().contains(&format!("{} (Connection refused", port.address())), "{error}");
 }
@@ -110,7 +110,7 @@ fn a_master_that_never_came_is_named_with_its_address() {
 fn a_rank_that_leaves_during_start_up_is_named() {
     let port = Port::new();
     let others = [start(port.config(0, 3)), start(port.config(1, 3))];
-    let (mut stream, _) = knock_at(&port, &knock(&port.config(2, 3)));
+    let (mut stream, _) = hello_at(&port, &hello(&port.config(2, 3)));
     while !matches!(read_message(&mut stream), ToMember::Listen { .. }) {}
     drop(stream);
     for rank in others {
@@ -122,7 +122,7 @@ fn a_rank_that_leaves_during_start_up_is_named() {
 fn another_program_on_the_port_is_an_error_for_every_rank() {
     let port = Port::new();
     let server = TcpListener::bind(port.address()).unwrap();
-    let error = error_of(meet(&port.config(0, 2))).to_string();
+    let error = error_of(rendezvous(&port.config(0, 2))).to_string();
     assert!(
         error.starts_with(&format!("cannot listen on {}: the address is already in use", port.address())),
         "{error}"
@@ -136,7 +136,7 @@ fn another_program_on_the_port_is_an_error_for_every_rank() {
 
 #[test]
 fn an_unknown_interface_is_reported_with_those_there_are() {
-    let error = error_of(meet(&Config { interface: Some("nope0".into()), ..local_job(2).remove(1) })).to_string();
+    let error = error_of(rendezvous(&Config { interface: Some("nope0".into()), ..local_job(2).remove(1) })).to_string();
     assert!(error.starts_with("DIST_INTERFACE: no interface \"nope0\"") && error.contains("(127.0.0.1)"), "{error}");
 }
 
@@ -146,7 +146,7 @@ fn silence_during_start_up_is_named_after_the_heartbeat_timeout() {
     let (port, frozen_master, mute_program) = (Port::new(), Port::new(), Port::new());
 
     let with_frozen_member = [start(config(&port, 0)), start(config(&port, 1))];
-    let _member = knock_at(&port, &knock(&config(&port, 2)));
+    let _member = hello_at(&port, &hello(&config(&port, 2)));
 
     let _listener = TcpListener::bind(mute_program.address()).unwrap();
     let with_mute_program = start(config(&mute_program, 1));
@@ -155,7 +155,7 @@ fn silence_during_start_up_is_named_after_the_heartbeat_timeout() {
     let with_frozen_master = start(Config { secret: Some("secret".into()), ..config(&frozen_master, 1) });
     let (mut master, _) = listener.accept().unwrap();
     handshake::Verifier::new(&Secret::Setting("secret".into()), "localhost", 0).unwrap().verify(&master).unwrap();
-    master.write_all(&line::frame(&ToMember::Alive {})).unwrap();
+    master.write_all(&message_socket::frame(&ToMember::Alive {})).unwrap();
 
     let message = |rank: thread::JoinHandle<_>| error_of(rank.join().unwrap()).to_string();
     assert_eq!(with_frozen_member.map(message), ["rank 2 was lost: it was silent for 5.0s during start-up"; 2]);

@@ -2,11 +2,12 @@
 
 use super::strangers::{DIRECT, transcript};
 use super::*;
-use crate::agreement::Applicant;
+use crate::agreement::JoinRequest;
 use crate::net::cores::{Cores, Quota};
 use crate::net::messages::*;
 
-/// Each protocol version since 2, with a digest of what start-up sends in it. A line is never changed, only added.
+/// Each protocol version since 2, with a digest of what start-up sends in it. A connection is never changed, only
+/// added.
 const DIGESTS: &[(u32, u128)] = &[(2, 0x772adb2d72cf93e39c169440f9008f53), (3, 0x50477b5c617dbf3b717c38bc26b31617)];
 
 #[test]
@@ -23,8 +24,8 @@ fn the_protocol_version_rises_when_a_message_changes() {
 #[test]
 fn the_messages_that_cross_between_releases_keep_their_bytes() {
     let (one, v) = (b"\x01\0\0\0\0\0\0\0", b"\x01\0\0\0\0\0\0\0v");
-    let knock = Knock { version: "v".into(), rank: 1, run_id: Some("v".into()), join: b"v".to_vec() };
-    assert_eq!(encoded(&knock), [&v[..], one, b"\x01", v, v].concat());
+    let hello = Hello { version: "v".into(), rank: 1, run_id: Some("v".into()), join: b"v".to_vec() };
+    assert_eq!(encoded(&hello), [&v[..], one, b"\x01", v, v].concat());
     let failure = StartError::VersionMismatch { rank: 1, version: "v".into(), expected: "v".into() }.into();
     assert_eq!(encoded(&ToMember::Failed { failure }), [&b"\0\0\0"[..], one, v, v].concat());
 }
@@ -39,7 +40,7 @@ fn sample<M: Wire + PartialEq + std::fmt::Debug>(message: M) -> Sample {
 
 pub(super) fn samples() -> Vec<Sample> {
     let (entry, text) = (|| entries().remove(1), || "tëxt".to_owned());
-    let join = Join {
+    let join = RankInfo {
         world_size: 3,
         settings: member::settings(&Config::default()),
         timeout: TIMEOUT,
@@ -59,20 +60,27 @@ pub(super) fn samples() -> Vec<Sample> {
         ToMember::Waiting { waited: TIMEOUT, late: vec![3] },
         ToMember::Listen { ip: address::LOOPBACK[1], scope: 2 },
         ToMember::Directory { entries: entries() },
-        ToMember::Met { roster: roster() },
+        ToMember::Done { topology: topology() },
     ];
-    let job = || Job { members: vec![0, 1], entries: entries(), roster: roster().into() };
+    let job = || RunningJob { members: vec![0, 1], entries: entries(), topology: topology().into() };
     let to_joiner = [
         ToJoiner::Elsewhere { entry: entry() },
         ToJoiner::Running { job: job() },
         ToJoiner::Admitted { job: job(), view: View::first(2).into() },
     ];
-    let answers = [Answer::Welcome {}, Answer::Again {}, Answer::Busy {}, Answer::Refused { reason: text() }];
+    let answers =
+        [LinkReply::Welcome {}, LinkReply::Again {}, LinkReply::Busy {}, LinkReply::Refused { reason: text() }];
     let mut samples = vec![
-        sample(Knock { version: text(), rank: 1, run_id: Some(text()), join: vec![7] }),
+        sample(Hello { version: text(), rank: 1, run_id: Some(text()), join: vec![7] }),
         sample(join),
-        sample(Applicant { token: [2; 16], host: 1, shared: Some(2), crowded: true, contact: encoded(&entry()) }),
-        sample(Hello { from: 2, to: 3, lane: 1 }),
+        sample(JoinRequest {
+            token: [2; 16],
+            host: 1,
+            shared: Some(2),
+            oversubscribed: true,
+            contact: encoded(&entry()),
+        }),
+        sample(LinkRequest { from: 2, to: 3, lane: 1 }),
     ];
     samples.extend(
         to_master.into_iter().chain(failures().into_iter().map(|failure| ToMaster::Failed { failure })).map(sample),
@@ -82,10 +90,10 @@ pub(super) fn samples() -> Vec<Sample> {
 }
 
 fn encoded(message: &impl Wire) -> Vec<u8> {
-    line::frame(message)[4..].to_vec()
+    message_socket::frame(message)[4..].to_vec()
 }
 
-fn failures() -> Vec<Failure> {
+fn failures() -> Vec<StartFailure> {
     let text = || "tëxt".to_owned();
     let errors = [
         StartError::VersionMismatch { rank: 1, version: text(), expected: text() },
@@ -104,17 +112,17 @@ fn failures() -> Vec<Failure> {
         StartError::HostRefused { address: text(), cure: text() },
     ];
     let others = [
-        Failure::Lost { rank: 1, reason: text() },
-        Failure::NoConnection { rank: 1, reason: text() },
-        Failure::Timeout { waited: TIMEOUT, late: vec![1, 2] },
+        StartFailure::Lost { rank: 1, reason: text() },
+        StartFailure::NoConnection { rank: 1, reason: text() },
+        StartFailure::Timeout { waited: TIMEOUT, late: vec![1, 2] },
     ];
-    errors.into_iter().map(Failure::from).chain(others).collect()
+    errors.into_iter().map(StartFailure::from).chain(others).collect()
 }
 
-pub(super) fn entries() -> Vec<Entry> {
-    address::LOOPBACK.map(|ip| Entry { ip, port: 9, local: ip.is_ipv4().then_some([7; 16]), shares: true }).into()
+pub(super) fn entries() -> Vec<RankAddress> {
+    address::LOOPBACK.map(|ip| RankAddress { ip, port: 9, local: ip.is_ipv4().then_some([7; 16]), shares: true }).into()
 }
 
-pub(super) fn roster() -> Roster {
-    Roster { job_id: 5, ..Roster::new(vec![0, 1, 0], vec![Some(0), None, Some(0)], vec![true, false, true]) }
+pub(super) fn topology() -> Topology {
+    Topology { job_id: 5, ..Topology::new(vec![0, 1, 0], vec![Some(0), None, Some(0)], vec![true, false, true]) }
 }

@@ -6,22 +6,22 @@ use std::sync::mpsc::{self, Receiver};
 use super::*;
 use crate::config::Transport;
 
-type Delivery = (usize, u8, Result<Connection>);
+type Delivery = (usize, u8, Result<LinkSocket>);
 
-fn serve(meeting: &Meeting) -> Receiver<Delivery> {
+fn serve(rendezvous: &Rendezvous) -> Receiver<Delivery> {
     let (sender, receiver) = mpsc::channel();
-    meeting.switchboard.serve(Box::new(move |peer, lane, link| drop(sender.send((peer, lane, link)))));
+    rendezvous.link_service.serve(Box::new(move |peer, lane, link| drop(sender.send((peer, lane, link)))));
     receiver
 }
 
-fn job(ranks: usize, transport: Transport) -> Vec<Meeting> {
-    met(&local_job(ranks).into_iter().map(|config| Config { transport, ..config }).collect::<Vec<_>>())
+fn job(ranks: usize, transport: Transport) -> Vec<Rendezvous> {
+    started_job(&local_job(ranks).into_iter().map(|config| Config { transport, ..config }).collect::<Vec<_>>())
 }
 
-fn socket_of(connection: &Connection) -> socket2::SockRef<'_> {
+fn socket_of(connection: &LinkSocket) -> socket2::SockRef<'_> {
     match connection {
-        Connection::Tcp(stream) => stream.into(),
-        Connection::Shared { doorbell, .. } => doorbell.into(),
+        LinkSocket::Tcp(stream) => stream.into(),
+        LinkSocket::Shared { doorbell, .. } => doorbell.into(),
     }
 }
 
@@ -35,44 +35,44 @@ fn read_byte(socket: &Socket) -> u8 {
 }
 
 #[test]
-fn every_pair_of_ranks_has_a_control_link_and_one_roster() {
+fn every_pair_of_ranks_has_a_control_link_and_one_topology() {
     let port = Port::new();
-    let meetings = met(&(0..5).map(|rank| port.config(rank, 5)).collect::<Vec<_>>());
-    for (rank, meeting) in meetings.iter().enumerate() {
-        assert_eq!(meeting.roster, meetings[0].roster);
-        assert!(meeting.control[rank].is_none());
-        for (peer, other) in meetings.iter().enumerate().filter(|&(peer, _)| peer != rank) {
-            let mut link = meeting.control[peer].as_ref().unwrap();
+    let started = started_job(&(0..5).map(|rank| port.config(rank, 5)).collect::<Vec<_>>());
+    for (rank, rendezvous) in started.iter().enumerate() {
+        assert_eq!(rendezvous.topology, started[0].topology);
+        assert!(rendezvous.control[rank].is_none());
+        for (peer, other) in started.iter().enumerate().filter(|&(peer, _)| peer != rank) {
+            let mut link = rendezvous.control[peer].as_ref().unwrap();
             assert!(link.nodelay().unwrap() && link.local_addr().unwrap().ip().is_loopback());
             link.write_all(&[(10 * rank + peer) as u8]).unwrap();
             let theirs = socket2::SockRef::from(other.control[rank].as_ref().unwrap());
             assert_eq!(usize::from(read_byte(&theirs)), 10 * rank + peer);
         }
     }
-    assert_eq!((&meetings[0].roster.hosts, &meetings[0].roster.shared), (&vec![0; 5], &vec![Some(0); 5]));
+    assert_eq!((&started[0].topology.hosts, &started[0].topology.shared), (&vec![0; 5], &vec![Some(0); 5]));
 }
 
 #[test]
 fn ranks_that_use_tcp_still_know_their_host() {
-    let roster = job(3, Transport::Tcp).remove(2).roster;
-    assert_eq!((roster.hosts, roster.shared), (vec![0; 3], vec![None; 3]));
+    let topology = job(3, Transport::Tcp).remove(2).topology;
+    assert_eq!((topology.hosts, topology.shared), (vec![0; 3], vec![None; 3]));
 }
 
 #[test]
 fn ranks_that_all_ask_at_once_get_one_link_a_pair_and_lane() {
     for transport in [Transport::Tcp, Transport::Shm].repeat(10) {
-        let meetings = job(4, transport);
-        let inboxes: Vec<_> = meetings.iter().map(serve).collect();
+        let started = job(4, transport);
+        let inboxes: Vec<_> = started.iter().map(serve).collect();
         for (one, other, lane) in (0..32).map(|n| (n % 4, n / 4 % 4, 1 + n as u8 / 16)).filter(|(a, b, _)| a != b) {
-            meetings[one].switchboard.request(other, lane, 4096);
-            meetings[other].switchboard.request(one, lane, 4096);
+            started[one].link_service.request(other, lane, 4096);
+            started[other].link_service.request(one, lane, 4096);
         }
         let mut links = Vec::new();
         for (rank, inbox) in inboxes.iter().enumerate() {
             for _ in 0..6 {
                 let (peer, lane, link) = inbox.recv_timeout(TIMEOUT).unwrap();
                 let link = link.unwrap();
-                assert_eq!(matches!(link, Connection::Tcp(_)), transport == Transport::Tcp);
+                assert_eq!(matches!(link, LinkSocket::Tcp(_)), transport == Transport::Tcp);
                 socket_of(&link).send(&[rank as u8 * 16 + lane]).unwrap();
                 links.push((peer, lane, link));
             }
@@ -80,21 +80,21 @@ fn ranks_that_all_ask_at_once_get_one_link_a_pair_and_lane() {
         for (peer, lane, link) in &links {
             assert_eq!(read_byte(&socket_of(link)), *peer as u8 * 16 + lane);
         }
-        drop(meetings);
+        drop(started);
         assert!(inboxes.iter().all(|inbox| inbox.recv().is_err()), "a link was delivered twice");
     }
 }
 
 #[test]
 fn shared_memory_is_private_sealed_and_the_same_on_both_sides() {
-    let meetings = job(2, Transport::Auto);
-    meetings[1].switchboard.request(0, 1, 8192);
-    let inboxes: Vec<_> = meetings.iter().map(serve).collect();
+    let started = job(2, Transport::Auto);
+    started[1].link_service.request(0, 1, 8192);
+    let inboxes: Vec<_> = started.iter().map(serve).collect();
     let files: Vec<std::fs::File> = inboxes
         .iter()
         .map(|inbox| match inbox.recv_timeout(TIMEOUT).unwrap().2.unwrap() {
-            Connection::Shared { memory, .. } => memory.into(),
-            Connection::Tcp(_) => panic!("ranks of one host got TCP"),
+            LinkSocket::Shared { memory, .. } => memory.into(),
+            LinkSocket::Tcp(_) => panic!("ranks of one host got TCP"),
         })
         .collect();
     files[0].write_all_at(b"ring", 8188).unwrap();
@@ -108,16 +108,16 @@ fn shared_memory_is_private_sealed_and_the_same_on_both_sides() {
 #[test]
 fn the_acceptor_has_a_link_before_the_dialler() {
     for transport in [Transport::Tcp, Transport::Shm] {
-        let meetings = job(2, transport);
+        let started = job(2, transport);
         let (sender, order) = mpsc::channel();
-        for (rank, meeting) in meetings.iter().enumerate() {
+        for (rank, rendezvous) in started.iter().enumerate() {
             let sender = sender.clone();
-            meeting.switchboard.serve(Box::new(move |_, _, _| {
+            rendezvous.link_service.serve(Box::new(move |_, _, _| {
                 thread::sleep(Duration::from_millis(50 * rank as u64));
                 sender.send(rank).unwrap();
             }));
         }
-        meetings[0].switchboard.request(1, 2, 4096);
+        started[0].link_service.request(1, 2, 4096);
         assert_eq!([(); 2].map(|()| order.recv_timeout(TIMEOUT).unwrap()), [1, 0]);
     }
 }
@@ -125,10 +125,10 @@ fn the_acceptor_has_a_link_before_the_dialler() {
 #[test]
 fn a_link_to_a_rank_that_has_gone_is_an_error() {
     for transport in [Transport::Tcp, Transport::Shm] {
-        let mut meetings = job(2, transport);
-        meetings.pop();
-        meetings[0].switchboard.request(1, 1, 4096);
-        let (_, _, link) = serve(&meetings[0]).recv_timeout(TIMEOUT).unwrap();
+        let mut started = job(2, transport);
+        started.pop();
+        started[0].link_service.request(1, 1, 4096);
+        let (_, _, link) = serve(&started[0]).recv_timeout(TIMEOUT).unwrap();
         assert!(matches!(link, Err(TransportError::NoConnection { rank: 1, .. })));
     }
 }
@@ -141,8 +141,8 @@ fn threads_meet_again_on_one_port_whether_or_not_the_last_job_is_over() {
             scope.spawn(move || {
                 let mut kept = Vec::new();
                 for round in 0..6 {
-                    let meeting = meet(&config).unwrap();
-                    kept.extend((round % 2 == 0).then_some(meeting));
+                    let rendezvous = rendezvous(&config).unwrap();
+                    kept.extend((round % 2 == 0).then_some(rendezvous));
                 }
             });
         }

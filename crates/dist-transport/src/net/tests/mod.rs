@@ -51,23 +51,23 @@ fn local_job(world_size: usize) -> Vec<Config> {
     (0..world_size).map(config).collect()
 }
 
-fn meet_all(configs: &[Config]) -> Vec<Result<Meeting>> {
+fn start_all(configs: &[Config]) -> Vec<Result<Rendezvous>> {
     thread::scope(|scope| {
-        let ranks: Vec<_> = configs.iter().map(|config| scope.spawn(|| meet(config))).collect();
+        let ranks: Vec<_> = configs.iter().map(|config| scope.spawn(|| rendezvous(config))).collect();
         ranks.into_iter().map(|rank| rank.join().unwrap()).collect()
     })
 }
 
-fn met(configs: &[Config]) -> Vec<Meeting> {
-    meet_all(configs).into_iter().map(Result::unwrap).collect()
+fn started_job(configs: &[Config]) -> Vec<Rendezvous> {
+    start_all(configs).into_iter().map(Result::unwrap).collect()
 }
 
 /// Meets on a thread of its own, so that a test can act meanwhile.
-fn start(config: Config) -> thread::JoinHandle<Result<Meeting>> {
-    thread::spawn(move || meet(&config))
+fn start(config: Config) -> thread::JoinHandle<Result<Rendezvous>> {
+    thread::spawn(move || rendezvous(&config))
 }
 
-fn error_of(outcome: Result<Meeting>) -> TransportError {
+fn error_of(outcome: Result<Rendezvous>) -> TransportError {
     outcome.err().expect("the job started")
 }
 
@@ -84,10 +84,10 @@ fn connect_when_up(address: std::net::SocketAddr) -> TcpStream {
 }
 
 /// The first message of a rank with this configuration.
-fn knock(config: &Config) -> messages::Knock {
+fn hello(config: &Config) -> messages::Hello {
     let mut join = Vec::new();
-    member::introduce(config).unwrap().put(&mut join);
-    messages::Knock { version: messages::VERSION.into(), rank: config.rank, run_id: config.run_id.clone(), join }
+    member::rank_info(config).unwrap().put(&mut join);
+    messages::Hello { version: messages::VERSION.into(), rank: config.rank, run_id: config.run_id.clone(), join }
 }
 
 /// Proves a `DIST_SECRET`, or with none, to be of the same user and host.
@@ -96,10 +96,10 @@ fn prove(stream: &TcpStream, secret: Option<&str>) -> std::io::Result<()> {
 }
 
 /// Plays a rank by hand, up to the master's first answer.
-fn knock_at(port: &Port, knock: &messages::Knock) -> (TcpStream, messages::ToMember) {
+fn hello_at(port: &Port, hello: &messages::Hello) -> (TcpStream, messages::ToMember) {
     let mut stream = connect_when_up(port.address());
     prove(&stream, None).unwrap();
-    stream.write_all(&line::frame(knock)).unwrap();
+    stream.write_all(&message_socket::frame(hello)).unwrap();
     let answer = read_message(&mut stream);
     (stream, answer)
 }

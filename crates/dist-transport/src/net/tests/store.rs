@@ -1,4 +1,4 @@
-//! Meeting through a stand-in for torchrun's store. The tests of launchers use the real one.
+//! Start-up through a stand-in for torchrun's store. The tests of launchers use the real one.
 
 use std::collections::HashMap;
 use std::io;
@@ -68,9 +68,9 @@ fn ranks_that_restart_do_not_follow_what_the_store_kept() {
     });
     let config = |rank| Config { torchrun_store: true, single_host: true, ..port.config(rank, 3) };
     // The first master stays, so a rank that went to its port would be turned away as a duplicate.
-    let _first = met(&[config(0), config(1), config(2)]);
+    let _first = started_job(&[config(0), config(1), config(2)]);
     let members = [start(config(1)), start(config(2))];
     thread::sleep(Duration::from_millis(100));
-    let _second = meet(&config(0)).unwrap();
+    let _second = rendezvous(&config(0)).unwrap();
     assert!(members.into_iter().all(|member| member.join().unwrap().is_ok()));
 }

@@ -4,7 +4,7 @@ use std::io::ErrorKind;
 use std::net::TcpListener;
 
 use super::*;
-use crate::net::messages::{Answer, Hello};
+use crate::net::messages::{LinkReply, LinkRequest};
 use crate::net::proof::{Binding, Proof, Role};
 
 fn with_secret(secret: Option<&str>, config: Config) -> Config {
@@ -15,7 +15,7 @@ fn with_secret(secret: Option<&str>, config: Config) -> Config {
 fn health_checks_and_silent_connections_do_not_hold_up_a_job() {
     let port = Port::new();
     // Less than a silent caller is given, so waiting for one would fail the job.
-    assert!(TIMEOUT < door::CALLER_TIMEOUT);
+    assert!(TIMEOUT < listener::CALLER_TIMEOUT);
     let master = start(port.config(0, 2));
     let openings: [&[u8]; 4] = [b"", b"GET /healthz HTTP/1.1\r\n\r\n", b"dist", proof::MAGIC];
     let callers: Vec<_> = (0..160).map(|_| connect_when_up(port.address())).collect();
@@ -28,7 +28,7 @@ fn health_checks_and_silent_connections_do_not_hold_up_a_job() {
     prove(&garbled, None).unwrap();
     garbled.write_all(&[0xFF; 64]).unwrap();
 
-    meet(&port.config(1, 2)).unwrap();
+    rendezvous(&port.config(1, 2)).unwrap();
     let _running = master.join().unwrap().unwrap();
     assert!((&callers[0]).read_to_end(&mut Vec::new()).is_ok(), "silent callers are kept without bound");
 }
@@ -39,30 +39,30 @@ fn a_wrong_secret_or_a_stale_run_is_refused_and_the_job_goes_on() {
     let config = |rank| with_secret(Some("right"), Config { run_id: Some("new".into()), ..port.config(rank, 2) });
     let master = start(config(0));
     for secret in [Some("wrong"), None] {
-        let error = error_of(meet(&with_secret(secret, config(1))));
+        let error = error_of(rendezvous(&with_secret(secret, config(1))));
         assert!(matches!(error, TransportError::Start(StartError::WrongSecret { rank: 1, .. })), "{error}");
     }
-    let stale = error_of(meet(&Config { run_id: Some("old".into()), ..config(1) }));
+    let stale = error_of(rendezvous(&Config { run_id: Some("old".into()), ..config(1) }));
     assert!(matches!(stale, TransportError::Start(StartError::StaleRank { rank: 1, .. })), "{stale}");
-    meet(&config(1)).unwrap();
+    rendezvous(&config(1)).unwrap();
     master.join().unwrap().unwrap();
 }
 
 #[test]
 fn a_ranks_own_port_wants_the_secret_and_its_own_number() {
     let configs: Vec<_> = local_job(2).into_iter().map(|config| with_secret(Some("right"), config)).collect();
-    let meetings = met(&configs);
+    let started = started_job(&configs);
     let (sender, delivered) = std::sync::mpsc::channel();
-    meetings[0].switchboard.serve(Box::new(move |peer, _, _| sender.send(peer).unwrap()));
-    let address = meetings[0].control[1].as_ref().unwrap().local_addr().unwrap();
+    started[0].link_service.serve(Box::new(move |peer, _, _| sender.send(peer).unwrap()));
+    let address = started[0].control[1].as_ref().unwrap().local_addr().unwrap();
 
     let refusal = prove(&connect_when_up(address), Some("wrong")).unwrap_err();
     assert_eq!(refusal.kind(), ErrorKind::PermissionDenied);
     let mut stream = connect_when_up(address);
     prove(&stream, Some("right")).unwrap();
-    stream.write_all(&line::frame(&Hello { from: 0, to: 1, lane: 1 })).unwrap();
-    assert!(matches!(read_message(&mut stream), Answer::Refused { .. }));
-    drop(meetings);
+    stream.write_all(&message_socket::frame(&LinkRequest { from: 0, to: 1, lane: 1 })).unwrap();
+    assert!(matches!(read_message(&mut stream), LinkReply::Refused { .. }));
+    drop(started);
     assert!(delivered.recv().is_err());
 }
 
@@ -131,6 +131,6 @@ fn a_proxy_that_hangs_up_before_rank_0_is_there_is_tried_again() {
     let member = start(port.config(1, 2));
     proxy.incoming().take(3).for_each(drop);
     drop(proxy);
-    meet(&port.config(0, 2)).unwrap();
+    rendezvous(&port.config(0, 2)).unwrap();
     member.join().unwrap().unwrap();
 }

@@ -73,7 +73,7 @@ fn the_nodes_of_distrun_need_the_same_key_too() {
 }
 
 /// Tries each of the `sockets`, which are TCP addresses or abstract names, and checks that it tells nothing.
-fn pry(sockets: &str) {
+fn probe(sockets: &str) {
     let mut answer = Vec::new();
     for socket in sockets.split(',') {
         answer.clear();
@@ -95,12 +95,12 @@ fn pry(sockets: &str) {
 #[ignore = "needs root"]
 fn another_user_and_another_host_are_refused_and_learn_nothing() {
     if let Ok(sockets) = std::env::var("SOCKETS") {
-        return pry(&sockets);
+        return probe(&sockets);
     }
     let network = Network::new(3);
     let (here, outside) = (network.host(0), network.host(2));
     let [program, arguments @ ..] = this_test();
-    let pries = |mut command: Command, listing: &str| {
+    let probes = |mut command: Command, listing: &str| {
         command.args(&arguments);
         let sockets = here.run(&format!("{listing} | paste -sd,"));
         Process::start(command, &format!("SOCKETS={sockets}")).finish(true);
@@ -119,10 +119,10 @@ fn another_user_and_another_host_are_refused_and_learn_nothing() {
         let mut ranks = [first, rank_on(network.host(hosts[1]), 1, 2, &variables)];
         ranks.iter_mut().for_each(|rank| rank.wait_for(": hosts"));
         refuses(&|| as_other_user(here, HELLO));
-        pries(as_other_user(here, &program), &format!("({tcp}; ss -Hlx | grep -oE '@dist-[0-9a-f]{{32}}')"));
+        probes(as_other_user(here, &program), &format!("({tcp}; ss -Hlx | grep -oE '@dist-[0-9a-f]{{32}}')"));
         if master == "host0" {
             refuses(&|| outside.command(HELLO));
-            pries(outside.command(&program), tcp);
+            probes(outside.command(&program), tcp);
         }
         expect_job(ranks, &hosts, if master == "host0" { "tcp" } else { "shm" });
     }
