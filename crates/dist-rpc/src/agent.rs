@@ -3,9 +3,10 @@
 use std::mem::take;
 use std::panic::Location;
 use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use dist_transport::Backend;
+use dist_transport::engine::clock;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
@@ -80,8 +81,10 @@ impl RpcAgent {
         self.install(function.name(), (P::CODEC.digest)(), (P::CODEC.describe)(), move |mut call| {
             let context = current_call()?;
             let args = decode_args(&mut call, decode);
-            args.map(|args| handler(args, Responder { ticket: (call.defer)(), context, wants: call.wants, answer }))
-                .err()
+            args.map(|args| {
+                handler(args, Responder { reply_handle: (call.defer)(), context, wants: call.wants, answer })
+            })
+            .err()
         });
     }
 
@@ -106,7 +109,8 @@ impl RpcAgent {
         });
     }
 
-    /// Serves a method of the values of type `T` that live here. Calls on one value may overlap, so it locks what it changes.
+    /// Serves a method of the values of type `T` that live here. Calls on one value may overlap, so it locks what it
+    /// changes.
     pub fn register_method<T, A, R>(
         &self,
         method: Method<T, A, R>,
@@ -135,7 +139,7 @@ impl RpcAgent {
     ) {
         let handler = Handler { types, signature, run: Box::new(run) };
         self.client.core.update(|state| match state.stopped() {
-            None => state.server.register(name, handler, Instant::now(), &mut state.effects),
+            None => state.server.register(name, handler, clock::now(), &mut state.effects),
             Some(_) => state.effects.discard(handler),
         });
     }
@@ -169,7 +173,8 @@ impl RpcAgent {
         self.client.clone()
     }
 
-    /// Starts a call whose request the program carries to `dst_rank` by itself, for [`handle_request`](Self::handle_request).
+    /// Starts a call whose request the program carries to `dst_rank` by itself, for
+    /// [`handle_request`](Self::handle_request).
     ///
     /// The reply comes back in the usual way, to the [`PendingCall`].
     #[track_caller]
@@ -181,7 +186,8 @@ impl RpcAgent {
 
     /// Queues a request that `src_rank` made with [`encode_request`](Self::encode_request), and replies to that rank.
     ///
-    /// Other bytes give [`InvalidMessage`](crate::RpcError::InvalidMessage). The function's own errors go to its caller.
+    /// Other bytes give [`InvalidMessage`](crate::RpcError::InvalidMessage). The function's own errors go to its
+    /// caller.
     pub fn handle_request(&self, src_rank: usize, request: &[u8]) -> Result<()> {
         self.client.core.serve_carried(src_rank, request)
     }

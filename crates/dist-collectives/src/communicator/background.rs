@@ -73,8 +73,9 @@ impl Queue {
 }
 
 impl Communicator {
-    /// Runs `job` on this communicator's background thread, after the jobs before it. Collective calls made later wait for
-    /// it; sends and receives do not. The job may make any calls, so this is the asynchronous form of every operation.
+    /// Runs `job` on this communicator's background thread, after the jobs before it. Collective calls made later wait
+    /// for it; sends and receives do not. The job may make any calls, so this is the asynchronous form of every
+    /// operation.
     ///
     /// A job that fails counts as a refused call: unless it fails on every rank, the next call is a mismatch.
     ///
@@ -89,10 +90,10 @@ impl Communicator {
         match self.admit() {
             Err(error) => {
                 self.shared.queue.note_dropped();
-                promise.keep(Err(error));
+                promise.set(Err(error));
             }
             // A job's own jobs are part of it, and it may wait for them.
-            Ok(None) => promise.keep(job(self)),
+            Ok(None) => promise.set(job(self)),
             Ok(Some((worker, claim))) => {
                 pending.claim.clone_from(&claim);
                 let (communicator, site) = (self.clone(), CallSite::current());
@@ -109,7 +110,7 @@ impl Communicator {
                     communicator.shared.queue.end_job();
                     // Before the caller wakes, so that the caller's own drop is the last and says goodbye.
                     drop(communicator);
-                    promise.keep(result);
+                    promise.set(result);
                 });
                 worker.send(job).expect("the worker lives as long as the communicator");
             }
@@ -127,7 +128,7 @@ impl Communicator {
         }
         let claim = self.claim()?;
         if inner.has_waiter || (queue.is_empty() && self.shared.state.is_locked()) {
-            return Err(CollectiveError::ConcurrentUse);
+            return Err(self.concurrent_use());
         }
         if queue.jobs.load(Ordering::Relaxed) >= MOST_JOBS {
             self.wait_for_queue(&mut inner)?;
@@ -142,8 +143,7 @@ impl Communicator {
 
     fn claim(&self) -> Result<Option<Claim>> {
         let claim = (!self.settings.any_thread).then(|| self.shared.claims.add()).transpose();
-        // The calls that are outstanding may have been paired with the other thread's elsewhere.
-        claim.inspect_err(|_| self.backend().group().fail_for_concurrent_use(self.shared.id))
+        claim.map_err(|_| self.concurrent_use())
     }
 
     fn start_worker(&self) -> Result<(mpsc::Sender<Job>, ThreadId)> {
@@ -167,7 +167,7 @@ impl Communicator {
         if !inner.is_in_job() {
             self.claim()?;
             if inner.has_waiter {
-                return Err(CollectiveError::ConcurrentUse);
+                return Err(self.concurrent_use());
             }
             self.wait_for_queue(&mut inner).inspect_err(|_| self.shared.queue.note_dropped())?;
         }
@@ -182,10 +182,7 @@ impl Communicator {
         if !queue.is_empty() {
             // A wait with a timeout of its own is no deadlock.
             inner.awaiting = self.settings.timeout.is_none().then(|| group.awaiting());
-            let deadline = clock::after(waited);
-            while !queue.is_empty() && clock::now() < deadline {
-                queue.emptied.wait_until(inner, clock::wake_time(deadline));
-            }
+            clock::wait_for(&queue.emptied, inner, waited, |_| queue.is_empty());
         }
         (inner.has_waiter, inner.awaiting) = (false, None);
         if queue.is_empty() { Ok(()) } else { Err(CollectiveError::QueueTimeout { waited }) }

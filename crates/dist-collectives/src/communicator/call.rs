@@ -1,5 +1,7 @@
 //! What every collective call does: take its turn, choose, announce its signature, run plans and finish.
 
+use std::sync::atomic::Ordering;
+
 use dist_transport::TransportError;
 use dist_transport::engine::Call;
 use parking_lot::MutexGuard;
@@ -74,7 +76,7 @@ impl Communicator {
             (self.kernel(request), self.choose(request), request.root < self.world_size())
         else {
             sequence.refuse();
-            return Err(self.objection(request));
+            return Err(self.refusal(request));
         };
         let signature = request.signature(self.forced(request), self.settings.reproducible);
         let mut call = sequence.begin(signature, self.settings.timeout)?;
@@ -83,6 +85,9 @@ impl Communicator {
             call.finish();
         } else {
             call.finish_unconfirmed()?;
+        }
+        if self.shared.has_overlapped.load(Ordering::Relaxed) {
+            return Err(CollectiveError::ConcurrentUse);
         }
         Ok(result)
     }
@@ -114,10 +119,20 @@ impl Communicator {
     pub(super) fn try_turn(&self) -> Result<MutexGuard<'_, State>> {
         match self.shared.state.try_lock() {
             Some(state) => Ok(state),
-            None => {
-                Err(self.backend().group().check_process().map_or_else(Into::into, |()| CollectiveError::ConcurrentUse))
-            }
+            None => Err(self.concurrent_use()),
         }
+    }
+
+    /// The call that came first here may have come second on another rank, so it fails too, and so do all later ones.
+    #[cold]
+    pub(super) fn concurrent_use(&self) -> CollectiveError {
+        let group = self.backend().group();
+        if let Err(forked) = group.check_process() {
+            return forked.into();
+        }
+        self.shared.has_overlapped.store(true, Ordering::Relaxed);
+        group.fail_for_concurrent_use(self.shared.id);
+        CollectiveError::ConcurrentUse
     }
 
     #[inline(always)]
@@ -150,7 +165,7 @@ impl Communicator {
 
     /// Why a call cannot be made.
     #[cold]
-    pub(super) fn objection(&self, request: &Request<'_>) -> CollectiveError {
+    pub(super) fn refusal(&self, request: &Request<'_>) -> CollectiveError {
         let (Request { operation, element, root, .. }, rank) = (*request, self.job_rank());
         match (self.kernel(request), self.forced(request)) {
             (Err(op), _) => CollectiveError::UnsupportedReduction { rank, op, element },

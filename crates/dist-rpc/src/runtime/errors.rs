@@ -3,6 +3,7 @@
 use std::time::Duration;
 
 use dist_transport::TransportError;
+use dist_transport::engine::clock;
 
 use super::{Core, Sent};
 use crate::link::wire::{self, Status};
@@ -14,11 +15,11 @@ impl Core {
     pub(crate) fn conclude(&self, sent: &Sent, function: &str, outcome: Outcome) -> Result<Payload> {
         match outcome {
             Outcome::Response(Status::Ok, result) => {
-                self.absolve(sent.callee);
+                self.clear_blame(sent.callee);
                 Ok(result)
             }
             other => {
-                let result = self.interpret(sent.callee, function, sent.started.elapsed(), other);
+                let result = self.interpret(sent.callee, function, clock::since(sent.started), other);
                 result.inspect_err(|error| self.blame(Some(sent.callee), error))
             }
         }

@@ -36,7 +36,7 @@ pub fn spawn<T: Send + 'static>(
 }
 
 /// Like [`spawn`], for a thread that serves a rank and never makes its calls.
-pub(crate) fn spawn_service<T: Send + 'static>(
+pub fn spawn_service<T: Send + 'static>(
     name: &str,
     work: impl FnOnce() -> T + Send + 'static,
 ) -> io::Result<JoinHandle<T>> {
@@ -61,5 +61,5 @@ pub(crate) fn is_service_thread() -> bool {
 /// number stays the same only for as long as none of them runs.
 pub(crate) fn program_at_rest(in_calls: &[ThreadNumber]) -> Option<u64> {
     let skipped = [in_calls, &SERVICE_THREADS.get().lock()].concat();
-    system::sleepers_for_ever(&skipped)
+    system::threads_asleep_for_ever(&skipped)
 }

@@ -3,9 +3,10 @@
 //! Any call here may fail because one more rank is lost. Recovery then starts again, so no rank gives up what it has
 //! before a vote says that it may.
 
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
-use dist_collectives::{CollectiveError, Communicator, ReduceOp};
+use dist_collectives::{CollectiveError, Communicator, EncodedValue, ReduceOp};
+use dist_transport::engine::clock;
 use dist_transport::engine::{name_ranks, warn};
 use dist_transport::{Membership, TransportError};
 use serde::de::DeserializeOwned;
@@ -54,7 +55,6 @@ struct Report {
     shard: Option<Shard>,
     steps: u64,
     leaving: bool,
-    job: u64,
     saved: Option<u64>,
     history: History,
 }
@@ -158,8 +158,8 @@ impl<B: Buffer, S: Clone + PartialEq + Serialize + DeserializeOwned> Driver<B, S
 
     /// The goodbye of a rank that trains, if there has been one or comes within `wait`.
     pub(super) fn goodbye_within(&self, wait: Duration) -> Option<TransportError> {
-        let (mut changes, deadline) = (self.job.changes(), Instant::now() + wait);
-        let mut news = std::iter::from_fn(|| changes.next_timeout(deadline.saturating_duration_since(Instant::now())));
+        let (mut changes, deadline) = (self.job.changes(), clock::now() + wait);
+        let mut news = std::iter::from_fn(|| changes.next_timeout(deadline.saturating_duration_since(clock::now())));
         news.find_map(|change| match change {
             dist_transport::Change::Left { rank, cause: cause @ TransportError::ChannelClosed { .. } } => {
                 self.history.members.contains(&rank).then_some(cause)
@@ -269,10 +269,9 @@ impl<B: Buffer, S: Clone + PartialEq + Serialize + DeserializeOwned> Driver<B, S
 
     fn exchange_reports(&mut self, parts: &mut Parts<B>, all: &Communicator) -> Result<Vec<Report>> {
         let (shard, steps) = (self.has_state.then_some(parts.replica.model.shard), parts.replica.steps());
-        let (leaving, saved, history, job) = (self.leaving, self.saved, self.history.clone(), parts.replica.job);
-        let reports = all.all_gather_values(&Report { shard, steps, leaving, job, saved, history })?;
+        let (leaving, saved, history) = (self.leaving, self.saved, self.history.clone());
+        let reports = all.all_gather_values(&Report { shard, steps, leaving, saved, history })?;
         let first = reports.iter().position(|report| report.shard.is_some()).unwrap_or(0);
-        parts.replica.job = reports[first].job;
         if !self.job.membership().joined.is_empty() || reports.iter().any(|report| report.shard.is_none()) {
             self.check_like(parts, all, first)?;
         }
@@ -287,11 +286,10 @@ impl<B: Buffer, S: Clone + PartialEq + Serialize + DeserializeOwned> Driver<B, S
         settings.extend(parts.replica.model.specs.iter().map(|spec| (format!("`{}`", spec.name), spec.describe())));
         let difference = difference(all, &settings, first)?;
 
-        // As bytes, so that a state of another type spoils no call for the others.
-        let mut state = Vec::new();
-        ciborium::into_writer(&self.state, &mut state).map_err(|error| DdpError::invalid(error.to_string()))?;
+        // Encoded, so that a state of another type spoils no call for the others.
+        let mut state = if all.rank() == first { all.encode_value(&self.state)? } else { EncodedValue::default() };
         all.broadcast_value(&mut state, first)?;
-        let of_type = ciborium::from_reader::<S, _>(&state[..]).err();
+        let of_type = all.decode_value::<S>(&state, first).err();
         let of_type = of_type.map(|_| ["the type of the Trainer's state", "one", "another"].map(String::from));
 
         difference.or(of_type).map_or(Ok(()), |[what, found, expected]| {

@@ -45,6 +45,19 @@ fn a_host_with_another_key_is_refused_until_either_cure_is_applied() {
 
 #[test]
 #[ignore = "needs root"]
+fn a_host_with_another_key_ends_the_start_up_on_all_hosts_within_seconds() {
+    let network = Network::new(2);
+    let waiting = [0, 1].map(|rank| rank_on(network.host(0), rank, 3, OWN_HOME));
+    rank_on(network.host(1), 2, 3, OWN_HOME).fails_with(CURES);
+    for rank in waiting {
+        let error = rank.finish(false);
+        let error = error.split_once("a process on 10.77.0.2 has another secret").expect(&error).1;
+        assert!(error.contains(CURES), "{error}");
+    }
+}
+
+#[test]
+#[ignore = "needs root"]
 fn the_nodes_of_distrun_need_the_same_key_too() {
     ranks_run(|backend| Ok(backend.barrier()?));
     let network = Network::new(2);
@@ -60,7 +73,7 @@ fn the_nodes_of_distrun_need_the_same_key_too() {
 }
 
 /// Tries each of the `sockets`, which are TCP addresses or abstract names, and checks that it tells nothing.
-fn pry(sockets: &str) {
+fn probe(sockets: &str) {
     let mut answer = Vec::new();
     for socket in sockets.split(',') {
         answer.clear();
@@ -82,12 +95,12 @@ fn pry(sockets: &str) {
 #[ignore = "needs root"]
 fn another_user_and_another_host_are_refused_and_learn_nothing() {
     if let Ok(sockets) = std::env::var("SOCKETS") {
-        return pry(&sockets);
+        return probe(&sockets);
     }
     let network = Network::new(3);
     let (here, outside) = (network.host(0), network.host(2));
     let [program, arguments @ ..] = this_test();
-    let pries = |mut command: Command, listing: &str| {
+    let probes = |mut command: Command, listing: &str| {
         command.args(&arguments);
         let sockets = here.run(&format!("{listing} | paste -sd,"));
         Process::start(command, &format!("SOCKETS={sockets}")).finish(true);
@@ -106,10 +119,10 @@ fn another_user_and_another_host_are_refused_and_learn_nothing() {
         let mut ranks = [first, rank_on(network.host(hosts[1]), 1, 2, &variables)];
         ranks.iter_mut().for_each(|rank| rank.wait_for(": hosts"));
         refuses(&|| as_other_user(here, HELLO));
-        pries(as_other_user(here, &program), &format!("({tcp}; ss -Hlx | grep -o '@dist-[0-9a-f]*')"));
+        probes(as_other_user(here, &program), &format!("({tcp}; ss -Hlx | grep -oE '@dist-[0-9a-f]{{32}}')"));
         if master == "host0" {
             refuses(&|| outside.command(HELLO));
-            pries(outside.command(&program), tcp);
+            probes(outside.command(&program), tcp);
         }
         expect_job(ranks, &hosts, if master == "host0" { "tcp" } else { "shm" });
     }
