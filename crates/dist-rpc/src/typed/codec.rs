@@ -2,7 +2,7 @@
 
 use std::cell::Cell;
 
-use postcard::ser_flavors::Flavor;
+use postcard::ser_flavors::Size;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
@@ -21,8 +21,8 @@ pub(crate) enum Unsendable {
 pub(crate) fn encode(value: &impl Serialize, max_bytes: usize) -> Result<Outgoing<'static>, Unsendable> {
     let unserializable = |error| Unsendable::Unserializable(explain(error));
     // Measuring first refuses a value that is too large before anything is allocated for it.
-    let (len, buffers) = with_attached(Vec::new(), || postcard::serialize_with_flavor(value, Counter(SHAPE_BYTES)));
-    let len: usize = len.map_err(unserializable)?;
+    let (len, buffers) = with_attached(Vec::new(), || postcard::serialize_with_flavor(value, Size::default()));
+    let len = SHAPE_BYTES + len.map_err(unserializable)?;
     let size = len + buffers.iter().map(|words| words.bytes().len()).sum::<usize>();
     if size > max_bytes {
         return Err(Unsendable::TooLarge { size });
@@ -30,8 +30,8 @@ pub(crate) fn encode(value: &impl Serialize, max_bytes: usize) -> Result<Outgoin
     let mut body = Vec::with_capacity(len);
     body.extend([0; SHAPE_BYTES]);
     let value = Shaped::new(value);
-    let (body, buffers) = with_attached(Vec::new(), || postcard::serialize_with_flavor(&value, Writer(body)));
-    let mut body: Vec<u8> = body.map_err(unserializable)?;
+    let (body, buffers) = with_attached(Vec::new(), || postcard::to_extend(&value, body));
+    let mut body = body.map_err(unserializable)?;
     body[..SHAPE_BYTES].copy_from_slice(&value.shape().to_le_bytes());
     Ok(Outgoing { body: Body::Owned(body), buffers })
 }
@@ -48,7 +48,7 @@ pub(crate) fn decode<T: Serialize + DeserializeOwned>(payload: Payload) -> Resul
     }
     let (value, rest) = (decoded.map_err(explain)?, reader.finalize().map_err(explain)?);
     let shaped = Shaped::new(&value);
-    let measured: postcard::Result<usize> = postcard::serialize_with_flavor(&shaped, Counter(0));
+    let measured: postcard::Result<usize> = postcard::serialize_with_flavor(&shaped, Size::default());
     if measured.is_ok() && shaped.shape().to_le_bytes() == *shape && rest.is_empty() && unused.is_empty() {
         Ok(value)
     } else {
@@ -69,42 +69,3 @@ fn explain(error: postcard::Error) -> String {
 }
 
 const SHAPE_BYTES: usize = size_of::<u64>();
-
-struct Counter(usize);
-
-impl Flavor for Counter {
-    type Output = usize;
-
-    #[inline]
-    fn try_push(&mut self, byte: u8) -> postcard::Result<()> {
-        self.try_extend(&[byte])
-    }
-    #[inline]
-    fn try_extend(&mut self, bytes: &[u8]) -> postcard::Result<()> {
-        self.0 += bytes.len();
-        Ok(())
-    }
-    fn finalize(self) -> postcard::Result<usize> {
-        Ok(self.0)
-    }
-}
-
-struct Writer(Vec<u8>);
-
-impl Flavor for Writer {
-    type Output = Vec<u8>;
-
-    #[inline]
-    fn try_push(&mut self, byte: u8) -> postcard::Result<()> {
-        self.0.push(byte);
-        Ok(())
-    }
-    #[inline]
-    fn try_extend(&mut self, bytes: &[u8]) -> postcard::Result<()> {
-        self.0.extend_from_slice(bytes);
-        Ok(())
-    }
-    fn finalize(self) -> postcard::Result<Vec<u8>> {
-        Ok(self.0)
-    }
-}

@@ -2,10 +2,10 @@
 
 use std::sync::Arc;
 
-use crate::wire::{wire_enum, wire_struct};
+use serde::{Deserialize, Serialize};
 
 /// One generation of the job.
-#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub(crate) struct View {
     pub generation: u64,
     /// The members' job ranks, rising.
@@ -15,7 +15,6 @@ pub(crate) struct View {
     /// The lowest job rank that has never been given.
     pub next_rank: usize,
 }
-wire_struct!(View { generation, ranks, joiners, next_rank });
 
 impl View {
     pub(crate) fn first(ranks: usize) -> Self {
@@ -46,7 +45,7 @@ impl View {
 }
 
 /// A process that asks to join.
-#[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub(crate) struct JoinRequest {
     /// Random, and so its own.
     pub token: [u8; 16],
@@ -57,18 +56,16 @@ pub(crate) struct JoinRequest {
     /// Where it listens, in the fabric's own encoding.
     pub contact: Vec<u8>,
 }
-wire_struct!(JoinRequest { token, host, shared, oversubscribed, contact });
 
 /// A view that a member has voted for.
-#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub(crate) struct Vote {
     pub ballot: usize,
     pub view: Arc<View>,
 }
-wire_struct!(Vote { ballot, view });
 
 /// Where a member that is regrouping stands.
-#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub(crate) struct Promise {
     pub suspects: Vec<usize>,
     /// The suspects that it knows to have ended without ever voting against it.
@@ -76,10 +73,9 @@ pub(crate) struct Promise {
     pub join_requests: Vec<JoinRequest>,
     pub vote: Option<Vote>,
 }
-wire_struct!(Promise { suspects, exited, join_requests, vote });
 
 /// `generation` is the one that the sender is in.
-#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub(crate) enum Message {
     Promise {
         generation: u64,
@@ -94,18 +90,11 @@ pub(crate) enum Message {
         ballot: usize,
     },
     /// The sender is about to vote without the receiver.
-    Exclude {},
+    Exclude,
     Decided {
         view: Arc<View>,
     },
 }
-wire_enum!(Message {
-    0 => Promise { generation, promise },
-    1 => Propose { generation, vote },
-    2 => Accept { generation, ballot },
-    3 => Exclude {},
-    4 => Decided { view },
-});
 
 #[cfg(all(test, not(loom)))]
 impl Message {
@@ -122,7 +111,7 @@ impl Message {
             Self::Promise { generation: 6, promise: Arc::new(promise) },
             Self::Propose { generation: 7, vote },
             Self::Accept { generation: 8, ballot: 9 },
-            Self::Exclude {},
+            Self::Exclude,
             Self::Decided { view },
         ]
     }

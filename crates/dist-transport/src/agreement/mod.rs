@@ -156,8 +156,8 @@ impl Agreement {
                 }
                 self.install(view);
             }
-            Message::Exclude {} if is_trusted || from >= self.view.next_rank => self.be_excluded(from),
-            Message::Exclude {} if self.view.contains(from) => _ = self.excluded_by.insert(from),
+            Message::Exclude if is_trusted || from >= self.view.next_rank => self.be_excluded(from),
+            Message::Exclude if self.view.contains(from) => _ = self.excluded_by.insert(from),
             Message::Promise { generation, .. } if generation < now => {
                 self.actions.push_back(Action::Send(from, Message::Decided { view: Arc::clone(&self.view) }));
             }
@@ -266,7 +266,7 @@ impl Agreement {
 
     fn cast(&mut self, vote: Vote) {
         let untold = self.suspects.iter().filter(|&&rank| self.excluded.insert(rank));
-        self.actions.extend(untold.map(|&rank| Action::Send(rank, Message::Exclude {})));
+        self.actions.extend(untold.map(|&rank| Action::Send(rank, Message::Exclude)));
         self.actions.push_back(Action::Vote(vote.view.generation));
         self.round.vote = Some(vote);
     }

@@ -72,7 +72,7 @@ impl World {
                 }
                 // A rank that crashes may never have sent the rest of a channel, but it excludes before it votes.
                 let is_excluded =
-                    self.channels.get(&(other, rank)).is_some_and(|rest| rest.contains(&Message::Exclude {}));
+                    self.channels.get(&(other, rank)).is_some_and(|rest| rest.contains(&Message::Exclude));
                 let is_new = !agreement.round.exited.contains(&other) && !agreement.excluded_by.contains(&other);
                 if has_crashed && is_new && (!is_excluded || self.budget.forgets_exclusions) {
                     events.push(Event::SeeExit { rank, other });

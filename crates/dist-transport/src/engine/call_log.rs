@@ -6,9 +6,9 @@ use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize, fence};
 
 use parking_lot::Mutex;
+use serde::{Deserialize, Serialize};
 
 use super::flow::ByChannel;
-use crate::wire::wire_struct;
 
 /// How many calls a record holds.
 const KEPT: u64 = 256;
@@ -21,23 +21,21 @@ const CLOSED_KEPT: usize = 64;
 const EARLY_KEPT: usize = 4096;
 
 /// All that ranks must agree on about one collective call, packed by the crate that makes it.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Signature(pub [u64; 3]);
-wire_struct!(Signature { 0 });
 
 impl Signature {
     pub(super) const REFUSED: Self = Self([u64::MAX; 3]);
 }
 
 /// The calls on one channel that its rank does not know all others to have made alike.
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub(crate) struct Tail {
     pub channel: u64,
     pub calls: u64,
     /// The signatures of the last calls, ending with number `calls`.
     pub last: Vec<Signature>,
 }
-wire_struct!(Tail { channel, calls, last });
 
 impl Tail {
     pub(super) fn signature(&self, number: u64) -> Option<Signature> {

@@ -78,7 +78,7 @@ impl Channel {
 
     /// A full carrier must not hold up a send that has credit, even if the peer's program is busy.
     pub(super) fn ask_to_drain(&self, peer: usize) {
-        self.endpoint.send_control(peer, &ControlMessage::Drain { lane: self.lane as u8 });
+        self.endpoint.send_control(peer, &ControlMessage::Drain { lane: self.lane });
     }
 
     /// Fails if call `number` is known to fail.
@@ -108,7 +108,7 @@ impl Channel {
 
     fn first_failed(&self, scope: Scope) -> Option<u64> {
         match scope {
-            Scope::Job {} => Some(0),
+            Scope::Job => Some(0),
             Scope::Rank { rank } => self.members.contains(rank).then_some(0),
             Scope::Group { group } => (group == self.members.id).then_some(0),
             Scope::Calls { channel, from } => (channel == self.id).then_some(from),

@@ -1,11 +1,11 @@
-//! The control pipe to one peer. On it, a control message is its length as a little-endian `u32` and then its bytes.
+//! The control pipe to one peer, on which each control message is a frame of `wire`.
 
 use std::io::IoSlice;
 use std::task::Waker;
 
 use super::control_message::ControlMessage;
 use crate::carrier::pipe::{Pipe, Readiness, ready};
-use crate::wire::Wire;
+use crate::wire;
 
 /// The longest control message, and the most that is queued for a peer.
 const MAX_BYTES: usize = 1 << 30;
@@ -48,7 +48,7 @@ impl Control {
         if self.written >= self.backlog() {
             self.bytes.drain(..std::mem::take(&mut self.written));
         }
-        encode(message, &mut self.bytes);
+        wire::append_frame(message, &mut self.bytes);
         if self.backlog() > MAX_BYTES {
             self.has_overflowed = true;
             self.close();
@@ -97,14 +97,6 @@ impl Control {
     }
 }
 
-pub(super) fn encode(message: &ControlMessage, out: &mut Vec<u8>) {
-    let start = out.len();
-    out.extend([0; 4]);
-    message.put(out);
-    let len = (out.len() - start - 4) as u32;
-    out[start..start + 4].copy_from_slice(&len.to_le_bytes());
-}
-
 /// The reading side: the start of a control message whose end has not come. It grows only by what has really come.
 #[derive(Default)]
 pub(super) struct Unread(Vec<u8>);
@@ -115,13 +107,12 @@ impl Unread {
         const GARBLED: &str = "it sent a control message that makes no sense";
         self.0.extend_from_slice(bytes);
         let mut rest = &self.0[..];
-        while let Some((len, body)) = rest.split_first_chunk() {
-            let len = u32::from_le_bytes(*len) as usize;
+        while let Some((len, body)) = wire::split_length(rest) {
             if len > MAX_BYTES {
                 return Err(GARBLED);
             }
             let Some((message, after)) = body.split_at_checked(len) else { break };
-            handle(ControlMessage::decode(message).ok_or(GARBLED)?);
+            handle(wire::decode::<ControlMessage>(message).ok_or(GARBLED)?);
             rest = after;
         }
         match rest.len() {

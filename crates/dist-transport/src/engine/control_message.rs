@@ -2,16 +2,18 @@
 
 use std::sync::Arc;
 
+use serde::{Deserialize, Serialize};
+
 use super::call_log::Tail;
 use super::deadlock::RankState;
+use super::endpoint::Lane;
 use super::failure::{Cause, Failure};
 use super::status::Status;
 use crate::agreement::Message;
-use crate::wire::{wire_enum, wire_struct};
 
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub(crate) enum ControlMessage {
-    Heartbeat {},
+    Heartbeat,
     Failed {
         failure: Failure,
     },
@@ -20,7 +22,7 @@ pub(crate) enum ControlMessage {
     },
     /// The sender's carrier on this lane is full: please empty it.
     Drain {
-        lane: u8,
+        lane: Lane,
     },
     /// The sender is stuck in this call. The answer, if the receiver knows why or `insist` is set, is a `Tail`.
     Probe {
@@ -57,17 +59,17 @@ pub(crate) enum ControlMessage {
         message: Message,
     },
     /// All that the receiver sent before its goodbye has come, or the sender is leaving too.
-    GoodbyeConfirmed {},
+    GoodbyeConfirmed,
     /// The sender's attempt to open the link on this lane gets nowhere: please try from your end.
     Dial {
-        lane: u8,
+        lane: Lane,
     },
     /// To a rank of the same host. There is no address if the system has no way to make one.
     ExclusionAddress {
         address: Option<ExclusionAddress>,
     },
     /// The sender will use the receiver's address before it votes without the receiver.
-    ExclusionAddressKept {},
+    ExclusionAddressKept,
     /// What do you wait for, and can any of your other threads wake?
     AskWaits {
         search: u64,
@@ -86,39 +88,17 @@ pub(crate) enum ControlMessage {
         id: u64,
     },
 }
-wire_enum!(ControlMessage {
-    0 => Heartbeat {},
-    1 => Failed { failure },
-    2 => Goodbye { goodbye },
-    3 => Drain { lane },
-    4 => Probe { channel, number, stamp, insist },
-    5 => Tail { tail, closed_after },
-    6 => Ask { query, channel, number },
-    7 => Answer { query, status },
-    8 => Table { channel, text },
-    9 => Events { json },
-    10 => Agreement { message },
-    11 => GoodbyeConfirmed {},
-    12 => Dial { lane },
-    13 => ExclusionAddress { address },
-    14 => ExclusionAddressKept {},
-    15 => AskWaits { search, with_threads },
-    16 => Waits { search, state },
-    17 => Cycle { cycle },
-    18 => JobId { id },
-});
 
 /// Where one peer tells a rank of its host, past all connections, that it is about to vote without that rank.
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub(crate) struct ExclusionAddress {
     pub listener: [u8; 16],
     /// The name under which to come, which only that peer knows.
     pub sender: [u8; 16],
 }
-wire_struct!(ExclusionAddress { listener, sender });
 
 /// What a rank leaves with one peer when it ends cleanly.
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub(crate) struct Goodbye {
     /// The lanes on which it has sent that peer something.
     pub lanes: [bool; 2],
@@ -126,10 +106,9 @@ pub(crate) struct Goodbye {
     pub has_given_up: bool,
     pub history: Arc<CallHistory>,
 }
-wire_struct!(Goodbye { lanes, has_given_up, history });
 
 /// The part of a goodbye that is the same for all peers.
-#[derive(Debug, PartialEq)]
+#[derive(Debug, PartialEq, Serialize, Deserialize)]
 pub(crate) struct CallHistory {
     /// Sorted by channel.
     pub tails: Vec<Tail>,
@@ -138,7 +117,6 @@ pub(crate) struct CallHistory {
     /// The failure that the rank's last call met, which is then what its peers report.
     pub cause: Option<Cause>,
 }
-wire_struct!(CallHistory { tails, complete, cause });
 
 impl CallHistory {
     pub(super) fn tail(&self, channel: u64) -> Option<&Tail> {

@@ -107,7 +107,7 @@ impl CreationOrder {
             let what =
                 "made communicators, groups or agents from one parent; make them on one thread, and hand them out";
             let cause = Cause::ConcurrentUse { rank: endpoint.rank(), what: what.to_owned() };
-            endpoint.declare(Failure { scope: Scope::Job {}, cause });
+            endpoint.declare(Failure { scope: Scope::Job, cause });
         } else if waits {
             endpoint.control_events.wait_for(RIVAL_TIME, || endpoint.is_aborted.load(Acquire));
         }

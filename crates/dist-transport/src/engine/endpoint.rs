@@ -7,6 +7,7 @@ use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
 use parking_lot::Mutex;
+use serde::{Deserialize, Serialize};
 
 use super::backoff::SpinPolicy;
 use super::call_log::{CallLogs, PeerTail};
@@ -41,7 +42,7 @@ const MAX_EVENT_BACKLOG: usize = 16 << 20;
 const LARGE_JOB: usize = 64;
 
 /// Each lane has links of its own, so that RPC and bulk data never queue behind each other.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 pub(crate) enum Lane {
     Bulk,
     Rpc,
@@ -301,7 +302,7 @@ impl Endpoint {
     /// A rank that has been counted out must not take others with it when it wakes. The agreement has its own rules.
     pub(super) fn accepts_from(&self, peer: usize, message: &ControlMessage) -> bool {
         !self.is_lost(peer)
-            || matches!(message, ControlMessage::Agreement { .. } | ControlMessage::ExclusionAddressKept {})
+            || matches!(message, ControlMessage::Agreement { .. } | ControlMessage::ExclusionAddressKept)
     }
 
     pub(super) fn send_control(&self, peer: usize, message: &ControlMessage) {
@@ -322,20 +323,14 @@ impl Endpoint {
     /// Acts on a peer's control message.
     pub(super) fn handle(&self, peer: usize, message: ControlMessage) {
         match message {
-            ControlMessage::Heartbeat {} => {}
+            ControlMessage::Heartbeat => {}
             ControlMessage::Failed { failure } => self.record_failure(failure),
             ControlMessage::Goodbye { goodbye } => self.note_departure(peer, goodbye),
-            ControlMessage::Drain { lane } => {
-                if let Some(link) = Lane::ALL.get(usize::from(lane)).and_then(|&lane| self.existing_link(peer, lane)) {
-                    link.wake_monitor();
-                }
-            }
-            ControlMessage::Dial { lane } => {
-                Lane::ALL.get(usize::from(lane)).into_iter().for_each(|&lane| self.request_link(peer, lane))
-            }
-            ControlMessage::GoodbyeConfirmed {} => self.peers[peer].has_confirmed_goodbye.store(true, SeqCst),
+            ControlMessage::Drain { lane } => self.existing_link(peer, lane).into_iter().for_each(Link::wake_monitor),
+            ControlMessage::Dial { lane } => self.request_link(peer, lane),
+            ControlMessage::GoodbyeConfirmed => self.peers[peer].has_confirmed_goodbye.store(true, SeqCst),
             ControlMessage::ExclusionAddress { address } => self.keep_exclusion_address(peer, address),
-            ControlMessage::ExclusionAddressKept {} => {
+            ControlMessage::ExclusionAddressKept => {
                 self.peers[peer].keeps_exclusion_address.store(true, SeqCst);
                 self.control_events.notify();
             }
@@ -431,7 +426,7 @@ impl Endpoint {
     pub(crate) fn abort(&self, reason: &str) {
         let cause = Cause::Aborted { rank: self.rank(), reason: reason.chars().take(MAX_REASON).collect() };
         if !self.is_forked_child() {
-            self.declare(Failure { scope: Scope::Job {}, cause });
+            self.declare(Failure { scope: Scope::Job, cause });
         }
     }
 
@@ -454,7 +449,7 @@ impl Endpoint {
                 self.note_change(failure_log, rank, &failure.cause);
                 self.peers[rank].lost.store(true, Release);
             }
-            Scope::Job {} => self.is_aborted.store(true, Release),
+            Scope::Job => self.is_aborted.store(true, Release),
             Scope::Group { .. } | Scope::Calls { .. } => {}
         }
         failure_log.failures.push(failure);

@@ -37,7 +37,7 @@ impl Endpoint {
         if let Some(address) = address {
             self.peers[peer].exclusion_address.get_or_init(|| Box::new(address));
         }
-        self.send_control(peer, &ControlMessage::ExclusionAddressKept {});
+        self.send_control(peer, &ControlMessage::ExclusionAddressKept);
     }
 
     /// To be called before the program gets a generation, in which a rank may end at once. A peer offers its address

@@ -2,19 +2,19 @@
 
 use std::time::Duration;
 
-use crate::error::TransportError;
-use crate::wire::{wire_enum, wire_struct};
+use serde::{Deserialize, Serialize};
 
-#[derive(Clone, Debug, PartialEq)]
+use crate::error::TransportError;
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub(crate) struct Failure {
     pub scope: Scope,
     pub cause: Cause,
 }
-wire_struct!(Failure { scope, cause });
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub(crate) enum Scope {
-    Job {},
+    Job,
     /// Every group that contains the rank.
     Rank {
         rank: usize,
@@ -28,7 +28,6 @@ pub(crate) enum Scope {
         from: u64,
     },
 }
-wire_enum!(Scope { 0 => Job {}, 1 => Rank { rank }, 2 => Group { group }, 3 => Calls { channel, from } });
 
 impl Scope {
     /// Whether every call that `other` fails is failed by this already.
@@ -43,7 +42,7 @@ impl Scope {
 }
 
 /// A failure as it travels. Ranks are numbered as in the job.
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub(crate) enum Cause {
     Lost { rank: usize, reason: String },
     Unreachable { rank: usize, reason: String },
@@ -54,16 +53,6 @@ pub(crate) enum Cause {
     Deadlock { ranks: Vec<usize>, cycle: String },
     ConcurrentUse { rank: usize, what: String },
 }
-wire_enum!(Cause {
-    0 => Lost { rank, reason },
-    1 => Unreachable { rank, reason },
-    2 => Left { rank },
-    3 => Aborted { rank, reason },
-    4 => Timeout { call, waited, late },
-    5 => Mismatch { number, rank, call, other_rank, other_call },
-    6 => Deadlock { ranks, cycle },
-    7 => ConcurrentUse { rank, what },
-});
 
 impl Failure {
     pub(crate) fn lost(rank: usize, reason: impl Into<String>) -> Self {

@@ -118,7 +118,7 @@ impl Endpoint {
 
     fn carry_out(&self, action: Action) {
         match action {
-            Action::Send(peer, message @ Message::Exclude {}) => {
+            Action::Send(peer, message @ Message::Exclude) => {
                 self.send_control(peer, &ControlMessage::Agreement { message });
                 if let Err(error) = self.record_exclusion(peer) {
                     self.withhold_vote(format!("it could not tell rank {peer} of its vote: {error}"));

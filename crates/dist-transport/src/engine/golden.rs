@@ -13,17 +13,17 @@ use parking_lot::Mutex;
 use sha2::{Digest, Sha256};
 
 use super::control_message::ControlMessage;
-use super::{Signature, Transfer, control, flow, tests};
+use super::{Signature, Transfer, flow, tests};
 use crate::carrier::reactor::ReactorThread;
 use crate::carrier::{Carrier, Header, Layout, SharedMemory};
-use crate::wire::{Wire, engine_version};
+use crate::wire::{self, ENGINE_VERSION};
 use crate::{Backend, Config, Pipe, PipeBackend, Readiness};
 
 /// Each version, with the digests of its control messages, its frames on a stream and its shared memory. Never change a
 /// row.
-const VERSIONS: &[(&str, [&str; 3])] = &[
-    ("2", ["da01d0b39be8a99f", "02d2bb6a860d3811", "b7d391a3ab15e8b8"]),
-    ("3", ["768ccb55e5d2b0ea", "02d2bb6a860d3811", "b7d391a3ab15e8b8"]),
+const VERSIONS: &[(u32, [&str; 3])] = &[
+    (2, ["da01d0b39be8a99f", "02d2bb6a860d3811", "b7d391a3ab15e8b8"]),
+    (3, ["768ccb55e5d2b0ea", "02d2bb6a860d3811", "b7d391a3ab15e8b8"]),
 ];
 
 fn control_messages() -> Vec<u8> {
@@ -31,11 +31,12 @@ fn control_messages() -> Vec<u8> {
     let mut tags = Vec::new();
     for message in &samples {
         let start = bytes.len();
-        control::encode(message, &mut bytes);
+        wire::append_frame(message, &mut bytes);
         tags.push(bytes[start + 4]);
     }
     // All zeros is a value of every field.
-    let is_known = |&tag: &u8| ControlMessage::take(&mut &[&[tag][..], &[0; 256]].concat()[..]).is_some();
+    let is_known =
+        |&tag: &u8| (0..256).any(|len| wire::decode::<ControlMessage>(&[vec![tag], vec![0; len]].concat()).is_some());
     assert!((0..=u8::MAX).filter(is_known).all(|tag| tags.contains(&tag)), "a kind of control message has no sample");
     bytes
 }
@@ -107,9 +108,9 @@ fn shared_memory() -> Vec<u8> {
 fn the_bytes_are_those_of_this_version() {
     let digest = |bytes| String::from_iter(Sha256::digest(bytes)[..8].iter().map(|byte| format!("{byte:02x}")));
     let found = [control_messages(), frames(), shared_memory()].map(digest);
-    let pinned = VERSIONS.iter().find(|(version, _)| *version == engine_version!());
+    let pinned = VERSIONS.iter().find(|(version, _)| *version == ENGINE_VERSION);
     assert!(
         pinned.is_some_and(|(_, digests)| *digests == found),
-        "what ranks exchange has changed: raise `engine_version` in wire.rs, and add a row for it with {found:?}"
+        "what ranks exchange has changed: raise `ENGINE_VERSION` in wire.rs, and add a row for it with {found:?}"
     );
 }

@@ -135,7 +135,7 @@ impl Mailbox {
     fn loss(&self, peer: usize) -> TransportError {
         let endpoint = &self.0.endpoint;
         endpoint.has_reported_failure.store(true, Relaxed);
-        let scopes = [Scope::Job {}, Scope::Rank { rank: peer }, Scope::Rank { rank: endpoint.rank() }];
+        let scopes = [Scope::Job, Scope::Rank { rank: peer }, Scope::Rank { rank: endpoint.rank() }];
         let failure =
             endpoint.failure_log.lock().failures.iter().find(|failure| scopes.contains(&failure.scope)).cloned();
         let Some(failure) = failure else { return TransportError::ChannelClosed { rank: peer } };

@@ -95,7 +95,7 @@ impl Group {
 
     fn fail_later_calls(&self) {
         let endpoint = self.endpoint();
-        endpoint.record_failure(Failure { scope: Scope::Job {}, cause: Cause::Left { rank: endpoint.rank() } });
+        endpoint.record_failure(Failure { scope: Scope::Job, cause: Cause::Left { rank: endpoint.rank() } });
     }
 
     pub(crate) fn join_addresses(&self) -> Vec<String> {
@@ -175,10 +175,10 @@ impl Endpoint {
     /// Fails if this rank can be in no later generation.
     fn check_membership(&self) -> Result<()> {
         let failure_log = self.failure_log.lock();
-        let applies = |failure: &&Failure| [Scope::Job {}, Scope::Rank { rank: self.rank() }].contains(&failure.scope);
+        let applies = |failure: &&Failure| [Scope::Job, Scope::Rank { rank: self.rank() }].contains(&failure.scope);
         match failure_log.failures.iter().find(applies).cloned() {
             None => Ok(()),
-            Some(Failure { scope: Scope::Job {}, cause }) => Err(cause.into()),
+            Some(Failure { scope: Scope::Job, cause }) => Err(cause.into()),
             Some(Failure { cause: Cause::Lost { reason, .. } | Cause::Unreachable { reason, .. }, .. }) => {
                 Err(TransportError::Excluded { rank: self.rank(), reason })
             }

@@ -6,18 +6,18 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use parking_lot::Mutex;
+use serde::{Deserialize, Serialize};
 
 use super::call_log::{Signature, Tail};
 use super::control_message::ControlMessage;
 use super::endpoint::Endpoint;
 use super::waits::BlockedCall;
-use crate::wire::wire_struct;
 
 /// A rank that has not answered by now counts as silent.
 const ANSWER_TIME: Duration = Duration::from_millis(500);
 
 /// A rank's answer, about one channel and call.
-#[derive(Clone, Debug, Default, PartialEq)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub(crate) struct Status {
     /// How many calls it has begun on the channel.
     pub calls: u64,
@@ -28,7 +28,6 @@ pub(crate) struct Status {
     /// Whom it sleeps for: on the channel if it does there, else on any.
     pub waits_for: Vec<usize>,
 }
-wire_struct!(Status { calls, signature, call, waits_for });
 
 impl Status {
     /// For a rank that makes no more calls on the channel.

@@ -11,11 +11,12 @@ use proptest::sample::Index;
 use super::call_log::{Signature, Tail};
 use super::control_message::{CallHistory, ControlMessage, ExclusionAddress, Goodbye};
 use super::deadlock::{LinkState, RankState, WaitState};
+use super::endpoint::Lane;
 use super::failure::{Cause, Failure, Scope};
 use super::status::Status;
 use crate::agreement::Message;
 use crate::carrier::pipe::ByteQueue;
-use crate::wire::Wire;
+use crate::wire;
 use crate::{Backend, Config, Pipe, PipeBackend, Readiness, SimulatedBackend, TransportError, seeded};
 
 /// One of each kind.
@@ -34,23 +35,23 @@ pub(super) fn control_messages(channel: u64) -> Vec<ControlMessage> {
     ];
     let waits = vec![WaitState { id: 1, peer: 0, call: text(), is_listener: true }];
     let links = vec![LinkState { peer: 0, sent: 2, consumed: 3, is_busy: true, is_full: false }];
-    let scopes = [Scope::Job {}, Scope::Rank { rank: 1 }, Scope::Group { group: 0 }, Scope::Calls { channel, from: 1 }];
+    let scopes = [Scope::Job, Scope::Rank { rank: 1 }, Scope::Group { group: 0 }, Scope::Calls { channel, from: 1 }];
     let history = Arc::new(CallHistory { tails: vec![tail()], complete: true, cause: Some(causes[0].clone()) });
     let status = Status { calls: 1, signature: Some(Signature([0; 3])), call: text(), waits_for: vec![0] };
     let others = [
-        ControlMessage::Heartbeat {},
+        ControlMessage::Heartbeat,
         ControlMessage::Goodbye { goodbye: Goodbye { lanes: [false, true], has_given_up: false, history } },
-        ControlMessage::Drain { lane: 1 },
+        ControlMessage::Drain { lane: Lane::Rpc },
         ControlMessage::Probe { channel, number: 1, stamp: 2, insist: true },
         ControlMessage::Tail { tail: tail(), closed_after: Some(0) },
         ControlMessage::Ask { query: 0, channel, number: 1 },
         ControlMessage::Answer { query: 0, status },
         ControlMessage::Table { channel, text: text() },
         ControlMessage::Events { json: text() },
-        ControlMessage::GoodbyeConfirmed {},
-        ControlMessage::Dial { lane: 1 },
+        ControlMessage::GoodbyeConfirmed,
+        ControlMessage::Dial { lane: Lane::Rpc },
         ControlMessage::ExclusionAddress { address: Some(ExclusionAddress { listener: [1; 16], sender: [2; 16] }) },
-        ControlMessage::ExclusionAddressKept {},
+        ControlMessage::ExclusionAddressKept,
         ControlMessage::AskWaits { search: 1, with_threads: true },
         ControlMessage::Waits {
             search: 1,
@@ -62,12 +63,6 @@ pub(super) fn control_messages(channel: u64) -> Vec<ControlMessage> {
     let failures = causes.into_iter().zip(scopes.into_iter().cycle());
     let failures = failures.map(|(cause, scope)| ControlMessage::Failed { failure: Failure { scope, cause } });
     failures.chain(others).chain(Message::samples().map(|message| ControlMessage::Agreement { message })).collect()
-}
-
-fn encoded(message: &ControlMessage) -> Vec<u8> {
-    let mut bytes = Vec::new();
-    message.put(&mut bytes);
-    bytes
 }
 
 proptest! {
@@ -83,12 +78,11 @@ proptest! {
         let (endpoint, mut sequence) = (ranks[0].group().endpoint(), ranks[0].group().sequence(|_| String::new()));
         let channel = *endpoint.call_logs.lock().tails().0.iter().map(|tail| &tail.channel).max().unwrap();
         let message = which.get(&control_messages(channel)).clone();
-        let mut bytes = encoded(&message);
-        prop_assert_eq!(ControlMessage::decode(&bytes), Some(message));
+        let mut bytes = wire::encode(&message);
+        prop_assert_eq!(wire::decode::<ControlMessage>(&bytes), Some(message));
         changes.iter().for_each(|(place, value)| *place.get_mut(&mut bytes) = *value);
         bytes.truncate(cut.map_or(usize::MAX, |cut| cut.index(bytes.len())));
-        if let Some(message) = ControlMessage::decode(&bytes) {
-            prop_assert_eq!(encoded(&message), bytes);
+        if let Some(message) = wire::decode::<ControlMessage>(&bytes) {
             endpoint.handle(1, message);
             let call = sequence.begin(Signature([0; 3]), Some(Duration::ZERO));
             prop_assert!(call.and_then(|mut call| call.recv_into(1, &mut [])).is_err());

@@ -103,9 +103,9 @@ impl Connector {
         self.held.retain(|(peer, _)| !self.settled.contains(&(*peer, CONTROL_LANE)));
         for (connection, caller) in self.listener.admit(ready) {
             match caller {
-                FirstMessage::Rank(request) => self.answer(connection, &request).into_iter().for_each(&mut *deliver),
-                FirstMessage::Joiner(hello) if self.hellos.len() < MAX_WAITING => self.hellos.push((connection, hello)),
-                FirstMessage::Joiner(_) => {}
+                FirstMessage::Link(request) => self.answer(connection, &request).into_iter().for_each(&mut *deliver),
+                FirstMessage::Hello(hello) if self.hellos.len() < MAX_WAITING => self.hellos.push((connection, hello)),
+                FirstMessage::Hello(_) => {}
             }
         }
     }
@@ -118,14 +118,14 @@ impl Connector {
         } else if self.settled.contains(&(peer, lane)) {
             refuse("its own attempt to open this link has ended")
         } else if peer >= self.directory.entries.len() || self.dials.contains_key(&(peer, lane)) && self.rank < peer {
-            LinkReply::Again {}
+            LinkReply::Again
         } else if connection.is_local() && !connection.has_descriptor() {
-            LinkReply::Busy {}
+            LinkReply::Busy
         } else {
-            LinkReply::Welcome {}
+            LinkReply::Welcome
         };
         connection.send(&answer);
-        if answer != (LinkReply::Welcome {}) || !connection.flush() {
+        if answer != LinkReply::Welcome || !connection.flush() {
             return None;
         }
         self.dials.remove(&(peer, lane));

@@ -2,10 +2,10 @@
 
 use std::collections::{HashMap, HashSet};
 
-use crate::wire::wire_struct;
+use serde::{Deserialize, Serialize};
 
 /// The cores that one rank may use.
-#[derive(Debug, Clone, PartialEq)]
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub(super) struct Cores {
     /// The same for all containers and namespaces of one machine.
     pub(super) machine: String,
@@ -14,15 +14,13 @@ pub(super) struct Cores {
     /// The quotas of its control group and of those above it.
     pub(super) quotas: Vec<Quota>,
 }
-wire_struct!(Cores { machine, allowed, quotas });
 
 /// The CPU time that all processes of a control group share.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub(super) struct Quota {
     pub(super) group: u64,
     pub(super) millicores: u64,
 }
-wire_struct!(Quota { group, millicores });
 
 /// For each rank, whether some ranks of its machine have less than a core each.
 pub(super) fn oversubscribed(ranks: &[&Cores]) -> Vec<bool> {

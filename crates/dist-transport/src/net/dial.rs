@@ -9,7 +9,7 @@ use socket2::{SockAddr, Socket};
 use super::address::start_connecting;
 use super::job_key::JobKey;
 use super::message_socket::MessageSocket;
-use super::messages::{LinkReply, LinkRequest};
+use super::messages::{FirstMessage, LinkReply, LinkRequest};
 use super::poll::{PollSet, Ready};
 use super::proof::Role;
 use super::{LinkSocket, system};
@@ -31,7 +31,7 @@ enum Stage {
 
 pub(super) struct Dial {
     address: SockAddr,
-    request: LinkRequest,
+    request: FirstMessage,
     /// The size of the memory to share, for a link that is not TCP.
     shared_bytes: Option<usize>,
     memory: Option<OwnedFd>,
@@ -44,7 +44,7 @@ impl Dial {
     /// With `confirm`, the link is not up before the acceptor's engine has it.
     pub(super) fn new(address: SockAddr, request: LinkRequest, shared_bytes: Option<usize>, confirm: bool) -> Self {
         let stage = Stage::Paused(clock::now());
-        Self { address, request, shared_bytes, memory: None, confirm, attempts: 0, stage }
+        Self { address, request: FirstMessage::Link(request), shared_bytes, memory: None, confirm, attempts: 0, stage }
     }
 
     pub(super) fn register<'a>(&'a self, poll_set: &mut PollSet<'a>) {
@@ -106,12 +106,12 @@ impl Dial {
             }
             Stage::Asking(mut connection) => match connection.receive()? {
                 None => Stage::Asking(connection),
-                Some(LinkReply::Again {}) => return Ok(None),
-                Some(LinkReply::Busy {}) => {
+                Some(LinkReply::Again) => return Ok(None),
+                Some(LinkReply::Busy) => {
                     return Err(io::Error::new(ErrorKind::ResourceBusy, "it has too many open files"));
                 }
                 Some(LinkReply::Refused { reason }) => return Err(io::Error::other(reason)),
-                Some(LinkReply::Welcome {}) => match self.confirm.then(|| start_connecting(&self.address)) {
+                Some(LinkReply::Welcome) => match self.confirm.then(|| start_connecting(&self.address)) {
                     Some(Ok(second)) => Stage::Confirming(connection, second),
                     _ => return Ok(Some(self.finish(connection))),
                 },

@@ -1,18 +1,30 @@
 //! Why a job could not start.
 
-use crate::wire::wire_enum;
+use serde::{Deserialize, Serialize};
 
 /// What to do about hosts that have different secrets.
 pub const SECRET_CURES: &str = "copy ~/.dist-secret from one host to the others, or give all the same DIST_SECRET";
 
 /// Why the ranks of a job could not meet.
-#[derive(Debug, Clone, PartialEq, Eq, thiserror::Error)]
+#[derive(Debug, Clone, PartialEq, Eq, thiserror::Error, Serialize, Deserialize)]
 #[non_exhaustive]
 #[allow(missing_docs, reason = "each variant's doc and message explain its fields")]
 pub enum StartError {
+    // The first three variants cross between releases, so they never move.
     /// A rank was built with another release of this crate than rank 0.
     #[error("rank {rank} speaks protocol version {version}, but rank 0 speaks {expected}; run one build on all ranks")]
     VersionMismatch { rank: usize, version: String, expected: String },
+
+    /// A rank reached the master of another job, or of another attempt of its own. That job goes on.
+    #[error(
+        "rank {rank} is stale or of another job: its run id is {run_id}, but the master's is {expected}; \
+         end what is left of earlier attempts, or use another MASTER_PORT"
+    )]
+    StaleRank { rank: usize, run_id: String, expected: String },
+
+    /// A running job turned this process away, or did not admit it in time. That job goes on.
+    #[error("this process cannot join the job: {reason}")]
+    JoinRefused { reason: String },
 
     /// A rank has another world size than rank 0.
     #[error(
@@ -27,13 +39,6 @@ pub enum StartError {
     /// Two processes have the same rank. `first` and `second` say which.
     #[error("duplicate rank: both {first} and {second} are rank {rank}; give each process its own RANK")]
     DuplicateRank { rank: usize, first: String, second: String },
-
-    /// A rank reached the master of another job, or of another attempt of its own. That job goes on.
-    #[error(
-        "rank {rank} is stale or of another job: its run id is {run_id}, but the master's is {expected}; \
-         end what is left of earlier attempts, or use another MASTER_PORT"
-    )]
-    StaleRank { rank: usize, run_id: String, expected: String },
 
     /// A rank and the master that it reached have different secrets.
     #[error("rank {rank} and the master at {address} do not have the same secret; {SECRET_CURES}")]
@@ -73,10 +78,6 @@ pub enum StartError {
     )]
     OverLimit { rank: usize, needed: u64, what: String, name: String, limit: u64 },
 
-    /// A running job turned this process away, or did not admit it in time. That job goes on.
-    #[error("this process cannot join the job: {reason}")]
-    JoinRefused { reason: String },
-
     /// Nothing listens where the job to be joined was.
     #[error("there is no job to join at {addresses}: it has ended, or DIST_JOIN is wrong")]
     JobGone { addresses: String },
@@ -103,21 +104,3 @@ impl StartError {
         }
     }
 }
-
-// Tags 0, 1 and 10 cross between releases, so they never change.
-wire_enum!(StartError {
-    0 => VersionMismatch { rank, version, expected },
-    1 => StaleRank { rank, run_id, expected },
-    2 => WorldSizeMismatch { rank, world_size, expected },
-    3 => SettingMismatch { rank, name, value, expected },
-    4 => DuplicateRank { rank, first, second },
-    5 => WrongSecret { rank, address },
-    6 => PortTaken { address },
-    7 => NotAMaster { address, reason },
-    8 => NoSharedMemory { rank, reason },
-    9 => TooFewFiles { rank, needed, limit },
-    10 => JoinRefused { reason },
-    11 => JobGone { addresses },
-    20 => OverLimit { rank, needed, what, name, limit },
-    21 => HostRefused { address, cure },
-});

@@ -6,12 +6,12 @@ use std::sync::Arc;
 
 use super::connector::{CONTROL_LANE, Connector, Outcome};
 use super::message_socket::MessageSocket;
-use super::messages::{Hello, RankInfo, RunningJob, Setting, ToJoiner, ToMember, VERSION};
+use super::messages::{Hello, RankAddress, RankInfo, RunningJob, Setting, ToJoiner, ToMember, version};
 use super::poll::{PollSet, Ready};
 use super::{StartError, Token, Topology, member};
 use crate::agreement::{JoinRequest, View};
 use crate::config::Config;
-use crate::wire::Wire;
+use crate::wire;
 
 /// The most processes that wait at once. Others are hung up on, and try again.
 pub(super) const MAX_WAITING: usize = 256;
@@ -118,17 +118,17 @@ impl JoinQueue {
         if let Some(reason) = self.refusal(hello) {
             connection.send(&ToMember::Failed { failure: StartError::JoinRefused { reason }.into() });
         } else if self.waiting_list.len() < MAX_WAITING {
-            connection.send(&ToMember::Alive {});
+            connection.send(&ToMember::Alive);
             connection.send(&ToJoiner::Running { job });
             self.waiting_list.push(Waiting { connection, token: None, rank: None });
         }
     }
 
     fn refusal(&self, hello: &Hello) -> Option<String> {
-        if hello.version != VERSION {
-            return Some(format!("it speaks protocol version {}, but the job speaks {VERSION}", hello.version));
+        if hello.version != version() {
+            return Some(format!("it speaks protocol version {}, but the job speaks {}", hello.version, version()));
         }
-        let Some(join) = RankInfo::decode(&hello.join).filter(|_| hello.is_joiner()) else {
+        let Some(join) = wire::decode::<RankInfo>(&hello.join).filter(|_| hello.is_joiner()) else {
             return Some("this is a running rank's address, which is for DIST_JOIN and not for MASTER_ADDR".to_owned());
         };
         if let Some(run_id) = hello.run_id.as_ref().filter(|_| hello.run_id != self.run_id) {
@@ -141,7 +141,7 @@ impl JoinQueue {
     /// A joiner says one thing, which is its request.
     fn hear(&self, waiting: &mut Waiting) -> io::Result<()> {
         while let Some(join_request) = waiting.connection.receive::<JoinRequest>()? {
-            if waiting.token.is_some() || super::messages::RankAddress::decode(&join_request.contact).is_none() {
+            if waiting.token.is_some() || wire::decode::<RankAddress>(&join_request.contact).is_none() {
                 return Err(io::ErrorKind::InvalidData.into());
             }
             waiting.token = Some(join_request.token);

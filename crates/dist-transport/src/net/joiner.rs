@@ -34,7 +34,7 @@ use crate::config::{Config, MAX_RANKS, Transport, split_address};
 use crate::error::{Result, TransportError};
 use crate::log::warn;
 use crate::process::clock;
-use crate::wire::Wire;
+use crate::wire;
 
 /// How long every address may refuse before the job counts as over. A survivor may be about to take the master's port.
 const GONE_AFTER: Duration = Duration::from_secs(5);
@@ -202,14 +202,13 @@ impl Joiner<'_> {
         let label = |user| {
             MAX_RANKS + (BuildHasherDefault::<DefaultHasher>::default().hash_one((entry.ip, user)) as usize >> 1)
         };
-        let mut contact = Vec::new();
-        entry.put(&mut contact);
+
         Ok(JoinRequest {
             token: fresh_token()?,
             host: neighbour.map_or(label(0), |rank| job.topology.hosts[rank]),
             shared: entry.shares.then(|| shared.unwrap_or(label(rustix::process::geteuid().as_raw()))),
             oversubscribed: neighbour.is_some_and(|rank| job.topology.oversubscribed[rank]),
-            contact,
+            contact: wire::encode(entry),
         })
     }
 

@@ -21,7 +21,7 @@ use super::{LinkSocket, Topology, system};
 use crate::agreement::View;
 use crate::config::Config;
 use crate::error::{Result, TransportError};
-use crate::wire::Wire;
+use crate::wire;
 
 /// Takes the peer, the lane, and the link.
 type Deliver = Box<dyn Fn(usize, u8, Result<LinkSocket>) + Send + Sync>;
@@ -101,8 +101,10 @@ impl LinkService {
     /// Lets the joiners of the next generation in.
     pub(crate) fn install(&mut self, config: &Config, view: &Arc<View>, topology: &Arc<Topology>) {
         // A joiner whose address makes no sense cannot be reached, and so is lost.
-        let entries =
-            view.joiners.iter().map(|joiner| RankAddress::decode(&joiner.contact).unwrap_or(RankAddress::NOWHERE));
+        let entries = view
+            .joiners
+            .iter()
+            .map(|joiner| wire::decode::<RankAddress>(&joiner.contact).unwrap_or(RankAddress::NOWHERE));
         let entries: Vec<_> = entries.collect();
         self.entries.extend_from_slice(&entries);
         if !entries.is_empty() {

@@ -7,18 +7,19 @@ use std::io::ErrorKind;
 use std::net::IpAddr;
 use std::time::{Duration, Instant};
 
+use serde::de::DeserializeOwned;
 use socket2::Socket;
 
 use super::address;
 use super::error::{SECRET_CURES, StartError};
 use super::job_key::JobKey;
 use super::message_socket::MessageSocket;
+use super::messages::{FirstMessage, Hello};
 use super::poll::{PollSet, Ready};
 use super::proof::Role;
 use super::secret::Secret;
 use crate::log::warn;
 use crate::process::clock;
-use crate::wire::Wire;
 
 /// How long a caller may take. A rank that is dropped calls again.
 pub(super) const CALLER_TIMEOUT: Duration = Duration::from_secs(60);
@@ -90,7 +91,7 @@ impl Listener {
     }
 
     /// The callers that have now proved themselves, each with its first message.
-    pub(super) fn admit<M: Wire>(&mut self, ready: &Ready) -> Vec<(MessageSocket, M)> {
+    pub(super) fn admit<M: DeserializeOwned>(&mut self, ready: &Ready) -> Vec<(MessageSocket, M)> {
         let now = clock::now();
         let mut admitted = Vec::new();
         for (mut connection, deadline) in std::mem::take(&mut self.callers) {
@@ -114,6 +115,13 @@ impl Listener {
             }
         }
         admitted
+    }
+
+    /// Like [`admit`](Self::admit), at the master's port, where no link opens.
+    pub(super) fn admit_hellos(&mut self, ready: &Ready) -> Vec<(MessageSocket, Hello)> {
+        let hello =
+            |(connection, first)| if let FirstMessage::Hello(hello) = first { Some((connection, hello)) } else { None };
+        self.admit(ready).into_iter().filter_map(hello).collect()
     }
 
     /// The key's socket comes after the others.

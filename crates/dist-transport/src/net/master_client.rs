@@ -12,7 +12,7 @@ use super::heartbeat::{WARN_AFTER, pause_after, silence_limit};
 use super::job_key::JobKey;
 use super::master_address::MasterAddress;
 use super::message_socket::MessageSocket;
-use super::messages::{Hello, RankAddress, RankInfo, ToJoiner, ToMember, VERSION};
+use super::messages::{FirstMessage, Hello, RankAddress, RankInfo, ToJoiner, ToMember, version};
 use super::poll::PollSet;
 use super::proof::{Role, acceptors_end};
 use super::secret::Secret;
@@ -22,7 +22,7 @@ use crate::config::{Config, invalid};
 use crate::error::{Result, TransportError};
 use crate::log::warn;
 use crate::process::clock;
-use crate::wire::Wire;
+use crate::wire;
 
 /// How long one connection may take. The kernel's own tries grow minutes apart, so a new one is sooner.
 pub(super) const CONNECT_TIMEOUT: Duration = Duration::from_secs(3);
@@ -231,12 +231,15 @@ impl<'a> MasterClient<'a> {
         self.wait_for(&mut connection, |connection| Ok(connection.proven()?.then_some(())))?;
 
         let rank = if self.config.join.is_empty() { self.config.rank } else { Hello::JOINER };
-        let mut hello =
-            Hello { version: VERSION.to_owned(), rank, run_id: self.config.run_id.clone(), join: Vec::new() };
-        RankInfo { waited: clock::since(self.started), ..join }.put(&mut hello.join);
-        connection.send(&hello);
+        let join = wire::encode(&RankInfo { waited: clock::since(self.started), ..join });
+        connection.send(&FirstMessage::Hello(Hello {
+            version: version(),
+            rank,
+            run_id: self.config.run_id.clone(),
+            join,
+        }));
         match self.wait_for(&mut connection, MessageSocket::receive)? {
-            ToMember::Alive {} => Ok((connection, key)),
+            ToMember::Alive => Ok((connection, key)),
             ToMember::Failed { failure } => Err(TryError::Final(failure.into())),
             ToMember::Taken { holder, failure } if self.is_alive(&holder, &connection) => {
                 Err(TryError::Final(failure.into()))

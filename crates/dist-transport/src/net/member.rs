@@ -208,7 +208,7 @@ impl Member<'_> {
         while let Some(message) = self.connection.receive().map_err(|error| StartFailure::lost(0, &error))? {
             self.heard = self.heartbeat.now();
             match message {
-                ToMember::Alive {} => {}
+                ToMember::Alive => {}
                 ToMember::Waiting { waited, late } => {
                     warn(&format!("start-up has waited {} s for {}", waited.as_secs(), name_ranks(&late)));
                 }
@@ -217,7 +217,7 @@ impl Member<'_> {
             }
         }
         if self.heartbeat.beat() && self.connection.flush() {
-            self.connection.send(&ToMaster::Alive {});
+            self.connection.send(&ToMaster::Alive);
         }
         if self.heartbeat.now() - self.heard > silence_limit(self.config) {
             return Err(StartFailure::silent(0, silence_limit(self.config)));

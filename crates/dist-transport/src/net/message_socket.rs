@@ -6,6 +6,8 @@ use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::sync::Arc;
 use std::time::Instant;
 
+use serde::Serialize;
+use serde::de::DeserializeOwned;
 use socket2::{Domain, Socket, Type};
 
 use super::job_key::JobKey;
@@ -13,7 +15,7 @@ use super::poll::PollSet;
 use super::proof::{Binding, Proof, Role};
 use super::{Token, fresh_token, system};
 use crate::process::clock;
-use crate::wire::Wire;
+use crate::wire::{self, LENGTH_BYTES};
 
 /// The most bytes in a message. The directory of the largest job has under 4 MiB.
 const MAX_MESSAGE: usize = 8 << 20;
@@ -124,21 +126,20 @@ impl MessageSocket {
     }
 
     /// The next message, if all of it has come. Nothing is read as a message before the other side has proved itself.
-    pub(super) fn receive<M: Wire>(&mut self) -> io::Result<Option<M>> {
-        const PREFIX: usize = size_of::<u32>();
-        if !self.proven()? || !self.fill(PREFIX)? {
+    pub(super) fn receive<M: DeserializeOwned>(&mut self) -> io::Result<Option<M>> {
+        if !self.proven()? || !self.fill(LENGTH_BYTES)? {
             return Ok(None);
         }
         let garbled = || io::Error::new(ErrorKind::InvalidData, "it sent a malformed message");
-        let length = u32::decode(&self.inbox[..PREFIX]).map(|length| length as usize);
-        if !self.fill(PREFIX + length.filter(|&length| length <= MAX_MESSAGE).ok_or_else(garbled)?)? {
+        let length = wire::split_length(&self.inbox).map(|(length, _)| length);
+        if !self.fill(LENGTH_BYTES + length.filter(|&length| length <= MAX_MESSAGE).ok_or_else(garbled)?)? {
             return Ok(None);
         }
-        M::decode(&std::mem::take(&mut self.inbox)[PREFIX..]).map(Some).ok_or_else(garbled)
+        wire::decode::<M>(&std::mem::take(&mut self.inbox)[LENGTH_BYTES..]).map(Some).ok_or_else(garbled)
     }
 
     /// Queues a message, and writes what fits. A failure shows when the connection is next read.
-    pub(super) fn send(&mut self, message: &impl Wire) {
+    pub(super) fn send(&mut self, message: &impl Serialize) {
         self.send_frame(frame(message));
     }
 
@@ -149,7 +150,7 @@ impl MessageSocket {
     }
 
     /// Sends a short message together with a descriptor, on a local connection that has nothing queued.
-    pub(super) fn send_with(&mut self, message: &impl Wire, descriptor: BorrowedFd<'_>) -> io::Result<()> {
+    pub(super) fn send_with(&mut self, message: &impl Serialize, descriptor: BorrowedFd<'_>) -> io::Result<()> {
         let frame = frame(message);
         let sent = system::send_with_descriptor(&self.socket, &frame, descriptor)?;
         self.send_frame(frame[sent..].into());
@@ -224,10 +225,10 @@ impl AsFd for MessageSocket {
 }
 
 /// A message behind its length.
-pub(super) fn frame(message: &impl Wire) -> Arc<[u8]> {
-    let mut body = Vec::new();
-    message.put(&mut body);
-    [&(body.len() as u32).to_le_bytes(), body.as_slice()].concat().into()
+pub(super) fn frame(message: &impl Serialize) -> Arc<[u8]> {
+    let mut frame = Vec::new();
+    wire::append_frame(message, &mut frame);
+    frame.into()
 }
 
 fn closed() -> io::Error {

@@ -1,21 +1,27 @@
 //! What ranks say to each other during start-up, and when they open a link.
 
-use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
+use std::net::{IpAddr, Ipv4Addr};
 use std::sync::Arc;
 use std::time::Duration;
+
+use serde::{Deserialize, Serialize};
 
 use super::cores::Cores;
 use super::{StartError, Token, Topology};
 use crate::agreement::View;
 use crate::error::TransportError;
-use crate::wire::{Wire, wire_enum, wire_struct};
+use crate::wire::ENGINE_VERSION;
 
-/// Ranks must run the same release, since any release may change a frame or an algorithm. The number in front rises
-/// with every change to a message or a frame, and tests that pin their bytes demand that.
-pub(super) const VERSION: &str = concat!("3.", crate::wire::engine_version!(), "/", env!("CARGO_PKG_VERSION"));
+/// Rises with every change to a message of start-up, as a test that pins their bytes demands.
+pub(super) const START_UP_VERSION: u32 = 4;
+
+/// Ranks must run the same release, since any release may change a frame or an algorithm.
+pub(super) fn version() -> String {
+    format!("{START_UP_VERSION}.{ENGINE_VERSION}/{}", env!("CARGO_PKG_VERSION"))
+}
 
 /// A member's first message. It is the same in every release, so that a master can name a rank of another.
-#[derive(Debug, Clone, PartialEq)]
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub(super) struct Hello {
     pub(super) version: String,
     pub(super) rank: usize,
@@ -23,7 +29,6 @@ pub(super) struct Hello {
     /// An encoded [`RankInfo`], to be read only if the versions are equal.
     pub(super) join: Vec<u8>,
 }
-wire_struct!(Hello { version, rank, run_id, join });
 
 impl Hello {
     /// The rank of a process that wants to join a running job.
@@ -35,7 +40,7 @@ impl Hello {
 }
 
 /// What the master needs to know of a rank.
-#[derive(Debug, Clone, PartialEq)]
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub(super) struct RankInfo {
     pub(super) world_size: usize,
     /// The settings that must agree, in a fixed order.
@@ -51,17 +56,15 @@ pub(super) struct RankInfo {
     pub(super) addresses: Vec<IpAddr>,
     pub(super) cores: Cores,
 }
-wire_struct!(RankInfo { world_size, settings, timeout, waited, process, thread, addresses, cores });
 
-#[derive(Debug, Clone, PartialEq)]
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub(super) struct Setting {
     pub(super) name: String,
     pub(super) value: String,
 }
-wire_struct!(Setting { name, value });
 
 /// Where a rank listens for links.
-#[derive(Debug, Clone, PartialEq)]
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub(super) struct RankAddress {
     pub(super) ip: IpAddr,
     pub(super) port: u16,
@@ -70,7 +73,6 @@ pub(super) struct RankAddress {
     /// It can make shared memory, and wants to.
     pub(super) shares: bool,
 }
-wire_struct!(RankAddress { ip, port, local, shares });
 
 impl RankAddress {
     pub(super) const NOWHERE: Self = Self { ip: IpAddr::V4(Ipv4Addr::LOCALHOST), port: 0, local: None, shares: false };
@@ -84,7 +86,7 @@ impl std::fmt::Display for RankAddress {
 }
 
 /// What a rank found by trying the ranks below it.
-#[derive(Debug, Clone, PartialEq)]
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub(super) struct Neighbours {
     /// The lowest rank on its host, which may be itself.
     pub(super) host: usize,
@@ -93,31 +95,30 @@ pub(super) struct Neighbours {
     /// What kept it from sharing with a rank of its host.
     pub(super) obstacle: Option<String>,
 }
-wire_struct!(Neighbours { host, shares_with, obstacle });
 
-#[derive(Debug, Clone, PartialEq)]
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub(super) enum ToMaster {
-    Alive {},
+    Alive,
     Listening { entry: RankAddress },
     Linked { neighbours: Neighbours },
     Failed { failure: StartFailure },
 }
-wire_enum!(ToMaster { 0 => Alive {}, 1 => Listening { entry }, 2 => Linked { neighbours }, 3 => Failed { failure } });
 
-#[derive(Debug, Clone, PartialEq)]
+/// Variant 0 crosses between releases, so it never moves.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub(super) enum ToMember {
     Failed {
         failure: StartFailure,
     },
     /// The master's job is running, and this thread is in it: try again until rank 0 starts the next.
-    Later {},
+    Later,
     /// The master's job is running. The failure holds if its rank of this number is still there, and else it is
     /// `Later`.
     Taken {
         holder: RankAddress,
         failure: StartFailure,
     },
-    Alive {},
+    Alive,
     Waiting {
         waited: Duration,
         late: Vec<usize>,
@@ -134,27 +135,15 @@ pub(super) enum ToMember {
         topology: Topology,
     },
 }
-// Tag 0 crosses between releases, so it never changes.
-wire_enum!(ToMember {
-    0 => Failed { failure },
-    1 => Later {},
-    2 => Taken { holder, failure },
-    3 => Alive {},
-    4 => Waiting { waited, late },
-    5 => Listen { ip, scope },
-    6 => Directory { entries },
-    7 => Done { topology },
-});
 
 /// A running job, as a process that joins needs to know it.
-#[derive(Debug, Clone, PartialEq)]
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub(super) struct RunningJob {
     pub(super) members: Vec<usize>,
     /// By job rank.
     pub(super) entries: Vec<RankAddress>,
     pub(super) topology: Arc<Topology>,
 }
-wire_struct!(RunningJob { members, entries, topology });
 
 impl RunningJob {
     pub(super) fn is_sound(&self) -> bool {
@@ -164,7 +153,7 @@ impl RunningJob {
 }
 
 /// What follows `Alive` in the answer to a process that wants to join.
-#[derive(Debug, Clone, PartialEq)]
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub(super) enum ToJoiner {
     /// From the master's port: ask this member.
     Elsewhere {
@@ -178,23 +167,16 @@ pub(super) enum ToJoiner {
         view: Arc<View>,
     },
 }
-wire_enum!(ToJoiner { 0 => Elsewhere { entry }, 1 => Running { job }, 2 => Admitted { job, view } });
 
 /// An error that every rank is told.
-#[derive(Debug, Clone, PartialEq)]
+/// Variant 0 crosses between releases, so it never moves.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub(super) enum StartFailure {
     Start { error: StartError },
     Lost { rank: usize, reason: String },
     NoConnection { rank: usize, reason: String },
     Timeout { waited: Duration, late: Vec<usize> },
 }
-// Tag 0 crosses between releases, so it never changes.
-wire_enum!(StartFailure {
-    0 => Start { error },
-    1 => Lost { rank, reason },
-    2 => NoConnection { rank, reason },
-    3 => Timeout { waited, late },
-});
 
 impl StartFailure {
     /// The connection between the master and `rank` broke.
@@ -229,62 +211,30 @@ impl From<StartFailure> for TransportError {
 }
 
 /// The first message on a link. On a Unix socket, the shared memory comes with it.
-#[derive(Debug, Clone, PartialEq)]
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub(super) struct LinkRequest {
     pub(super) from: usize,
     pub(super) to: usize,
     pub(super) lane: u8,
 }
-wire_struct!(LinkRequest { from, to, lane });
 
-/// The first message to a rank's own port. It has no tag, since a [`Hello`] is the same at every port.
+/// The first message to any port. Variant 0 crosses between releases, so it never moves.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub(super) enum FirstMessage {
-    Rank(LinkRequest),
-    Joiner(Hello),
-}
-
-impl Wire for FirstMessage {
-    fn put(&self, out: &mut Vec<u8>) {
-        match self {
-            Self::Rank(request) => request.put(out),
-            Self::Joiner(hello) => hello.put(out),
-        }
-    }
-    /// A `Hello` is always longer than a `LinkRequest`.
-    fn take(input: &mut &[u8]) -> Option<Self> {
-        let whole = std::mem::take(input);
-        LinkRequest::decode(whole).map(Self::Rank).or_else(|| Hello::decode(whole).map(Self::Joiner))
-    }
+    Hello(Hello),
+    Link(LinkRequest),
 }
 
 /// The answer to a [`LinkRequest`].
-#[derive(Debug, Clone, PartialEq)]
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub(super) enum LinkReply {
-    Welcome {},
+    Welcome,
     /// Try again: both ranks dialled at once and the other dial wins, or the dialler has just joined and is not yet
     /// known.
-    Again {},
+    Again,
     /// The shared memory did not arrive, because the acceptor has no descriptor to spare just now.
-    Busy {},
+    Busy,
     Refused {
         reason: String,
     },
-}
-wire_enum!(LinkReply { 0 => Welcome {}, 1 => Again {}, 2 => Busy {}, 3 => Refused { reason } });
-
-impl Wire for IpAddr {
-    fn put(&self, out: &mut Vec<u8>) {
-        self.is_ipv6().put(out);
-        match self {
-            Self::V4(ip) => ip.octets().put(out),
-            Self::V6(ip) => ip.octets().put(out),
-        }
-    }
-    fn take(input: &mut &[u8]) -> Option<Self> {
-        Some(if bool::take(input)? {
-            Ipv6Addr::from_octets(Wire::take(input)?).into()
-        } else {
-            Ipv4Addr::from_octets(Wire::take(input)?).into()
-        })
-    }
 }

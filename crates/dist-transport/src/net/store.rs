@@ -10,8 +10,6 @@ use std::time::Duration;
 
 use socket2::Socket;
 
-use crate::wire::Wire;
-
 // The requests of c10d's TCPStore. Its integers are in the host's order, and a string is a `u64` length and its bytes.
 const VALIDATE: u8 = 0;
 const SET: u8 = 1;
@@ -68,8 +66,8 @@ impl<S: Read + Write> Store<S> {
         if u64::from_ne_bytes(self.read()?) != ENTRY_BYTES as u64 {
             return Err(foreign());
         }
-        let mut entry = &self.read::<ENTRY_BYTES>()?[..];
-        Ok(u64::take(&mut entry).filter(|&covered| covered >= ticket).and_then(|_| u16::take(&mut entry)))
+        let (covered, port) = (u64::from_le_bytes(self.read()?), u16::from_le_bytes(self.read()?));
+        Ok((covered >= ticket).then_some(port))
     }
 
     /// Gives the master's port to every member that has drawn a ticket so far.
@@ -78,9 +76,7 @@ impl<S: Read + Write> Store<S> {
         if std::mem::replace(&mut self.covered, drawn) == drawn {
             return Ok(());
         }
-        let mut entry = Vec::new();
-        drawn.put(&mut entry);
-        port.put(&mut entry);
+        let entry = [&drawn.to_le_bytes()[..], &port.to_le_bytes()].concat();
         self.stream.write_all(&[&[SET][..], &self.master, &string(&entry)].concat())
     }
 

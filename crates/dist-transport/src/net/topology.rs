@@ -3,13 +3,14 @@
 use std::collections::{HashMap, HashSet};
 use std::hash::{BuildHasher, RandomState};
 
+use serde::{Deserialize, Serialize};
+
 use super::StartError;
 use super::messages::{Neighbours, RankAddress};
 use crate::agreement::View;
-use crate::wire::wire_struct;
 
 /// Each list has an item for each job rank that has been given.
-#[derive(Debug, Clone, PartialEq)]
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub(crate) struct Topology {
     /// Random, and so the job's own.
     pub(crate) job_id: u64,
@@ -24,7 +25,6 @@ pub(crate) struct Topology {
     /// The most bytes in a piece. It stays as it was at the start.
     pub(crate) max_piece: usize,
 }
-wire_struct!(Topology { job_id, hosts, shared, oversubscribed, local_slots, max_piece });
 
 impl Topology {
     pub(crate) fn new(hosts: Vec<usize>, shared: Vec<Option<usize>>, oversubscribed: Vec<bool>) -> Self {

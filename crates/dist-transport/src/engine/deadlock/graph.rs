@@ -7,7 +7,7 @@
 use std::collections::BTreeMap;
 use std::fmt::Write;
 
-use crate::wire::wire_struct;
+use serde::{Deserialize, Serialize};
 
 /// The most waits in the text of a cycle.
 const MAX_LINES: usize = 16;
@@ -15,7 +15,7 @@ const MAX_LINES: usize = 16;
 /// Answers by rank.
 pub(super) type WaitGraph = BTreeMap<usize, RankState>;
 
-#[derive(Clone, Debug, Default, PartialEq)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub(crate) struct RankState {
     pub waits: Vec<WaitState>,
     /// Sorted by peer.
@@ -26,9 +26,8 @@ pub(crate) struct RankState {
     /// Set if no other thread can wake by itself. It stays the same only while none of them runs.
     pub threads: Option<u64>,
 }
-wire_struct!(RankState { waits, links, tried_at, woken_at, threads });
 
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub(crate) struct WaitState {
     /// Any progress starts a wait with another id.
     pub id: u64,
@@ -37,9 +36,8 @@ pub(crate) struct WaitState {
     /// It looks like a thread that waits for messages beside the rank's work.
     pub is_listener: bool,
 }
-wire_struct!(WaitState { id, peer, call, is_listener });
 
-#[derive(Clone, Copy, Debug, Default, PartialEq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub(crate) struct LinkState {
     pub peer: usize,
     /// Counts of frames.
@@ -50,7 +48,6 @@ pub(crate) struct LinkState {
     /// No more is read until the program receives.
     pub is_full: bool,
 }
-wire_struct!(LinkState { peer, sent, consumed, is_busy, is_full });
 
 pub(super) struct Cycle {
     /// Those of the cycle in its order, from the lowest.

@@ -113,7 +113,7 @@ impl Endpoint {
         drop(state);
         match graph::find_deadlock(&earlier, &answers) {
             Some(Cycle { ranks, cycle, is_proved: true }) => {
-                self.declare(Failure { scope: Scope::Job {}, cause: Cause::Deadlock { ranks, cycle } });
+                self.declare(Failure { scope: Scope::Job, cause: Cause::Deadlock { ranks, cycle } });
             }
             Some(Cycle { ranks, cycle, .. }) => {
                 let message = ControlMessage::Cycle { cycle };

@@ -55,7 +55,7 @@ impl Monitor {
         } else if !is_broken && now < since + DIAL_BACK_AFTER {
             due = due.min(since + DIAL_BACK_AFTER);
         } else if !is_broken {
-            endpoint.send_control(peer, &ControlMessage::Dial { lane: lane as u8 });
+            endpoint.send_control(peer, &ControlMessage::Dial { lane });
         }
         self.link_waits.insert((peer, lane), LinkWait { is_broken, since, due });
     }

@@ -224,7 +224,7 @@ impl Monitor {
         if self.now >= self.next_beat {
             self.next_beat = self.now + self.interval();
             self.expected()
-                .for_each(|peer| self.endpoint.send_control_even_if_departed(peer, &ControlMessage::Heartbeat {}));
+                .for_each(|peer| self.endpoint.send_control_even_if_departed(peer, &ControlMessage::Heartbeat));
         }
     }
 
@@ -258,7 +258,7 @@ impl Monitor {
         let has_all = goodbye.lanes.into_iter().zip(state.has_ended).all(|(is_used, ended)| !is_used || ended);
         let is_due = (has_all || self.endpoint.has_left()) && !state.is_done && !self.endpoint.is_lost(peer);
         if is_due && !std::mem::replace(&mut state.is_confirmed, true) {
-            self.endpoint.monitor.send_control(peer, &ControlMessage::GoodbyeConfirmed {});
+            self.endpoint.monitor.send_control(peer, &ControlMessage::GoodbyeConfirmed);
         }
     }
 

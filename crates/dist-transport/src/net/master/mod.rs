@@ -89,7 +89,7 @@ impl Master {
             loop {
                 if let Ok(listeners) = address::listen(&host, port) {
                     let listener = Listener::new(listeners.into_iter().map(Into::into).collect(), key, 0);
-                    return serve_port(listener, &own, stopped, |_| Some(ToMember::Later {}));
+                    return serve_port(listener, &own, stopped, |_| Some(ToMember::Later));
                 }
                 let mut poll_set = PollSet::default();
                 poll_set.readable(stopped);
@@ -141,9 +141,9 @@ fn serve_port(
         if ready.has(stopped) {
             return;
         }
-        for (mut connection, hello) in listener.admit::<Hello>(&ready) {
+        for (mut connection, hello) in listener.admit_hellos(&ready) {
             if hello.is_joiner() {
-                connection.send(&ToMember::Alive {});
+                connection.send(&ToMember::Alive);
                 connection.send(&ToJoiner::Elsewhere { entry: member.clone() });
             } else if let Some(answer) = answer(&hello) {
                 connection.send(&answer);

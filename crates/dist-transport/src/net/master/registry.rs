@@ -4,8 +4,8 @@ use std::collections::BTreeMap;
 
 use crate::config::Config;
 use crate::net::StartError;
-use crate::net::messages::{Hello, RankAddress, RankInfo, ToMember, VERSION};
-use crate::wire::Wire;
+use crate::net::messages::{Hello, RankAddress, RankInfo, ToMember, version};
+use crate::wire;
 
 /// Why a rank is not let in.
 pub(super) enum Refusal {
@@ -41,13 +41,13 @@ impl Registry {
             let error = StartError::StaleRank { rank, run_id: show(&hello.run_id), expected: show(&self.run_id) };
             return Err(Refusal::OtherJob(error));
         }
-        if hello.version != VERSION {
-            let error = StartError::VersionMismatch { rank, version: hello.version.clone(), expected: VERSION.into() };
+        if hello.version != version() {
+            let error = StartError::VersionMismatch { rank, version: hello.version.clone(), expected: version() };
             return Err(Refusal::Mismatch(error));
         }
         let own = &self.joins[&0];
         let is_own = |join: &RankInfo| rank == 0 && join.thread == own.thread;
-        let join = RankInfo::decode(&hello.join).filter(|join| rank < join.world_size && !is_own(join));
+        let join = wire::decode::<RankInfo>(&hello.join).filter(|join| rank < join.world_size && !is_own(join));
         let join = join.ok_or(Refusal::Ignored)?;
         let differing = join.settings.iter().zip(&own.settings).find(|(theirs, ours)| theirs != ours);
         let error = if join.world_size != own.world_size {
@@ -65,12 +65,12 @@ impl Registry {
 
     /// A rank that comes while the job runs is a mistake, or it is early for the next job on the same port.
     pub(super) fn answer_while_running(&self, hello: &Hello) -> Option<ToMember> {
-        let thread = RankInfo::decode(&hello.join).map(|join| join.thread);
+        let thread = wire::decode::<RankInfo>(&hello.join).map(|join| join.thread);
         if self.joins.get(&hello.rank).is_some_and(|first| Some(first.thread) == thread) {
-            return Some(ToMember::Later {});
+            return Some(ToMember::Later);
         }
         let Err(Refusal::OtherJob(error) | Refusal::Mismatch(error)) = self.check(hello) else { return None };
-        Some(match self.entries.get(hello.rank).filter(|_| hello.version == VERSION) {
+        Some(match self.entries.get(hello.rank).filter(|_| hello.version == version()) {
             Some(holder) => ToMember::Taken { holder: holder.clone(), failure: error.into() },
             None => ToMember::Failed { failure: error.into() },
         })

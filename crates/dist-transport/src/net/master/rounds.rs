@@ -12,7 +12,7 @@ use crate::log::warn;
 use crate::net::heartbeat::{Heartbeat, WARN_AFTER, pause_after, silence_limit};
 use crate::net::listener::Listener;
 use crate::net::message_socket::{MessageSocket, frame};
-use crate::net::messages::{Hello, RankInfo, StartFailure, ToMaster, ToMember};
+use crate::net::messages::{RankInfo, StartFailure, ToMaster, ToMember};
 use crate::net::poll::{PollSet, Ready};
 use crate::net::secret::Secret;
 use crate::net::store::Store;
@@ -179,7 +179,7 @@ impl Rounds {
             {
                 registered.heard = self.heartbeat.now();
                 match message {
-                    ToMaster::Alive {} => {}
+                    ToMaster::Alive => {}
                     ToMaster::Failed { failure } => return Err(failure),
                     answer if registered.answer.is_none() => registered.answer = Some(answer),
                     _ => return Err(StartFailure::out_of_turn(rank)),
@@ -191,7 +191,7 @@ impl Rounds {
 
     fn admit(&mut self, ready: &Ready) -> Result<(), StartFailure> {
         let mut mismatch: Option<StartFailure> = None;
-        for (mut connection, hello) in self.listener.admit::<Hello>(ready) {
+        for (mut connection, hello) in self.listener.admit_hellos(ready) {
             match self.registry.check(&hello) {
                 Ok(join) => self.register(hello.rank, connection, join),
                 Err(Refusal::Ignored) => {}
@@ -211,7 +211,7 @@ impl Rounds {
     }
 
     fn register(&mut self, rank: usize, mut connection: MessageSocket, join: RankInfo) {
-        connection.send(&ToMember::Alive {});
+        connection.send(&ToMember::Alive);
         let left = join.timeout.saturating_sub(join.waited).min(self.config.timeout);
         self.deadline = self.deadline.min((clock::now() + left, join.timeout));
         let unwarned_since = Some(clock::now().checked_sub(join.waited).unwrap_or(self.started));
@@ -235,7 +235,7 @@ impl Rounds {
                 return Err(StartFailure::silent(rank, max_wait));
             }
             if registered.connection.flush() {
-                registered.connection.send(&ToMember::Alive {});
+                registered.connection.send(&ToMember::Alive);
             }
         }
         if self.ranks.len() == 1 {
@@ -286,7 +286,7 @@ impl Rounds {
             self.listener.register(&mut poll_set);
             poll_set.until(clock::now() + pause_after(clock::since(since)));
             let ready = poll_set.wait();
-            for (mut connection, _) in self.listener.admit::<Hello>(&ready) {
+            for (mut connection, _) in self.listener.admit_hellos(&ready) {
                 connection.send(message);
                 self.arrivals += 1;
             }

@@ -49,14 +49,14 @@ impl Write for Playback {
 proptest! {
     #![proptest_config(crate::seeded(256))]
 
-    /// Whatever damaged bytes decode to has exactly those bytes as its encoding. A list sized by a garbled count would
-    /// end the process.
+    /// Whatever damaged bytes decode to is a message like any other. A list sized by a garbled count would end the
+    /// process.
     #[test]
     fn every_message_survives_the_trip_or_is_refused(damage in damage()) {
         for (bytes, recode) in samples() {
             prop_assert_eq!(recode(&bytes), Some(bytes.clone()));
             let bytes = damaged(&bytes, &damage);
-            prop_assert!(recode(&bytes).is_none_or(|again| again == bytes));
+            prop_assert!(recode(&bytes).is_none_or(|again| recode(&again) == Some(again)));
         }
     }
 
@@ -75,7 +75,7 @@ proptest! {
         writer.send_frame(bytes[..].into());
         writer.socket().shutdown(std::net::Shutdown::Write).unwrap();
         match reader.receive::<Topology>() {
-            Ok(topology) => prop_assert!(bytes.starts_with(&message_socket::frame(&topology.unwrap()))),
+            Ok(read) => prop_assert_eq!(read, wire::split_length(&bytes).and_then(|(len, rest)| wire::decode(&rest[..len]))),
             Err(_) => prop_assert_ne!(bytes, whole),
         }
     }

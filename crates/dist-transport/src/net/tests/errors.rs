@@ -81,8 +81,7 @@ fn another_version_is_named_on_both_sides() {
     let port = Port::new();
     let master = start(port.config(0, 2));
     let hello = Hello { version: "9/9.9.9".into(), rank: 1, run_id: None, join: b"of a later layout".to_vec() };
-    let error =
-        StartError::VersionMismatch { rank: 1, version: hello.version.clone(), expected: messages::VERSION.into() };
+    let error = StartError::VersionMismatch { rank: 1, version: hello.version.clone(), expected: messages::version() };
     assert_eq!(hello_at(&port, &hello).1, ToMember::Failed { failure: StartFailure::from(error.clone()) });
     assert_eq!(error_of(master.join().unwrap()).to_string(), error.to_string());
 }
@@ -155,7 +154,7 @@ fn silence_during_start_up_is_named_after_the_heartbeat_timeout() {
     let with_frozen_master = start(Config { secret: Some("secret".into()), ..config(&frozen_master, 1) });
     let (mut master, _) = listener.accept().unwrap();
     handshake::Verifier::new(&Secret::Setting("secret".into()), "localhost", 0).unwrap().verify(&master).unwrap();
-    master.write_all(&message_socket::frame(&ToMember::Alive {})).unwrap();
+    master.write_all(&message_socket::frame(&ToMember::Alive)).unwrap();
 
     let message = |rank: thread::JoinHandle<_>| error_of(rank.join().unwrap()).to_string();
     assert_eq!(with_frozen_member.map(message), ["rank 2 was lost: it was silent for 5.0s during start-up"; 2]);

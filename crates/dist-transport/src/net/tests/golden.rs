@@ -1,5 +1,8 @@
 //! One of each message of start-up, and a record of their bytes.
 
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+
 use super::strangers::{DIRECT, transcript};
 use super::*;
 use crate::agreement::JoinRequest;
@@ -14,28 +17,32 @@ const DIGESTS: &[(u32, u128)] = &[(2, 0x772adb2d72cf93e39c169440f9008f53), (3, 0
 fn the_protocol_version_rises_when_a_message_changes() {
     let all = Vec::from_iter(samples().into_iter().map(|(bytes, _)| bytes).chain(transcript(DIRECT)));
     let digest = u128::from_be_bytes(digest_name(&Vec::from_iter(all.iter().map(Vec::as_slice))));
-    let (version, &(pinned_at, pinned)) =
-        (VERSION.split('.').next().unwrap().parse().unwrap(), DIGESTS.last().unwrap());
-    assert!(digest == pinned, "start-up has changed: raise VERSION, and add a line with it and {digest:#x} to DIGESTS");
-    assert!(DIGESTS.is_sorted_by(|earlier, later| earlier.0 < later.0) && pinned_at <= version, "raise VERSION");
+    let (version, &(pinned_at, pinned)) = (START_UP_VERSION, DIGESTS.last().unwrap());
+    assert!(
+        digest == pinned,
+        "start-up has changed: raise its version, and add a line with it and {digest:#x} to DIGESTS"
+    );
+    assert!(DIGESTS.is_sorted_by(|earlier, later| earlier.0 < later.0) && pinned_at <= version, "raise its version");
 }
 
 /// Two releases must understand these of each other, or neither could say that they differ.
 #[test]
 fn the_messages_that_cross_between_releases_keep_their_bytes() {
-    let (one, v) = (b"\x01\0\0\0\0\0\0\0", b"\x01\0\0\0\0\0\0\0v");
-    let hello = Hello { version: "v".into(), rank: 1, run_id: Some("v".into()), join: b"v".to_vec() };
-    assert_eq!(encoded(&hello), [&v[..], one, b"\x01", v, v].concat());
-    let failure = StartError::VersionMismatch { rank: 1, version: "v".into(), expected: "v".into() }.into();
-    assert_eq!(encoded(&ToMember::Failed { failure }), [&b"\0\0\0"[..], one, v, v].concat());
+    let hello = Hello { version: "v".into(), rank: 7, run_id: Some("r".into()), join: b"j".to_vec() };
+    assert_eq!(wire::encode(&FirstMessage::Hello(hello)), b"\0\x01v\x07\x01\x01r\x01j");
+    let failed = |error: StartError| wire::encode(&ToMember::Failed { failure: error.into() });
+    let (a, b) = (|| "a".to_owned(), || "b".to_owned());
+    assert_eq!(failed(StartError::VersionMismatch { rank: 7, version: a(), expected: b() }), b"\0\0\0\x07\x01a\x01b");
+    assert_eq!(failed(StartError::StaleRank { rank: 7, run_id: a(), expected: b() }), b"\0\0\x01\x07\x01a\x01b");
+    assert_eq!(failed(StartError::JoinRefused { reason: a() }), b"\0\0\x02\x01a");
 }
 
 /// A message's bytes, and a function that decodes such bytes and encodes them again.
 type Sample = (Vec<u8>, fn(&[u8]) -> Option<Vec<u8>>);
 
-fn sample<M: Wire + PartialEq + std::fmt::Debug>(message: M) -> Sample {
-    assert_eq!(M::decode(&encoded(&message)).as_ref(), Some(&message));
-    (encoded(&message), |bytes| M::decode(bytes).as_ref().map(encoded))
+fn sample<M: Serialize + DeserializeOwned + PartialEq + std::fmt::Debug>(message: M) -> Sample {
+    assert_eq!(wire::decode::<M>(&wire::encode(&message)).as_ref(), Some(&message));
+    (wire::encode(&message), |bytes| wire::decode::<M>(bytes).as_ref().map(wire::encode))
 }
 
 pub(super) fn samples() -> Vec<Sample> {
@@ -51,12 +58,12 @@ pub(super) fn samples() -> Vec<Sample> {
         cores: Cores { machine: text(), allowed: vec![1, 2], quotas: vec![Quota { group: 1, millicores: 2 }] },
     };
     let neighbours = Neighbours { host: 0, shares_with: Some(1), obstacle: Some(text()) };
-    let to_master = [ToMaster::Alive {}, ToMaster::Listening { entry: entry() }, ToMaster::Linked { neighbours }];
+    let to_master = [ToMaster::Alive, ToMaster::Listening { entry: entry() }, ToMaster::Linked { neighbours }];
     let to_member = [
         ToMember::Failed { failure: failures().remove(0) },
-        ToMember::Later {},
+        ToMember::Later,
         ToMember::Taken { holder: entry(), failure: failures().remove(4) },
-        ToMember::Alive {},
+        ToMember::Alive,
         ToMember::Waiting { waited: TIMEOUT, late: vec![3] },
         ToMember::Listen { ip: address::LOOPBACK[1], scope: 2 },
         ToMember::Directory { entries: entries() },
@@ -68,29 +75,24 @@ pub(super) fn samples() -> Vec<Sample> {
         ToJoiner::Running { job: job() },
         ToJoiner::Admitted { job: job(), view: View::first(2).into() },
     ];
-    let answers =
-        [LinkReply::Welcome {}, LinkReply::Again {}, LinkReply::Busy {}, LinkReply::Refused { reason: text() }];
+    let answers = [LinkReply::Welcome, LinkReply::Again, LinkReply::Busy, LinkReply::Refused { reason: text() }];
     let mut samples = vec![
-        sample(Hello { version: text(), rank: 1, run_id: Some(text()), join: vec![7] }),
+        sample(FirstMessage::Hello(Hello { version: text(), rank: 1, run_id: Some(text()), join: vec![7] })),
         sample(join),
         sample(JoinRequest {
             token: [2; 16],
             host: 1,
             shared: Some(2),
             oversubscribed: true,
-            contact: encoded(&entry()),
+            contact: wire::encode(&entry()),
         }),
-        sample(LinkRequest { from: 2, to: 3, lane: 1 }),
+        sample(FirstMessage::Link(LinkRequest { from: 2, to: 3, lane: 1 })),
     ];
     samples.extend(
         to_master.into_iter().chain(failures().into_iter().map(|failure| ToMaster::Failed { failure })).map(sample),
     );
     samples.extend(to_member.map(sample).into_iter().chain(to_joiner.map(sample)).chain(answers.map(sample)));
     samples
-}
-
-fn encoded(message: &impl Wire) -> Vec<u8> {
-    message_socket::frame(message)[4..].to_vec()
 }
 
 fn failures() -> Vec<StartFailure> {

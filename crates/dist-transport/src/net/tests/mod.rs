@@ -12,12 +12,13 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 use std::thread;
 use std::time::Duration;
 
+use serde::de::DeserializeOwned;
 use socket2::{Domain, Socket, Type};
 
 use super::handshake::Secret;
 use super::*;
 use crate::error::TransportError;
-use crate::wire::Wire;
+use crate::wire;
 
 /// Long enough for a busy machine. No test that passes waits for it.
 const TIMEOUT: Duration = Duration::from_secs(30);
@@ -85,9 +86,8 @@ fn connect_when_up(address: std::net::SocketAddr) -> TcpStream {
 
 /// The first message of a rank with this configuration.
 fn hello(config: &Config) -> messages::Hello {
-    let mut join = Vec::new();
-    member::rank_info(config).unwrap().put(&mut join);
-    messages::Hello { version: messages::VERSION.into(), rank: config.rank, run_id: config.run_id.clone(), join }
+    let join = wire::encode(&member::rank_info(config).unwrap());
+    messages::Hello { version: messages::version(), rank: config.rank, run_id: config.run_id.clone(), join }
 }
 
 /// Proves a `DIST_SECRET`, or with none, to be of the same user and host.
@@ -99,15 +99,15 @@ fn prove(stream: &TcpStream, secret: Option<&str>) -> std::io::Result<()> {
 fn hello_at(port: &Port, hello: &messages::Hello) -> (TcpStream, messages::ToMember) {
     let mut stream = connect_when_up(port.address());
     prove(&stream, None).unwrap();
-    stream.write_all(&message_socket::frame(hello)).unwrap();
+    stream.write_all(&message_socket::frame(&messages::FirstMessage::Hello(hello.clone()))).unwrap();
     let answer = read_message(&mut stream);
     (stream, answer)
 }
 
-fn read_message<M: Wire>(stream: &mut TcpStream) -> M {
+fn read_message<M: DeserializeOwned>(stream: &mut TcpStream) -> M {
     let mut length = [0; 4];
     stream.read_exact(&mut length).unwrap();
     let mut body = vec![0; u32::from_le_bytes(length) as usize];
     stream.read_exact(&mut body).unwrap();
-    M::decode(&body).unwrap()
+    wire::decode::<M>(&body).unwrap()
 }

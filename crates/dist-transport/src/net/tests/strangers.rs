@@ -60,7 +60,9 @@ fn a_ranks_own_port_wants_the_secret_and_its_own_number() {
     assert_eq!(refusal.kind(), ErrorKind::PermissionDenied);
     let mut stream = connect_when_up(address);
     prove(&stream, Some("right")).unwrap();
-    stream.write_all(&message_socket::frame(&LinkRequest { from: 0, to: 1, lane: 1 })).unwrap();
+    stream
+        .write_all(&message_socket::frame(&messages::FirstMessage::Link(LinkRequest { from: 0, to: 1, lane: 1 })))
+        .unwrap();
     assert!(matches!(read_message(&mut stream), LinkReply::Refused { .. }));
     drop(started);
     assert!(delivered.recv().is_err());
