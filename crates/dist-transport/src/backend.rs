@@ -4,9 +4,10 @@ use std::any::Any;
 use std::sync::Arc;
 use std::time::Duration;
 
-use crate::engine::{Counters, Group, Transfer};
-use crate::error::Result;
-use crate::membership::{Changes, Membership};
+use dist_engine::{Counters, Group, Transfer};
+use dist_core::error::{Result};
+use dist_engine::{Changes};
+use dist_core::membership::{Membership};
 
 /// One rank's connection to the others of its group.
 ///

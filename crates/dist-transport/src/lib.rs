@@ -15,24 +15,9 @@
 //! assert_eq!(got, [1, 0]);
 //! ```
 
-mod agreement;
 mod backend;
 mod backends;
-mod carrier;
-mod config;
-mod copy;
-#[doc(hidden)]
-pub mod engine;
-mod error;
-#[doc(hidden)]
-pub mod launcher;
-mod log;
-mod membership;
-mod net;
-mod process;
-mod table;
 pub mod testing;
-mod wire;
 
 pub use backend::Backend;
 pub use backends::blocking::BlockingTransport;
@@ -40,18 +25,13 @@ pub use backends::pipes::PipeBackend;
 pub use backends::simulated::SimulatedBackend;
 pub use backends::sockets::{TcpBackend, connect};
 pub use backends::sub::SubBackend;
-pub use carrier::pipe::{Pipe, Readiness};
-pub use config::{Config, Transport};
-pub use engine::Counters;
-pub use error::{Result, TransportError};
-pub use membership::{Change, Changes, Membership};
-pub use net::StartError;
-#[doc(hidden)]
-pub use net::handshake;
-
-/// Settings for a property test that does the same on every run.
-#[cfg(test)]
-fn seeded(cases: u32) -> proptest::test_runner::Config {
-    let rng_seed = proptest::test_runner::RngSeed::Fixed(1);
-    proptest::test_runner::Config { cases, rng_seed, failure_persistence: None, ..Default::default() }
-}
+#[doc(inline)]
+pub use dist_core::config::{Config, Transport};
+#[doc(inline)]
+pub use dist_core::error::{Result, StartError, TransportError};
+#[doc(inline)]
+pub use dist_core::membership::{Change, Membership};
+#[doc(inline)]
+pub use dist_engine::carrier::pipe::{Pipe, Readiness};
+#[doc(inline)]
+pub use dist_engine::{Changes, Counters};

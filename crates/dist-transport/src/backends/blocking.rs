@@ -11,11 +11,10 @@ use std::time::Duration;
 
 use parking_lot::{Condvar, Mutex};
 
-use super::pipes::PipeBackend;
-use crate::carrier::pipe::{ByteQueue, Pipe, Readiness, ready};
-use crate::process::{clock, spawn_service};
+use dist_engine::PIPES;
+use dist_engine::carrier::pipe::{ByteQueue, Pipe, Readiness, ready};
+use dist_core::process::{clock, spawn_service};
 
-const PIPES: usize = PipeBackend::PIPES;
 /// The most that one pipe sends before the others get a turn.
 const CHUNK: usize = 64 << 10;
 /// A peer that keeps to its credit never has this much unread on a pipe.
@@ -23,7 +22,7 @@ const MAX_UNREAD: usize = 1 << 30;
 /// How long dropping the last pipe waits for the sending thread, so that a goodbye is out before the process ends.
 const FLUSH_TIME: Duration = Duration::from_secs(1);
 
-/// The least that a transport can be: see [`PipeBackend::from_blocking`].
+/// The least that a transport can be: see [`PipeBackend::from_blocking`](crate::PipeBackend::from_blocking).
 ///
 /// Each `recv` has the length of the matching `send`, which is from 1 byte to 64 KiB, so both a stream and a queue of
 /// messages will do. For each peer there is at most one `send` and one `recv` at a time, from different threads. An

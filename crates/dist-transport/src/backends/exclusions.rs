@@ -9,8 +9,8 @@ use std::io::{self, ErrorKind};
 
 use socket2::{Domain, SockAddr, Socket, Type};
 
-use crate::engine::ExclusionAddress;
-use crate::process::{close_in_children, fill_standard_descriptors};
+use dist_engine::{ExclusionAddress};
+use dist_core::process::{close_in_children, fill_standard_descriptors};
 
 /// Fewer connections than this cannot have filled the queue, for which every kernel allows at least 128 by default.
 const MOST_CONNECTIONS: usize = 128;

@@ -4,17 +4,19 @@ use std::io;
 use std::sync::{Arc, Weak};
 
 use super::exclusions::{self, ExclusionListener};
-use crate::agreement::{JoinRequest, View};
+use dist_core::membership::{JoinRequest, View};
 use crate::backend::{Backend, JobBackend};
-use crate::carrier::reactor::{Reactor, ReactorThread};
-use crate::carrier::{Broken, Carrier, Layout, SharedMemory, Stream};
-use crate::config::{Config, Transport};
-use crate::engine::{Endpoint, ExclusionAddress, Fabric, Failure, Group, Lane, MonitorHandle, Rejoin};
-use crate::error::{Result, TransportError};
-use crate::launcher::{self, Report};
-use crate::net::{self, CONTROL_LANE, ExitReports, JoinHandler, LinkService, LinkSocket, Rendezvous, Topology};
-use crate::process::clock::TickerThread;
-use crate::process::fill_standard_descriptors;
+use dist_engine::carrier::reactor::{Reactor, ReactorThread};
+use dist_engine::carrier::{Broken, Carrier, Layout, SharedMemory, Stream};
+use dist_core::config::{Config, Transport};
+use dist_engine::{Endpoint, ExclusionAddress, Fabric, Failure, Group, Lane, LeaveGuard, MonitorHandle, Rejoin};
+use dist_core::error::{Result, TransportError};
+use dist_core::launcher::{self, Report};
+use {dist_rendezvous};
+use dist_rendezvous::{CONTROL_LANE, ExitReports, JoinHandler, LinkService, LinkSocket, Rendezvous};
+use dist_core::topology::{Topology};
+use dist_core::process::clock::{TickerThread};
+use dist_core::process::{fill_standard_descriptors};
 
 /// How many members' addresses a process is given for joining.
 const CONTACTS: usize = 32;
@@ -58,19 +60,25 @@ impl Backend for TcpBackend {
     }
 }
 
-fn join(mut config: Config) -> Result<Group> {
+fn join(config: Config) -> Result<Group> {
+    let is_late = !config.join.is_empty();
+    let group = Group::world(start(config)?);
+    if is_late { group.await_min_ranks() } else { Ok(group) }
+}
+
+fn start(mut config: Config) -> Result<LeaveGuard> {
     config.validate()?;
     fill_standard_descriptors();
     let is_late = !config.join.is_empty();
     if config.world_size == 1 && !is_late {
-        return MonitorHandle::start(config, Topology::apart(1), View::first(1), |_, _| Ok(None));
+        return Endpoint::start(config, Topology::apart(1), View::first(1), |_, _| Ok(None));
     }
     let _ticking = TickerThread::start().map_err(|error| TransportError::io("start a thread", error))?;
     let rendezvous = if is_late {
-        net::join(&mut config)
+        dist_rendezvous::join(&mut config)
     } else {
         Report::Starting.send(&config);
-        net::rendezvous(&config)
+        dist_rendezvous::rendezvous(&config)
     };
     let Rendezvous { topology, view, control, link_service } =
         rendezvous.inspect_err(|error| launcher::blame(&config, error))?;
@@ -80,13 +88,12 @@ fn join(mut config: Config) -> Result<Group> {
     }
     let cannot_register = |error| TransportError::io("watch the job's sockets", error);
     let reactor = ReactorThread::start().map_err(cannot_register)?;
-    let group = MonitorHandle::start(config, topology, view, |endpoint, monitor| {
+    Endpoint::start(config, topology, view, |endpoint, monitor| {
         for (peer, socket) in control.into_iter().enumerate().filter_map(|(peer, socket)| Some((peer, socket?))) {
             monitor.attach(peer, Box::new(reactor.reactor().register(socket).map_err(cannot_register)?));
         }
         Ok(Some(Box::new(Sockets::new(link_service, reactor, endpoint, monitor))))
-    })?;
-    if is_late { group.await_min_ranks() } else { Ok(group) }
+    })
 }
 
 struct Sockets {
@@ -109,7 +116,7 @@ impl Sockets {
     ) -> Self {
         let (config, reactor) = (endpoint.config.clone(), Arc::clone(thread.reactor()));
         let (weak, monitor) = (Arc::downgrade(endpoint), Arc::downgrade(monitor));
-        link_service.accept_joiners(&config, Box::new(Weak::clone(&weak)), endpoint.view());
+        link_service.accept_joiners(&config, Box::new(Joins(Weak::clone(&weak))), endpoint.view());
         link_service.serve(Box::new(move |peer, number, connection| {
             let (Some(endpoint), Some(monitor)) = (weak.upgrade(), monitor.upgrade()) else { return };
             if number == CONTROL_LANE {
@@ -170,7 +177,7 @@ impl Fabric for Sockets {
         let master = config.master_port.filter(|_| !config.torchrun_store);
         let master = master.map(|port| format!("[{}]:{port}", config.master_host()));
         let config = Config { join: self.contacts.iter().cloned().chain(master).collect(), ..config.clone() };
-        Some(Box::new(|| join(config)))
+        Some(Box::new(|| start(config)))
     }
 
     fn stop_admitting(&mut self) {
@@ -178,18 +185,20 @@ impl Fabric for Sockets {
     }
 }
 
-impl JoinHandler for Weak<Endpoint> {
+struct Joins(Weak<Endpoint>);
+
+impl JoinHandler for Joins {
     fn members(&self) -> Option<Vec<usize>> {
-        let endpoint = self.upgrade().filter(|endpoint| !endpoint.is_lost(endpoint.rank()))?;
+        let endpoint = self.0.upgrade().filter(|endpoint| !endpoint.is_lost(endpoint.rank()))?;
         Some(endpoint.view().ranks.iter().copied().filter(|&rank| endpoint.is_present(rank)).collect())
     }
 
     fn add_join_request(&self, join_request: JoinRequest) {
-        self.upgrade().into_iter().for_each(|endpoint| endpoint.add_join_request(join_request.clone()));
+        self.0.upgrade().into_iter().for_each(|endpoint| endpoint.add_join_request(join_request.clone()));
     }
 
     fn remove_join_request(&self, token: [u8; 16]) {
-        self.upgrade().into_iter().for_each(|endpoint| endpoint.remove_join_request(token));
+        self.0.upgrade().into_iter().for_each(|endpoint| endpoint.remove_join_request(token));
     }
 }
 
@@ -224,7 +233,7 @@ fn attach_control(
 
 fn link(endpoint: &Endpoint, peer: usize, link: Result<LinkSocket>, reactor: &Arc<Reactor>) -> Result<Carrier, Broken> {
     match link {
-        Ok(LinkSocket::Shared { memory, .. }) if !net::cannot_shrink(&memory) => {
+        Ok(LinkSocket::Shared { memory, .. }) if !dist_rendezvous::cannot_shrink(&memory) => {
             Err(Broken::Garbled("its shared memory is not sealed"))
         }
         Ok(link) => carrier(endpoint, peer, link, reactor).map_err(|error| Broken::Unusable(error.to_string())),

@@ -3,8 +3,8 @@
 use std::sync::Arc;
 
 use crate::backend::Backend;
-use crate::engine::{Group, Origin};
-use crate::error::Result;
+use dist_engine::{Group, Origin};
+use dist_core::error::{Result};
 
 /// Some ranks of a parent backend, numbered again from 0, on channels of their own.
 ///

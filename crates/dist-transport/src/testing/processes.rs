@@ -10,8 +10,8 @@ use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
 
 use crate::backend::Backend;
-use crate::config::{Config, Transport};
-use crate::process::spawn_service;
+use dist_core::config::{Config, Transport};
+use dist_core::process::{spawn_service};
 
 /// Set in a rank's process, to the mark in front of its result on standard output.
 const MARK: &str = "DIST_TEST_RANK_MARK";
@@ -147,7 +147,7 @@ fn be_rank(mark: &str, rank: impl FnOnce(Arc<dyn Backend>) -> String) -> ! {
     let join = || Config::from_env().and_then(crate::connect).unwrap_or_else(|error| panic!("cannot start: {error}"));
     let (sign, text) = match panic::catch_unwind(AssertUnwindSafe(|| rank(join()))) {
         Ok(result) => ('+', result),
-        Err(payload) => ('-', crate::log::panic_message(&*payload).to_owned()),
+        Err(payload) => ('-', dist_core::log::panic_message(&*payload).to_owned()),
     };
     let _ = write!(io::stdout(), "{mark}{sign}{text}{mark}").and_then(|()| io::stdout().flush());
     std::process::exit(0)

@@ -12,9 +12,9 @@ use super::deadlock::Detector;
 use crate::backend::Backend;
 use crate::backends::simulated::SimulatedBackend;
 use crate::backends::simulator::{Connection, Fault, FaultPlan, Kind, Network};
-use crate::config::Config;
-use crate::engine::{Endpoint, Group, mix};
-use crate::process::{ThreadNumber, thread_number};
+use dist_core::config::{Config};
+use dist_engine::{Endpoint, Group, mix};
+use dist_core::process::{ThreadNumber, thread_number};
 
 /// How often the ranks are checked for a deadlock.
 const LOOK_EVERY: Duration = Duration::from_millis(25);
@@ -199,7 +199,7 @@ impl Simulation {
             loop {
                 for token in applications.try_iter() {
                     let network = Arc::clone(&network);
-                    start("new process".to_owned(), Box::new(move || network.await_admission(token).ok()));
+                    start("new process".to_owned(), Box::new(move || network.await_admission(token).map(Group::world).and_then(Group::await_min_ranks).ok()));
                     running += 1;
                 }
                 if running == 0 {
@@ -216,7 +216,7 @@ impl Simulation {
                         match outcome {
                             Some((number, Ok(result))) => _ = results.insert(number, result),
                             Some((number, Err(payload))) => {
-                                panics.push((number, crate::log::panic_message(&*payload).to_owned()))
+                                panics.push((number, dist_core::log::panic_message(&*payload).to_owned()))
                             }
                             None => {}
                         }

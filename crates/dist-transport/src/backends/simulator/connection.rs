@@ -6,7 +6,7 @@ use std::sync::atomic::Ordering::SeqCst;
 use std::task::Waker;
 
 use super::Network;
-use crate::carrier::pipe::{ByteQueue, Pipe, Readiness};
+use dist_engine::carrier::pipe::{ByteQueue, Pipe, Readiness};
 
 /// One of the three connections between two ranks.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]

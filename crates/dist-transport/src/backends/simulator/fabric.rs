@@ -5,11 +5,11 @@ use std::sync::Arc;
 
 use super::Network;
 use super::connection::{Connection, Key};
-use crate::agreement::View;
-use crate::carrier::{Carrier, Stream};
-use crate::config::Config;
-use crate::engine::{ExclusionAddress, Fabric, Lane, Rejoin};
-use crate::net::Topology;
+use dist_core::membership::{View};
+use dist_engine::carrier::{Carrier, Stream};
+use dist_core::config::{Config};
+use dist_engine::{ExclusionAddress, Fabric, Lane, Rejoin};
+use dist_core::topology::{Topology};
 
 pub(super) struct SimulatedFabric {
     pub network: Arc<Network>,

@@ -8,9 +8,10 @@ use std::time::{Duration, Instant};
 
 use super::Network;
 use super::connection::{Connection, Key};
-use crate::carrier::pipe::Readiness;
-use crate::engine::{BEATS, Failure, longest_silence, mix};
-use crate::process::{is_service_thread, spawn_service};
+use dist_engine::carrier::pipe::{Readiness};
+use dist_core::config::{BEATS};
+use dist_engine::{Failure, longest_silence, mix};
+use dist_core::process::{is_service_thread, spawn_service};
 
 #[derive(Clone, Debug, Default)]
 pub(crate) struct FaultPlan {

@@ -9,10 +9,11 @@ use std::time::{Duration, Instant};
 use parking_lot::{Condvar, Mutex};
 
 use super::{Connection, Network};
-use crate::agreement::{JoinRequest, View};
-use crate::engine::Group;
-use crate::error::Result;
-use crate::net::{StartError, Topology};
+use dist_core::membership::{JoinRequest, View};
+use dist_engine::LeaveGuard;
+use dist_core::error::{Result};
+use dist_core::error::{StartError};
+use dist_core::topology::{Topology};
 
 /// How often a waiting process looks whether the job is still there.
 const LOOK_EVERY: Duration = Duration::from_millis(1);
@@ -28,7 +29,7 @@ pub(super) struct JoinQueue {
 
 struct Waiting {
     beside: usize,
-    group: Option<Result<Group>>,
+    admitted: Option<Result<LeaveGuard>>,
 }
 
 impl Network {
@@ -43,39 +44,39 @@ impl Network {
     /// Applies to each rank that it can reach, and gives its token.
     pub(super) fn apply(&self, beside: usize) -> [u8; 16] {
         let token = (self.join_queue.tickets.fetch_add(1, SeqCst) as u128).to_le_bytes();
-        self.join_queue.waiting.lock().insert(token, Waiting { beside, group: None });
+        self.join_queue.waiting.lock().insert(token, Waiting { beside, admitted: None });
         let join_request =
             JoinRequest { token, host: self.hosts[beside], shared: self.shared(beside), ..JoinRequest::default() };
         self.reachable(beside).for_each(|endpoint| endpoint.add_join_request(join_request.clone()));
         token
     }
 
-    fn reachable(&self, beside: usize) -> impl Iterator<Item = Arc<crate::engine::Endpoint>> {
+    fn reachable(&self, beside: usize) -> impl Iterator<Item = Arc<dist_engine::Endpoint>> {
         let endpoints = self.endpoints().filter(move |(rank, _)| !self.are_apart(beside, self.beside(*rank)));
         endpoints.filter(|(rank, endpoint)| !endpoint.is_lost(*rank)).map(|(_, endpoint)| endpoint)
     }
 
     /// Waits until the job admits the process, or is gone.
-    pub(crate) fn await_admission(&self, token: [u8; 16]) -> Result<Group> {
+    pub(crate) fn await_admission(&self, token: [u8; 16]) -> Result<LeaveGuard> {
         let started = Instant::now();
         let mut waiting = self.join_queue.waiting.lock();
         let beside = waiting[&token].beside;
         let mut is_gone = false;
-        while waiting[&token].group.is_none() && !is_gone && started.elapsed() < self.config.timeout {
+        while waiting[&token].admitted.is_none() && !is_gone && started.elapsed() < self.config.timeout {
             self.join_queue.admitted.wait_for(&mut waiting, LOOK_EVERY);
             is_gone = !self.reachable(beside).any(|endpoint| endpoint.has_join_request(token));
         }
-        let group = waiting.remove(&token).and_then(|waiter| waiter.group);
+        let admitted = waiting.remove(&token).and_then(|waiter| waiter.admitted);
         drop(waiting);
         self.endpoints().for_each(|(_, endpoint)| endpoint.remove_join_request(token));
         let error = match is_gone {
             true => StartError::JobGone { addresses: "the simulator".to_owned() },
             false => StartError::JoinRefused { reason: "the job did not regroup in time".to_owned() },
         };
-        let group = group.ok_or(error)??;
-        group.endpoint().await_exclusion_addresses();
-        self.ranks[group.endpoint().rank()].has_started.store(true, SeqCst);
-        group.await_min_ranks()
+        let admitted = admitted.ok_or(error)??;
+        admitted.0.await_exclusion_addresses();
+        self.ranks[admitted.0.rank()].has_started.store(true, SeqCst);
+        Ok(admitted)
     }
 
     /// Makes a generation's joiners, if no other member has, and connects `member` to them.
@@ -84,7 +85,7 @@ impl Network {
         let mut waiting = self.join_queue.waiting.lock();
         for (rank, joiner) in view.joiner_ranks().filter(|(rank, _)| self.ranks[*rank].endpoint.get().is_none()) {
             match waiting.get_mut(&joiner.token) {
-                Some(waiter) => waiter.group = Some(self.add(rank, waiter.beside, view, topology)),
+                Some(waiter) => waiter.admitted = Some(self.add(rank, waiter.beside, view, topology)),
                 None => self.end_process(rank),
             }
         }

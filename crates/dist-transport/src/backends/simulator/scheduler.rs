@@ -11,9 +11,9 @@ use std::time::{Duration, Instant};
 use parking_lot::{Condvar, Mutex, MutexGuard};
 
 use super::Network;
-use crate::engine::{Endpoint, Monitor, longest_silence};
-use crate::error::{Result, TransportError};
-use crate::process::spawn_service;
+use dist_engine::{Endpoint, Monitor, longest_silence};
+use dist_core::error::{Result, TransportError};
+use dist_core::process::{spawn_service};
 
 /// The real time between two jumps.
 const PAUSE: Duration = Duration::from_micros(200);

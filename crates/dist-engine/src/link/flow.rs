@@ -1,0 +1,157 @@
+//! One channel's share of one link: its credit, and the pieces that arrived before they were asked for.
+
+use std::collections::{HashMap, VecDeque};
+use std::hash::{BuildHasherDefault, Hasher};
+
+use crate::carrier::{Broken, Header};
+use crate::copy::append;
+
+/// The cost of the pieces that a channel may have sent to one rank and that rank not yet have received. Receivers
+/// return credit a quarter at a time, so three quarters can be counted on.
+pub(crate) const WINDOW: u32 = 2 << 20;
+/// What a flow with parked pieces counts as beside their bytes, and what each of them does.
+const FLOW_BYTES: usize = 4096;
+const PIECE_BYTES: usize = size_of::<(u64, u32)>();
+
+/// A piece costs its length, however small, so that what a user may send ahead is a number of bytes.
+#[inline]
+pub(crate) fn cost(len: u32) -> u32 {
+    len.max(1)
+}
+
+/// Counters are running totals of cost, and wrap.
+#[derive(Default)]
+pub(crate) struct Flow {
+    sent: u32,
+    /// What the peer is known to have received.
+    granted: u32,
+    arrived: u32,
+    received: u32,
+    /// What the peer has been told of `received`.
+    reported: u32,
+    /// The tag and length of each parked piece. Their bytes are `parked_bytes[parked_start..]`.
+    parked: VecDeque<(u64, u32)>,
+    parked_bytes: Vec<u8>,
+    parked_start: usize,
+    /// The transfers that are in the middle of a message, or 0.
+    pub sender: usize,
+    pub receiver: usize,
+}
+
+impl Flow {
+    #[inline]
+    pub(crate) fn has_credit(&self, len: u32) -> bool {
+        self.sent.wrapping_sub(self.granted) + cost(len) <= WINDOW
+    }
+
+    /// The credit to put in the next header.
+    #[inline]
+    pub(crate) fn credit(&self) -> u32 {
+        self.received
+    }
+
+    #[inline]
+    pub(crate) fn note_sent(&mut self, len: u32) {
+        self.sent = self.sent.wrapping_add(cost(len));
+        self.note_reported();
+    }
+
+    #[inline]
+    pub(crate) fn note_reported(&mut self) {
+        self.reported = self.received;
+    }
+
+    #[inline]
+    pub(crate) fn owes_credit(&self) -> bool {
+        self.received.wrapping_sub(self.reported) >= WINDOW / 4
+    }
+
+    /// Ignores credit for more than was sent, which comes from a broken peer.
+    #[inline]
+    pub(crate) fn grant(&mut self, credit: u32) {
+        if self.sent.wrapping_sub(credit) <= self.sent.wrapping_sub(self.granted) {
+            self.granted = credit;
+        }
+    }
+
+    /// Counts a piece that went straight from the carrier to its receiver.
+    #[inline]
+    pub(crate) fn note_received(&mut self, len: u32) {
+        self.received = self.received.wrapping_add(cost(len));
+        self.arrived = self.received;
+    }
+
+    pub(crate) fn check_room(&self, header: Header) -> Result<(), Broken> {
+        if self.arrived.wrapping_sub(self.received) + cost(header.len) > WINDOW {
+            return Err(Broken::Garbled("it sent more than its credit"));
+        }
+        Ok(())
+    }
+
+    pub(crate) fn park(&mut self, tag: u64, bytes: &[u8]) {
+        let lacks_room = self.parked_bytes.capacity() - self.parked_bytes.len() < bytes.len();
+        if lacks_room && self.parked_start >= self.parked_bytes.len() / 2 {
+            self.parked_bytes.drain(..self.parked_start);
+            self.parked_start = 0;
+        }
+        append(&mut self.parked_bytes, bytes);
+        self.parked.push_back((tag, bytes.len() as u32));
+        self.arrived = self.arrived.wrapping_add(cost(bytes.len() as u32));
+    }
+
+    /// About how much memory the parked pieces take.
+    pub(crate) fn parked_memory(&self) -> usize {
+        match self.parked.len() {
+            0 => 0,
+            pieces => FLOW_BYTES + pieces * PIECE_BYTES + self.parked_bytes.len() - self.parked_start,
+        }
+    }
+
+    /// The tag and length of the first parked piece.
+    #[inline]
+    pub(crate) fn first_parked(&self) -> Option<(u64, u32)> {
+        self.parked.front().copied()
+    }
+
+    /// With `frees_buffers`, the last piece takes the buffer with it.
+    pub(crate) fn unpark(&mut self, frees_buffers: bool, take: impl FnOnce(&[u8])) {
+        let Some((_, len)) = self.first_parked() else { return };
+        take(&self.parked_bytes[self.parked_start..][..len as usize]);
+        self.parked.pop_front();
+        self.parked_start += len as usize;
+        self.received = self.received.wrapping_add(cost(len));
+        if self.parked.is_empty() {
+            self.parked_bytes.clear();
+            self.parked_start = 0;
+            if frees_buffers {
+                (self.parked, self.parked_bytes) = Default::default();
+            }
+        }
+    }
+
+    pub(crate) fn sent(&self) -> u32 {
+        self.sent
+    }
+}
+
+/// A map keyed by channel. Ids are hashes already, so they are not hashed again.
+pub(crate) type ByChannel<T> = HashMap<u64, T, BuildHasherDefault<Unhashed>>;
+
+#[derive(Default)]
+pub(crate) struct Unhashed(u64);
+
+impl Hasher for Unhashed {
+    fn write(&mut self, bytes: &[u8]) {
+        self.0 = bytes.iter().fold(self.0, |hash, &byte| hash.rotate_left(8) ^ u64::from(byte));
+    }
+
+    #[inline]
+    fn write_u64(&mut self, id: u64) {
+        self.0 = id;
+    }
+
+    #[inline]
+    fn finish(&self) -> u64 {
+        self.0
+    }
+}

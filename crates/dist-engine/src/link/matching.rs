@@ -1,0 +1,253 @@
+//! What happens under a link's lock: matching frames to channels, credit, and parking what belongs to others.
+
+use std::sync::Arc;
+
+use super::flow::{ByChannel, Flow};
+use crate::ids::{ClosedChannels};
+use crate::carrier::{Broken, Carrier, Header};
+
+/// In place of a channel: a frame that only returns credit, to the channel in its tag.
+const CREDIT_ONLY: u64 = 0;
+/// The last frame of a stream. Without it, a connection that was cut short could pass for one that has ended.
+const END: Header = Header { channel: CREDIT_ONLY, tag: 0, credit: 0, len: 0 };
+/// With this much memory parked the background work stops reading the link, and so the peer has to wait. A call reads
+/// on, since what it waits for may lie behind.
+const MAX_PARKED: usize = 256 << 20;
+
+/// Which channel a piece is on, and which transfer it is part of. Pieces of two transfers never interleave.
+#[derive(Clone, Copy)]
+pub(crate) struct Turn {
+    pub channel: u64,
+    /// Tells concurrent transfers apart; 0 for a piece that stands alone.
+    pub transfer: usize,
+    pub last: bool,
+}
+
+impl Turn {
+    #[inline]
+    pub(crate) fn single(channel: u64) -> Self {
+        Self { channel, transfer: 0, last: true }
+    }
+
+    #[inline]
+    fn holder_afterwards(self) -> usize {
+        if self.last { 0 } else { self.transfer }
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Sent {
+    Whole,
+    /// The link has taken the piece, but must still be flushed.
+    Unflushed,
+    /// The carrier is full. The peer's engine can cure that without its program.
+    NoRoom,
+    /// There is no credit, or another transfer has the turn.
+    NotYet,
+    NoCarrier,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Received {
+    Taken,
+    NotYet,
+    /// The next piece is not the expected one, and stays queued.
+    Other {
+        tag: u64,
+        len: usize,
+    },
+}
+
+/// Where a received piece goes.
+pub(crate) trait Sink {
+    fn accepts(&self, tag: u64, len: usize) -> bool;
+    /// Called once at most.
+    fn take(&mut self, tag: u64, bytes: &[u8]);
+    /// A buffer that the carrier may fill in place of a call to `take`.
+    fn buffer(&mut self) -> Option<&mut [u8]> {
+        None
+    }
+}
+
+#[derive(Default)]
+pub(crate) struct State {
+    pub carrier: Option<Carrier>,
+    pub requested: bool,
+    /// Once set, nothing more arrives.
+    pub broken: Option<Broken>,
+    pub flows: ByChannel<Flow>,
+    /// The memory that all flows have parked.
+    pub parked: usize,
+    pub closed_channels: Arc<ClosedChannels>,
+    /// Buffers are given back as soon as they are empty.
+    pub frees_buffers: bool,
+    /// A thread may be asleep for this link, so any progress must notify.
+    pub watched: bool,
+    /// Some flow's credit found no room.
+    pub owes_credit: bool,
+    /// This side is leaving, and sends no more pieces.
+    pub closing: bool,
+    pub has_sent_end: bool,
+    /// The peer has left: read until the carrier ends.
+    pub peer_left: bool,
+    pub bytes_sent: u64,
+    pub bytes_received: u64,
+}
+
+impl Flow {
+    #[inline]
+    pub(crate) fn is_turn_of(&self, turn: Turn) -> bool {
+        self.receiver == 0 || self.receiver == turn.transfer
+    }
+}
+
+impl State {
+    #[inline]
+    pub(crate) fn send(&mut self, turn: Turn, tag: u64, parts: &[&[u8]], len: u32) -> Result<Sent, Broken> {
+        let (Some(carrier), None, false) = (&mut self.carrier, &self.broken, self.closing) else {
+            return Ok(Sent::NoCarrier);
+        };
+        let flow = self.flows.entry(turn.channel).or_default();
+        if !flow.has_credit(len) || flow.sender != 0 && flow.sender != turn.transfer {
+            return Ok(Sent::NotYet);
+        }
+        if !carrier.send(Header { channel: turn.channel, tag, credit: flow.credit(), len }, parts)? {
+            return Ok(Sent::NoRoom);
+        }
+        flow.note_sent(len);
+        flow.sender = turn.holder_afterwards();
+        self.bytes_sent += u64::from(len);
+        Ok(if carrier.flush() { Sent::Whole } else { Sent::Unflushed })
+    }
+
+    #[inline]
+    pub(crate) fn recv(
+        &mut self,
+        turn: Turn,
+        sink: &mut impl Sink,
+        parked_some: &mut bool,
+    ) -> Result<Received, Broken> {
+        loop {
+            let flow = self.flows.entry(turn.channel).or_default();
+            if !flow.is_turn_of(turn) {
+                return Ok(Received::NotYet);
+            }
+            let len = if let Some((tag, len)) = flow.first_parked() {
+                if !sink.accepts(tag, len as usize) {
+                    return Ok(Received::Other { tag, len: len as usize });
+                }
+                let before = flow.parked_memory();
+                flow.unpark(self.frees_buffers, |bytes| sink.take(tag, bytes));
+                self.parked -= before - flow.parked_memory();
+                len
+            } else {
+                let (Some(carrier), None) = (&mut self.carrier, &self.broken) else { return Ok(Received::NotYet) };
+                let Some(header) = carrier.peek()? else { return Ok(Received::NotYet) };
+                if header.channel != turn.channel {
+                    match self.advance_to(Some(turn.channel), usize::MAX, parked_some)? {
+                        Some(_) => continue,
+                        None => return Ok(Received::NotYet),
+                    }
+                }
+                if !sink.accepts(header.tag, header.len as usize) {
+                    return Ok(Received::Other { tag: header.tag, len: header.len as usize });
+                }
+                let taken = match sink.buffer() {
+                    Some(buffer) => carrier.copy_to(buffer)?,
+                    None => carrier.lend(header, |bytes| sink.take(header.tag, bytes))?,
+                };
+                if !taken {
+                    return Ok(Received::NotYet);
+                }
+                flow.grant(header.credit);
+                flow.note_received(header.len);
+                header.len
+            };
+            flow.receiver = turn.holder_afterwards();
+            self.owes_credit |= flow.owes_credit();
+            self.bytes_received += u64::from(len);
+            return Ok(Received::Taken);
+        }
+    }
+
+    /// Parks up to `most` frames, until the carrier is empty or the next one is on channel `stop`, whose header it then
+    /// gives. Those of closed channels are dropped.
+    pub(crate) fn advance_to(
+        &mut self,
+        stop: Option<u64>,
+        most: usize,
+        parked_some: &mut bool,
+    ) -> Result<Option<Header>, Broken> {
+        let (Some(carrier), None) = (&mut self.carrier, &self.broken) else { return Ok(None) };
+        for _ in 0..most {
+            let Some(header) = carrier.peek()? else { break };
+            let id = if header.channel == CREDIT_ONLY { header.tag } else { header.channel };
+            let is_known = self.flows.get_mut(&id).map(|flow| flow.grant(header.credit)).is_some();
+            let whole = if Some(header.channel) == stop {
+                return Ok(Some(header));
+            } else if header == END {
+                return Err(Broken::Ended);
+            } else if header.channel == CREDIT_ONLY || !is_known && self.closed_channels.contains(id) {
+                carrier.lend(header, |_| ())?
+            } else {
+                let flow = self.flows.entry(id).or_default();
+                flow.check_room(header)?;
+                carrier.lend(header, |bytes| {
+                    let before = flow.parked_memory();
+                    flow.park(header.tag, bytes);
+                    self.parked += flow.parked_memory() - before;
+                })?
+            };
+            if !whole {
+                break;
+            }
+            *parked_some = true;
+        }
+        Ok(None)
+    }
+
+    /// Whether the background work must not park more. A peer that has left has little more to come, and waits for it.
+    pub(crate) fn is_full(&self) -> bool {
+        self.parked >= MAX_PARKED && !self.peer_left
+    }
+
+    /// Writes what `send` left over and, if this side is leaving, the last frame. Gives whether nothing is left.
+    pub(crate) fn flush(&mut self) -> Result<bool, Broken> {
+        let Some(carrier) = &mut self.carrier else { return Ok(true) };
+        let ends = self.closing && carrier.has_transit();
+        if ends && !self.has_sent_end {
+            self.has_sent_end = carrier.send(END, &[])?;
+        }
+        let is_flushed = carrier.flush() && ends == self.has_sent_end;
+        if is_flushed && ends {
+            carrier.close();
+        }
+        Ok(is_flushed)
+    }
+
+    pub(crate) fn send_credit(&mut self) -> Result<(), Broken> {
+        // Bytes sent to a peer that has left could reset its socket, and cut off what it sent last.
+        let (Some(carrier), None, true) =
+            (&mut self.carrier, &self.broken, self.owes_credit && !self.peer_left && !self.closing)
+        else {
+            self.owes_credit = false;
+            return Ok(());
+        };
+        for (&channel, flow) in self.flows.iter_mut().filter(|(_, flow)| flow.owes_credit()) {
+            if !carrier.send(Header { channel: CREDIT_ONLY, tag: channel, credit: flow.credit(), len: 0 }, &[])? {
+                return Ok(());
+            }
+            flow.note_reported();
+        }
+        self.owes_credit = !carrier.flush();
+        Ok(())
+    }
+
+    /// Whether the peer has left, and all that it sent has come.
+    pub(crate) fn has_ended(&self) -> bool {
+        match &self.broken {
+            Some(broken) => *broken == Broken::Ended,
+            None => self.peer_left && self.carrier.as_ref().is_some_and(|carrier| !carrier.has_transit()),
+        }
+    }
+}

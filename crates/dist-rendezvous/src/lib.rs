@@ -1,0 +1,147 @@
+//! Start-up: how ranks find each other, prove who they are, and open links.
+//!
+//! Rank 0 runs a `master` on a thread. Every rank, rank 0 too, is a `member` that goes through three rounds:
+//!
+//! ```text
+//! member                                   master
+//!   Hello: rank, settings, addresses   -->  checks it against rank 0's
+//!                                     <--  Listen: on this address
+//!   Listening: port                   -->
+//!                                     <--  Directory: where everyone listens
+//!   opens a control link to every rank, tries shared memory
+//!   Linked: who shares its host       -->
+//!                                     <--  Done: the topology
+//! ```
+//!
+//! A failure in any round goes to the master, which tells everyone the first that it hears of. After that, links
+//! open directly between ranks, through each one's [`LinkService`]. A process that comes later is a `joiner`.
+//!
+//! This crate is internal to `dist`, and may change in any release. Programs use `dist-transport`.
+#![allow(missing_docs, reason = "only the crates of this workspace use what `dist-transport` does not export")]
+
+mod address;
+mod connector;
+mod control_links;
+mod cores;
+mod dial;
+mod exits;
+pub mod handshake;
+mod heartbeat;
+mod hosts;
+mod interface;
+mod job_key;
+mod join_queue;
+mod joiner;
+mod limits;
+mod link_service;
+mod listener;
+mod master;
+mod master_address;
+mod master_client;
+mod member;
+mod message_socket;
+mod messages;
+mod poll;
+mod proof;
+mod secret;
+mod store;
+#[cfg_attr(target_os = "linux", path = "linux.rs")]
+#[cfg_attr(not(target_os = "linux"), path = "portable.rs")]
+mod system;
+#[cfg(test)]
+mod tests;
+
+use std::net::TcpStream;
+use std::os::fd::OwnedFd;
+use std::os::unix::net::UnixStream;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use sha2::{Digest, Sha256};
+
+pub use self::connector::CONTROL_LANE;
+pub use self::exits::ExitReports;
+use self::job_key::JobKey;
+pub use self::join_queue::JoinHandler;
+pub use self::joiner::join;
+pub use self::link_service::LinkService;
+pub use self::system::cannot_shrink;
+use dist_core::topology::Topology;
+use dist_core::error::StartError;
+use dist_core::membership::{View};
+use dist_core::config::{Config};
+use dist_core::error::{Result};
+use dist_core::process::{clock};
+
+/// What a rank has once its job has met.
+pub struct Rendezvous {
+    pub topology: Topology,
+    pub view: View,
+    /// A non-blocking link to each rank, and `None` for this one. A rank that joins gets them from the link service.
+    pub control: Vec<Option<TcpStream>>,
+    pub link_service: LinkService,
+}
+
+/// A link to a rank: proven, non-blocking, and with nothing read past the handshake.
+pub enum LinkSocket {
+    Tcp(TcpStream),
+    Shared { memory: OwnedFd, doorbell: UnixStream },
+}
+
+/// Meets the other ranks of a job of two or more. Every rank gets the same topology, or the same error.
+pub fn rendezvous(config: &Config) -> Result<Rendezvous> {
+    let started = clock::now();
+    config.validate()?;
+    limits::check_heartbeats(config)?;
+    limits::make_room(config.rank, config.world_size).inspect_err(|error| _ = report_to_master(config, error))?;
+    let (connection, key, master) = reach_master(config, started)?;
+    member::run_rounds(config, started, connection, key, master)
+}
+
+/// The connection to the master, which rank 0 first starts, and the job's key.
+fn reach_master(
+    config: &Config,
+    started: Instant,
+) -> Result<(message_socket::MessageSocket, JobKey, Option<Arc<master::Master>>)> {
+    let (join, secret) = (member::rank_info(config)?, master_address::secret_for(config)?);
+    if config.rank != 0 {
+        return master_client::find_master(config, &secret, started, join)
+            .map(|(connection, key)| (connection, key, None));
+    }
+    master::Master::start(config, secret, started, join)
+        .map(|(master, connection, key)| (connection, key, Some(master)))
+}
+
+/// Tells the ranks that come at about the same time why this one cannot start. They would wait for it otherwise.
+fn report_to_master(config: &Config, error: &StartError) -> Result<()> {
+    const TIMEOUT: Duration = Duration::from_secs(2);
+    let (mut connection, _, master) = reach_master(&Config { timeout: TIMEOUT, ..config.clone() }, clock::now())?;
+    connection.send(&messages::ToMaster::Failed { failure: error.clone().into() });
+    // To hang up on the master's unread answer would reset the connection, and might lose the message.
+    connection.await_end(clock::now() + TIMEOUT);
+    drop(master);
+    Ok(())
+}
+
+/// A name that nothing else has.
+type Token = [u8; 16];
+
+fn fresh_token() -> std::io::Result<Token> {
+    let mut token = Token::default();
+    getrandom::fill(&mut token).map_err(std::io::Error::other)?;
+    Ok(token)
+}
+
+/// A name that others can work out from the same `parts`.
+fn digest_name(parts: &[&[u8]]) -> Token {
+    let add = |digest: Sha256, part: &&[u8]| digest.chain_update((part.len() as u64).to_le_bytes()).chain_update(part);
+    let digest = parts.iter().fold(Sha256::new(), add).finalize();
+    std::array::from_fn(|index| digest[index])
+}
+
+/// Settings for a property test that does the same on every run.
+#[cfg(test)]
+fn seeded(cases: u32) -> proptest::test_runner::Config {
+    let rng_seed = proptest::test_runner::RngSeed::Fixed(1);
+    proptest::test_runner::Config { cases, rng_seed, failure_persistence: None, ..Default::default() }
+}
