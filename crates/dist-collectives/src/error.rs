@@ -1,5 +1,6 @@
 //! The crate's one error.
 
+use std::str::FromStr;
 use std::time::Duration;
 
 use dist_transport::TransportError;
@@ -91,5 +92,14 @@ impl CollectiveError {
             | Self::InvalidValue { rank, .. }
             | Self::JobFailed { rank, .. } => Some(*rank),
         }
+    }
+}
+
+impl FromStr for Algorithm {
+    type Err = CollectiveError;
+
+    fn from_str(name: &str) -> Result<Self, CollectiveError> {
+        let found = Self::ALL.iter().copied().find(|algorithm| algorithm.name() == name);
+        found.ok_or_else(|| CollectiveError::UnknownAlgorithm { name: name.to_owned() })
     }
 }

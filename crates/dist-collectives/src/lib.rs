@@ -17,6 +17,7 @@
 
 mod collectives;
 mod communicator;
+mod digest;
 mod element;
 mod error;
 mod executor;
@@ -26,6 +27,7 @@ mod memory;
 mod operation;
 mod partition;
 mod plan;
+mod reduce_op;
 mod reduction;
 mod select;
 mod signature;
@@ -41,4 +43,5 @@ pub use half::{bf16, f16};
 pub use kernel::InstructionSet;
 pub use operation::{Algorithm, Operation};
 pub use partition::share;
-pub use reduction::{CustomOp, ReduceOp, Reduction};
+pub use reduce_op::ReduceOp;
+pub use reduction::{CustomOp, Reduction};

@@ -1,9 +1,6 @@
 //! The operations, and the algorithms that each can run.
 
 use std::fmt;
-use std::str::FromStr;
-
-use crate::CollectiveError;
 
 /// A collective operation. Its uneven, in-place and many-buffer forms count as the operation itself.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
@@ -132,7 +129,7 @@ impl Algorithm {
         Self::TwoLevelTree,
     ];
 
-    fn name(self) -> &'static str {
+    pub(crate) fn name(self) -> &'static str {
         match self {
             Self::Direct => "direct",
             Self::Star => "star",
@@ -155,14 +152,5 @@ impl Algorithm {
 impl fmt::Display for Algorithm {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.pad(self.name())
-    }
-}
-
-impl FromStr for Algorithm {
-    type Err = CollectiveError;
-
-    fn from_str(name: &str) -> Result<Self, CollectiveError> {
-        let found = Self::ALL.iter().copied().find(|algorithm| algorithm.name() == name);
-        found.ok_or_else(|| CollectiveError::UnknownAlgorithm { name: name.to_owned() })
     }
 }

@@ -11,7 +11,7 @@
 
 use dist_transport::engine::Signature;
 
-use crate::reduction::Reducer;
+use crate::kernel::Reducer;
 use crate::{Algorithm, ElementType, Operation, ReduceOp};
 
 const CUSTOM: usize = 15;
@@ -41,7 +41,7 @@ pub(crate) struct Request<'a> {
     pub(crate) len: usize,
     pub(crate) root: usize,
     pub(crate) reducer: Option<Reducer<'a>>,
-    /// The [`digest`] of a list that the ranks must agree on, or 0.
+    /// The [`digest`](crate::digest::digest) of a list that the ranks must agree on, or 0.
     pub(crate) shape: u64,
 }
 
@@ -72,14 +72,6 @@ impl<'a> Request<'a> {
             | (self.root as u64) << 32;
         Signature([fields, self.len as u64, self.shape | name << 32])
     }
-}
-
-/// 32 bits, never 0, that stand for a list of numbers. The same in every build.
-pub(crate) fn digest(numbers: impl IntoIterator<Item = usize>) -> u64 {
-    const ODD: u64 = 0x9e37_79b9_7f4a_7c15;
-    let mix = |state: u64, number: u64| (state.rotate_left(29) ^ number).wrapping_mul(ODD);
-    let state = numbers.into_iter().fold(ODD, |state, number| mix(state, number as u64));
-    (mix(state, 0) >> 32).max(1)
 }
 
 /// A signature in words. It may come from a peer, so any bits are accepted.
@@ -141,13 +133,6 @@ mod tests {
                 }
             }
         }
-    }
-
-    #[test]
-    fn digests_depend_on_order_and_on_zeros() {
-        let lists: [&[usize]; 6] = [&[], &[0], &[0, 0], &[1, 2], &[2, 1], &[1, 2, 0]];
-        let digests: std::collections::HashSet<u64> = lists.iter().map(|list| digest(list.iter().copied())).collect();
-        assert_eq!(digests.len(), lists.len());
     }
 
     proptest! {

@@ -8,10 +8,10 @@ use parking_lot::MutexGuard;
 
 use super::{Communicator, Lists, Shared, State};
 use crate::executor::Executor;
+use crate::kernel::Reducer;
 use crate::kernel::{DefaultEnvironment, Kernel};
 use crate::memory::{Buffers, Memory, Scratch};
 use crate::plan::{Plan, Task};
-use crate::reduction::Reducer;
 use crate::select::Choice;
 use crate::signature::Request;
 use crate::{Algorithm, CollectiveError, Operation, ReduceOp, Result};

@@ -1,9 +1,10 @@
 //! Collectives in which every rank has as many elements.
 
 use super::Communicator;
+use crate::digest::digest;
 use crate::memory::Buffers;
 use crate::plan::{Shares, Task};
-use crate::signature::{Form, Request, digest};
+use crate::signature::{Form, Request};
 use crate::{Element, ElementType, Operation, Reduction, Result};
 
 impl Communicator {

@@ -5,9 +5,10 @@ use std::sync::Arc;
 use dist_transport::SubBackend;
 
 use super::{Communicator, Settings};
+use crate::digest::digest;
 use crate::memory::Buffers;
 use crate::plan::{Shares, Task};
-use crate::signature::{Form, Request, digest};
+use crate::signature::{Form, Request};
 use crate::{CollectiveError, ElementType, Operation, Result};
 
 impl Communicator {

@@ -3,10 +3,11 @@
 
 use super::Communicator;
 use super::call::Running;
+use crate::digest::digest;
 use crate::kernel::Kernel;
 use crate::memory::Buffers;
 use crate::plan::{Shares, Task};
-use crate::signature::{Form, Request, digest};
+use crate::signature::{Form, Request};
 use crate::{CollectiveError, Element, ElementType, Operation, Reduction, Result};
 
 /// Each rank's share of a list of counts.

@@ -6,10 +6,11 @@ use serde::de::DeserializeOwned;
 
 use super::Communicator;
 use super::nulls;
+use crate::digest::digest;
 use crate::kernel::{DefaultEnvironment, Kernel};
 use crate::memory::Buffers;
 use crate::plan::Task;
-use crate::signature::{Form, Request, digest};
+use crate::signature::{Form, Request};
 use crate::{CollectiveError, ElementType, Operation, Result};
 
 /// The digest of the name of a value's type, and the value as it travels.

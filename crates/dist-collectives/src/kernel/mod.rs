@@ -22,7 +22,6 @@ pub(crate) use stream::copy_around_cache;
 pub use table::InstructionSet;
 pub(crate) use table::Table;
 
-use crate::reduction::Reducer;
 use crate::{Element, ElementType, ReduceOp};
 
 /// Computes `len` elements of `into` from `left`, and from `right` if it has two operands. `context` is the divisor of
@@ -48,6 +47,13 @@ impl Loops {
     fn plain(fold: Loop, size: usize) -> Self {
         Self { fold, widen: None, finish: None, all_in_one: None, partial_size: size }
     }
+}
+
+/// A reduction with its element type erased.
+#[derive(Clone, Copy)]
+pub enum Reducer<'a> {
+    BuiltIn(ReduceOp),
+    Custom { name: u64, combine: Custom<'a> },
 }
 
 /// A user's closure with its type erased.
