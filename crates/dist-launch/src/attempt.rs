@@ -13,7 +13,7 @@ use crate::event::Event;
 use crate::job::Job;
 use crate::job_result::{JobResult, StopCause, job_result};
 use crate::job_state::{JobState, JobStatus, SlotReport, SlotState};
-use crate::nodes::Message;
+use crate::messages::Message;
 use crate::rank_exit::RankExit;
 use crate::reports::RankEvent;
 use crate::worker_group::WorkerGroup;

@@ -6,8 +6,17 @@ use dist_transport::Config;
 use dist_transport::launcher::{Variables, unsized_thread_pools};
 
 use crate::error::{Context, Result};
-use crate::nodes::NodeAssignment;
 use crate::options::Options;
+
+/// This node's place in the job.
+pub(crate) struct NodeAssignment {
+    pub(crate) first_rank: u32,
+    pub(crate) world_size: u32,
+    pub(crate) master_addr: String,
+    pub(crate) master_port: u16,
+    /// The first attempt's run id.
+    pub(crate) job_id: String,
+}
 
 /// What tells one attempt from the next.
 pub(crate) struct Run {

@@ -1,6 +1,7 @@
 //! Everything that wakes the launcher's main thread, in one queue.
 
 use std::cell::Cell;
+use std::net::TcpStream;
 use std::sync::mpsc::{self, Receiver, SyncSender};
 use std::time::Duration;
 
@@ -9,7 +10,7 @@ use rustix::process::Signal;
 use signal_hook::iterator::Signals;
 
 use crate::error::{Context, Result};
-use crate::nodes::{Message, NewConnection};
+use crate::messages::{Hello, Message};
 use crate::unix;
 
 pub(crate) enum Event {
@@ -32,6 +33,9 @@ pub(crate) enum Event {
         reason: String,
     },
 }
+
+/// A connection whose other end has proved the secret, with the joining launcher's hello.
+pub(crate) struct NewConnection(pub(crate) TcpStream, pub(crate) Hello);
 
 pub(crate) struct Events {
     sender: SyncSender<Event>,

@@ -22,8 +22,10 @@ mod gpus;
 mod job;
 mod job_result;
 mod job_state;
+mod launch;
 #[cfg(target_os = "linux")]
 mod linux;
+mod messages;
 mod nodes;
 mod options;
 mod output;
@@ -55,7 +57,7 @@ pub fn run(args: impl IntoIterator<Item = impl Into<OsString>>) -> ExitCode {
     if options.check_rank {
         return check::run().inspect_err(|error| console::say(error)).map_or(ExitCode::FAILURE, |()| ExitCode::SUCCESS);
     }
-    ExitCode::from(job::run(options).unwrap_or_else(|error| {
+    ExitCode::from(launch::run(options).unwrap_or_else(|error| {
         console::say(&error);
         error.status()
     }))

@@ -1,6 +1,5 @@
 //! The connection between two launchers: a JSON message a line, and empty lines as heartbeats.
 
-use std::fmt::Display;
 use std::io::{self, BufRead, BufReader, Read, Write};
 use std::net::{Shutdown, TcpStream};
 use std::sync::Arc;
@@ -8,54 +7,16 @@ use std::sync::mpsc::SyncSender;
 use std::time::Duration;
 
 use parking_lot::Mutex;
+use serde::Serialize;
 use serde::de::DeserializeOwned;
-use serde::{Deserialize, Serialize};
 
 use crate::error::{Context, Result};
 use crate::event::{self, Event};
-use crate::job_result::{JobResult, StopCause};
-use crate::job_state::SlotReport;
-use crate::rank_exit::RankExit;
-use crate::reports::RankEvent;
+use crate::messages::Message;
 
 /// Far above the longest message, which holds one rank's last lines and its report.
 const MAX_MESSAGE: u64 = 1 << 20;
 const HEARTBEAT: Duration = Duration::from_millis(250);
-
-#[derive(Debug, Serialize, Deserialize)]
-pub(crate) enum Message {
-    /// From node 0, once all nodes have come.
-    Start {
-        first_rank: u32,
-        world_size: u32,
-        job_id: String,
-    },
-    StopCause(StopCause),
-    RankEvent(RankEvent),
-    /// To node 0, in a job that survives losses.
-    SlotReport(SlotReport),
-    /// From node 0, once all members of such a job have finished.
-    Finished,
-    /// To node 0, for each rank, once all of a node's ranks have ended.
-    Ended(RankExit),
-    /// To node 0, after those.
-    AllEnded,
-    /// From node 0, once all ranks have ended.
-    JobResult {
-        result: JobResult,
-        again: bool,
-    },
-    /// The job cannot go on.
-    Quit {
-        reason: String,
-    },
-}
-
-impl Message {
-    pub(crate) fn quit(node: u32, error: impl Display) -> Self {
-        Self::Quit { reason: format!("node {node} gave up: {error}") }
-    }
-}
 
 pub(super) struct Link {
     pub(super) node: u32,
@@ -135,8 +96,8 @@ mod tests {
     use proptest::test_runner::RngSeed;
 
     use super::*;
-    use crate::job_result::job_result;
-    use crate::rank_exit::{Blame, Exit};
+    use crate::job_result::{StopCause, job_result};
+    use crate::rank_exit::{Blame, Exit, RankExit};
 
     fn sample() -> Vec<u8> {
         let blame = Some(Blame { culprit: 1, message: "lost".to_owned(), is_suspicion: false });

@@ -11,23 +11,11 @@ use std::net::{Ipv4Addr, SocketAddr};
 use dist_transport::Config;
 use socket2::{Domain, Socket, Type};
 
-use crate::environment::job_id;
+use crate::environment::{NodeAssignment, job_id};
 use crate::error::{Context, Result};
 use crate::event::Events;
+use crate::messages::Message;
 use crate::options::Options;
-
-pub(crate) use link::Message;
-pub(crate) use rendezvous::NewConnection;
-
-/// This node's place in the job.
-pub(crate) struct NodeAssignment {
-    pub(crate) first_rank: u32,
-    pub(crate) world_size: u32,
-    pub(crate) master_addr: String,
-    pub(crate) master_port: u16,
-    /// The first attempt's run id.
-    pub(crate) job_id: String,
-}
 
 pub(crate) struct Nodes {
     leader: bool,

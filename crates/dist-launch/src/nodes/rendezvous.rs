@@ -10,15 +10,14 @@ use dist_transport::Config;
 use dist_transport::handshake::{self, SECRET_CURES, Secret, Verifier};
 use dist_transport::launcher::is_loopback;
 use parking_lot::Mutex;
-use serde::{Deserialize, Serialize};
 
-use super::NodeAssignment;
-use super::link::{self, Link, Message};
+use super::link::{self, Link};
 use crate::console::say;
-use crate::environment::job_id;
+use crate::environment::{NodeAssignment, job_id};
 use crate::error::{Context, Error, Result};
-use crate::event::{self, Event, Events};
+use crate::event::{self, Event, Events, NewConnection};
 use crate::job_result::runs;
+use crate::messages::{Hello, Message};
 use crate::options::{MAX_RANKS, Options};
 
 const DEFAULT_HOST: &str = "127.0.0.1";
@@ -31,22 +30,6 @@ const POLL: Duration = Duration::from_millis(20);
 const RETRY: Duration = Duration::from_millis(200);
 /// When to first tell the user what is being waited for. Each reminder comes four times as late.
 const FIRST_REMINDER: Duration = Duration::from_secs(1);
-
-/// A launcher's first message to node 0.
-#[derive(Debug, Clone, Serialize, Deserialize)]
-struct Hello {
-    version: String,
-    node: u32,
-    nodes: u32,
-    ranks: u32,
-    max_restarts: u32,
-    /// 0 if not given.
-    min_ranks: u32,
-    elastic: bool,
-}
-
-/// A connection whose other end has proved the secret, with the joining launcher's hello.
-pub(crate) struct NewConnection(TcpStream, Hello);
 
 struct NodeRendezvous<'a> {
     events: &'a Events,
