@@ -11,11 +11,13 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 
 use crate::link::wire::{Action, Status};
-use crate::runtime::{Core, current_call};
+use crate::runtime::Core;
 use crate::state::{Answer, Handler, Invocation, Object};
 use crate::typed::codec;
 use crate::typed::function::{Decode, answer_with};
-use crate::{Callee, Callees, Function, Method, PendingCall, Procedure, Responder, Result, RpcClient, RpcOptions};
+use crate::{
+    CallContext, Callee, Callees, Function, Method, PendingCall, Procedure, Responder, Result, RpcClient, RpcOptions,
+};
 
 /// Serves this rank's functions in the background, and calls those of any rank. Any number of threads may share it.
 ///
@@ -79,7 +81,7 @@ impl RpcAgent {
     ) {
         let (decode, answer) = (P::CODEC.decode_args, P::CODEC.answer);
         self.install(function.name(), (P::CODEC.digest)(), (P::CODEC.describe)(), move |mut call| {
-            let context = current_call()?;
+            let context = CallContext::current()?;
             let args = decode_args(&mut call, decode);
             args.map(|args| {
                 handler(args, Responder { reply_handle: (call.defer)(), context, wants: call.wants, answer })

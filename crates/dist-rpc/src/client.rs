@@ -14,7 +14,7 @@ use crate::pending::decode_result;
 use crate::runtime::{Call, Core};
 use crate::typed::codec::{self, Unsendable};
 use crate::typed::function::Decode;
-use crate::{Function, PendingCall, Procedure, RemoteRef, Result, RpcError};
+use crate::{PendingCall, Procedure, Result, RpcError};
 
 /// Makes calls through an agent without keeping it alive. This is what a handler holds to call back.
 ///
@@ -84,12 +84,6 @@ impl Callee {
     pub fn notify<P: Procedure>(&self, function: P, args: &P::Args) -> Result<()> {
         let args = encode_args(&self.core, &function, args)?;
         self.core.start_call(&self.describe(&function, Action::OneWay), args).map(drop)
-    }
-
-    /// Calls a function, waits for it, and leaves its result on the callee.
-    #[track_caller]
-    pub fn create<A: Serialize, T>(&self, function: Function<A, T>, args: &A) -> Result<RemoteRef<T>> {
-        RemoteRef::create(self, function, encode_typed(&self.core, args)?)
     }
 
     #[track_caller]

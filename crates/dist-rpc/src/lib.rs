@@ -22,6 +22,7 @@
 //! ```
 
 mod agent;
+mod call_context;
 mod client;
 mod error;
 mod framed;
@@ -35,11 +36,12 @@ mod state;
 mod typed;
 
 pub use agent::RpcAgent;
+pub use call_context::CallContext;
 pub use client::{Callee, Callees, RpcClient};
 pub use error::{Result, RpcError};
 pub use framed::TcpRpcBackend;
 pub use options::RpcOptions;
 pub use pending::PendingCall;
 pub use remote::RemoteRef;
-pub use responder::{CallContext, Responder};
+pub use responder::Responder;
 pub use typed::{Function, Method, Procedure, RpcBuffer};

@@ -53,9 +53,17 @@ impl Drop for Lease {
     }
 }
 
+impl Callee {
+    /// Calls a function, waits for it, and leaves its result on the callee.
+    #[track_caller]
+    pub fn create<A: Serialize, T>(&self, function: Function<A, T>, args: &A) -> Result<RemoteRef<T>> {
+        RemoteRef::create(self, function, encode_typed(&self.core, args)?)
+    }
+}
+
 impl<T> RemoteRef<T> {
     #[track_caller]
-    pub(crate) fn create<A>(owner: &Callee, function: Function<A, T>, args: Outgoing<'_>) -> Result<Self> {
+    fn create<A>(owner: &Callee, function: Function<A, T>, args: Outgoing<'_>) -> Result<Self> {
         // The holder picks the number, so that it can free a value that was made after it stopped waiting.
         static NEXT_NUMBER: AtomicU64 = AtomicU64::new(1);
         let number = NEXT_NUMBER.fetch_add(1, Ordering::Relaxed);

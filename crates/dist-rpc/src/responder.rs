@@ -1,43 +1,10 @@
-//! What a handler knows of its call, and how it replies later.
+//! How a handler replies later.
 
 use std::fmt;
 use std::sync::Arc;
-use std::time::{Duration, Instant};
 
-use dist_transport::engine::clock;
-
-use crate::runtime::current_call;
+use crate::CallContext;
 use crate::state::{Answer, Respond, Wants};
-
-/// Who made a call, and until when it waits.
-#[derive(Debug, Clone, Copy)]
-pub struct CallContext {
-    pub(crate) caller: usize,
-    pub(crate) id: u64,
-    pub(crate) deadline: Instant,
-}
-
-impl CallContext {
-    /// The call that this thread's handler is serving, or `None` outside a handler.
-    pub fn current() -> Option<Self> {
-        current_call()
-    }
-
-    /// The caller, numbered as in the agent's group.
-    pub fn caller(&self) -> usize {
-        self.caller
-    }
-
-    /// When the caller gives up: its timeout, counted from the call's arrival.
-    pub fn deadline(&self) -> Instant {
-        clock::wake_time(self.deadline)
-    }
-
-    /// The time until the deadline, or zero once it has passed.
-    pub fn remaining(&self) -> Duration {
-        self.deadline.saturating_duration_since(clock::now())
-    }
-}
 
 /// Answers one call, at any time and from any thread. Dropping it fails the call.
 ///

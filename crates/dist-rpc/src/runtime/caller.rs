@@ -9,13 +9,13 @@ use dist_transport::engine::clock;
 use dist_transport::engine::warn;
 use parking_lot::MutexGuard;
 
-use super::worker::{current_call, yield_permit};
+use super::worker::yield_permit;
 use super::{Core, Locked, Sent, Wait};
 use crate::link::wire::{self, Action, Carried, Head, MAX_NAME, Request};
 use crate::link::{Body, Event, Outgoing, Payload, Refusal, lend};
 use crate::options::deadline_after;
 use crate::state::{Cost, Driver, MAX_UNCOUNTED, NestedCall, NewCall, NoRoom, Outcome, Site, State};
-use crate::{Result, RpcError};
+use crate::{CallContext, Result, RpcError};
 
 /// A call that is about to be made.
 #[derive(Clone)]
@@ -117,7 +117,7 @@ impl Core {
             let reason = format!("a function's name has at most {MAX_NAME} bytes, not {}", name.len());
             return Err(RpcError::InvalidArgument { reason });
         }
-        let parent = current_call().map(|parent| (parent.caller, parent.id));
+        let parent = CallContext::current().map(|parent| (parent.caller, parent.id));
         let nested = parent.is_some() || action == Action::Release;
         let cost = match (carried, nested) {
             (true, _) => Cost::Carried,

@@ -26,7 +26,6 @@ use parking_lot::{Condvar, Mutex, MutexGuard};
 pub(crate) use caller::Call;
 use links::Links;
 pub(crate) use slow::Wait;
-pub(crate) use worker::current_call;
 
 use crate::link::wire::{Head, Note};
 use crate::link::{Event, Outgoing, Refusal};

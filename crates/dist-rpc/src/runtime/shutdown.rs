@@ -10,11 +10,11 @@ use parking_lot::MutexGuard;
 
 use super::closing::STOP_TIMEOUT;
 use super::slow::ANSWER_TIME;
-use super::{Core, Locked, current_call};
+use super::{Core, Locked};
 use crate::link::wire::{Note, ShutdownResult};
 use crate::options::deadline_after;
 use crate::state::{Site, State};
-use crate::{Result, RpcError};
+use crate::{CallContext, Result, RpcError};
 
 /// How often a shutdown looks for calls that nobody waits for and whose time is over.
 const SWEEP: Duration = Duration::from_millis(500);
@@ -23,7 +23,7 @@ const BLAME_TIMEOUT: Duration = Duration::from_millis(500);
 
 impl Core {
     pub(crate) fn shutdown(self: &Arc<Self>, timeout: Duration, site: Site) -> Result<()> {
-        if current_call().is_some() && self.is_own_thread() {
+        if CallContext::current().is_some() && self.is_own_thread() {
             let reason = "a handler cannot shut its agent down, since that waits for all handlers".to_owned();
             return Err(RpcError::InvalidArgument { reason });
         }

@@ -24,23 +24,18 @@ const RESUME_TIMEOUT: Duration = Duration::from_secs(10);
 const STACK_BYTES: usize = 16 << 20;
 
 thread_local! {
-    /// The agent that this thread works for, and the call that it is serving.
+    /// The agent that this thread works for.
     static AGENT: OnceCell<Arc<Core>> = const { OnceCell::new() };
-    static CURRENT: Cell<Option<CallContext>> = const { Cell::new(None) };
     static HAS_PERMIT: Cell<bool> = const { Cell::new(false) };
-}
-
-pub(crate) fn current_call() -> Option<CallContext> {
-    CURRENT.get()
 }
 
 /// Runs `handler`, which must not unwind, as the server of a call and the holder of a permit of the pool.
 pub(super) fn as_handler<T>(call: CallContext, handler: impl FnOnce() -> T) -> T {
-    CURRENT.set(Some(call));
+    CallContext::set_current(Some(call));
     HAS_PERMIT.set(true);
     let result = handler();
     HAS_PERMIT.set(false);
-    CURRENT.set(None);
+    CallContext::set_current(None);
     result
 }
 

@@ -2,6 +2,7 @@
 
 use std::task::Waker;
 
+use super::Outcome;
 use crate::link::wire::{Note, Status};
 
 #[derive(Default)]
@@ -9,7 +10,7 @@ pub(crate) struct Effects {
     pub(crate) outbound: Vec<(usize, Outbound)>,
     pub(crate) wakers: Vec<Waker>,
     /// One-way calls that failed: the callee, the function, and what the callee answered.
-    pub(crate) failures: Vec<(usize, Box<str>, super::Outcome)>,
+    pub(crate) failures: Vec<(usize, Box<str>, Outcome)>,
     /// For each rank that is gone, how many of its one-way calls this agent has stopped without running.
     pub(crate) unserved: Vec<(usize, usize)>,
     /// Values whose `drop` may run the program's code.

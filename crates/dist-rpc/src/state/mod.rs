@@ -3,6 +3,7 @@
 mod calls;
 mod effects;
 mod handler;
+mod outcome;
 mod pool;
 mod queue;
 mod quiescence;
@@ -15,9 +16,10 @@ mod window;
 use std::collections::BTreeMap;
 use std::time::Instant;
 
-pub(crate) use calls::{Calls, Cost, MAX_UNCOUNTED, NestedCall, NewCall, NoRoom, OneWayCalls, Outcome, Site};
+pub(crate) use calls::{Calls, Cost, MAX_UNCOUNTED, NestedCall, NewCall, NoRoom, OneWayCalls, Site};
 pub(crate) use effects::{Effects, Outbound};
 pub(crate) use handler::{Answer, Handler, Invocation, Object, Reply, Respond, Wants};
+pub(crate) use outcome::Outcome;
 pub(crate) use pool::{Driver, Pool, StandbyAction, WakeTarget};
 pub(crate) use quiescence::Quiescence;
 pub(crate) use server::{Job, Server};

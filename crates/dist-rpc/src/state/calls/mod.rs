@@ -14,10 +14,9 @@ use std::task::Waker;
 use std::time::Instant;
 
 use self::waits::Label;
-use super::Effects;
 use super::window::Window;
+use super::{Effects, Outcome};
 use crate::link::wire::{Note, Status};
-use crate::link::{Payload, Refusal};
 use crate::{RpcError, RpcOptions};
 
 /// How many calls that no window counts may be unanswered.
@@ -25,17 +24,6 @@ pub(crate) const MAX_UNCOUNTED: usize = 1 << 18;
 
 /// Where in the program a call was made.
 pub(crate) type Site = &'static Location<'static>;
-
-/// How a call ended, as far as its caller knows.
-#[derive(Debug)]
-pub(crate) enum Outcome {
-    Response(Status, Payload),
-    Refused(Refusal),
-    Expired,
-    /// It expired while its handler waited, in the end, for this rank.
-    HeldUp(usize),
-    Failed(RpcError),
-}
 
 /// How flood control sees a call.
 #[derive(Debug, Clone, Copy, PartialEq)]
