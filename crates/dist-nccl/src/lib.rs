@@ -42,3 +42,5 @@ pub use driver::{gpu_context, gpu_count, gpu_ordinal};
 pub use element::NcclElement;
 pub use error::{NcclError, Result};
 pub use float8::{F8E4M3, F8E5M2};
+#[doc(hidden)]
+pub use library::Library;

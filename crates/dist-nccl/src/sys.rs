@@ -5,8 +5,6 @@
 
 use std::ffi::{c_char, c_int, c_uint, c_void};
 
-pub use crate::library::Library;
-
 /// An integer, not an enum, because new versions add results.
 pub type ncclResult_t = c_int;
 pub type ncclDataType_t = c_int;

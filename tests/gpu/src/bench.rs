@@ -8,8 +8,7 @@ use std::time::Instant;
 use clap::{Parser, ValueEnum};
 use dist_collectives::{Communicator, ReduceOp};
 use dist_nccl::cudarc::driver::{DevicePtr, result};
-use dist_nccl::sys::Library;
-use dist_nccl::{NcclBackend, Result, gpu_allreduce, gpu_context};
+use dist_nccl::{Library, NcclBackend, Result, gpu_allreduce, gpu_context};
 use dist_transport::Backend;
 
 use crate::direct::Direct;

@@ -3,7 +3,7 @@
 use std::any::type_name;
 
 use dist_collectives::{Collectives, ReduceOp, bf16, f16};
-use dist_nccl::{F8E4M3, F8E5M2, NcclCommunicator, sys};
+use dist_nccl::{F8E4M3, F8E5M2, Library, NcclCommunicator};
 
 use super::Needs::{Alone, AnyGpus, Double, TwoGpus};
 use super::{Case, Host, Number, assert_fails, case, download, nccl, upload};
@@ -42,7 +42,7 @@ fn float8(host: Host) {
     let gpu = nccl(host);
     let mut capability = [gpu.stream().context().compute_capability().unwrap().0];
     gpu.host().allreduce(&mut capability, ReduceOp::Min).unwrap();
-    if capability < [9] || sys::Library::load(None).unwrap().version < 22400 {
+    if capability < [9] || Library::load(None).unwrap().version < 22400 {
         return only_moved(&gpu, "or later");
     }
     [reductions::<F8E4M3>, reductions::<F8E5M2>, movements::<F8E4M3>, movements::<F8E5M2>]

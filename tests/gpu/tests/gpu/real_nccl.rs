@@ -6,7 +6,8 @@ use std::path::PathBuf;
 use std::process::Command;
 use std::{env, fs};
 
-use dist_nccl::sys::{self, Library, ncclConfig_t};
+use dist_nccl::Library;
+use dist_nccl::sys::{self, ncclConfig_t};
 
 fn wheel() -> PathBuf {
     env::var_os("NCCL_WHEEL").expect("run `cargo xtask integration --nccl`").into()
