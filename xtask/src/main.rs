@@ -10,6 +10,8 @@ mod flags;
 mod gpu;
 mod integration;
 mod llama;
+#[cfg(test)]
+mod modules;
 mod package;
 mod scale;
 mod shell;
