@@ -3,6 +3,7 @@
 use std::path::Path;
 
 use crate::ci::WORKSPACE;
+use crate::crates::Crate;
 use crate::shell::{self, cargo};
 use crate::{Flags, Result, crates, files};
 
@@ -48,7 +49,23 @@ pub(crate) fn run(mut flags: Flags) -> Result {
 fn list_crates() -> Result<Vec<(String, String)>> {
     document(WORKSPACE)?;
     let library = |name: &str| if name == "dist-rs" { "dist".to_owned() } else { name.replace('-', "_") };
-    crates::all()?.into_iter().map(|krate| list(&library(&krate.name)).map(|listing| (krate.name, listing))).collect()
+    let (internal, public): (Vec<_>, Vec<_>) =
+        crates::all()?.into_iter().filter(Crate::is_library).partition(Crate::is_internal);
+    let internal = internal.iter().map(|krate| list(&library(&krate.name))).collect::<Result<String>>()?;
+    public.into_iter().map(|krate| Ok((krate.name.clone(), inline(&list(&library(&krate.name))?, &internal)))).collect()
+}
+
+/// Puts in place of each export of an internal crate's item what the `internal` listings say of it.
+fn inline(listing: &str, internal: &str) -> String {
+    let expand = |line: &str| {
+        let (name, source) = line.strip_prefix("use ")?.split_once(" = ")?;
+        ["dist_core::", "dist_engine::"].iter().find(|krate| source.starts_with(*krate))?;
+        let mut lines = internal.split_inclusive('\n');
+        let is_named = |path: &&str| path.rsplit("::").next() == Some(name);
+        let (first, path) = lines.find_map(|line| Some((line, path_of(line).filter(is_named)?)))?;
+        Some(first.replacen(path, name, 1) + &lines.take_while(|line| line.starts_with(' ')).collect::<String>())
+    };
+    listing.split_inclusive('\n').map(|line| expand(line).unwrap_or_else(|| line.to_owned())).collect()
 }
 
 fn list_burn() -> Result<(String, String)> {
@@ -96,6 +113,13 @@ fn check_facade(listings: &[(String, String)]) -> Result {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn an_item_of_an_internal_crate_is_listed_where_it_is_exported() {
+        let internal = "struct config::Other\nstruct config::Config { .. }\n    fn validate(&self)\nfn log::warn()\n";
+        let listing = inline("use Config = dist_core::config::Config\nuse Call = dist_rpc::Call\n", internal);
+        assert_eq!(listing, "struct Config { .. }\n    fn validate(&self)\nuse Call = dist_rpc::Call\n");
+    }
 
     #[test]
     fn a_name_that_the_facade_lacks_is_found() {

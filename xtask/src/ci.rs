@@ -68,7 +68,7 @@ fn steps() -> Vec<Step> {
     let mut doc = cargo(&format!("doc {WORKSPACE} --no-deps"));
     doc.env("RUSTDOCFLAGS", "-D warnings");
     // Other flags would otherwise replace everything that the other steps have built.
-    let mut loom = cargo("test --locked --package dist-transport --lib loom --target-dir");
+    let mut loom = cargo("test --locked --package dist-engine --lib loom --target-dir");
     loom.arg(shell::target_dir().join("loom")).env("RUSTFLAGS", "--cfg loom");
 
     vec![

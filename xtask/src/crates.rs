@@ -20,6 +20,15 @@ impl Crate {
         self.keys(|table| table == "[features]")
     }
 
+    /// Whether it is no promise to users.
+    pub(crate) fn is_internal(&self) -> bool {
+        self.manifest.contains("description = \"Internal")
+    }
+
+    pub(crate) fn is_library(&self) -> bool {
+        shell::root().join("crates").join(&self.name).join("src/lib.rs").exists()
+    }
+
     /// The keys of the tables that `is_wanted` picks by their headers.
     fn keys(&self, is_wanted: impl Fn(&str) -> bool) -> Vec<&str> {
         let mut table = "";

@@ -35,9 +35,7 @@ type Suite = (&'static str, fn() -> Result);
 
 /// The slower suites, by their flags.
 const SUITES: &[Suite] = &[
-    ("--model", || {
-        shell::run(&mut shell::cargo("test --package dist-transport --lib -- --ignored --nocapture model::"))
-    }),
+    ("--model", || shell::run(&mut shell::cargo("test --package dist-engine --lib -- --ignored --nocapture model::"))),
     ("--namespaces", || run_ignored("namespaces::")),
     ("--launchers", || install_launchers().and_then(|()| run_ignored("launchers::"))),
     ("--large", || {

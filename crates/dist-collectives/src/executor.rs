@@ -1,7 +1,7 @@
 //! Performs a plan's steps.
 
+use dist_engine::Call;
 use dist_transport::TransportError;
-use dist_transport::engine::Call;
 
 use crate::memory::{Elements, Memory};
 use crate::plan::{Outcome, Place, Source, Steps};

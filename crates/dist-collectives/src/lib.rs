@@ -33,6 +33,7 @@ mod select;
 mod signature;
 
 pub use collectives::Collectives;
+
 #[cfg(feature = "serde")]
 pub use communicator::EncodedValue;
 pub use communicator::{Batch, Communicator, Mesh, Pending, calls_of_this_thread};

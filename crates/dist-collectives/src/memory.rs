@@ -4,7 +4,7 @@
 use std::marker::PhantomData;
 use std::slice;
 
-use dist_transport::engine::MAX_PARTS;
+use dist_engine::MAX_PARTS;
 use parking_lot::Mutex;
 
 use crate::Element;

@@ -230,7 +230,7 @@ impl Selector {
 
 #[cfg(test)]
 mod tests {
-    use dist_transport::engine::IN_FLIGHT;
+    use dist_engine::IN_FLIGHT;
 
     use super::*;
 

@@ -9,7 +9,7 @@
 //! | 1 | | elements in the whole buffer, where all ranks know that |
 //! | 2 | 0..32, 32..64 | digest of the counts, buffer lengths, axes or type's name; digest of a custom reduction's name |
 
-use dist_transport::engine::Signature;
+use dist_engine::Signature;
 
 use crate::kernel::Reducer;
 use crate::{Algorithm, ElementType, Operation, ReduceOp};

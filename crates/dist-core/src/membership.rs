@@ -91,4 +91,3 @@ pub struct JoinRequest {
     /// Where it listens, in the fabric's own encoding.
     pub contact: Vec<u8>,
 }
-

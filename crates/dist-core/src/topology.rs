@@ -5,7 +5,7 @@ use std::hash::{BuildHasher, RandomState};
 
 use serde::{Deserialize, Serialize};
 
-use crate::membership::{View};
+use crate::membership::View;
 
 /// Each list has an item for each job rank that has been given.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]

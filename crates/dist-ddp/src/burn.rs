@@ -9,7 +9,7 @@ use burn::module::{Module, ModuleMapper, ModuleVisitor, Param, ParamId};
 use burn::optim::{GradientsParams, ModuleOptimizer};
 use burn::tensor::{DType, Gradients, Tensor, TensorData};
 use dist_collectives::{Communicator, ElementType};
-use dist_transport::engine::CallSite;
+use dist_engine::CallSite;
 
 use crate::agree::if_all_succeed;
 use crate::model::Role;

@@ -5,8 +5,8 @@ use std::io;
 use std::path::{Path, PathBuf};
 
 use dist_collectives::CollectiveError;
+use dist_core::log::name_ranks;
 use dist_transport::TransportError;
-use dist_transport::engine::name_ranks;
 
 /// The result of a training call.
 pub type Result<T, E = DdpError> = std::result::Result<T, E>;

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 
 use dist_collectives::Communicator;
-use dist_transport::engine::CallSite;
+use dist_engine::CallSite;
 use signal_hook::consts::{SIGINT, SIGTERM, SIGUSR1};
 
 use crate::agree::if_all_succeed;

@@ -3,9 +3,10 @@
 use std::collections::BTreeSet;
 use std::fmt::Write;
 
-use crate::call_log::{Signature};
-use crate::status::{Answers};
-use dist_core::log::{name_ranks};
+use dist_core::log::name_ranks;
+
+use crate::call_log::Signature;
+use crate::status::Answers;
 
 /// The most rows in a table. Ranks in the same state share a row.
 const MAX_ROWS: usize = 40;

@@ -8,7 +8,7 @@ use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize, fence};
 use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 
-use crate::link::flow::{ByChannel};
+use crate::link::flow::ByChannel;
 
 /// How many calls a record holds.
 const KEPT: u64 = 256;

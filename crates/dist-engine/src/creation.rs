@@ -13,10 +13,10 @@ use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
 
-use crate::call_log::{this_thread};
-use crate::endpoint::{Endpoint};
+use crate::call_log::this_thread;
+use crate::endpoint::Endpoint;
 use crate::failure::{Cause, Failure, Scope};
-use crate::link::flow::{Unhashed};
+use crate::link::flow::Unhashed;
 
 const RIVAL_TIME: Duration = Duration::from_millis(500);
 /// `thread::scope` returns a moment before its threads have ended.

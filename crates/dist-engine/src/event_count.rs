@@ -6,9 +6,8 @@ use std::sync::atomic::{AtomicU64, AtomicUsize, fence};
 use std::task::Wake;
 use std::time::{Duration, Instant};
 
+use dist_core::process::clock;
 use parking_lot::{Condvar, Mutex};
-
-use dist_core::process::{clock};
 
 /// An event count. A thread listens, then looks at what it waits for, then sleeps; a `notify` after the `listen` ends
 /// that sleep, so no change is missed.

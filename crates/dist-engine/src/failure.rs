@@ -2,9 +2,8 @@
 
 use std::time::Duration;
 
+use dist_core::error::TransportError;
 use serde::{Deserialize, Serialize};
-
-use dist_core::error::{TransportError};
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Failure {

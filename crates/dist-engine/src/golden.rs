@@ -9,18 +9,17 @@ use std::sync::Arc;
 use std::task::Waker;
 use std::time::Duration;
 
+use dist_core::config::Config;
+use dist_core::wire::{self, ENGINE_VERSION};
 use parking_lot::Mutex;
 use sha2::{Digest, Sha256};
 
-use crate::control::message::{ControlMessage};
-use crate::{Signature, Transfer, tests};
-use crate::link::{flow};
+use crate::carrier::pipe::{Pipe, Readiness};
 use crate::carrier::reactor::ReactorThread;
 use crate::carrier::{Carrier, Header, Layout, SharedMemory};
-use dist_core::wire::{self, ENGINE_VERSION};
-use crate::carrier::pipe::{Pipe, Readiness};
-use crate::{Endpoint, Group, PIPES};
-use dist_core::config::Config;
+use crate::control::message::ControlMessage;
+use crate::link::flow;
+use crate::{Endpoint, Group, PIPES, Signature, Transfer, tests};
 
 /// Each version, with the digests of its control messages, its frames on a stream and its shared memory. Never change a
 /// row.

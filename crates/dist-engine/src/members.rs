@@ -38,7 +38,12 @@ pub(crate) struct Members {
 }
 
 impl Members {
-    pub(crate) fn new(leave_guard: Arc<LeaveGuard>, id: u64, membership: Membership, changes_before: usize) -> Arc<Self> {
+    pub(crate) fn new(
+        leave_guard: Arc<LeaveGuard>,
+        id: u64,
+        membership: Membership,
+        changes_before: usize,
+    ) -> Arc<Self> {
         let endpoint = Arc::clone(&leave_guard.0);
         let (topology, job_ranks) = (endpoint.topology(), &membership.ranks);
         let mut numbers = HashMap::new();

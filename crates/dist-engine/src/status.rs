@@ -29,4 +29,3 @@ impl Status {
 
 /// Statuses by rank. A rank that is lost or silent has none.
 pub(crate) type Answers = BTreeMap<usize, Status>;
-

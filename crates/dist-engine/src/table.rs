@@ -3,7 +3,7 @@
 use std::ops::Index;
 use std::sync::OnceLock;
 
-use dist_core::config::{MAX_RANKS};
+use dist_core::config::MAX_RANKS;
 
 /// The first chunk's length. Each later one is twice as long.
 const CHUNK: usize = 16;

@@ -5,22 +5,21 @@ use std::sync::Arc;
 use std::task::Waker;
 use std::time::Duration;
 
+use dist_core::config::Config;
+use dist_core::error::TransportError;
+use dist_core::wire;
 use proptest::prelude::*;
 use proptest::sample::Index;
 
-use crate::call_log::{Signature, Tail};
-use crate::control::message::{CallHistory, ControlMessage, ExclusionAddress, Goodbye};
-use crate::wait_graph::{LinkState, RankState, WaitState};
-use crate::lane::{Lane};
-use crate::failure::{Cause, Failure, Scope};
-use crate::status::{Status};
 use crate::agreement::Message;
-use crate::carrier::pipe::ByteQueue;
-use dist_core::{wire};
-use crate::carrier::pipe::{Pipe, Readiness};
+use crate::call_log::{Signature, Tail};
+use crate::carrier::pipe::{ByteQueue, Pipe, Readiness};
+use crate::control::message::{CallHistory, ControlMessage, ExclusionAddress, Goodbye};
+use crate::failure::{Cause, Failure, Scope};
+use crate::lane::Lane;
+use crate::status::Status;
+use crate::wait_graph::{LinkState, RankState, WaitState};
 use crate::{Endpoint, Group, Transfer, seeded};
-use dist_core::config::Config;
-use dist_core::error::TransportError;
 
 /// One of each kind.
 pub(crate) fn control_messages(channel: u64) -> Vec<ControlMessage> {
@@ -125,7 +124,8 @@ fn rank_0_after(index: usize, bytes: &[u8]) -> Group {
 }
 
 fn error_after(index: usize, bytes: &[u8]) -> String {
-    let error = rank_0_after(index, bytes).transfer(Transfer::recv(1, &mut [0]), Some(Duration::from_secs(60))).unwrap_err();
+    let error =
+        rank_0_after(index, bytes).transfer(Transfer::recv(1, &mut [0]), Some(Duration::from_secs(60))).unwrap_err();
     assert!(matches!(error, TransportError::RankLost { rank: 1, .. }), "{error}");
     error.to_string()
 }

@@ -7,11 +7,10 @@ use std::path::Path;
 use std::sync::{Arc, Once};
 use std::time::{Duration, Instant, SystemTime, UNIX_EPOCH};
 
-use parking_lot::Mutex;
-
 use dist_core::error::{Result, TransportError};
-use dist_core::log::{warn};
+use dist_core::log::warn;
 use dist_core::process::{WriteQueue, fill_standard_descriptors};
+use parking_lot::Mutex;
 
 /// Events are sent on when there are this many bytes of them, or after `HELD_FOR`.
 const HELD_BYTES: usize = 64 << 10;

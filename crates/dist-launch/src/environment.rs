@@ -2,8 +2,8 @@
 
 use std::process::Command;
 
+use dist_core::config::{Variables, join_address, unsized_thread_pools};
 use dist_transport::Config;
-use dist_transport::launcher::{Variables, unsized_thread_pools};
 
 use crate::error::{Context, Result};
 use crate::options::Options;
@@ -61,8 +61,7 @@ impl Environment {
         let threads = (std::thread::available_parallelism().map_or(1, usize::from) / ranks).max(1);
         variables.extend(unsized_thread_pools().iter().map(|&name| (name, threads.to_string())));
         let cpus = if options.bind_cores { cpus_by_core()? } else { Vec::new() };
-        let (host, port) = (&assignment.master_addr, assignment.master_port);
-        let master = if host.contains(':') { format!("[{host}]:{port}") } else { format!("{host}:{port}") };
+        let master = join_address(&assignment.master_addr, assignment.master_port);
         Ok(Self { variables, master, first_rank: assignment.first_rank, ranks, cpus })
     }
 

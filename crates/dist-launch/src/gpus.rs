@@ -1,6 +1,6 @@
 //! How many NVIDIA GPUs the ranks of this node will see, found without loading CUDA.
 
-use dist_transport::launcher::Variables;
+use dist_core::config::Variables;
 
 /// The driver's devices `/dev/nvidiaN`, or those that `CUDA_VISIBLE_DEVICES` lists.
 pub(crate) fn count() -> usize {

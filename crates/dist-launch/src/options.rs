@@ -6,8 +6,8 @@ use std::time::Duration;
 
 use clap::error::ErrorKind;
 use clap::{CommandFactory, Parser, value_parser};
+use dist_core::config::{Variables, parse_address};
 use dist_transport::Config;
-use dist_transport::launcher::{Variables, parse_address};
 
 use crate::error::Error;
 use crate::gpus;

@@ -6,7 +6,8 @@ use std::process::{Command, Stdio};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use dist_transport::launcher::{Exited, pipe_variables};
+use dist_core::config::pipe_variables;
+use dist_core::launcher::Exited;
 use parking_lot::Mutex;
 use rustix::process::{Pid, Signal, WaitStatus, kill_process, kill_process_group, test_kill_process_group};
 

@@ -4,8 +4,8 @@ use std::sync::{Arc, Once};
 
 use cudarc::driver::DevicePtrMut;
 use dist_collectives::{Communicator, Element, ReduceOp};
+use dist_core::log::warn;
 use dist_transport::Backend;
-use dist_transport::engine::warn;
 
 use crate::staging::{Directions, round_trip};
 use crate::{AsNcclBackend, NcclBackend, Result};

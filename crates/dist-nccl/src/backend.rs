@@ -6,8 +6,8 @@ use std::sync::Arc;
 
 use cudarc::driver::CudaStream;
 use dist_collectives::Communicator;
+use dist_engine::Group;
 use dist_transport::Backend;
-use dist_transport::engine::Group;
 
 use crate::library::name_version;
 use crate::session::{agree, prepare};

@@ -3,7 +3,7 @@
 use std::ffi::c_int;
 
 use dist_collectives::ReduceOp;
-use dist_transport::engine::Signature;
+use dist_engine::Signature;
 
 use crate::element::{is_float8, type_name};
 use crate::sys;

@@ -34,13 +34,15 @@ mod staging;
 #[doc(hidden)]
 pub mod sys;
 
+pub use cudarc;
+pub use float8::{F8E4M3, F8E5M2};
+
 pub use any_backend::{gpu_allreduce, gpu_backend, gpu_broadcast};
 pub use backend::{AsNcclBackend, NcclBackend, NcclOptions};
 pub use communicator::{NcclBatch, NcclCommunicator};
-pub use cudarc;
 pub use driver::{gpu_context, gpu_count, gpu_ordinal};
 pub use element::NcclElement;
 pub use error::{NcclError, Result};
-pub use float8::{F8E4M3, F8E5M2};
+
 #[doc(hidden)]
 pub use library::Library;

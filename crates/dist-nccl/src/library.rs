@@ -26,7 +26,7 @@ pub struct Library {
 impl Library {
     /// Loads `path` or else `DIST_NCCL_LIB`, and with neither the first that the system or a pip wheel has.
     pub fn load(path: Option<&Path>) -> Result<&'static Self> {
-        let named = dist_transport::launcher::Variables::of_process().text("DIST_NCCL_LIB")?;
+        let named = dist_core::config::Variables::of_process().text("DIST_NCCL_LIB")?;
         if let Some(path) = path.or(named.as_deref().map(Path::new)) {
             return Self::open(&if path.is_dir() { path.join(SONAME) } else { path.to_owned() });
         }

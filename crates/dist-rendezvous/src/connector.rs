@@ -3,16 +3,16 @@
 use std::collections::{BTreeMap, HashSet};
 use std::io::{self, ErrorKind};
 
+use dist_core::membership::View;
 use socket2::SockAddr;
 
-use crate::dial::{Dial};
-use crate::job_key::{JobKey};
-use crate::listener::{Listener};
-use crate::message_socket::{MessageSocket};
+use crate::dial::Dial;
+use crate::job_key::JobKey;
+use crate::listener::Listener;
+use crate::message_socket::MessageSocket;
 use crate::messages::{FirstMessage, Hello, LinkReply, LinkRequest, RankAddress};
 use crate::poll::{PollSet, Ready};
 use crate::{LinkSocket, address, system};
-use dist_core::membership::{View};
 
 /// The lane of the links that start-up opens between all ranks.
 pub const CONTROL_LANE: u8 = 0;

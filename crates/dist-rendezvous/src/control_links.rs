@@ -3,11 +3,11 @@
 use std::io::ErrorKind;
 use std::net::TcpStream;
 
-use crate::{LinkSocket};
-use crate::address::{start_connecting};
+use crate::LinkSocket;
+use crate::address::start_connecting;
 use crate::connector::{CONTROL_LANE, Connector, Outcome, TRIAL_LANE};
 use crate::messages::{Neighbours, StartFailure};
-use crate::poll::{Ready};
+use crate::poll::Ready;
 
 /// The size of the memory that two ranks pass to see whether they can.
 pub(crate) const TRIAL_BYTES: usize = 4096;

@@ -4,16 +4,16 @@ use std::io::{self, ErrorKind, Read};
 use std::os::fd::{AsFd, OwnedFd};
 use std::time::{Duration, Instant};
 
+use dist_core::process::clock;
 use socket2::{SockAddr, Socket};
 
-use crate::address::{start_connecting};
-use crate::job_key::{JobKey};
-use crate::message_socket::{MessageSocket};
+use crate::address::start_connecting;
+use crate::job_key::JobKey;
+use crate::message_socket::MessageSocket;
 use crate::messages::{FirstMessage, LinkReply, LinkRequest};
 use crate::poll::{PollSet, Ready};
-use crate::proof::{Role};
+use crate::proof::Role;
 use crate::{LinkSocket, system};
-use dist_core::process::{clock};
 
 /// How often a handshake may break off. A listener that is full, or that waited long for this rank, drops a caller, and
 /// many handshakes at once can use up the descriptors of either side.

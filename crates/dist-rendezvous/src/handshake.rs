@@ -4,14 +4,14 @@
 use std::io::{self, Read, Write};
 use std::net::TcpStream;
 
+pub use dist_core::error::SECRET_CURES;
 use socket2::{SockRef, Socket};
 
 pub use crate::address::{connect, listen};
-pub use dist_core::error::{SECRET_CURES};
-use crate::{fresh_token};
-use crate::job_key::{JobKey};
+use crate::fresh_token;
+use crate::job_key::JobKey;
 use crate::proof::{Binding, Proof, Role};
-pub use crate::secret::{Secret};
+pub use crate::secret::Secret;
 
 /// Runs the dialling side of the challenge and response, with the `master` that was dialled.
 ///

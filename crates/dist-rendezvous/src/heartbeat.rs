@@ -2,8 +2,8 @@
 
 use std::time::{Duration, Instant};
 
-use dist_core::config::{Config};
-use dist_core::process::{clock};
+use dist_core::config::Config;
+use dist_core::process::clock;
 
 const BEAT: Duration = Duration::from_millis(250);
 

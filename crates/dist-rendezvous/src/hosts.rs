@@ -7,26 +7,25 @@ use dist_core::topology::Topology;
 
 use crate::messages::{Neighbours, RankAddress};
 
-    pub(crate) fn topology(entries: &[RankAddress], found: &[Neighbours], oversubscribed: Vec<bool>) -> Topology {
-        let mut hosts: Vec<usize> = Vec::new();
-        let mut shared: Vec<Option<usize>> = Vec::new();
-        // Ranks that listen on one address share a host too, which matters where Unix sockets cannot be had.
-        let mut host_at = HashMap::new();
-        let mut host_count = 0;
-        for (rank, (entry, found)) in entries.iter().zip(found).enumerate() {
-            let host = hosts.get(found.host).or(host_at.get(&entry.ip)).copied().unwrap_or(host_count);
-            host_count = host_count.max(host + 1);
-            host_at.insert(entry.ip, host);
-            hosts.push(host);
-            shared.push(found.shares_with.map(|lowest| shared.get(lowest).copied().flatten().unwrap_or(rank)));
-        }
-        Topology::new(hosts, shared, oversubscribed)
+pub(crate) fn topology(entries: &[RankAddress], found: &[Neighbours], oversubscribed: Vec<bool>) -> Topology {
+    let mut hosts: Vec<usize> = Vec::new();
+    let mut shared: Vec<Option<usize>> = Vec::new();
+    // Ranks that listen on one address share a host too, which matters where Unix sockets cannot be had.
+    let mut host_at = HashMap::new();
+    let mut host_count = 0;
+    for (rank, (entry, found)) in entries.iter().zip(found).enumerate() {
+        let host = hosts.get(found.host).or(host_at.get(&entry.ip)).copied().unwrap_or(host_count);
+        host_count = host_count.max(host + 1);
+        host_at.insert(entry.ip, host);
+        hosts.push(host);
+        shared.push(found.shares_with.map(|lowest| shared.get(lowest).copied().flatten().unwrap_or(rank)));
     }
+    Topology::new(hosts, shared, oversubscribed)
+}
 
-    /// Fails unless all ranks share memory.
-    pub(crate) fn require_shared_memory(topology: &Topology, found: &[Neighbours]) -> Result<(), StartError> {
-        let Some(rank) = topology.shared.iter().position(|&group| group != Some(0)) else { return Ok(()) };
-        let reason = found[rank].obstacle.clone().unwrap_or_else(|| "it is on another host than rank 0".to_owned());
-        Err(StartError::NoSharedMemory { rank, reason })
-    }
-
+/// Fails unless all ranks share memory.
+pub(crate) fn require_shared_memory(topology: &Topology, found: &[Neighbours]) -> Result<(), StartError> {
+    let Some(rank) = topology.shared.iter().position(|&group| group != Some(0)) else { return Ok(()) };
+    let reason = found[rank].obstacle.clone().unwrap_or_else(|| "it is on another host than rank 0".to_owned());
+    Err(StartError::NoSharedMemory { rank, reason })
+}

@@ -2,7 +2,7 @@
 
 use std::net::IpAddr;
 
-use dist_core::config::{invalid};
+use dist_core::config::invalid;
 use dist_core::error::{Result, TransportError};
 
 /// The addresses that `DIST_INTERFACE` stands for, IPv4 first.

@@ -11,7 +11,7 @@ use hmac::{Hmac, KeyInit, Mac};
 use sha2::Sha256;
 use socket2::{SockAddr, Socket};
 
-use crate::secret::{Secret};
+use crate::secret::Secret;
 use crate::{Token, address, digest_name, fresh_token, system};
 
 /// How long a listener may take to give its key.

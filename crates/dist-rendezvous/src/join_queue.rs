@@ -4,19 +4,17 @@ use std::collections::VecDeque;
 use std::io;
 use std::sync::Arc;
 
-use crate::connector::{CONTROL_LANE, Connector, Outcome};
-use crate::message_socket::{MessageSocket};
+use dist_core::config::Config;
+use dist_core::error::StartError;
+use dist_core::membership::{JoinRequest, View};
+use dist_core::topology::Topology;
+use dist_core::wire;
+
+use crate::connector::{CONTROL_LANE, Connector, MAX_WAITING, Outcome};
+use crate::message_socket::MessageSocket;
 use crate::messages::{Hello, RankAddress, RankInfo, RunningJob, Setting, ToJoiner, ToMember, version};
 use crate::poll::{PollSet, Ready};
-use dist_core::error::{StartError};
 use crate::{Token, messages};
-use crate::connector::MAX_WAITING;
-use dist_core::topology::{Topology};
-use dist_core::membership::{JoinRequest, View};
-use dist_core::config::{Config};
-use dist_core::{wire};
-
-
 
 /// What the join queue needs of the engine.
 pub trait JoinHandler: Send {

@@ -17,25 +17,24 @@ use std::net::{IpAddr, SocketAddr};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use crate::address::{start_connecting};
-use crate::connector::{CONTROL_LANE, Connector, Directory};
-use dist_core::error::{SECRET_CURES};
-use crate::heartbeat::{WARN_AFTER, pause_after};
-use crate::job_key::{JobKey};
-use crate::listener::{Listener};
-use crate::master_client::{self, CONNECT_TIMEOUT, TryError};
-use crate::message_socket::{MessageSocket};
-use crate::messages::{RankAddress, RankInfo, RunningJob, ToJoiner};
-use crate::poll::{PollSet};
-use crate::secret::{Secret};
-use crate::{LinkService, Rendezvous, address, fresh_token, limits, master_address, member, system};
-use dist_core::error::{StartError};
-use dist_core::membership::{JoinRequest, View};
 use dist_core::config::{Config, MAX_RANKS, Transport, split_address};
-use dist_core::error::{Result, TransportError};
-use dist_core::log::{warn};
-use dist_core::process::{clock};
-use dist_core::{wire};
+use dist_core::error::{Result, SECRET_CURES, StartError, TransportError};
+use dist_core::log::warn;
+use dist_core::membership::{JoinRequest, View};
+use dist_core::process::clock;
+use dist_core::wire;
+
+use crate::address::start_connecting;
+use crate::connector::{CONTROL_LANE, Connector, Directory};
+use crate::heartbeat::{WARN_AFTER, pause_after};
+use crate::job_key::JobKey;
+use crate::listener::Listener;
+use crate::master_client::{self, CONNECT_TIMEOUT, TryError};
+use crate::message_socket::MessageSocket;
+use crate::messages::{RankAddress, RankInfo, RunningJob, ToJoiner};
+use crate::poll::PollSet;
+use crate::secret::Secret;
+use crate::{LinkService, Rendezvous, address, fresh_token, limits, master_address, member, system};
 
 /// How long every address may refuse before the job counts as over. A survivor may be about to take the master's port.
 const GONE_AFTER: Duration = Duration::from_secs(5);

@@ -57,6 +57,11 @@ use std::os::unix::net::UnixStream;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use dist_core::config::Config;
+use dist_core::error::{Result, StartError};
+use dist_core::membership::View;
+use dist_core::process::clock;
+use dist_core::topology::Topology;
 use sha2::{Digest, Sha256};
 
 pub use self::connector::CONTROL_LANE;
@@ -66,12 +71,6 @@ pub use self::join_queue::JoinHandler;
 pub use self::joiner::join;
 pub use self::link_service::LinkService;
 pub use self::system::cannot_shrink;
-use dist_core::topology::Topology;
-use dist_core::error::StartError;
-use dist_core::membership::{View};
-use dist_core::config::{Config};
-use dist_core::error::{Result};
-use dist_core::process::{clock};
 
 /// What a rank has once its job has met.
 pub struct Rendezvous {

@@ -4,14 +4,12 @@ use std::fs;
 use std::path::Path;
 use std::time::Duration;
 
+use dist_core::config::{BEATS, Config, invalid};
+use dist_core::error::{Result, StartError};
+use dist_core::topology::{link_bytes, max_piece};
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 
-use dist_core::error::{StartError};
-use crate::messages::{RankAddress};
-use dist_core::topology::{link_bytes, max_piece};
-use dist_core::config::{Config, invalid};
-use dist_core::config::{BEATS};
-use dist_core::error::{Result};
+use crate::messages::RankAddress;
 
 /// A control link and two data lanes.
 const FILES_PER_PEER: u64 = 3;

@@ -7,22 +7,22 @@ use std::os::unix::net::UnixStream;
 use std::sync::Arc;
 use std::thread::{self, JoinHandle};
 
+use dist_core::config::Config;
+use dist_core::error::{Result, TransportError};
+use dist_core::membership::View;
+use dist_core::topology::Topology;
+use dist_core::wire;
 use parking_lot::Mutex;
 use socket2::SockRef;
 
-use crate::address::{start_connecting};
+use crate::address::start_connecting;
 use crate::connector::{CONTROL_LANE, Connector, Outcome};
-use crate::job_key::{JobKey};
+use crate::job_key::JobKey;
 use crate::join_queue::{JoinHandler, JoinQueue};
-use crate::master::{Master};
-use crate::messages::{RankAddress};
-use crate::poll::{PollSet};
+use crate::master::Master;
+use crate::messages::RankAddress;
+use crate::poll::PollSet;
 use crate::{LinkSocket, system};
-use dist_core::topology::{Topology};
-use dist_core::membership::{View};
-use dist_core::config::{Config};
-use dist_core::error::{Result, TransportError};
-use dist_core::{wire};
 
 /// Takes the peer, the lane, and the link.
 type Deliver = Box<dyn Fn(usize, u8, Result<LinkSocket>) + Send + Sync>;

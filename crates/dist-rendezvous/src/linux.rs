@@ -10,13 +10,14 @@ use std::os::unix::fs::MetadataExt;
 use std::path::Path;
 
 use rustix::fs::{MemfdFlags, Mode, SealFlags};
-use rustix::net::{RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags};
-use rustix::net::{SendAncillaryBuffer, SendAncillaryMessage, SendFlags};
+use rustix::net::{
+    RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, SendAncillaryBuffer, SendAncillaryMessage, SendFlags,
+};
 use rustix::process::{Resource, geteuid, getrlimit};
 use rustix::thread::CpuSet;
 use socket2::{SockAddr, Socket};
 
-use crate::{Token};
+use crate::Token;
 use crate::cores::{Cores, Quota};
 
 /// The address of an abstract Unix socket, which belongs to one network namespace and leaves no file behind.

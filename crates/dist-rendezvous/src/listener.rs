@@ -7,19 +7,19 @@ use std::io::ErrorKind;
 use std::net::IpAddr;
 use std::time::{Duration, Instant};
 
+use dist_core::error::{SECRET_CURES, StartError};
+use dist_core::log::warn;
+use dist_core::process::clock;
 use serde::de::DeserializeOwned;
 use socket2::Socket;
 
-use crate::{address};
-use dist_core::error::{SECRET_CURES, StartError};
-use crate::job_key::{JobKey};
-use crate::message_socket::{MessageSocket};
+use crate::address;
+use crate::job_key::JobKey;
+use crate::message_socket::MessageSocket;
 use crate::messages::{FirstMessage, Hello};
 use crate::poll::{PollSet, Ready};
-use crate::proof::{Role};
-use crate::secret::{Secret};
-use dist_core::log::{warn};
-use dist_core::process::{clock};
+use crate::proof::Role;
+use crate::secret::Secret;
 
 /// How long a caller may take. A rank that is dropped calls again.
 pub(crate) const CALLER_TIMEOUT: Duration = Duration::from_secs(60);

@@ -4,16 +4,14 @@ use std::fmt;
 use std::io::{self, ErrorKind};
 use std::time::Duration;
 
+use dist_core::config::{Config, invalid, is_loopback, join_address, parse_address};
+use dist_core::error::{Result, StartError, TransportError};
+use dist_core::process::clock;
 use socket2::Socket;
 
-use crate::heartbeat::{pause_after};
-use crate::secret::{Secret};
-use dist_core::config::join_address;
-use dist_core::error::{StartError};
+use crate::heartbeat::pause_after;
+use crate::secret::Secret;
 use crate::{Token, address, digest_name, system};
-use dist_core::config::{Config, invalid, is_loopback, parse_address};
-use dist_core::error::{Result, TransportError};
-use dist_core::process::{clock};
 
 /// How long a port may stay taken before that is an error. Its last owner may be just ending.
 const PORT_GRACE: Duration = Duration::from_millis(500);

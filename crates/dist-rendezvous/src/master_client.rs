@@ -5,25 +5,24 @@ use std::io::{self, ErrorKind};
 use std::net::SocketAddr;
 use std::time::{Duration, Instant};
 
+use dist_core::config::{Config, invalid};
+use dist_core::error::{Result, StartError, TransportError};
+use dist_core::log::warn;
+use dist_core::process::clock;
+use dist_core::wire;
 use socket2::Socket;
 
-use crate::address::{start_connecting};
+use crate::address::start_connecting;
 use crate::heartbeat::{WARN_AFTER, pause_after, silence_limit};
-use crate::job_key::{JobKey};
-use crate::master_address::{MasterAddress};
-use crate::message_socket::{MessageSocket};
+use crate::job_key::JobKey;
+use crate::master_address::MasterAddress;
+use crate::message_socket::MessageSocket;
 use crate::messages::{FirstMessage, Hello, RankAddress, RankInfo, ToJoiner, ToMember, version};
-use crate::poll::{PollSet};
+use crate::poll::PollSet;
 use crate::proof::{Role, acceptors_end};
-use crate::secret::{Secret};
-use crate::store::{Store};
-use dist_core::error::{StartError};
+use crate::secret::Secret;
+use crate::store::Store;
 use crate::{address, system};
-use dist_core::config::{Config, invalid};
-use dist_core::error::{Result, TransportError};
-use dist_core::log::{warn};
-use dist_core::process::{clock};
-use dist_core::{wire};
 
 /// How long one connection may take. The kernel's own tries grow minutes apart, so a new one is sooner.
 pub(crate) const CONNECT_TIMEOUT: Duration = Duration::from_secs(3);

@@ -6,24 +6,24 @@ use std::net::IpAddr;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use dist_core::config::{Config, Transport};
+use dist_core::error::{Result, TransportError};
+use dist_core::log::{name_ranks, warn};
+use dist_core::membership::View;
+use dist_core::process::clock;
+use dist_core::topology::Topology;
 use socket2::Socket;
 
 use crate::connector::{Connector, Directory};
 use crate::control_links::{ControlLinks, TRIAL_BYTES};
 use crate::heartbeat::{Heartbeat, silence_limit};
-use crate::job_key::{JobKey};
-use crate::listener::{Listener};
-use crate::master::{Master};
-use crate::message_socket::{MessageSocket};
-use crate::messages::{RankAddress, RankInfo, settings, StartFailure, ToMaster, ToMember};
-use crate::poll::{PollSet};
+use crate::job_key::JobKey;
+use crate::listener::Listener;
+use crate::master::Master;
+use crate::message_socket::MessageSocket;
+use crate::messages::{RankAddress, RankInfo, StartFailure, ToMaster, ToMember, settings};
+use crate::poll::PollSet;
 use crate::{LinkService, Rendezvous, Token, address, fresh_token, interface, limits, system};
-use dist_core::topology::{Topology};
-use dist_core::membership::{View};
-use dist_core::config::{Config, Transport};
-use dist_core::error::{Result, TransportError};
-use dist_core::log::{name_ranks, warn};
-use dist_core::process::{clock};
 
 /// How long past its deadline a rank waits for the master to say who was late.
 const GRACE: Duration = Duration::from_secs(1);

@@ -6,16 +6,16 @@ use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::sync::Arc;
 use std::time::Instant;
 
+use dist_core::process::clock;
+use dist_core::wire::{self, LENGTH_BYTES};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 use socket2::{Domain, Socket, Type};
 
-use crate::job_key::{JobKey};
-use crate::poll::{PollSet};
+use crate::job_key::JobKey;
+use crate::poll::PollSet;
 use crate::proof::{Binding, Proof, Role};
 use crate::{Token, fresh_token, system};
-use dist_core::process::{clock};
-use dist_core::wire::{self, LENGTH_BYTES};
 
 /// The most bytes in a message. The directory of the largest job has under 4 MiB.
 const MAX_MESSAGE: usize = 8 << 20;

@@ -5,15 +5,14 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use dist_core::config::Config;
+use dist_core::error::{StartError, TransportError};
+use dist_core::membership::View;
+use dist_core::topology::Topology;
+use dist_core::wire::ENGINE_VERSION;
 use serde::{Deserialize, Serialize};
 
-use crate::cores::{Cores};
-use dist_core::error::{StartError};
-use crate::{Token};
-use dist_core::topology::{Topology};
-use dist_core::membership::{View};
-use dist_core::error::{TransportError};
-use dist_core::wire::{ENGINE_VERSION};
+use crate::Token;
+use crate::cores::Cores;
 
 /// Rises with every change to a message of start-up, as a test that pins their bytes demands.
 pub(crate) const START_UP_VERSION: u32 = 4;

@@ -4,10 +4,9 @@ use std::collections::HashSet;
 use std::os::fd::{AsFd, AsRawFd, RawFd};
 use std::time::{Duration, Instant};
 
+use dist_core::process::clock;
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::io::Errno;
-
-use dist_core::process::{clock};
 
 /// What to wait for.
 #[derive(Default)]

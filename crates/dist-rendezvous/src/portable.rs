@@ -5,8 +5,8 @@ use std::os::fd::{BorrowedFd, OwnedFd};
 
 use socket2::{SockAddr, Socket};
 
-use crate::{Token};
-use crate::cores::{Cores};
+use crate::Token;
+use crate::cores::Cores;
 
 fn unsupported<T>() -> io::Result<T> {
     Err(io::Error::new(ErrorKind::Unsupported, "only Linux has abstract sockets and sealed memory"))

@@ -15,13 +15,13 @@ use std::io::{self, ErrorKind};
 use std::net::SocketAddr;
 use std::sync::OnceLock;
 
+use dist_core::config::is_loopback;
 use hmac::{Hmac, Mac};
 use sha2::Sha256;
 use socket2::Socket;
 
-use crate::job_key::{JobKey};
+use crate::job_key::JobKey;
 use crate::{Token, digest_name, system};
-use dist_core::config::{is_loopback};
 
 /// Its digit rises when this exchange changes. It ends in a newline, so that a web server or the like answers at once
 /// and shows that it is not ours.

@@ -5,9 +5,10 @@ use std::io::{self, ErrorKind, Read, Write};
 use std::os::unix::fs::{MetadataExt, OpenOptionsExt};
 use std::path::Path;
 
-use crate::{Token, address, fresh_token, system};
 use dist_core::config::{clean, invalid};
 use dist_core::error::{Result, TransportError};
+
+use crate::{Token, address, fresh_token, system};
 
 /// The key file's name, in the home folder. It holds a secret as `DIST_SECRET` would.
 const KEY_FILE: &str = ".dist-secret";

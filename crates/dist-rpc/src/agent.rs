@@ -5,8 +5,8 @@ use std::panic::Location;
 use std::sync::Arc;
 use std::time::Duration;
 
+use dist_core::process::clock;
 use dist_transport::Backend;
-use dist_transport::engine::clock;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 

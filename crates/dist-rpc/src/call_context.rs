@@ -3,7 +3,7 @@
 use std::cell::Cell;
 use std::time::{Duration, Instant};
 
-use dist_transport::engine::clock;
+use dist_core::process::clock;
 
 thread_local! {
     /// The call that this thread is serving.

@@ -5,7 +5,7 @@ use std::panic::Location;
 use std::sync::Arc;
 use std::time::Duration;
 
-use dist_transport::engine::clock;
+use dist_core::process::clock;
 use serde::Serialize;
 
 use crate::link::Outgoing;

@@ -2,8 +2,8 @@
 
 use std::time::Duration;
 
+use dist_core::log::name_ranks;
 use dist_transport::TransportError;
-use dist_transport::engine::name_ranks;
 
 /// The result of a call.
 pub type Result<T, E = RpcError> = std::result::Result<T, E>;

@@ -3,7 +3,7 @@
 use std::fmt;
 use std::sync::Arc;
 
-use dist_transport::engine::{Group, Messages, Transfer};
+use dist_engine::{Group, Messages, Transfer};
 use dist_transport::{Backend, TransportError};
 use parking_lot::Mutex;
 

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use std::task::{Context, Poll};
 use std::time::{Duration, Instant};
 
-use dist_transport::engine::clock;
+use dist_core::process::clock;
 
 use crate::link::Payload;
 use crate::options::deadline_after;

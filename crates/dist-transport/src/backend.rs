@@ -4,10 +4,9 @@ use std::any::Any;
 use std::sync::Arc;
 use std::time::Duration;
 
-use dist_engine::{Counters, Group, Transfer};
-use dist_core::error::{Result};
-use dist_engine::{Changes};
-use dist_core::membership::{Membership};
+use dist_core::error::Result;
+use dist_core::membership::Membership;
+use dist_engine::{Changes, Counters, Group, Transfer};
 
 /// One rank's connection to the others of its group.
 ///

@@ -25,6 +25,7 @@ pub use backends::pipes::PipeBackend;
 pub use backends::simulated::SimulatedBackend;
 pub use backends::sockets::{TcpBackend, connect};
 pub use backends::sub::SubBackend;
+
 #[doc(inline)]
 pub use dist_core::config::{Config, Transport};
 #[doc(inline)]

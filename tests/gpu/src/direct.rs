@@ -5,10 +5,9 @@
 use std::ffi::c_void;
 
 use dist_collectives::Communicator;
-use dist_nccl::Library;
-use dist_nccl::Result;
 use dist_nccl::cudarc::driver::CudaStream;
 use dist_nccl::sys::{self, ncclComm_t, ncclConfig_t, ncclResult_t, ncclUniqueId};
+use dist_nccl::{Library, Result};
 
 pub(crate) struct Direct {
     library: &'static Library,

@@ -5,7 +5,7 @@ use std::thread::{self, sleep};
 use std::time::Duration;
 
 use dist::{CollectiveError, Communicator, ReduceOp, Transport};
-use dist_transport::engine::CallSite;
+use dist_engine::CallSite;
 
 use crate::harness::{Job, Spec, mark, on_each_transport, ranks_run};
 

@@ -9,7 +9,7 @@ use std::thread::{self, sleep};
 use std::time::Duration;
 
 use dist::{CollectiveError, Communicator, ReduceOp, RpcAgent, Transport, TransportError};
-use dist_transport::engine::warn;
+use dist_core::log::warn;
 use rustix::process::{Pid, Signal, WaitOptions, getpid, kill_process, waitpid};
 
 use crate::harness::{Spec, folder, mark, on_each_transport, ranks_run, report, send_self};

@@ -5,7 +5,7 @@ use std::thread::sleep;
 use std::time::Duration;
 
 use dist::ReduceOp;
-use dist_transport::engine::warn;
+use dist_core::log::warn;
 use serde_json::Value;
 use tracing::field::Field;
 use tracing::span::{Attributes, Id, Record};

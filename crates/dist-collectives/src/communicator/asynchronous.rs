@@ -1,6 +1,6 @@
 //! The asynchronous forms of the common operations, which take owned buffers.
 
-use dist_transport::engine::CallSite;
+use dist_engine::CallSite;
 
 use super::{Communicator, Pending};
 use crate::{Element, Reduction};

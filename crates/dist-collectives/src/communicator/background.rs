@@ -5,7 +5,9 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::mpsc;
 use std::thread::{self, ThreadId};
 
-use dist_transport::engine::{Awaiting, CallSite, clock, panic_message, spawn};
+use dist_core::log::panic_message;
+use dist_core::process::{clock, spawn};
+use dist_engine::{Awaiting, CallSite};
 use parking_lot::{Condvar, Mutex, MutexGuard};
 
 use super::claim::Claim;

@@ -2,14 +2,13 @@
 
 use std::sync::atomic::Ordering;
 
+use dist_engine::Call;
 use dist_transport::TransportError;
-use dist_transport::engine::Call;
 use parking_lot::MutexGuard;
 
 use super::{Communicator, Lists, Shared, State};
 use crate::executor::Executor;
-use crate::kernel::Reducer;
-use crate::kernel::{DefaultEnvironment, Kernel};
+use crate::kernel::{DefaultEnvironment, Kernel, Reducer};
 use crate::memory::{Buffers, Memory, Scratch};
 use crate::plan::{Plan, Task};
 use crate::select::Choice;

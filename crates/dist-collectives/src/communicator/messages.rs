@@ -2,8 +2,8 @@
 
 use std::fmt;
 
+use dist_engine::Transfer;
 use dist_transport::TransportError;
-use dist_transport::engine::Transfer;
 
 use super::Communicator;
 use crate::{CollectiveError, Element, ElementType, Result};

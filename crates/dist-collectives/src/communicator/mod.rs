@@ -21,13 +21,15 @@ use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 use std::time::Duration;
 
-pub use call::calls_of_this_thread;
+use dist_engine::{Children, Messages, Origin, Sequence};
 use dist_transport::Backend;
-use dist_transport::engine::{Children, Messages, Origin, Sequence};
+use parking_lot::Mutex;
+
+pub use call::calls_of_this_thread;
 pub use groups::Mesh;
 pub use messages::Batch;
-use parking_lot::Mutex;
 pub use pending::Pending;
+
 #[cfg(feature = "serde")]
 pub use values::EncodedValue;
 

@@ -5,7 +5,7 @@ use std::pin::Pin;
 use std::sync::Arc;
 use std::task::{Context, Poll, Waker};
 
-use dist_transport::engine::{Awaiting, Group};
+use dist_engine::{Awaiting, Group};
 use parking_lot::{Condvar, Mutex};
 
 use super::claim::Claim;

@@ -4,8 +4,7 @@
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
-use super::Communicator;
-use super::nulls;
+use super::{Communicator, nulls};
 use crate::digest::digest;
 use crate::kernel::{DefaultEnvironment, Kernel};
 use crate::memory::Buffers;

@@ -17,12 +17,11 @@ use std::marker::PhantomData;
 use std::mem::MaybeUninit;
 use std::ptr;
 
+use crate::{Element, ElementType, ReduceOp};
 pub(crate) use environment::DefaultEnvironment;
 pub(crate) use stream::copy_around_cache;
 pub use table::InstructionSet;
 pub(crate) use table::Table;
-
-use crate::{Element, ElementType, ReduceOp};
 
 /// Computes `len` elements of `into` from `left`, and from `right` if it has two operands. `context` is the divisor of
 /// a built-in reduction, or the address of a custom one's closure.
@@ -159,7 +158,7 @@ impl<'a> Kernel<'a> {
         unsafe {
             match self.conversion(into.is_partial, from.is_partial) {
                 Some(convert) => convert(into.start, from.start, from.start, len, self.context),
-                None => dist_transport::engine::copy_raw(from.start, into.start, len * self.size(into.is_partial)),
+                None => dist_engine::copy_raw(from.start, into.start, len * self.size(into.is_partial)),
             }
         }
     }

@@ -17,11 +17,9 @@ use std::time::Duration;
 
 pub use self::host::{is_loopback, join_address, parse_address, split_address};
 pub use self::launcher::DEFAULT_PORT;
-pub use self::pipe::LauncherPipe;
-pub use self::pipe::pipe_variables;
+pub use self::pipe::{LauncherPipe, pipe_variables};
 pub use self::threads::unsized_thread_pools;
-pub use self::variables::Variables;
-pub use self::variables::clean;
+pub use self::variables::{Variables, clean};
 use crate::error::{Result, TransportError};
 
 /// The most ranks that a job can have.

@@ -6,8 +6,8 @@ use std::io;
 use std::sync::Arc;
 use std::time::Duration;
 
-use crate::log::name_ranks;
 pub use self::start::{SECRET_CURES, StartError};
+use crate::log::name_ranks;
 
 /// The result of a transport call.
 pub type Result<T, E = TransportError> = std::result::Result<T, E>;

@@ -16,5 +16,4 @@ pub use exit::{AtExit, at_exit};
 pub use fork::{PerProcess, Process, close_in_children};
 pub use queue::WriteQueue;
 pub use system::{ThreadNumber, change_core, thread_number};
-pub use threads::{is_service_thread, program_at_rest};
-pub use threads::{spawn, spawn_service};
+pub use threads::{is_service_thread, program_at_rest, spawn, spawn_service};

@@ -3,7 +3,7 @@
 use candle_core::{DType, Device, ModuleT, Result, Tensor, Var, bail};
 use candle_nn::{BatchNorm, BatchNormConfig, VarBuilder};
 use dist_collectives::{Communicator, ReduceOp};
-use dist_transport::engine::CallSite;
+use dist_engine::CallSite;
 
 use super::collectives::{TensorCollectives, training_ranks};
 use crate::DdpError;

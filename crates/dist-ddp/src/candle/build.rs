@@ -8,7 +8,7 @@ use candle_core::{DType, Device, Shape, Tensor, TensorId};
 use candle_nn::var_builder::SimpleBackend;
 use candle_nn::{Init, VarBuilder};
 use dist_collectives::Communicator;
-use dist_transport::engine::CallSite;
+use dist_engine::CallSite;
 use parking_lot::Mutex;
 
 use super::ddp::{Ddp, untie};

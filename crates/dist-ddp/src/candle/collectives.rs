@@ -7,8 +7,8 @@ use std::sync::atomic::{AtomicU64, Ordering};
 
 use candle_core::{DType, Tensor};
 use dist_collectives::{Communicator, ReduceOp, bf16, f16, share};
+use dist_engine::CallSite;
 use dist_nn::autograd::{Gradient, Output, needs_gradient, unary_function, with_grad};
-use dist_transport::engine::CallSite;
 
 use super::backward::{Anchor, Meaning, Pass};
 use crate::agree::check_equal;

@@ -4,7 +4,7 @@ use std::sync::atomic::Ordering;
 
 use candle_nn::Optimizer;
 use dist_collectives::ReduceOp;
-use dist_transport::engine::CallSite;
+use dist_engine::CallSite;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 

@@ -5,8 +5,8 @@ use std::collections::HashMap;
 use std::path::Path;
 
 use candle_core::Tensor;
+use dist_engine::CallSite;
 use dist_nn::Lora;
-use dist_transport::engine::CallSite;
 
 use super::ddp::Ddp;
 use super::device::buffer_of;

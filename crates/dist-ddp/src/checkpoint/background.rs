@@ -3,7 +3,8 @@
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, OnceLock, Weak};
 
-use dist_transport::engine::{AtExit, at_exit, warn};
+use dist_core::log::warn;
+use dist_core::process::{AtExit, at_exit};
 use parking_lot::Mutex;
 
 use crate::{DdpError, Result};

@@ -15,19 +15,21 @@ use std::num::NonZeroUsize;
 use std::path::PathBuf;
 use std::sync::Arc;
 
+use dist_collectives::{Communicator, Pending};
+use dist_engine::CallSite;
+use serde::{Deserialize, Serialize};
+
 use background::{ExitGuard, Saving};
 pub(crate) use background::{Unsaved, report_lost_checkpoint};
-use dist_collectives::{Communicator, Pending};
-use dist_transport::engine::CallSite;
 pub use export::export_weights;
 pub(crate) use manifest::Contents;
 use manifest::{MANIFEST, Manifest, shard_file};
 use read::Checkpoint;
-use serde::{Deserialize, Serialize};
 pub(crate) use state::{Requested, from_json, to_json};
 use storage::Storage;
 pub(crate) use storage::{Locks, Owner, Writer};
 pub(crate) use tensors::Tensors;
+
 #[cfg(feature = "candle")]
 pub(crate) use {export::write_weights, manifest::TensorEntry};
 

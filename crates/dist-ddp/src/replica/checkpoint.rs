@@ -3,8 +3,8 @@
 use std::collections::BTreeMap;
 
 use dist_collectives::{Communicator, ReduceOp};
-use dist_transport::engine::CallSite;
-use dist_transport::engine::warn;
+use dist_core::log::warn;
+use dist_engine::CallSite;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 use serde_json::value::RawValue;

@@ -11,7 +11,8 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use dist_collectives::{Collectives, Communicator};
-use dist_transport::engine::CallSite;
+use dist_engine::CallSite;
+
 #[cfg(feature = "candle")]
 pub(crate) use gradient_check::check_gradients;
 pub(crate) use step::Prepared;

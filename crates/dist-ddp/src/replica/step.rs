@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use dist_transport::engine::CallSite;
+use dist_engine::CallSite;
 
 use super::Replica;
 use crate::announce::Call;

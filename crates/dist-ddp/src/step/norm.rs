@@ -1,7 +1,7 @@
 //! The norm of the whole gradient, and what follows from it: clipping, and whether the step may be taken.
 
 use dist_collectives::{Collectives, ElementType, ReduceOp, f16, share};
-use dist_transport::engine::warn;
+use dist_core::log::warn;
 
 use crate::agree::lowest;
 use crate::buffer::{converted, is_finite};

@@ -1,7 +1,7 @@
 //! Checking that the optimizer has trained the model: a framework's holds whatever variables it was given.
 
 use dist_collectives::{Collectives, ElementType, share};
-use dist_transport::engine::warn;
+use dist_core::log::warn;
 
 use super::tally::Checks;
 use crate::agree::all_succeed;

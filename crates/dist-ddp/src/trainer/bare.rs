@@ -1,7 +1,7 @@
 //! The trainer of a bare [`Replica`].
 
 use dist_collectives::Communicator;
-use dist_transport::engine::CallSite;
+use dist_engine::CallSite;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 

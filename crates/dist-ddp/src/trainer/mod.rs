@@ -7,11 +7,8 @@
 mod bare;
 mod driver;
 
-pub use bare::Trainer;
-use dist_transport::engine::CallSite;
-use dist_transport::engine::warn;
-use driver::Turn;
-pub(crate) use driver::{Driver, Parts};
+use dist_core::log::warn;
+use dist_engine::CallSite;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
@@ -19,6 +16,9 @@ use crate::checkpoint::report_lost_checkpoint;
 use crate::error::BoxedError;
 use crate::replica::{HasReplica, Prepared};
 use crate::{Buffer, Checkpoints, DdpError, Result, Step};
+pub use bare::Trainer;
+use driver::Turn;
+pub(crate) use driver::{Driver, Parts};
 
 /// What a trainer is to do once the work that it was given has returned. All ranks must say the same.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

@@ -25,11 +25,11 @@ mod model;
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::sync::Arc;
 
+use dist_core::config::MAX_RANKS;
 use dist_core::membership::{JoinRequest, View};
+
 pub(crate) use message::Message;
 use message::{Promise, Vote};
-
-use dist_core::config::{MAX_RANKS};
 
 /// What the driver must do, in this order.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]

@@ -6,9 +6,10 @@ use std::collections::{BTreeMap, HashSet, VecDeque};
 use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
 use std::sync::Arc;
 
-use super::{Action, Agreement, Message};
 use dist_core::membership::{JoinRequest, View};
-use crate::{mix};
+
+use super::{Action, Agreement, Message};
+use crate::mix;
 
 /// How much may still happen.
 #[derive(Clone, Copy, Debug, Default, Hash)]

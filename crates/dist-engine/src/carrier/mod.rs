@@ -11,12 +11,11 @@ mod stream;
 use std::io;
 use std::task::Waker;
 
+use crate::copy::copy;
 use pipe::Readiness;
 pub use region::Layout;
 pub use shared::SharedMemory;
 pub use stream::Stream;
-
-use crate::copy::copy;
 
 /// The most slices that one frame can be gathered from.
 pub const MAX_PARTS: usize = 64;

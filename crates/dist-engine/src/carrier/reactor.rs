@@ -9,11 +9,11 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::task::Waker;
 use std::thread::JoinHandle;
 
+use dist_core::process::{close_in_children, spawn_service};
 use parking_lot::Mutex;
 use polling::{Event, Events, Poller};
 
 use super::pipe::Readiness;
-use dist_core::process::{close_in_children, spawn_service};
 
 /// Owns the thread, and ends it when dropped.
 pub struct ReactorThread {

@@ -8,8 +8,8 @@ use std::task::Waker;
 use parking_lot::Mutex;
 use proptest::prelude::*;
 
-use super::pipe::{Readiness};
 use super::*;
+use crate::carrier::pipe::Readiness;
 use crate::seeded;
 
 const MAX: usize = 20_000;

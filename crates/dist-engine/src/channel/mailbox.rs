@@ -1,16 +1,17 @@
 //! Tagged pieces on the RPC lane, with no blocking and no fate shared between peers.
 
 use std::cell::Cell;
-use crate::endpoint::waits::MAILBOXES;
 use std::sync::atomic::Ordering::{Acquire, Relaxed};
 use std::time::Instant;
 
-use crate::backoff::{Backoff, Effort};
-use super::{Channel};
-use crate::failure::{Scope};
-use crate::link::matching::{Received, Sent, Sink, Turn};
 use dist_core::error::{Result, TransportError};
-use dist_core::process::{clock};
+use dist_core::process::clock;
+
+use super::Channel;
+use crate::backoff::{Backoff, Effort};
+use crate::endpoint::waits::MAILBOXES;
+use crate::failure::Scope;
+use crate::link::matching::{Received, Sent, Sink, Turn};
 
 thread_local! {
     /// How far the `wait` that this thread is polling for has come.

@@ -2,14 +2,15 @@
 
 use std::time::{Duration, SystemTime};
 
-use crate::backoff::{Effort};
-use super::{Channel};
+use dist_core::error::{Result, TransportError};
+
+use super::Channel;
+use super::wait::{Blocked, Deadline, Wait};
+use crate::backoff::Effort;
+use crate::copy::copy;
 use crate::failure::{Cause, Failure, Scope};
 use crate::link::matching::{Received, Sent, Sink, Turn};
-use crate::timeline::{Event};
-use super::wait::{Blocked, Deadline, Wait};
-use crate::copy::copy;
-use dist_core::error::{Result, TransportError};
+use crate::timeline::Event;
 
 /// A tag's low bits are the length, and its high byte is the kind.
 const KIND_SHIFT: u32 = 56;

@@ -10,20 +10,21 @@ use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize};
 use std::time::Duration;
 
-use crate::backoff::{Effort};
-use crate::{blame};
-use crate::call_log::{CallLog, Closed, Signature};
-use crate::control::message::{ControlMessage};
-use crate::endpoint::{Endpoint};
-use crate::lane::{Lane};
-use crate::failure::{Cause, Failure, Scope};
-use crate::members::{Members};
-use crate::link::{Link};
-use crate::link::matching::{Received, Sent, Sink, Turn};
-use crate::status::{Answers};
-use crate::carrier::MAX_PARTS;
 use dist_core::error::{Result, TransportError};
-use dist_core::process::{clock};
+use dist_core::process::clock;
+
+use crate::backoff::Effort;
+use crate::blame;
+use crate::call_log::{CallLog, Closed, Signature};
+use crate::carrier::MAX_PARTS;
+use crate::control::message::ControlMessage;
+use crate::endpoint::Endpoint;
+use crate::failure::{Cause, Failure, Scope};
+use crate::lane::Lane;
+use crate::link::Link;
+use crate::link::matching::{Received, Sent, Sink, Turn};
+use crate::members::Members;
+use crate::status::Answers;
 
 /// How long two ranks that disagree wait for a third to show which of them is right.
 const TIE_BREAK_TIME: Duration = Duration::from_millis(750);

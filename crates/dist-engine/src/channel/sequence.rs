@@ -8,18 +8,19 @@ use std::iter::once;
 use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
-use crate::backoff::{Effort};
+use dist_core::error::{Result, TransportError};
+
+use super::Channel;
+use super::wait::{Blocked, Deadline, Wait};
+use crate::backoff::Effort;
 use crate::call_log::{MAX_UNCONFIRMED, Signature};
-use super::{Channel};
-use crate::control::message::{ControlMessage};
+use crate::control::message::ControlMessage;
+use crate::copy::copy;
 use crate::creation::{CreationOrder, Origin};
 use crate::failure::{Cause, Scope};
 use crate::link::matching::{Received, Sent, Sink, Turn};
-use crate::{mix};
-use crate::timeline::{Event};
-use super::wait::{Blocked, Deadline, Wait};
-use crate::copy::copy;
-use dist_core::error::{Result, TransportError};
+use crate::mix;
+use crate::timeline::Event;
 
 /// A send never waits for the receiver's program while, counting it, at most this many pieces to that rank are
 /// unreceived on the channel.

@@ -5,16 +5,17 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
-use crate::backoff::{Backoff, Effort};
-use crate::{blame};
-use crate::call_site::{CallSite};
-use super::{Channel};
-use crate::control::message::{ControlMessage};
-use crate::failure::{Cause, Scope};
-use crate::endpoint::waits::{BlockedCall};
 use dist_core::error::{Result, TransportError};
 use dist_core::log::{name_ranks, warn};
 use dist_core::process::{ThreadNumber, clock, thread_number};
+
+use super::Channel;
+use crate::backoff::{Backoff, Effort};
+use crate::blame;
+use crate::call_site::CallSite;
+use crate::control::message::ControlMessage;
+use crate::endpoint::waits::BlockedCall;
+use crate::failure::{Cause, Scope};
 
 /// A stalled call first asks its peer whether they agree after this long, then ever more seldom.
 const FIRST_PROBE: Duration = Duration::from_millis(50);

@@ -4,12 +4,12 @@ use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
-use crate::call_log::{Tail};
-use crate::wait_graph::{RankState};
-use crate::lane::{Lane};
-use crate::failure::{Cause, Failure};
-use crate::status::{Status};
 use crate::agreement::Message;
+use crate::call_log::Tail;
+use crate::failure::{Cause, Failure};
+use crate::lane::Lane;
+use crate::status::Status;
+use crate::wait_graph::RankState;
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub(crate) enum ControlMessage {

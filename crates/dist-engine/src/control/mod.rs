@@ -5,9 +5,10 @@ pub(crate) mod message;
 use std::io::IoSlice;
 use std::task::Waker;
 
-use self::message::{ControlMessage};
+use dist_core::wire;
+
+use self::message::ControlMessage;
 use crate::carrier::pipe::{Pipe, Readiness, ready};
-use dist_core::{wire};
 
 /// The longest control message, and the most that is queued for a peer.
 const MAX_BYTES: usize = 1 << 30;

@@ -7,17 +7,16 @@ use std::collections::BTreeSet;
 use std::sync::atomic::Ordering::SeqCst;
 use std::time::{Duration, Instant};
 
+use dist_core::log::warn;
+use dist_core::process::program_at_rest;
 use parking_lot::Mutex;
 
-use crate::wait_graph::{self, Cycle, RankState, WaitGraph, WaitState};
-use crate::control::message::{ControlMessage};
-use super::{Endpoint};
-use crate::lane::{Lane};
+use super::Endpoint;
+use super::waits::{BlockedCall, MAILBOXES};
+use crate::control::message::ControlMessage;
 use crate::failure::{Cause, Failure, Scope};
-use super::waits::MAILBOXES;
-use super::waits::BlockedCall;
-use dist_core::log::{warn};
-use dist_core::process::{program_at_rest};
+use crate::lane::Lane;
+use crate::wait_graph::{self, Cycle, RankState, WaitGraph, WaitState};
 
 /// The least time between the starts of two searches of one rank.
 const SEARCH_GAP: Duration = Duration::from_millis(300);

@@ -7,9 +7,10 @@
 use std::sync::atomic::Ordering::SeqCst;
 use std::time::Duration;
 
+use dist_core::membership::View;
+
+use super::Endpoint;
 use crate::control::message::{ControlMessage, ExclusionAddress};
-use super::{Endpoint};
-use dist_core::membership::{View};
 
 /// The longest wait for the addresses of this host's ranks. Until a rank has a peer's, its own end proves nothing
 /// there.

@@ -3,13 +3,14 @@
 use std::io;
 use std::sync::Arc;
 
-use crate::control::message::{ExclusionAddress};
-use crate::lane::{Lane};
+use dist_core::config::Config;
+use dist_core::error::Result;
+use dist_core::membership::View;
+use dist_core::topology::Topology;
+
 use super::leaving::LeaveGuard;
-use dist_core::membership::{View};
-use dist_core::config::{Config};
-use dist_core::error::{Result};
-use dist_core::topology::{Topology};
+use crate::control::message::ExclusionAddress;
+use crate::lane::Lane;
 
 /// Applies to join the job, and waits to be admitted.
 pub type Rejoin = Box<dyn FnOnce() -> Result<LeaveGuard>>;

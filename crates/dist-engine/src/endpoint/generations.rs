@@ -5,16 +5,15 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::{Acquire, Release, SeqCst};
 use std::time::Instant;
 
+use dist_core::launcher::Report;
+use dist_core::membership::{Change, JoinRequest, View};
 use parking_lot::Mutex;
 
-use crate::control::message::{ControlMessage};
-use super::{Endpoint};
-use crate::failure::{Failure};
+use super::Endpoint;
 use super::monitor_handle::MonitorTask;
 use crate::agreement::{Action, Agreement, Message};
-use dist_core::membership::{JoinRequest, View};
-use dist_core::launcher::{Report};
-use dist_core::membership::{Change};
+use crate::control::message::ControlMessage;
+use crate::failure::Failure;
 
 pub(crate) struct Generations {
     state: Mutex<State>,

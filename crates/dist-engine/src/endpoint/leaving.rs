@@ -3,15 +3,16 @@
 use std::sync::Arc;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, SeqCst};
 
-use crate::control::message::{CallHistory, ControlMessage, Goodbye};
-use super::{Endpoint};
-use crate::lane::{Lane};
-use crate::failure::{Failure};
-use crate::link::{Link};
-use crate::timeline::{Timeline};
 use dist_core::error::{Result, TransportError};
-use dist_core::{log};
-use dist_core::process::{AtExit};
+use dist_core::log;
+use dist_core::process::AtExit;
+
+use super::Endpoint;
+use crate::control::message::{CallHistory, ControlMessage, Goodbye};
+use crate::failure::Failure;
+use crate::lane::Lane;
+use crate::link::Link;
+use crate::timeline::Timeline;
 
 impl Endpoint {
     pub fn has_left(&self) -> bool {

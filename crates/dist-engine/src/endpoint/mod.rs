@@ -17,30 +17,29 @@ use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize};
 use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
-use parking_lot::Mutex;
-use crate::lane::Lane;
-
-use crate::backoff::{SpinPolicy};
-use crate::call_log::{CallLogs, PeerTail};
-use crate::control::message::{ControlMessage, ExclusionAddress, Goodbye};
-use self::deadlock::{DeadlockSearch};
-use crate::event_count::{EventCount};
-use crate::failure::{Cause, Failure, Scope};
-use self::generations::{Generations};
-use crate::ids::{ClosedChannels};
-use crate::link::{Link};
-use self::monitor_handle::{MonitorHandle, MonitorTask};
-use self::status::{StatusQueries};
-use crate::timeline::{Event, Timeline};
-use self::waits::{Waits};
-use dist_core::membership::{View};
-use crate::carrier::{Broken, Carrier};
 use dist_core::config::{Config, MAX_RANKS};
 use dist_core::error::{Result, TransportError};
-use dist_core::membership::{Change};
-use dist_core::topology::{Topology};
-use dist_core::process::{Process};
+use dist_core::membership::{Change, View};
+use dist_core::process::Process;
+use dist_core::topology::Topology;
+use parking_lot::Mutex;
+
+use self::deadlock::DeadlockSearch;
+use self::generations::Generations;
+use self::monitor_handle::{MonitorHandle, MonitorTask};
+use self::status::StatusQueries;
+use self::waits::Waits;
+use crate::backoff::SpinPolicy;
+use crate::call_log::{CallLogs, PeerTail};
+use crate::carrier::{Broken, Carrier};
+use crate::control::message::{ControlMessage, ExclusionAddress, Goodbye};
+use crate::event_count::EventCount;
+use crate::failure::{Cause, Failure, Scope};
+use crate::ids::ClosedChannels;
+use crate::lane::Lane;
+use crate::link::Link;
 use crate::table::Table;
+use crate::timeline::{Event, Timeline};
 
 /// How many failures of groups and channels are remembered. Those of ranks and of the job are never forgotten.
 const FAILURES_KEPT: usize = 4096;

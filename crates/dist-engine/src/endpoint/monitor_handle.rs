@@ -10,12 +10,12 @@ use std::time::Duration;
 
 use parking_lot::Mutex;
 
-use crate::control::{Control};
-use crate::control::message::{ControlMessage};
-use crate::lane::{Lane};
-use crate::event_count::{EventCount};
 use super::fabric::Fabric;
 use crate::carrier::pipe::Pipe;
+use crate::control::Control;
+use crate::control::message::ControlMessage;
+use crate::event_count::EventCount;
+use crate::lane::Lane;
 use crate::table::Table;
 
 pub struct MonitorHandle {
@@ -140,4 +140,3 @@ impl MonitorHandle {
         drop(fabric);
     }
 }
-

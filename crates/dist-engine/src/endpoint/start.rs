@@ -48,7 +48,10 @@ impl Endpoint {
     }
 
     /// Starts a rank with no fabric, whose connections are all that `open(peer, index)` gives.
-    pub fn over_pipes<P: Pipe>(mut config: Config, mut open: impl FnMut(usize, usize) -> io::Result<P>) -> Result<LeaveGuard> {
+    pub fn over_pipes<P: Pipe>(
+        mut config: Config,
+        mut open: impl FnMut(usize, usize) -> io::Result<P>,
+    ) -> Result<LeaveGuard> {
         config.validate_local()?;
         config.report_fd = None;
         let (mut control, mut data) = (Vec::new(), Vec::new());

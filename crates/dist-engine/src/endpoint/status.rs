@@ -6,11 +6,11 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use parking_lot::Mutex;
-use crate::status::{Answers, Status};
 
-use crate::control::message::{ControlMessage};
-use super::{Endpoint};
+use super::Endpoint;
 use super::waits::BlockedCall;
+use crate::control::message::ControlMessage;
+use crate::status::{Answers, Status};
 
 /// A rank that has not answered by now counts as silent.
 const ANSWER_TIME: Duration = Duration::from_millis(500);

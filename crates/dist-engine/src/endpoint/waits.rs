@@ -6,13 +6,13 @@ use std::sync::atomic::Ordering::SeqCst;
 use std::sync::atomic::{AtomicU64, AtomicUsize};
 use std::time::Instant;
 
+use dist_core::process::{ThreadNumber, thread_number};
 use parking_lot::Mutex;
 
-use crate::call_log::{CallLog};
-use crate::call_site::{CallSite};
-use super::{Endpoint};
-use crate::lane::{Lane};
-use dist_core::process::{ThreadNumber, thread_number};
+use super::Endpoint;
+use crate::call_log::CallLog;
+use crate::call_site::CallSite;
+use crate::lane::Lane;
 
 /// How many mailboxes this process has. A call may come through any of them, and end a wait.
 pub(crate) static MAILBOXES: AtomicUsize = AtomicUsize::new(0);

@@ -3,28 +3,27 @@
 pub(crate) mod changes;
 mod regroup;
 
-use crate::members::{Kind, Members};
 use std::sync::Arc;
 use std::time::Duration;
 
-use parking_lot::Mutex;
-
-use crate::call_log::{Signature};
-use crate::channel::{Channel};
-use crate::creation::Origin;
-use crate::endpoint::{Counters, Endpoint};
-use crate::lane::{Lane};
-use crate::failure::{Cause, Failure, Scope};
-use crate::endpoint::leaving::{LeaveGuard};
-use crate::channel::mailbox::{Mailbox};
-use crate::channel::messages::{Messages, Transfer};
-use crate::{mix};
-use crate::channel::sequence::{Sequence};
-use crate::endpoint::waits::{Awaiting, Busy};
 use dist_core::config::{Config, MAX_RANKS};
 use dist_core::error::{Result, TransportError};
-use crate::{Changes};
-use dist_core::membership::{Membership};
+use dist_core::membership::Membership;
+use parking_lot::Mutex;
+
+use crate::call_log::Signature;
+use crate::channel::Channel;
+use crate::channel::mailbox::Mailbox;
+use crate::channel::messages::{Messages, Transfer};
+use crate::channel::sequence::Sequence;
+use crate::creation::Origin;
+use crate::endpoint::leaving::LeaveGuard;
+use crate::endpoint::waits::{Awaiting, Busy};
+use crate::endpoint::{Counters, Endpoint};
+use crate::failure::{Cause, Failure, Scope};
+use crate::lane::Lane;
+use crate::members::{Kind, Members};
+use crate::{Changes, mix};
 
 impl Members {
     fn sequence(self: &Arc<Self>, describe: fn(Signature) -> String) -> Sequence {

@@ -4,16 +4,17 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
-use crate::call_log::{this_thread};
-use crate::control::message::{ControlMessage};
-use crate::endpoint::{Endpoint};
-use crate::failure::{Cause, Failure, Scope};
-use super::{Group};
-use crate::endpoint::monitor_handle::{MonitorTask};
-use dist_core::membership::{View};
 use dist_core::error::{Result, TransportError};
-use dist_core::log::{name_ranks};
-use dist_core::process::{clock};
+use dist_core::log::name_ranks;
+use dist_core::membership::View;
+use dist_core::process::clock;
+
+use super::Group;
+use crate::call_log::this_thread;
+use crate::control::message::ControlMessage;
+use crate::endpoint::Endpoint;
+use crate::endpoint::monitor_handle::MonitorTask;
+use crate::failure::{Cause, Failure, Scope};
 
 impl Group {
     pub fn regroup(&self) -> Result<Self> {

@@ -3,8 +3,8 @@
 use std::sync::Arc;
 
 use super::flow::{ByChannel, Flow};
-use crate::ids::{ClosedChannels};
 use crate::carrier::{Broken, Carrier, Header};
+use crate::ids::ClosedChannels;
 
 /// In place of a channel: a frame that only returns credit, to the channel in its tag.
 const CREDIT_ONLY: u64 = 0;

@@ -13,14 +13,14 @@ use std::time::Duration;
 
 use parking_lot::{Mutex, MutexGuard};
 
-use crate::backoff::{Effort};
-use crate::wait_graph::{LinkState};
-use crate::event_count::{EventCount};
-use self::flow::{Flow};
-use crate::ids::{ClosedChannels};
+use self::flow::Flow;
 use self::matching::{Received, Sent, Sink, State, Turn};
+use crate::backoff::Effort;
 use crate::carrier::pipe::Readiness;
 use crate::carrier::{Broken, Carrier};
+use crate::event_count::EventCount;
+use crate::ids::ClosedChannels;
+use crate::wait_graph::LinkState;
 
 /// How long the background work waits for the lock, under which a user's reduction may run for any time.
 const LOCK_TIME: Duration = Duration::from_millis(1);

@@ -5,7 +5,7 @@ mod table;
 use std::error::Error;
 use std::time::{Duration, Instant};
 
-use dist_transport::launcher::Variables;
+use dist_core::config::Variables;
 use dist_transport::{Backend, Config, Transport};
 use serde::Serialize;
 use serde::de::DeserializeOwned;

@@ -6,9 +6,10 @@ use std::net::{SocketAddr, TcpStream};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use dist_core::config::{DEFAULT_PORT, is_loopback};
+use dist_core::error::SECRET_CURES;
+use dist_rendezvous::handshake::{self, Secret, Verifier};
 use dist_transport::Config;
-use dist_transport::handshake::{self, SECRET_CURES, Secret, Verifier};
-use dist_transport::launcher::is_loopback;
 use parking_lot::Mutex;
 
 use super::link::{self, Link};
@@ -21,7 +22,6 @@ use crate::messages::{Hello, Message};
 use crate::options::{MAX_RANKS, Options};
 
 const DEFAULT_HOST: &str = "127.0.0.1";
-const DEFAULT_PORT: u16 = 29500;
 /// For one try at connecting, and for each step of a greeting.
 const STEP_TIMEOUT: Duration = Duration::from_secs(5);
 /// Greetings in progress at once. A launcher that is turned away tries again.

@@ -4,7 +4,7 @@ use std::collections::VecDeque;
 use std::thread;
 use std::time::Duration;
 
-use dist_transport::engine::{Messages, Sequence, Signature, Transfer};
+use dist_engine::{Messages, Sequence, Signature, Transfer};
 use dist_transport::{Result, TransportError};
 
 use super::Shared;

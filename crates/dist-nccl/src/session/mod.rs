@@ -18,16 +18,18 @@ use std::time::{Duration, Instant};
 
 use cudarc::driver::{CudaContext, CudaEvent, CudaStream};
 use dist_collectives::CollectiveError;
+use dist_core::log::warn;
+use dist_core::process::clock;
+use dist_engine::Group;
 use dist_transport::TransportError;
-use dist_transport::engine::{Group, clock, warn};
 use parking_lot::Mutex;
-pub(crate) use start::{agree, prepare};
 
 use crate::call::{Call, describe};
 use crate::handle::{Handle, Progress};
 use crate::library::Library;
 use crate::{NcclError, Result};
 use checker::Check;
+pub(crate) use start::{agree, prepare};
 
 /// The most calls that may be unchecked. The next one waits.
 const MAX_UNCHECKED: usize = 4096;

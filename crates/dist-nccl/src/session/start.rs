@@ -7,8 +7,8 @@ use std::thread;
 
 use cudarc::driver::CudaContext;
 use dist_collectives::Communicator;
+use dist_core::log::warn;
 use dist_transport::TransportError;
-use dist_transport::engine::{self, warn};
 
 use super::{Session, Shared, checker, watchdog};
 use crate::call::describe;
@@ -135,6 +135,6 @@ fn spawn(
     run: impl FnOnce(&Shared) + Send + 'static,
 ) -> Result<thread::JoinHandle<()>> {
     let shared = shared.clone();
-    let thread = engine::spawn(thread::Builder::new().name(name.into()), move || run(&shared));
+    let thread = dist_core::process::spawn(thread::Builder::new().name(name.into()), move || run(&shared));
     Ok(thread.map_err(|error| TransportError::Io { action: "start a thread".into(), source: Arc::new(error) })?)
 }

@@ -3,7 +3,7 @@
 use std::thread;
 use std::time::Duration;
 
-use dist_transport::engine::clock;
+use dist_core::process::clock;
 
 use super::Shared;
 use crate::Result;

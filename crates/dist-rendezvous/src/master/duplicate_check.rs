@@ -3,12 +3,13 @@
 use std::thread::JoinHandle;
 use std::time::{Duration, Instant};
 
-use dist_core::config::{Config};
-use crate::messages::{RankInfo};
-use crate::secret::{Secret};
-use dist_core::error::{StartError};
-use crate::{master_client};
-use dist_core::process::{clock};
+use dist_core::config::Config;
+use dist_core::error::StartError;
+use dist_core::process::clock;
+
+use crate::master_client;
+use crate::messages::RankInfo;
+use crate::secret::Secret;
 
 /// How long a master is alone before it looks, and between looks.
 const INTERVAL: Duration = Duration::from_secs(1);

@@ -11,20 +11,20 @@ use std::sync::{Arc, Weak};
 use std::thread::JoinHandle;
 use std::time::{Duration, Instant};
 
+use dist_core::config::Config;
+use dist_core::error::{Result, TransportError};
+use dist_core::process::clock;
 use parking_lot::Mutex;
 
 use self::rounds::Rounds;
-use crate::job_key::{JobKey};
-use crate::listener::{Listener};
-use crate::master_address::{MasterAddress};
-use crate::message_socket::{MessageSocket};
+use crate::job_key::JobKey;
+use crate::listener::Listener;
+use crate::master_address::MasterAddress;
+use crate::message_socket::MessageSocket;
 use crate::messages::{Hello, RankAddress, RankInfo, ToJoiner, ToMember};
-use crate::poll::{PollSet};
-use crate::secret::{Secret};
+use crate::poll::PollSet;
+use crate::secret::Secret;
 use crate::{address, master_client};
-use dist_core::config::{Config};
-use dist_core::error::{Result, TransportError};
-use dist_core::process::{clock};
 
 /// How often a rank that takes the port over tries, while another process still has it.
 const RETRY: Duration = Duration::from_millis(100);

@@ -2,10 +2,11 @@
 
 use std::collections::BTreeMap;
 
-use dist_core::config::{Config};
-use dist_core::error::{StartError};
+use dist_core::config::Config;
+use dist_core::error::StartError;
+use dist_core::wire;
+
 use crate::messages::{Hello, RankAddress, RankInfo, ToMember, version};
-use dist_core::{wire};
 
 /// Why a rank is not let in.
 pub(super) enum Refusal {

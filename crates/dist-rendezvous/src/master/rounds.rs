@@ -5,22 +5,22 @@ use std::net::{IpAddr, SocketAddr};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use dist_core::config::{Config, Transport};
+use dist_core::error::StartError;
+use dist_core::log::warn;
+use dist_core::process::clock;
+use dist_core::topology::Topology;
+
 use super::duplicate_check::DuplicateCheck;
 use super::registry::{Refusal, Registry};
-use dist_core::config::{Config, Transport};
-use dist_core::log::{warn};
 use crate::heartbeat::{Heartbeat, WARN_AFTER, pause_after, silence_limit};
-use crate::listener::{Listener};
+use crate::listener::Listener;
 use crate::message_socket::{MessageSocket, frame};
 use crate::messages::{RankInfo, StartFailure, ToMaster, ToMember};
 use crate::poll::{PollSet, Ready};
-use crate::secret::{Secret};
-use crate::store::{Store};
-use dist_core::error::{StartError};
-use crate::hosts;
-use dist_core::topology::Topology;
-use crate::{address, cores, master_address};
-use dist_core::process::{clock};
+use crate::secret::Secret;
+use crate::store::Store;
+use crate::{address, cores, hosts, master_address};
 
 /// How long the master stays after ranks disagreed, so that those still starting hear why and do not wait in vain.
 const LINGER: Duration = Duration::from_secs(2);

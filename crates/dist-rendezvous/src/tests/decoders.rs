@@ -8,8 +8,8 @@ use proptest::sample::Index;
 use super::golden::{entries, samples, topology};
 use super::strangers::{DIRECT, Side, transcript};
 use super::*;
-use crate::messages::{*};
-use crate::proof::{Role};
+use crate::messages::*;
+use crate::proof::Role;
 
 /// Bytes to overwrite, each with a small value, a huge one or any, and where to cut.
 type Damage = (Vec<(Index, u8)>, Option<Index>);

@@ -2,8 +2,9 @@
 
 use std::net::TcpListener;
 
+use dist_core::config::Transport;
+
 use super::*;
-use dist_core::config::{Transport};
 use crate::messages::{Hello, StartFailure, ToMember};
 
 /// The error that every one of these ranks gets.

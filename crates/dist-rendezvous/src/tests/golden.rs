@@ -1,13 +1,13 @@
 //! One of each message of start-up, and a record of their bytes.
 
+use dist_core::membership::JoinRequest;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
 use super::strangers::{DIRECT, transcript};
 use super::*;
-use dist_core::membership::{JoinRequest};
 use crate::cores::{Cores, Quota};
-use crate::messages::{*};
+use crate::messages::*;
 
 /// Each protocol version since 2, with a digest of what start-up sends in it. A connection is never changed, only
 /// added.
@@ -49,7 +49,7 @@ pub(super) fn samples() -> Vec<Sample> {
     let (entry, text) = (|| entries().remove(1), || "tëxt".to_owned());
     let join = RankInfo {
         world_size: 3,
-        settings: member::settings(&Config::default()),
+        settings: settings(&Config::default()),
         timeout: TIMEOUT,
         waited: TIMEOUT / 2,
         process: text(),

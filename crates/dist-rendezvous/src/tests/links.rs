@@ -3,8 +3,9 @@
 use std::os::unix::fs::{FileExt, MetadataExt};
 use std::sync::mpsc::{self, Receiver};
 
+use dist_core::config::Transport;
+
 use super::*;
-use dist_core::config::{Transport};
 
 type Delivery = (usize, u8, Result<LinkSocket>);
 

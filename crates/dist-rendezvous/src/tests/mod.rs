@@ -12,13 +12,13 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 use std::thread;
 use std::time::Duration;
 
+use dist_core::error::TransportError;
+use dist_core::wire;
 use serde::de::DeserializeOwned;
 use socket2::{Domain, Socket, Type};
 
-use crate::handshake::{Secret};
-use crate::{*};
-use dist_core::error::{TransportError};
-use dist_core::{wire};
+use crate::handshake::Secret;
+use crate::*;
 
 /// Long enough for a busy machine. No test that passes waits for it.
 const TIMEOUT: Duration = Duration::from_secs(30);

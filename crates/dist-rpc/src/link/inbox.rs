@@ -4,7 +4,7 @@ use std::collections::VecDeque;
 use std::sync::Arc;
 use std::time::Instant;
 
-use dist_transport::engine::clock;
+use dist_core::process::clock;
 
 use super::payload::{Payload, Spare, Words, allocate};
 use super::wire::{Frame, Head, MAX_INLINE, Malformed, Note, Part, Reader, Status, TAG};

@@ -57,7 +57,7 @@ impl Words {
     /// Appends the whole words in `bytes`, which may have any alignment.
     pub(crate) fn extend(&mut self, bytes: &[u8]) {
         match self {
-            Self::One(words) => dist_transport::engine::append(words, bytes),
+            Self::One(words) => dist_engine::append(words, bytes),
             Self::Two(words) => words.extend(bytes.as_chunks().0.iter().map(|&word| u16::from_ne_bytes(word))),
             Self::Four(words) => words.extend(bytes.as_chunks().0.iter().map(|&word| u32::from_ne_bytes(word))),
             Self::Eight(words) => words.extend(bytes.as_chunks().0.iter().map(|&word| u64::from_ne_bytes(word))),

@@ -3,8 +3,8 @@
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::time::{Duration, Instant};
 
-use dist_transport::engine::clock;
-use dist_transport::launcher::Report;
+use dist_core::launcher::Report;
+use dist_core::process::clock;
 use parking_lot::Mutex;
 
 use super::Core;

@@ -5,8 +5,8 @@ use std::task::{Wake, Waker};
 use std::thread::{self, Thread};
 use std::time::{Duration, Instant};
 
-use dist_transport::engine::clock;
-use dist_transport::engine::warn;
+use dist_core::log::warn;
+use dist_core::process::clock;
 use parking_lot::MutexGuard;
 
 use super::worker::yield_permit;

@@ -2,9 +2,8 @@
 
 use std::time::Duration;
 
-use dist_transport::engine::AtExit;
-use dist_transport::engine::clock;
-use dist_transport::engine::{name_ranks, warn};
+use dist_core::log::{name_ranks, warn};
+use dist_core::process::{AtExit, clock};
 
 use super::Core;
 use super::slow::FIRST_WARNING;

@@ -2,8 +2,8 @@
 
 use std::time::Duration;
 
+use dist_core::process::clock;
 use dist_transport::TransportError;
-use dist_transport::engine::clock;
 
 use super::{Core, Sent};
 use crate::link::wire::{self, Status};

@@ -4,8 +4,8 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 use std::time::Instant;
 
+use dist_engine::{Group, Mailbox};
 use dist_transport::TransportError;
-use dist_transport::engine::{Group, Mailbox};
 use parking_lot::Mutex;
 
 use crate::link::wire::{self, Head, Note, TAG};

@@ -18,19 +18,18 @@ use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 use std::thread::JoinHandle;
 use std::time::{Duration, Instant};
 
-use dist_transport::engine::at_exit;
-use dist_transport::engine::clock;
-use dist_transport::engine::{Busy, Group, warn};
+use dist_core::log::warn;
+use dist_core::process::{at_exit, clock};
+use dist_engine::{Busy, Group};
 use parking_lot::{Condvar, Mutex, MutexGuard};
-
-pub(crate) use caller::Call;
-use links::Links;
-pub(crate) use slow::Wait;
 
 use crate::link::wire::{Head, Note};
 use crate::link::{Event, Outgoing, Refusal};
 use crate::state::{Driver, Effects, Outbound, Site, State, WakeTarget};
 use crate::{RpcError, RpcOptions};
+pub(crate) use caller::Call;
+use links::Links;
+pub(crate) use slow::Wait;
 
 /// What an agent, its threads and its handles share.
 pub(crate) struct Core {

@@ -5,7 +5,8 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Weak};
 use std::time::Instant;
 
-use dist_transport::engine::{Busy, panic_message};
+use dist_core::log::panic_message;
+use dist_engine::Busy;
 
 use super::Core;
 use super::worker::as_handler;

@@ -3,9 +3,9 @@
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use dist_core::log::{name_ranks, warn};
+use dist_core::process::clock;
 use dist_transport::TransportError;
-use dist_transport::engine::clock;
-use dist_transport::engine::{name_ranks, warn};
 use parking_lot::MutexGuard;
 
 use super::closing::STOP_TIMEOUT;

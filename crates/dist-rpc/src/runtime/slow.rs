@@ -5,7 +5,7 @@ use std::fmt::Write;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use dist_transport::engine::warn;
+use dist_core::log::warn;
 use parking_lot::Mutex;
 
 use super::{Core, Sent};

@@ -6,9 +6,8 @@ use std::sync::atomic::Ordering;
 use std::thread;
 use std::time::{Duration, Instant};
 
-use dist_transport::engine::clock;
-use dist_transport::engine::spawn;
-use dist_transport::engine::warn;
+use dist_core::log::warn;
+use dist_core::process::{clock, spawn};
 use parking_lot::MutexGuard;
 
 use super::{Core, Locked};

@@ -16,6 +16,9 @@ mod window;
 use std::collections::BTreeMap;
 use std::time::Instant;
 
+use crate::link::wire::{self, Action, Head, Note, Status};
+use crate::link::{Event, Refusal};
+use crate::{RpcError, RpcOptions};
 pub(crate) use calls::{Calls, Cost, MAX_UNCOUNTED, NestedCall, NewCall, NoRoom, OneWayCalls, Site};
 pub(crate) use effects::{Effects, Outbound};
 pub(crate) use handler::{Answer, Handler, Invocation, Object, Reply, Respond, Wants};
@@ -23,10 +26,6 @@ pub(crate) use outcome::Outcome;
 pub(crate) use pool::{Driver, Pool, StandbyAction, WakeTarget};
 pub(crate) use quiescence::Quiescence;
 pub(crate) use server::{Job, Server};
-
-use crate::link::wire::{self, Action, Head, Note, Status};
-use crate::link::{Event, Refusal};
-use crate::{RpcError, RpcOptions};
 
 pub(crate) struct State {
     pub(crate) calls: Calls,

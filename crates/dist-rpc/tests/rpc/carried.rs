@@ -1,8 +1,8 @@
 //! Requests that the program carries by itself.
 
+use dist_engine::Transfer;
 use dist_rpc::{RpcError, TcpRpcBackend};
 use dist_transport::TransportError;
-use dist_transport::engine::Transfer;
 
 use crate::support::*;
 

@@ -139,7 +139,7 @@ fn a_rank_that_panics_over_a_mismatched_collective_fails_only_its_own_calls() {
     let results = Processes::new(3).run(|backend| {
         let agent = echoing(Arc::clone(&backend), options().registration_grace(LONG));
         let mut sequence = backend.group().sequence(|signature| format!("call {}", signature.0[0]));
-        let signature = dist_transport::engine::Signature([u64::from(agent.rank() == 2), 0, 0]);
+        let signature = dist_engine::Signature([u64::from(agent.rank() == 2), 0, 0]);
         let mismatch = sequence.begin(signature, None).and_then(|mut call| call.barrier().map(|()| call.finish()));
         if agent.rank() == 2 {
             mismatch.unwrap();

@@ -3,8 +3,8 @@ use std::sync::{Arc, Condvar, Mutex};
 use std::thread;
 use std::time::{Duration, Instant};
 
+use dist_engine::Mailbox;
 use dist_rpc::{RpcAgent, RpcOptions};
-use dist_transport::engine::Mailbox;
 use dist_transport::{Backend, SimulatedBackend};
 
 /// Long enough for a busy machine; a test that waits this long has failed.

@@ -9,11 +9,10 @@ use std::task::{Wake, Waker};
 use std::thread::{self, Thread};
 use std::time::Duration;
 
-use parking_lot::{Condvar, Mutex};
-
+use dist_core::process::{clock, spawn_service};
 use dist_engine::PIPES;
 use dist_engine::carrier::pipe::{ByteQueue, Pipe, Readiness, ready};
-use dist_core::process::{clock, spawn_service};
+use parking_lot::{Condvar, Mutex};
 
 /// The most that one pipe sends before the others get a turn.
 const CHUNK: usize = 64 << 10;

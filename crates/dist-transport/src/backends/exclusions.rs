@@ -7,10 +7,9 @@ use std::collections::HashMap;
 use std::ffi::OsStr;
 use std::io::{self, ErrorKind};
 
-use socket2::{Domain, SockAddr, Socket, Type};
-
-use dist_engine::{ExclusionAddress};
 use dist_core::process::{close_in_children, fill_standard_descriptors};
+use dist_engine::ExclusionAddress;
+use socket2::{Domain, SockAddr, Socket, Type};
 
 /// Fewer connections than this cannot have filled the queue, for which every kernel allows at least 128 by default.
 const MOST_CONNECTIONS: usize = 128;

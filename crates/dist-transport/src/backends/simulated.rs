@@ -1,10 +1,11 @@
 //! Ranks in one process: the real engine over pipes in memory.
 
+use dist_core::config::Config;
+use dist_core::error::Result;
+use dist_engine::Group;
+
 use super::simulator::{FaultPlan, Network};
 use crate::backend::Backend;
-use dist_core::config::{Config};
-use dist_engine::{Group};
-use dist_core::error::{Result};
 
 /// A rank that lives in the same process as its peers, for tests. It runs the same engine as a real one, so it blocks
 /// and fails in the same ways. [`Simulation`](crate::testing::Simulation) adds threads, faults and a deadlock check.

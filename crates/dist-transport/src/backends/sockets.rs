@@ -3,20 +3,21 @@
 use std::io;
 use std::sync::{Arc, Weak};
 
-use super::exclusions::{self, ExclusionListener};
-use dist_core::membership::{JoinRequest, View};
-use crate::backend::{Backend, JobBackend};
-use dist_engine::carrier::reactor::{Reactor, ReactorThread};
-use dist_engine::carrier::{Broken, Carrier, Layout, SharedMemory, Stream};
 use dist_core::config::{Config, Transport};
-use dist_engine::{Endpoint, ExclusionAddress, Fabric, Failure, Group, Lane, LeaveGuard, MonitorHandle, Rejoin};
 use dist_core::error::{Result, TransportError};
 use dist_core::launcher::{self, Report};
-use {dist_rendezvous};
+use dist_core::membership::{JoinRequest, View};
+use dist_core::process::clock::TickerThread;
+use dist_core::process::fill_standard_descriptors;
+use dist_core::topology::Topology;
+use dist_engine::carrier::reactor::{Reactor, ReactorThread};
+use dist_engine::carrier::{Broken, Carrier, Layout, SharedMemory, Stream};
+use dist_engine::{Endpoint, ExclusionAddress, Fabric, Failure, Group, Lane, LeaveGuard, MonitorHandle, Rejoin};
+use dist_rendezvous;
 use dist_rendezvous::{CONTROL_LANE, ExitReports, JoinHandler, LinkService, LinkSocket, Rendezvous};
-use dist_core::topology::{Topology};
-use dist_core::process::clock::{TickerThread};
-use dist_core::process::{fill_standard_descriptors};
+
+use super::exclusions::{self, ExclusionListener};
+use crate::backend::{Backend, JobBackend};
 
 /// How many members' addresses a process is given for joining.
 const CONTACTS: usize = 32;

@@ -2,9 +2,10 @@
 
 use std::sync::Arc;
 
-use crate::backend::Backend;
+use dist_core::error::Result;
 use dist_engine::{Group, Origin};
-use dist_core::error::{Result};
+
+use crate::backend::Backend;
 
 /// Some ranks of a parent backend, numbered again from 0, on channels of their own.
 ///

@@ -3,8 +3,8 @@
 use std::sync::Arc;
 use std::time::Instant;
 
+use dist_core::process::ThreadNumber;
 use dist_engine::{Endpoint, Stuck};
-use dist_core::process::{ThreadNumber};
 
 /// Looks at the ranks again and again. A deadlock is the same stuck state in two looks, with every sleeping call
 /// having probed its peer in between, since a probe may still turn up a mismatch.

@@ -9,9 +9,10 @@ use std::sync::Arc;
 use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
 
-use crate::backend::Backend;
 use dist_core::config::{Config, Transport};
-use dist_core::process::{spawn_service};
+use dist_core::process::spawn_service;
+
+use crate::backend::Backend;
 
 /// Set in a rank's process, to the mark in front of its result on standard output.
 const MARK: &str = "DIST_TEST_RANK_MARK";

@@ -3,18 +3,18 @@
 use std::collections::BTreeMap;
 use std::ops::Range;
 use std::panic::{self, AssertUnwindSafe};
-use std::sync::Arc;
-use std::sync::mpsc;
+use std::sync::{Arc, mpsc};
 use std::thread;
 use std::time::Duration;
+
+use dist_core::config::Config;
+use dist_core::process::{ThreadNumber, thread_number};
+use dist_engine::{Endpoint, Group, mix};
 
 use super::deadlock::Detector;
 use crate::backend::Backend;
 use crate::backends::simulated::SimulatedBackend;
 use crate::backends::simulator::{Connection, Fault, FaultPlan, Kind, Network};
-use dist_core::config::{Config};
-use dist_engine::{Endpoint, Group, mix};
-use dist_core::process::{ThreadNumber, thread_number};
 
 /// How often the ranks are checked for a deadlock.
 const LOOK_EVERY: Duration = Duration::from_millis(25);
@@ -199,7 +199,12 @@ impl Simulation {
             loop {
                 for token in applications.try_iter() {
                     let network = Arc::clone(&network);
-                    start("new process".to_owned(), Box::new(move || network.await_admission(token).map(Group::world).and_then(Group::await_min_ranks).ok()));
+                    start(
+                        "new process".to_owned(),
+                        Box::new(move || {
+                            network.await_admission(token).map(Group::world).and_then(Group::await_min_ranks).ok()
+                        }),
+                    );
                     running += 1;
                 }
                 if running == 0 {

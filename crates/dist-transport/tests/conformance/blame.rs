@@ -4,7 +4,7 @@ use std::sync::{Arc, Barrier};
 use std::thread;
 use std::time::Duration;
 
-use dist_transport::engine::{Sequence, Signature};
+use dist_engine::{Sequence, Signature};
 use dist_transport::testing::Simulation;
 use dist_transport::{Backend, Result, SubBackend, TransportError};
 

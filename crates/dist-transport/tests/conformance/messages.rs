@@ -6,7 +6,7 @@ use std::sync::atomic::Ordering::SeqCst;
 use std::thread;
 use std::time::Duration;
 
-use dist_transport::engine::Transfer;
+use dist_engine::Transfer;
 use dist_transport::{Backend, SubBackend, TransportError};
 
 const MIB: usize = 1 << 20;

@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::thread;
 use std::time::Duration;
 
-use dist_transport::engine::{IN_FLIGHT, Sequence, Signature};
+use dist_engine::{IN_FLIGHT, Sequence, Signature};
 use dist_transport::{Backend, Result, TransportError};
 
 use crate::messages::pattern;

@@ -4,7 +4,7 @@ use std::collections::VecDeque;
 use std::ops::Range;
 use std::rc::Rc;
 
-use dist_transport::engine::IN_FLIGHT;
+use dist_engine::IN_FLIGHT;
 
 use super::values::{Expressions, Value};
 use super::{Flaw, FlawKind, Step};

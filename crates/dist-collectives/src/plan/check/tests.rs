@@ -1,6 +1,6 @@
 //! Every plan is proved, and broken ones are not.
 
-use dist_transport::engine::IN_FLIGHT;
+use dist_engine::IN_FLIGHT;
 
 use super::{FlawKind, Proof, Step};
 use crate::layout::Layout;

@@ -9,9 +9,9 @@ use std::sync::Arc;
 use candle_core::cuda_backend::CudaStorageSlice;
 use candle_core::{CpuStorage, CudaStorage, Device, InplaceOp1, Layout};
 use dist_collectives::{Communicator, Element};
+use dist_engine::CallSite;
 use dist_nccl::cudarc::driver::CudaViewMut;
 use dist_nccl::{NcclBackend, NcclError, gpu_ordinal};
-use dist_transport::engine::CallSite;
 
 use super::TensorBuffer;
 use super::comm::{Exclusive, Shared, misplaced};

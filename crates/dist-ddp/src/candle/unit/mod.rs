@@ -12,16 +12,16 @@ mod run;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 
-use call::Call;
 use candle_core::{Module, ModuleT, Result, Tensor};
+use dist_engine::CallSite;
 use dist_nn::Generator;
 use dist_nn::autograd::{Output, function, is_recording};
-use dist_transport::engine::CallSite;
 use parking_lot::Mutex;
-use run::Kind;
-pub(super) use run::{Definition, Shared, at_prefix};
 
 use super::backward::{Anchor, Meaning};
+use call::Call;
+use run::Kind;
+pub(super) use run::{Definition, Shared, at_prefix};
 
 /// How the report of a deadlock names a forward pass.
 const GATHER: &str = "a unit's gather of weights, which the others serve in `ddp.barrier()`";

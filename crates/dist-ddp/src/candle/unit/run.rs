@@ -5,8 +5,8 @@ use std::sync::{Arc, OnceLock, Weak};
 
 use candle_core::{DType, Device, Result, Tensor};
 use candle_nn::VarBuilder;
+use dist_engine::CallSite;
 use dist_nn::autograd::Output;
-use dist_transport::engine::CallSite;
 use parking_lot::Mutex;
 
 use crate::DdpError;

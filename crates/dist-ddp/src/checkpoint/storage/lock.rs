@@ -13,8 +13,7 @@ use std::sync::{Arc, Weak, mpsc};
 use std::thread;
 use std::time::{Duration, SystemTime};
 
-use dist_transport::engine::clock;
-use dist_transport::engine::spawn_service;
+use dist_core::process::{clock, spawn_service};
 use parking_lot::Mutex;
 
 use crate::{DdpError, Result};

@@ -6,8 +6,8 @@
 use std::time::Duration;
 
 use dist_collectives::{CollectiveError, Communicator, EncodedValue, ReduceOp};
-use dist_transport::engine::clock;
-use dist_transport::engine::{name_ranks, warn};
+use dist_core::log::{name_ranks, warn};
+use dist_core::process::clock;
 use dist_transport::{Membership, TransportError};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};

@@ -3,7 +3,7 @@
 use std::time::{Duration, Instant};
 
 use super::Monitor;
-use crate::endpoint::exits::{Quorum};
+use crate::endpoint::exits::Quorum;
 
 /// How long ranks without a quorum wait for word: enough for a launcher to kill a frozen rank and tell the other nodes.
 const EXIT_REPORT_TIME: Duration = Duration::from_secs(3);

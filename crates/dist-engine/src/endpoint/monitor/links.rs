@@ -4,10 +4,10 @@ use std::time::{Duration, Instant};
 
 use super::Monitor;
 use crate::carrier::Broken;
-use crate::control::message::{ControlMessage};
-use crate::lane::{Lane};
+use crate::control::message::ControlMessage;
 use crate::failure::{Cause, Failure, Scope};
-use crate::link::{Condition};
+use crate::lane::Lane;
+use crate::link::Condition;
 
 /// How long a broken link waits for the control lane to say why, before it is the reason itself.
 const EXPLANATION_TIME: Duration = Duration::from_millis(700);

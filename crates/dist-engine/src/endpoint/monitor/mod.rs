@@ -8,19 +8,20 @@ mod links;
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
-use dist_core::config::BEATS;
 use std::sync::atomic::Ordering::SeqCst;
 use std::time::{Duration, Instant};
 
+use dist_core::config::BEATS;
+use dist_core::launcher::Report;
+
 use self::exits::ExitWait;
 use self::links::LinkWait;
-use crate::control::{Unread};
-use crate::control::message::{ControlMessage};
-use super::{Endpoint};
-use crate::lane::{Lane};
-use crate::failure::{Failure};
+use super::Endpoint;
 use super::monitor_handle::MonitorTask;
-use dist_core::launcher::{Report};
+use crate::control::Unread;
+use crate::control::message::ControlMessage;
+use crate::failure::Failure;
+use crate::lane::Lane;
 
 /// A poll that is later than this, or than a heartbeat's interval, shows that the rank did not run.
 const LATE: Duration = Duration::from_millis(250);

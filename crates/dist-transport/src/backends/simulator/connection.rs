@@ -5,8 +5,9 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::SeqCst;
 use std::task::Waker;
 
-use super::Network;
 use dist_engine::carrier::pipe::{ByteQueue, Pipe, Readiness};
+
+use super::Network;
 
 /// One of the three connections between two ranks.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]

@@ -3,13 +3,14 @@
 use std::io;
 use std::sync::Arc;
 
+use dist_core::config::Config;
+use dist_core::membership::View;
+use dist_core::topology::Topology;
+use dist_engine::carrier::{Carrier, Stream};
+use dist_engine::{ExclusionAddress, Fabric, Lane, Rejoin};
+
 use super::Network;
 use super::connection::{Connection, Key};
-use dist_core::membership::{View};
-use dist_engine::carrier::{Carrier, Stream};
-use dist_core::config::{Config};
-use dist_engine::{ExclusionAddress, Fabric, Lane, Rejoin};
-use dist_core::topology::{Topology};
 
 pub(super) struct SimulatedFabric {
     pub network: Arc<Network>,

@@ -6,12 +6,13 @@ use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use std::task::Waker;
 use std::time::{Duration, Instant};
 
+use dist_core::config::BEATS;
+use dist_core::process::{is_service_thread, spawn_service};
+use dist_engine::carrier::pipe::Readiness;
+use dist_engine::{Failure, longest_silence, mix};
+
 use super::Network;
 use super::connection::{Connection, Key};
-use dist_engine::carrier::pipe::{Readiness};
-use dist_core::config::{BEATS};
-use dist_engine::{Failure, longest_silence, mix};
-use dist_core::process::{is_service_thread, spawn_service};
 
 #[derive(Clone, Debug, Default)]
 pub(crate) struct FaultPlan {

@@ -6,14 +6,13 @@ use std::sync::atomic::Ordering::SeqCst;
 use std::sync::{Arc, OnceLock};
 use std::time::{Duration, Instant};
 
+use dist_core::error::{Result, StartError};
+use dist_core::membership::{JoinRequest, View};
+use dist_core::topology::Topology;
+use dist_engine::LeaveGuard;
 use parking_lot::{Condvar, Mutex};
 
 use super::{Connection, Network};
-use dist_core::membership::{JoinRequest, View};
-use dist_engine::LeaveGuard;
-use dist_core::error::{Result};
-use dist_core::error::{StartError};
-use dist_core::topology::{Topology};
 
 /// How often a waiting process looks whether the job is still there.
 const LOOK_EVERY: Duration = Duration::from_millis(1);

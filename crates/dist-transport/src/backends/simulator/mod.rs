@@ -14,21 +14,20 @@ use std::sync::atomic::Ordering::SeqCst;
 use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize};
 use std::sync::{Arc, OnceLock, Weak};
 
+use dist_core::config::{Config, Transport};
+use dist_core::error::Result;
+use dist_core::membership::View;
+use dist_core::topology::Topology;
+use dist_engine::{Endpoint, Group, LeaveGuard, MonitorHandle, SpinPolicy, Table};
+use parking_lot::Mutex;
+
 pub use connection::Connection;
 use connection::{Key, Queues};
 use fabric::SimulatedFabric;
 use faults::Faults;
 pub(crate) use faults::{Fault, FaultPlan, Kind};
 use join_queue::JoinQueue;
-use parking_lot::Mutex;
 use scheduler::Scheduler;
-
-use dist_core::membership::{View};
-use dist_core::config::{Config, Transport};
-use dist_engine::{Endpoint, Group, LeaveGuard, MonitorHandle, SpinPolicy};
-use dist_core::error::{Result};
-use dist_core::topology::{Topology};
-use dist_engine::{Table};
 
 pub(crate) struct Network {
     config: Config,
@@ -76,7 +75,9 @@ impl Network {
         let shared = (0..ranks).map(|rank| network.shared(rank)).collect();
         let topology = Arc::new(Topology::new(network.hosts.clone(), shared, vec![false; ranks]));
         let view = Arc::new(View::first(ranks));
-        let groups: Vec<_> = (0..ranks).map(|rank| network.add(rank, rank, &view, &topology).map(Group::world)).collect::<Result<_>>()?;
+        let groups: Vec<_> = (0..ranks)
+            .map(|rank| network.add(rank, rank, &view, &topology).map(Group::world))
+            .collect::<Result<_>>()?;
         groups.iter().for_each(|group| group.endpoint().await_exclusion_addresses());
         (0..ranks).for_each(|rank| network.ranks[rank].has_started.store(true, SeqCst));
         Ok((network, groups))
@@ -86,7 +87,13 @@ impl Network {
         (self.config.transport != Transport::Tcp).then_some(self.hosts[first_rank])
     }
 
-    fn add(self: &Arc<Self>, rank: usize, beside: usize, view: &Arc<View>, topology: &Arc<Topology>) -> Result<LeaveGuard> {
+    fn add(
+        self: &Arc<Self>,
+        rank: usize,
+        beside: usize,
+        view: &Arc<View>,
+        topology: &Arc<Topology>,
+    ) -> Result<LeaveGuard> {
         let config = Config { rank, world_size: view.next_rank, ..self.config.clone() };
         let monitor = MonitorHandle::new(view.next_rank, self.scheduler.waker(rank));
         let endpoint = Endpoint::new(config, Arc::clone(topology), Arc::clone(view), SpinPolicy::SIMULATED, monitor)?;

@@ -8,12 +8,12 @@ use std::sync::Arc;
 use std::task::{Wake, Waker};
 use std::time::{Duration, Instant};
 
+use dist_core::error::{Result, TransportError};
+use dist_core::process::spawn_service;
+use dist_engine::{Endpoint, Monitor, longest_silence};
 use parking_lot::{Condvar, Mutex, MutexGuard};
 
 use super::Network;
-use dist_engine::{Endpoint, Monitor, longest_silence};
-use dist_core::error::{Result, TransportError};
-use dist_core::process::{spawn_service};
 
 /// The real time between two jumps.
 const PAUSE: Duration = Duration::from_micros(200);
