@@ -2,18 +2,17 @@
 
 use std::path::Path;
 
-use crate::ci::WORKSPACE;
+use crate::ci::{self, WORKSPACE};
 use crate::crates::Crate;
 use crate::shell::{self, cargo};
-use crate::{Flags, Result, crates, files};
+use crate::{Flags, Result, crates, files, gpu};
 
 const USAGE: &str = "\
-Usage: cargo xtask api [--check] [--burn]
+Usage: cargo xtask api [--check]
 
-Writes each crate's public items to docs/api, with all features but `burn` and `cuda`.
+Writes each crate's public items to docs/api, with all features.
 
-  --check   changes nothing, and fails with a diff if a listing is out of date
-  --burn    lists dist-ddp's module `burn` instead (checks Burn, which takes minutes)";
+  --check   changes nothing, and fails with a diff if a listing is out of date";
 
 /// The crates whose every name the facade has at its root.
 const FLATTENED: [&str; 4] = ["dist-transport", "dist-collectives", "dist-rpc", "dist-nccl"];
@@ -23,10 +22,10 @@ pub(crate) fn run(mut flags: Flags) -> Result {
         println!("{USAGE}");
         return Ok(());
     }
-    let (check, burn) = (flags.switch("--check"), flags.switch("--burn"));
+    let check = flags.switch("--check");
     flags.finish()?;
     shell::run(&mut cargo(&format!("build {WORKSPACE} --bin dist-api-listing")))?;
-    let listings = if burn { vec![list_burn()?] } else { list_crates()? };
+    let listings = list_crates()?;
 
     let (committed, fresh) = (shell::root().join("docs/api"), shell::target_dir().join("api"));
     let mut changed = Vec::new();
@@ -42,12 +41,11 @@ pub(crate) fn run(mut flags: Flags) -> Result {
     if changed.is_empty() {
         return check_facade(&listings);
     }
-    let flag = if burn { " --burn" } else { "" };
-    Err(format!("the public API of {} has changed. If that is meant, run `cargo xtask api{flag}`", changed.join(", ")))
+    Err(format!("the public API of {} has changed. If that is meant, run `cargo xtask api`", changed.join(", ")))
 }
 
 fn list_crates() -> Result<Vec<(String, String)>> {
-    document(WORKSPACE)?;
+    document()?;
     let library = |name: &str| if name == "dist-rs" { "dist".to_owned() } else { name.replace('-', "_") };
     let (internal, public): (Vec<_>, Vec<_>) =
         crates::all()?.into_iter().filter(Crate::is_library).partition(Crate::is_internal);
@@ -68,28 +66,17 @@ fn inline(listing: &str, internal: &str) -> String {
     listing.split_inclusive('\n').map(|line| expand(line).unwrap_or_else(|| line.to_owned())).collect()
 }
 
-fn list_burn() -> Result<(String, String)> {
-    document("--locked --package dist-ddp --features burn")?;
-    let mut is_burns = false;
-    let listing = list("dist_ddp")?;
-    let lines = listing.split_inclusive('\n').filter(|line| {
-        is_burns = path_of(line).map_or(is_burns, |path| path.starts_with("burn::"));
-        is_burns
-    });
-    Ok(("dist-ddp-burn".to_owned(), lines.collect()))
-}
-
-fn document(selection: &str) -> Result {
-    let mut doc = cargo(&format!("doc --quiet {selection} --lib --no-deps"));
+fn document() -> Result {
+    let mut doc = ci::with_every_feature("doc --quiet --lib --no-deps")?;
     doc.env("RUSTDOC", shell::root().join("xtask/api/rustdoc"));
-    // Hidden modules can hold items that are exported elsewhere. Links into features that are off do not matter here.
+    // Hidden modules can hold items that are exported elsewhere.
     shell::run(
         doc.env("RUSTDOCFLAGS", "-Z unstable-options --output-format json --document-hidden-items --cap-lints allow"),
     )
 }
 
 fn list(library: &str) -> Result<String> {
-    let json = shell::target_dir().join("doc").join(Path::new(library).with_extension("json"));
+    let json = gpu::no_kernels().join("doc").join(Path::new(library).with_extension("json"));
     shell::output(shell::command(shell::target_dir().join("debug/dist-api-listing"), "").arg(json))
 }
 

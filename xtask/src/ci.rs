@@ -5,7 +5,7 @@ use std::process::Command;
 use std::time::Instant;
 
 use crate::shell::{self, cargo};
-use crate::{Flags, Result};
+use crate::{Flags, Result, gpu};
 
 const USAGE: &str = "\
 Usage: cargo xtask ci [--only STEP]
@@ -13,8 +13,8 @@ Usage: cargo xtask ci [--only STEP]
 Runs these steps in order: fmt, python, clippy, doc, macos, test, api, hosts, loom.
 `python` is skipped without ruff and mypy, `macos` without that target, and `hosts` without root and iproute2.";
 
-/// Every step that builds the workspace asks for the same features, so that each dependency is checked once and
-/// compiled once. They are all but `burn` and `cuda`, which `cargo xtask integration --burn --cuda` checks.
+/// What the tests are built with. It leaves out the features whose dependencies take minutes to compile: `burn`, `cuda`
+/// and `hub`.
 pub(crate) const WORKSPACE: &str =
     "--locked --workspace --no-default-features --features dist-rs/default,dist-tests/candle,dist-tests/nccl";
 const MACOS: &str = "aarch64-apple-darwin";
@@ -33,7 +33,7 @@ pub(crate) fn run(mut flags: Flags) -> Result {
     }
     let only: Option<String> = flags.value("--only")?;
     flags.finish()?;
-    let mut steps = steps();
+    let mut steps = steps()?;
     steps.retain(|step| only.as_ref().is_none_or(|only| only == step.name));
     if steps.is_empty() {
         return Err(format!("there is no such step\n\n{USAGE}"));
@@ -56,7 +56,7 @@ pub(crate) fn run(mut flags: Flags) -> Result {
     Ok(())
 }
 
-fn steps() -> Vec<Step> {
+fn steps() -> Result<Vec<Step>> {
     let step = |name, commands| Step { name, missing: None, commands };
     let python = ["ruff check", "ruff format --check", "mypy .", "python3 -m unittest discover -s benches/peers"];
     let has_python = ["ruff --version", "mypy --version"].into_iter().all(|line| output(line).is_some());
@@ -65,16 +65,18 @@ fn steps() -> Vec<Step> {
     let has_namespaces = output("unshare --net ip link").is_some();
 
     let hosts = "--test job --test faults -- --ignored namespaces:: --skip after_a_minute";
-    let mut doc = cargo(&format!("doc {WORKSPACE} --no-deps"));
+    let mut clippy = with_every_feature("clippy --all-targets")?;
+    clippy.args(["--", "-D", "warnings"]);
+    let mut doc = with_every_feature("doc --no-deps")?;
     doc.env("RUSTDOCFLAGS", "-D warnings");
     // Other flags would otherwise replace everything that the other steps have built.
     let mut loom = cargo("test --locked --package dist-engine --lib loom --target-dir");
     loom.arg(shell::target_dir().join("loom")).env("RUSTFLAGS", "--cfg loom");
 
-    vec![
+    Ok(vec![
         step("fmt", vec![cargo("fmt --all --check")]),
         Step { missing: (!has_python).then_some("ruff and mypy"), ..step("python", python.map(command).into()) },
-        step("clippy", vec![cargo(&format!("clippy {WORKSPACE} --all-targets -- -D warnings"))]),
+        step("clippy", vec![clippy]),
         step("doc", vec![doc]),
         Step {
             missing: (!has_macos).then_some("`rustup target add aarch64-apple-darwin`"),
@@ -88,7 +90,13 @@ fn steps() -> Vec<Step> {
             ..step("hosts", vec![cargo(&format!("test {WORKSPACE} {hosts}"))])
         },
         step("loom", vec![loom]),
-    ]
+    ])
+}
+
+/// Cargo for a step that compiles no code, with every feature of the crates. All such steps share what they check.
+pub(crate) fn with_every_feature(words: &str) -> Result<Command> {
+    let features = "dist-tests/candle,dist-tests/nccl,dist-burn-example/burn,dist-gpu-check/cuda,dist-train/cuda";
+    gpu::without_kernels(&format!("{words} --locked --workspace --features {features}"))
 }
 
 fn command(line: &str) -> Command {

@@ -34,7 +34,7 @@ pub(crate) fn nccl() -> Result {
 }
 
 /// A target folder of its own, so that no real build ever finds candle without its kernels.
-fn no_kernels() -> PathBuf {
+pub(crate) fn no_kernels() -> PathBuf {
     shell::target_dir().join("no-kernels")
 }
 
@@ -57,11 +57,9 @@ pub(crate) fn without_kernels(words: &str) -> Result<Command> {
     Ok(cargo)
 }
 
-/// Lints the code behind the `cuda` features, and trains with it on the doubles.
+/// Trains through the code behind the `cuda` features, on the doubles.
 pub(crate) fn candle() -> Result {
     let check = "--package dist-gpu-check --features dist-gpu-check/cuda";
-    let others = "--package dist-train --package dist-ddp --package dist-nccl --features dist-train/cuda";
-    shell::run(without_kernels(&format!("clippy --no-deps {check} {others}"))?.args(["--", "-D", "warnings"]))?;
     shell::run(&mut without_kernels("build --package dist-gpu-double")?)?;
     shell::run(&mut without_kernels(&format!("build {check}"))?)?;
     let mut suite = shell::command(no_kernels().join("unoptimized/dist-gpu-check"), "suite training/ --double");

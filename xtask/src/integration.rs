@@ -27,9 +27,9 @@ With no flag, runs the multi-process tests.
   --memory       FullShard's memory against DDP's, with 210 million parameters (needs 16 GiB)
   --finetune     fine-tunes SmolLM2-135M on the sample file (downloads it from the Hugging Face hub)
   --bert         trains candle-transformers' BERT with one import changed (downloads its source and MiniLM's weights)
-  --burn         clippy and the tests of the Burn adapter (compiles Burn)
+  --burn         the tests of the Burn adapter (compiles Burn)
   --nccl         our declarations against NCCL's header and library (installs NVIDIA's wheels; needs c++)
-  --cuda         clippy on candle's CUDA path, and training through it on test doubles (needs no toolkit)";
+  --cuda         training through candle's CUDA path, on test doubles (needs no toolkit)";
 
 type Suite = (&'static str, fn() -> Result);
 

@@ -73,6 +73,5 @@ pub(crate) fn bert() -> Result {
 pub(crate) fn burn() -> Result {
     let build =
         "--profile unoptimized --package dist-burn-example --package dist-ddp --features dist-burn-example/burn";
-    shell::run(&mut cargo(&format!("clippy {build} --all-targets -- -D warnings")))?;
     shell::run(&mut cargo(&format!("test {build} --bins")))
 }

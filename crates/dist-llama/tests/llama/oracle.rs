@@ -1,6 +1,6 @@
 //! transformers as the oracle: the same model and rows must give the same losses and the same greedy tokens.
 //!
-//! `oracle.py` is its side. Its results are kept in `oracle.json`, and `cargo xtask integration --oracle` computes them
+//! `transformers_oracle.py` is its side. Its results are kept in `oracle.json`. `integration --oracle` computes them
 //! afresh, and has transformers and PEFT load the exports.
 
 use std::path::Path;
@@ -50,7 +50,7 @@ fn each_family_and_each_strategy_agree_with_the_recorded_results_of_transformers
 }
 
 fn python(task: &str, paths: &[&Path]) -> Value {
-    let script = Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/llama/oracle.py");
+    let script = Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/llama/transformers_oracle.py");
     results(&Command::new("python").arg(script).arg(task).args(paths).output().unwrap())
 }
 

@@ -34,7 +34,7 @@ def train(folder: Path, data: Path) -> object:
     model.train()
     for step in range(STEPS):
         batch = [rows[(step * BATCH + at) % len(rows)] for at in range(BATCH)]
-        total = sum(model(row, labels=row).loss * (row.numel() - 1) for row in batch)
+        total = torch.stack([model(row, labels=row).loss * (row.numel() - 1) for row in batch]).sum()
         loss = total / sum(row.numel() - 1 for row in batch)
         optimizer.zero_grad()
         loss.backward()
