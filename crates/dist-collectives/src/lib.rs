@@ -15,12 +15,12 @@
 //! });
 //! ```
 
-mod collectives;
 mod communicator;
 mod digest;
 mod element;
 mod error;
 mod executor;
+mod interface;
 mod kernel;
 mod layout;
 mod memory;
@@ -32,7 +32,7 @@ mod reduction;
 mod select;
 mod signature;
 
-pub use collectives::Collectives;
+pub use interface::Collectives;
 
 #[cfg(feature = "serde")]
 pub use communicator::EncodedValue;

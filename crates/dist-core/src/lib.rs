@@ -5,8 +5,8 @@
 #![allow(missing_docs, reason = "only the crates of this workspace use what `dist-transport` does not export")]
 
 pub mod config;
+pub mod distrun;
 pub mod error;
-pub mod launcher;
 pub mod log;
 pub mod membership;
 pub mod process;

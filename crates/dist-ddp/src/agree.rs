@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use dist_collectives::{Communicator, ReduceOp};
-use dist_core::launcher::Report;
+use dist_core::distrun::Report;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 

@@ -41,6 +41,7 @@ pub mod burn;
 pub mod candle;
 mod checkpoint;
 mod context;
+mod coordination;
 mod error;
 #[cfg(feature = "candle")]
 mod gradient_check;
@@ -53,13 +54,13 @@ mod replica;
 mod sampler;
 mod shard;
 mod step;
-mod together;
 mod trainer;
 
 pub use buffer::{Buffer, HostBuffer};
 #[doc(hidden)]
 pub use buffer::{Heap, Memory};
 pub use checkpoint::{Checkpoints, export_weights};
+pub use coordination::{StopSignal, rank_zero_first, weighted_mean};
 pub use error::{DdpError, Result};
 pub use model::Parameter;
 pub use optim::{OptimizerState, Schedule, Update};
@@ -68,5 +69,4 @@ pub use random::seed_for;
 pub use replica::Replica;
 pub use sampler::Sampler;
 pub use step::Step;
-pub use together::{StopSignal, rank_zero_first, weighted_mean};
 pub use trainer::{Ending, Next, Trainer};

@@ -7,7 +7,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use dist_core::config::pipe_variables;
-use dist_core::launcher::Exited;
+use dist_core::distrun::Exited;
 use parking_lot::Mutex;
 use rustix::process::{Pid, Signal, WaitStatus, kill_process, kill_process_group, test_kill_process_group};
 

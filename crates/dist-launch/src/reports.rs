@@ -3,7 +3,7 @@
 use std::io::{self, PipeReader, PipeWriter, Read};
 use std::time::{Duration, Instant};
 
-use dist_core::launcher::{MAX_LINE, Report};
+use dist_core::distrun::{MAX_LINE, Report};
 use serde::{Deserialize, Serialize};
 
 use crate::rank_exit::Blame;

@@ -3,7 +3,7 @@
 use std::collections::{BTreeSet, VecDeque};
 use std::time::{Duration, Instant};
 
-use dist_core::launcher::Exited;
+use dist_core::distrun::Exited;
 use rustix::process::{Signal, WaitOptions, getpid, kill_process, wait};
 
 use crate::environment::Run;

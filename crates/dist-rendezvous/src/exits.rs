@@ -5,7 +5,7 @@ use std::fs::File;
 use std::io::{BufRead, BufReader};
 
 use dist_core::config::{Config, MAX_RANKS};
-use dist_core::launcher::Exited;
+use dist_core::distrun::Exited;
 
 #[derive(Default)]
 pub struct ExitReports {

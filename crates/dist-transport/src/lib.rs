@@ -22,7 +22,7 @@ pub mod testing;
 pub use backend::Backend;
 pub use backends::blocking::BlockingTransport;
 pub use backends::pipes::PipeBackend;
-pub use backends::simulated::SimulatedBackend;
+pub use backends::simulator::backend::SimulatedBackend;
 pub use backends::sockets::{TcpBackend, connect};
 pub use backends::sub::SubBackend;
 

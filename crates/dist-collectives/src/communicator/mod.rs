@@ -4,14 +4,14 @@ mod asynchronous;
 mod background;
 mod call;
 mod claim;
-mod even;
+mod collectives;
 mod groups;
 mod messages;
 #[cfg(feature = "serde")]
-mod nulls;
+mod nested_options;
 mod pending;
 mod regroup;
-mod uneven;
+mod uneven_collectives;
 #[cfg(feature = "serde")]
 mod values;
 

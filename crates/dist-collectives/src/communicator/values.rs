@@ -76,7 +76,7 @@ impl Communicator {
     fn encode<V: Serialize>(&self, value: &V) -> Result<Vec<u8>> {
         // CBOR converts between widths of float.
         let (_environment, mut bytes) = (DefaultEnvironment::enter(), Vec::new());
-        nulls::check(value).map_err(|error| self.refuse(self.invalid_value(self.rank(), &error)))?;
+        nested_options::check(value).map_err(|error| self.refuse(self.invalid_value(self.rank(), &error)))?;
         match ciborium::into_writer(value, &mut bytes) {
             Ok(()) => Ok(bytes),
             Err(error) => Err(self.refuse(self.invalid_value(self.rank(), &error))),

@@ -22,12 +22,12 @@ use super::optim::Resumable;
 use super::variables::{Replaced, Variables};
 use crate::agree::if_all_succeed;
 use crate::announce::Call;
+use crate::coordination::mean_of;
 use crate::error::BoxedError;
 use crate::gradient_check::Verdict;
 use crate::model::Spec;
 use crate::reduce::Purpose;
 use crate::replica::{HasReplica, builders, check_gradients};
-use crate::together::mean_of;
 use crate::trainer::Parts;
 use crate::{Checkpoints, DdpError, OptimizerState, Options, Parameter, Replica, Result, Step, seed_for};
 
@@ -127,7 +127,7 @@ impl Ddp {
         let verdict = check_gradients(self, None, &mut |ddp| {
             let loss = (CallSite::clear(), generator.replay(&mut loss)).1;
             ddp.accumulate(&loss.map_err(|error| DdpError::unboxed(error.into()))?, 1)?;
-            Ok(!ddp.graph.is_rough.load(Ordering::Relaxed))
+            Ok(!ddp.graph.is_nonsmooth.load(Ordering::Relaxed))
         })?;
         if verdict != Verdict::Sound && self.comm.rank() == 0 {
             warn("check_gradients cannot tell: it needs a loss that is the same twice, in f32 and without pooling");

@@ -31,7 +31,7 @@ pub(super) struct Graph {
     /// How the model has asked for each tensor to be drawn, by name.
     pub(super) inits: HashMap<String, Init>,
     /// Whether a backward pass has met what no numerical check can judge.
-    pub(super) is_rough: AtomicBool,
+    pub(super) is_nonsmooth: AtomicBool,
     /// Whether gradients may overflow.
     pub(super) has_f16: AtomicBool,
     /// The steps in which fused norms have been looked for.
@@ -56,7 +56,7 @@ impl Graph {
             strangers: Mutex::default(),
             varmap: None,
             inits: HashMap::new(),
-            is_rough: AtomicBool::new(false),
+            is_nonsmooth: AtomicBool::new(false),
             searched_steps: Mutex::default(),
             specs,
             wholes,

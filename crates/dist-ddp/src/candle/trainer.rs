@@ -36,7 +36,7 @@ impl<O: Optimizer + Resumable> Trainable<TensorBuffer> for (Ddp, O) {
         prepared: &Prepared<TensorBuffer>,
         run: &mut dyn FnMut(&mut Self) -> Result<()>,
     ) -> Result<bool> {
-        let is_smooth = !self.0.graph.is_rough.load(Ordering::Relaxed);
+        let is_smooth = !self.0.graph.is_nonsmooth.load(Ordering::Relaxed);
         let is_wanted = self.with_replica(|replica| {
             // A sampler that is not in the state would lose a batch to each further run.
             let samplers: Vec<_> = replica.requested.samplers.values().copied().collect();

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::{Acquire, Release, SeqCst};
 use std::time::Instant;
 
-use dist_core::launcher::Report;
+use dist_core::distrun::Report;
 use dist_core::membership::{Change, JoinRequest, View};
 use parking_lot::Mutex;
 

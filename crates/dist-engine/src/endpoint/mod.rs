@@ -466,7 +466,7 @@ impl Endpoint {
     pub(crate) fn fail(&self, cause: Cause) -> TransportError {
         let error = TransportError::from(cause.clone());
         if self.last_cause.lock().replace(cause.clone()) != Some(cause) {
-            dist_core::launcher::blame(&self.config, &error);
+            dist_core::distrun::blame(&self.config, &error);
             // A program that is in a deadlock may well be one that drops its errors.
             if matches!(error, TransportError::Deadlock { .. }) {
                 dist_core::log::warn(&format!("rank {} gives up in a {error}", self.rank()));

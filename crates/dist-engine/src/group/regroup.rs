@@ -36,10 +36,10 @@ impl Group {
         // No call may have failed, yet the launcher must hear of a frozen rank, and of why this one gives up.
         for &rank in self.membership().ranks.iter().filter(|&&rank| self.endpoint().is_lost(rank)) {
             let cause = self.endpoint().failure_log.lock().cause_of_loss(rank);
-            cause.into_iter().for_each(|cause| dist_core::launcher::blame(config, &cause.into()));
+            cause.into_iter().for_each(|cause| dist_core::distrun::blame(config, &cause.into()));
         }
         let next = self.endpoint().next_generation(max_wait).and_then(|()| self.fill(&self.membership().ranks));
-        next.inspect_err(|error| dist_core::launcher::blame(config, error))
+        next.inspect_err(|error| dist_core::distrun::blame(config, error))
     }
 
     /// For a process that has just been admitted: the first generation that has enough members.

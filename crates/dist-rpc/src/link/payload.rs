@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use parking_lot::Mutex;
 
-use super::loan::Loan;
+use super::borrowed_arguments::Loan;
 
 /// Numbers of one width, allocated so that they can become a `Vec` of any type of that width.
 #[derive(Debug, Clone, PartialEq)]

@@ -3,7 +3,7 @@
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::time::{Duration, Instant};
 
-use dist_core::launcher::Report;
+use dist_core::distrun::Report;
 use dist_core::process::clock;
 use parking_lot::Mutex;
 

@@ -3,7 +3,6 @@
 pub(crate) mod blocking;
 mod exclusions;
 pub(crate) mod pipes;
-pub(crate) mod simulated;
 pub(crate) mod simulator;
 pub(crate) mod sockets;
 pub(crate) mod sub;

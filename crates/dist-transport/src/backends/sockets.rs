@@ -4,8 +4,8 @@ use std::io;
 use std::sync::{Arc, Weak};
 
 use dist_core::config::{Config, Transport};
+use dist_core::distrun::{self, Report};
 use dist_core::error::{Result, TransportError};
-use dist_core::launcher::{self, Report};
 use dist_core::membership::{JoinRequest, View};
 use dist_core::process::clock::TickerThread;
 use dist_core::process::fill_standard_descriptors;
@@ -82,7 +82,7 @@ fn start(mut config: Config) -> Result<LeaveGuard> {
         dist_rendezvous::rendezvous(&config)
     };
     let Rendezvous { topology, view, control, link_service } =
-        rendezvous.inspect_err(|error| launcher::blame(&config, error))?;
+        rendezvous.inspect_err(|error| distrun::blame(&config, error))?;
     // A launcher that has not heard of this rank will not vouch for it, and need not hear of its votes.
     if !(Report::Member { rank: config.rank }).send(&config) {
         config.exits_fd = None;

@@ -13,7 +13,7 @@ use dist_engine::{Endpoint, Group, mix};
 
 use super::deadlock::Detector;
 use crate::backend::Backend;
-use crate::backends::simulated::SimulatedBackend;
+use crate::backends::simulator::backend::SimulatedBackend;
 use crate::backends::simulator::{Connection, Fault, FaultPlan, Kind, Network};
 
 /// How often the ranks are checked for a deadlock.

@@ -6,8 +6,8 @@
 
 mod fused_norm;
 mod leaves;
+mod nonsmooth;
 mod pass;
-mod rough;
 mod seed;
 
 use std::collections::{BTreeMap, HashMap};

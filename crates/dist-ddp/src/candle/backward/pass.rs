@@ -10,7 +10,7 @@ use std::sync::atomic::Ordering;
 use candle_core::{DType, Tensor};
 use dist_collectives::{Communicator, ReduceOp};
 
-use super::rough::is_rough;
+use super::nonsmooth::is_nonsmooth;
 use crate::buffer::is_finite;
 use crate::candle::device::buffer_of;
 use crate::candle::graph::Graph;
@@ -128,9 +128,9 @@ impl Pass {
     /// Looks at a graph that the pass is about to run through. Where a check may follow, it tells whether none can judge it.
     pub(in crate::candle) fn note(&self, nodes: &[&Tensor], is_unchecked: bool) -> Result<bool> {
         self.graph.has_f16.fetch_or(nodes.iter().any(|node| node.dtype() == DType::F16), Ordering::Relaxed);
-        let is_rough = (is_unchecked || self.looks_for_fused_norms || self.is_check) && is_rough(nodes)?;
-        self.graph.is_rough.fetch_or(is_rough, Ordering::Relaxed);
-        Ok(is_rough)
+        let is_nonsmooth = (is_unchecked || self.looks_for_fused_norms || self.is_check) && is_nonsmooth(nodes)?;
+        self.graph.is_nonsmooth.fetch_or(is_nonsmooth, Ordering::Relaxed);
+        Ok(is_nonsmooth)
     }
 
     /// Whether the weights will have changed before any other pass.

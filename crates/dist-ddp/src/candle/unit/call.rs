@@ -94,13 +94,13 @@ impl<M, F: Fn(&M, &[Tensor]) -> Result<Vec<Tensor>>> Call<M, F> {
             ));
             return Ok(HashMap::new());
         }
-        let is_rough = pass.note(&nodes, self.unit.is_unchecked.load(Ordering::Relaxed))?;
+        let is_nonsmooth = pass.note(&nodes, self.unit.is_unchecked.load(Ordering::Relaxed))?;
         let mut of_variables = root.backward()?;
         for (leaf, variable) in run.tracked().filter(|(leaf, it)| it.is_variable() && run.trains(*leaf)) {
             of_variables.remove(variable).map(|gradient| run.leaves.add(leaf, gradient)).transpose()?;
         }
         let gradients = run.leaves.take_gradients();
-        if let Some(what) = self.find_cut(pass, (run, &nodes, is_rough), &seeds, &gradients)? {
+        if let Some(what) = self.find_cut(pass, (run, &nodes, is_nonsmooth), &seeds, &gradients)? {
             pass.fail_step(DdpError::CutGradient { what });
         }
         Ok(gradients)
@@ -109,12 +109,12 @@ impl<M, F: Fn(&M, &[Tensor]) -> Result<Vec<Tensor>>> Call<M, F> {
     fn find_cut(
         &self,
         pass: &Pass,
-        (run, nodes, is_rough): (&Run, &[&Tensor], bool),
+        (run, nodes, is_nonsmooth): (&Run, &[&Tensor], bool),
         seeds: &[Option<Tensor>],
         gradients: &HashMap<Leaf, Tensor>,
     ) -> Result<Option<String>> {
         let (unit, searches) = (&self.unit.definition, pass.looks_for_fused_norms);
-        let measures = pass.factor() > 0.0 && self.unit.is_unchecked.swap(false, Ordering::Relaxed) && !is_rough;
+        let measures = pass.factor() > 0.0 && self.unit.is_unchecked.swap(false, Ordering::Relaxed) && !is_nonsmooth;
         // Each further run would put one more tensor into a cell that the loss takes from.
         let may_run = !run.communicates && (self.unit.recomputes || !pass.escaped.contains(&self.serial));
         let probe = || self.generator.replay(|| unit.run(Kind::Probe, &self.inputs, &self.forward, None));

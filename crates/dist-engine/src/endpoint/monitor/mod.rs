@@ -12,7 +12,7 @@ use std::sync::atomic::Ordering::SeqCst;
 use std::time::{Duration, Instant};
 
 use dist_core::config::BEATS;
-use dist_core::launcher::Report;
+use dist_core::distrun::Report;
 
 use self::exits::ExitWait;
 use self::links::LinkWait;

@@ -3,6 +3,7 @@
 //! Each rank has the engine's own `Monitor`, which finds out from its pipes and its clock what has happened. Only what
 //! lies beneath that is simulated: connections, the kernel's word on processes, start-up, and time.
 
+pub(crate) mod backend;
 mod connection;
 mod fabric;
 mod faults;

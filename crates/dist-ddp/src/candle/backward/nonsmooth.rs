@@ -5,7 +5,7 @@ use std::collections::HashSet;
 use candle_core::{DType, Result, Tensor};
 
 /// Half precision rounds small steps away. And candle's gradient of `max_pool2d` is too small by the window's area.
-pub(super) fn is_rough(nodes: &[&Tensor]) -> Result<bool> {
+pub(super) fn is_nonsmooth(nodes: &[&Tensor]) -> Result<bool> {
     if nodes.iter().any(|node| !matches!(node.dtype(), DType::F32 | DType::F64)) {
         return Ok(true);
     }

@@ -4,7 +4,7 @@ use dist_core::config::Config;
 use dist_core::error::Result;
 use dist_engine::Group;
 
-use super::simulator::{FaultPlan, Network};
+use super::{FaultPlan, Network};
 use crate::backend::Backend;
 
 /// A rank that lives in the same process as its peers, for tests. It runs the same engine as a real one, so it blocks
