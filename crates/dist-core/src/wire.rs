@@ -40,3 +40,32 @@ pub fn split_length(bytes: &[u8]) -> Option<(usize, &[u8])> {
 fn append(message: &impl Serialize, out: Vec<u8>) -> Vec<u8> {
     postcard::to_extend(message, out).expect("our messages hold nothing that postcard refuses")
 }
+
+/// A digest of the names and numbers in a type's name. Module paths, lifetimes, punctuation and the default parameters
+/// of the standard collections are left out, since compilers differ in how they write those, and whether.
+#[inline]
+pub fn type_digest(name: &str) -> u64 {
+    const SEED: u64 = 0xCBF2_9CE4_8422_2325;
+    let step = |digest: u64, byte: u8| (digest ^ u64::from(byte)).wrapping_mul(0x100_0000_01B3);
+    let (mut of_words, mut digest, mut start) = (SEED, SEED, 0);
+    for (at, byte) in name.bytes().chain([b' ']).enumerate() {
+        if byte.is_ascii_alphanumeric() || matches!(byte, b'_' | b'\'' | 0x80..) {
+            digest = step(digest, byte);
+            continue;
+        }
+        if byte != b':' && !matches!(&name.as_bytes()[start..at], [] | [b'\'', ..] | b"Global" | b"RandomState") {
+            of_words = step(digest, 0);
+        }
+        (digest, start) = (of_words, at + 1);
+    }
+    of_words
+}
+
+#[test]
+fn a_types_name_is_compared_without_what_compilers_differ_in() {
+    let digest = type_digest("std::collections::hash::map::HashMap<alloc::borrow::Cow<'_, str>, [u8; 3]>");
+    assert_eq!(digest, type_digest("hashbrown::HashMap<Cow<str>,[u8;3], std::hash::RandomState, alloc::Global>"));
+    for other in ["HashMap<Cow<str>, [u8; 4]>", "HashMap<Cow<str>, u83>", "BTreeMap<Cow<str>, [u8; 3]>"] {
+        assert_ne!(digest, type_digest(other));
+    }
+}

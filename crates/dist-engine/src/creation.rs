@@ -2,8 +2,7 @@
 //!
 //! Two threads have no order that other ranks share. So those of one parent come from its owner, which is the thread
 //! that made it or last called it, and then from one other thread at a time. Anything else fails the job. The first of
-//! two rivals cannot know of the second, so the first time that another thread makes one, it waits a little for a
-//! rival.
+//! two rivals cannot know of the second, so each other thread waits a little for a rival when it first makes one.
 
 use std::collections::HashMap;
 use std::hash::{Hash, Hasher};
@@ -69,7 +68,8 @@ struct State {
     counts: HashMap<u64, u64>,
     /// By kind, the thread that made the last one, unless that was the owner.
     other_threads: HashMap<u64, Thread>,
-    has_waited: bool,
+    /// The last thread that waited for a rival.
+    waited: Option<u64>,
 }
 
 impl CreationOrder {
@@ -100,12 +100,11 @@ impl CreationOrder {
         let has_made_way = |last: &Thread| (is_owner || last.number < me.number) && last.has_ended();
         let is_rival =
             state.other_threads.remove(&kind).is_some_and(|last| last.number != me.number && !has_made_way(&last));
-        let waits = !is_owner && !std::mem::replace(&mut state.has_waited, true);
+        let waits = !is_owner && state.waited.replace(me.number) != Some(me.number);
         state.other_threads.extend((!is_owner).then_some((kind, me)));
         drop(state);
         if is_rival {
-            let what =
-                "made communicators, groups or agents from one parent; make them on one thread, and hand them out";
+            let what = "made communicators, groups or agents from one parent, which may have paired wrongly; make them on one thread, and hand them out";
             let cause = Cause::ConcurrentUse { rank: endpoint.rank(), what: what.to_owned() };
             endpoint.declare(Failure { scope: Scope::Job, cause });
         } else if waits {

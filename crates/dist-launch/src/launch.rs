@@ -1,5 +1,6 @@
 //! A job from start to end: the nodes meet, and then attempts run until one is the last.
 
+use dist_core::process::clock::TickerThread;
 use dist_transport::Config;
 
 use crate::attempt::Attempt;
@@ -23,6 +24,7 @@ pub(crate) fn run(options: Options) -> Result<u8> {
     #[cfg(target_os = "linux")]
     crate::linux::adopt_orphans();
     let (events, logger) = (&Events::start()?, Logger::start()?);
+    let _ticking = TickerThread::start().doing("start a thread")?;
     let outcome = Nodes::connect(options, settings, events).and_then(|(nodes, assignment)| {
         let (nodes, logger, world_size, timeout) = (&nodes, &logger, assignment.world_size, settings.timeout);
         let outcome = Environment::new(options, settings, &assignment).and_then(|environment| {

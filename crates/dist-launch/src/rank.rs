@@ -8,6 +8,7 @@ use std::time::{Duration, Instant};
 
 use dist_core::config::pipe_variables;
 use dist_core::distrun::Exited;
+use dist_core::process::clock;
 use parking_lot::Mutex;
 use rustix::process::{Pid, Signal, WaitStatus, kill_process, kill_process_group, test_kill_process_group};
 
@@ -126,7 +127,7 @@ impl<'job> Rank<'job> {
 
     /// Whether the rank and all of its children have ended.
     pub(crate) fn is_gone(&mut self) -> bool {
-        let stuck = self.killed.is_some_and(|killed| killed.elapsed() > KILL_WAIT);
+        let stuck = self.killed.is_some_and(|killed| clock::since(killed) > KILL_WAIT);
         if !self.gone && (stuck || (!self.is_running() && test_kill_process_group(self.pid).is_err())) {
             self.gone = true;
             self.watchdog.forget(self.pid);
@@ -167,14 +168,14 @@ impl<'job> Rank<'job> {
 
     /// Kills the rank and its children if they were asked to stop at least `grace` ago.
     pub(crate) fn kill_after(&mut self, grace: Duration) {
-        if self.killed.is_none() && self.asked_to_stop.is_some_and(|asked| asked.elapsed() >= grace) {
-            self.killed = Some(Instant::now());
+        if self.killed.is_none() && self.asked_to_stop.is_some_and(|asked| clock::since(asked) >= grace) {
+            self.killed = Some(clock::now());
             self.signal_group(Signal::KILL);
         }
     }
 
     fn intervene(&mut self, intervention: Intervention) {
-        self.asked_to_stop = Some(Instant::now());
+        self.asked_to_stop = Some(clock::now());
         if self.is_running() {
             // What the rank says from here on is about the stopping, not about its cause.
             self.note_blame();

@@ -2,6 +2,7 @@
 
 use std::time::{Duration, Instant};
 
+use dist_core::process::clock;
 use rustix::process::Signal;
 
 use crate::environment::Run;
@@ -87,7 +88,7 @@ impl<'job> Slot<'job> {
     }
 
     pub(crate) fn mark_excluded(&mut self) {
-        self.out_since.get_or_insert_with(Instant::now);
+        self.out_since.get_or_insert_with(clock::now);
     }
 
     /// Kills a frozen rank that the others have given up on, so that its exit is certain and its port is free. A live
@@ -96,7 +97,7 @@ impl<'job> Slot<'job> {
         self.holds_up &= self.rank.is_frozen();
         if self.rank.is_frozen() && (self.holds_up || self.out_since.is_some()) {
             self.rank.kill_frozen();
-        } else if self.rank.is_running() && self.out_since.is_some_and(|since| since.elapsed() > self.job.timeout) {
+        } else if self.rank.is_running() && self.out_since.is_some_and(|since| clock::since(since) > self.job.timeout) {
             self.rank.ask_to_stop(Signal::TERM);
         }
     }
@@ -136,7 +137,7 @@ impl<'job> Slot<'job> {
             self.out_since = None;
         }
         self.rank.ending.rank = rank;
-        (self.joining, self.member_since) = (false, Some(Instant::now()));
+        (self.joining, self.member_since) = (false, Some(clock::now()));
     }
 
     /// Decides what follows the process's end. The job is `going_on` if it is meant to survive that.
@@ -145,7 +146,7 @@ impl<'job> Slot<'job> {
         if self.rank.ending.succeeded() {
             return if self.joining { SlotState::Empty } else { SlotState::Finished { voted } };
         }
-        if self.member_since.is_some_and(|since| since.elapsed() > STABLE_AFTER) {
+        if self.member_since.is_some_and(|since| clock::since(since) > STABLE_AFTER) {
             self.streak = 0;
         }
         let wanted = replacing == Replacing::All || replacing == Replacing::Members && !self.joining;
@@ -179,13 +180,13 @@ impl<'job> Slot<'job> {
             return format!("; no more replacements (--max-replacements {})", self.streak);
         }
         let pause = pause_after(self.streak);
-        (self.due, self.streak) = (Some(Instant::now() + pause), self.streak + 1);
+        (self.due, self.streak) = (Some(clock::now() + pause), self.streak + 1);
         if pause.is_zero() { "; replacing it".to_owned() } else { format!("; replacing it in {pause:?}") }
     }
 
     /// Starts the replacement if it is due and nothing is left of the last process. Gives how that one ended.
     pub(crate) fn replace(&mut self, run: &Run, contacts: &str) -> Option<RankExit> {
-        let ready = self.due.is_some_and(|due| due <= Instant::now());
+        let ready = self.due.is_some_and(|due| due <= clock::now());
         if !(ready && self.rank.is_gone() && self.rank.output.drained()) {
             return None;
         }

@@ -4,6 +4,7 @@ use std::collections::{BTreeSet, VecDeque};
 use std::time::{Duration, Instant};
 
 use dist_core::distrun::Exited;
+use dist_core::process::clock;
 use rustix::process::{Signal, WaitOptions, getpid, kill_process, wait};
 
 use crate::environment::Run;
@@ -107,7 +108,7 @@ impl<'job> WorkerGroup<'job> {
             if let Some(since) = self.ending_since {
                 let rank = &mut slot.rank;
                 let spared = self.blamed.contains(&rank.ending.rank) && rank.is_running() && !rank.is_frozen();
-                if since.elapsed() >= if spared { CULPRIT_WAIT } else { VICTIM_WAIT } {
+                if clock::since(since) >= if spared { CULPRIT_WAIT } else { VICTIM_WAIT } {
                     rank.ask_to_stop(Signal::TERM);
                 }
             } else if self.finished && slot.is_outside() {
@@ -128,7 +129,7 @@ impl<'job> WorkerGroup<'job> {
 
     /// Has all ranks end soon, the `culprit` last.
     pub(crate) fn end(&mut self, culprit: Option<u32>) {
-        self.ending_since.get_or_insert_with(Instant::now);
+        self.ending_since.get_or_insert_with(clock::now);
         self.blamed.extend(culprit);
     }
 
@@ -155,7 +156,7 @@ impl<'job> WorkerGroup<'job> {
 
     /// Whether even ranks that use all of their grace period would have ended by now.
     pub(crate) fn is_overdue(&self) -> bool {
-        self.ending_since.is_some_and(|since| since.elapsed() > self.job.options.grace_period + VICTIM_WAIT)
+        self.ending_since.is_some_and(|since| clock::since(since) > self.job.options.grace_period + VICTIM_WAIT)
     }
 
     /// Whether all processes have ended, and none is to come.

@@ -148,7 +148,10 @@ fn one_timeline_shows_who_was_late() {
     });
     let folder = folder("timeline");
     let file = |transport| folder.join(format!("{transport}.json"));
-    let jobs = on_each_transport(|transport| Spec::new(3, transport).env("DIST_TIMELINE", file(transport).display()));
+    let jobs = on_each_transport(|transport| {
+        // As a file of settings that was saved on Windows gives it.
+        Spec::new(3, transport).env("DIST_TIMELINE", format!(" {} \r", file(transport).display()))
+    });
     for (mut job, transport) in jobs.into_iter().zip(crate::harness::TRANSPORTS) {
         (0..3).for_each(|rank| assert_eq!(job.exit(rank).0, Some(0)));
         // The Trace Event format: a list, in which "X" marks a slice with a start and a length in microseconds.

@@ -1,11 +1,11 @@
 //! Collectives of serde values. They travel as CBOR, which describes itself, so untagged enums and flattened
 //! structs work too.
 
+use dist_core::wire::type_digest;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
 use super::{Communicator, nulls};
-use crate::digest::digest;
 use crate::kernel::{DefaultEnvironment, Kernel};
 use crate::memory::Buffers;
 use crate::plan::Task;
@@ -61,13 +61,13 @@ impl Communicator {
     /// For ranks that want to know whether they have one type, without a call that fails for all if they do not.
     #[doc(hidden)]
     pub fn encode_value<V: Serialize>(&self, value: &V) -> Result<EncodedValue> {
-        Ok((type_digest::<V>(), self.encode(value)?))
+        Ok((type_digest(std::any::type_name::<V>()), self.encode(value)?))
     }
 
     /// Fails where a value collective of `V` would, with the value that `sender` has encoded.
     #[doc(hidden)]
     pub fn decode_value<V: DeserializeOwned>(&self, (digest, bytes): &EncodedValue, sender: usize) -> Result<V> {
-        if *digest != type_digest::<V>() {
+        if *digest != type_digest(std::any::type_name::<V>()) {
             return Err(self.invalid_value(sender, &"its type has another name"));
         }
         self.decode(bytes, sender)
@@ -94,27 +94,9 @@ impl Communicator {
 }
 
 fn request<V>(operation: Operation) -> Request<'static> {
-    Request { form: Form::Value, shape: type_digest::<V>(), ..Request::new(operation, ElementType::U8, 0) }
-}
-
-fn type_digest<V>() -> u64 {
-    digest(plain_words(std::any::type_name::<V>()).flat_map(str::bytes).map(usize::from))
-}
-
-/// The names and numbers in a type's name. Module paths, lifetimes, punctuation and the default parameters of the
-/// standard collections are left out, since compilers differ in how they write those, and whether.
-fn plain_words(name: &str) -> impl Iterator<Item = &str> {
-    let paths = name.split(|letter: char| !letter.is_alphanumeric() && !"_:'".contains(letter));
-    let words = paths.filter_map(|path| path.rsplit(':').next());
-    words.filter(|word| !word.is_empty() && !word.starts_with('\'') && !["Global", "RandomState"].contains(word))
-}
-
-#[test]
-fn a_types_name_is_compared_without_what_compilers_differ_in() {
-    for name in [
-        "std::collections::hash::map::HashMap<alloc::borrow::Cow<'_, str>, [u8; 3]>",
-        "hashbrown::HashMap<Cow<str>,[u8;3], std::hash::random::RandomState, alloc::alloc::Global>",
-    ] {
-        assert_eq!(Vec::from_iter(plain_words(name)), ["HashMap", "Cow", "str", "u8", "3"]);
+    Request {
+        form: Form::Value,
+        shape: type_digest(std::any::type_name::<V>()),
+        ..Request::new(operation, ElementType::U8, 0)
     }
 }

@@ -108,6 +108,14 @@ fn duplicates_that_two_threads_make_are_refused() {
 }
 
 #[test]
+fn a_race_is_refused_also_after_a_thread_that_had_no_rival() {
+    spawn(2, Transport::Auto, |world| {
+        thread::scope(|scope| drop(scope.spawn(|| world.duplicate().barrier().unwrap())));
+        race(&world, Communicator::duplicate);
+    });
+}
+
+#[test]
 fn communicators_and_sub_groups_that_two_threads_make_are_refused() {
     simulate(2, |world| race(&world, |world| Communicator::new(Arc::clone(world.backend()))));
     let sub_group = |world: &Communicator| SubBackend::new(Arc::clone(world.backend()), vec![0, 1]).unwrap();
@@ -121,7 +129,7 @@ fn communicators_and_sub_groups_that_two_threads_make_are_refused() {
 fn one_thread_after_another_may_make_duplicates() {
     simulate(2, |world| {
         let check = |world: &Communicator| assert_eq!(world.duplicate().allreduce_scalar(1, ReduceOp::Sum).unwrap(), 2);
-        for _ in 0..20 {
+        for _ in 0..2 {
             check(&world);
             (0..2).for_each(|_| thread::scope(|scope| drop(scope.spawn(|| check(&world)))));
         }

@@ -8,6 +8,7 @@ use std::time::{Duration, Instant};
 
 use dist_core::config::{DEFAULT_PORT, is_loopback};
 use dist_core::error::SECRET_CURES;
+use dist_core::process::clock;
 use dist_rendezvous::handshake::{self, Secret, Verifier};
 use dist_transport::Config;
 use parking_lot::Mutex;
@@ -60,7 +61,7 @@ pub(super) fn connect(options: &Options, settings: &Config, events: &Events) -> 
         host,
         port: options.master_port.unwrap_or(DEFAULT_PORT),
         settings,
-        start: Instant::now(),
+        start: clock::now(),
         reminder: FIRST_REMINDER,
     };
     if options.node_rank == 0 { rendezvous.lead() } else { rendezvous.join() }
@@ -185,14 +186,14 @@ impl NodeRendezvous<'_> {
 
     /// Waits briefly for an event. Fails on a signal or at the deadline, and now and then says what is `awaited`.
     fn next_event(&mut self, awaited: impl Fn() -> String) -> Result<Option<Event>> {
-        if self.start.elapsed() > self.settings.timeout {
+        if clock::since(self.start) > self.settings.timeout {
             return Err(Error::Nodes(format!(
                 "waited {:?} (DIST_TIMEOUT) in vain for {}",
                 self.settings.timeout,
                 awaited()
             )));
         }
-        if self.start.elapsed() > self.reminder {
+        if clock::since(self.start) > self.reminder {
             self.reminder *= 4;
             let doubt = "; only this host reaches the master's address, so give nodes on several hosts --master-addr";
             say(format_args!("waiting for {}{}", awaited(), if is_loopback(&self.host) { doubt } else { "" }));

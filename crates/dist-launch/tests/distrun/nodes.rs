@@ -198,6 +198,18 @@ fn nodes_that_never_came_are_named_on_those_that_did() {
 }
 
 #[test]
+fn time_spent_suspended_does_not_count_against_a_node() {
+    let cluster = Cluster::of(2);
+    let first = start(cluster.command(1, "-n 1", "true").env("DIST_TIMEOUT", "6"));
+    first.wait_for(1, "waiting for node 0");
+    first.signal(Signal::STOP);
+    std::thread::sleep(std::time::Duration::from_secs(6));
+    first.signal(Signal::CONT);
+    cluster.node(0, "-n 1", "true").finish().expect(0, &[]);
+    first.finish().expect(0, &[]);
+}
+
+#[test]
 fn launchers_that_disagree_all_say_so() {
     let mut cluster = Cluster::of(3);
     for node in [0, 1, 1].map(|node| cluster.node(node, "", "")) {

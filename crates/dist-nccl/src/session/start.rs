@@ -7,6 +7,7 @@ use std::thread;
 
 use cudarc::driver::CudaContext;
 use dist_collectives::Communicator;
+use dist_core::config::Variables;
 use dist_core::log::warn;
 use dist_transport::TransportError;
 
@@ -25,7 +26,7 @@ pub(crate) struct Ready {
 
 /// This rank's part, which does not communicate.
 pub(crate) fn prepare(context: &CudaContext, library: Option<&Path>) -> Result<Ready> {
-    if std::env::var("NCCL_COMM_BLOCKING").is_ok_and(|value| value.trim() == "1") {
+    if Variables::of_process().text("NCCL_COMM_BLOCKING")?.is_some_and(|value| value == "1") {
         warn("NCCL_COMM_BLOCKING=1 makes NCCL block, so a lost rank can hang this one: unset it");
     }
     Ok(Ready { library: Library::load(library)?, uuid: context.uuid()?.bytes.map(|byte| byte as u8) })

@@ -22,7 +22,7 @@ fn the_protocol_version_rises_when_a_message_changes() {
         digest == pinned,
         "start-up has changed: raise its version, and add a line with it and {digest:#x} to DIGESTS"
     );
-    assert!(DIGESTS.is_sorted_by(|earlier, later| earlier.0 < later.0) && pinned_at <= version, "raise its version");
+    assert!(DIGESTS.is_sorted_by(|earlier, later| earlier.0 < later.0) && pinned_at == version, "raise its version");
 }
 
 /// Two releases must understand these of each other, or neither could say that they differ.

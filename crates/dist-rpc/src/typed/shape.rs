@@ -6,6 +6,7 @@
 
 use std::cell::Cell;
 
+use dist_core::wire::type_digest;
 use serde::ser::{self, Serialize, Serializer};
 
 const SEED: u64 = 0xCBF2_9CE4_8422_2325;
@@ -29,29 +30,15 @@ fn mix(digest: u64, more: u64) -> u64 {
     mixed ^ (mixed >> 32)
 }
 
-/// Folds the bytes of a type's name, without its module paths, which differ between programs and between compilers.
-fn fold_short<T: Clone>(name: &str, start: T, push: impl Fn(T, u8) -> T) -> T {
-    let (mut before_word, mut folded) = (start.clone(), start);
-    for byte in name.bytes() {
-        folded = if byte == b':' { before_word.clone() } else { push(folded, byte) };
-        if matches!(byte, b'<' | b'(' | b'[' | b' ' | b'&') {
-            before_word = folded.clone();
-        }
-    }
-    folded
-}
-
 /// The digest of some types' names, which is never 0.
 pub(super) fn digest_names(names: &[&str]) -> u64 {
-    names.iter().fold(SEED, |digest, name| step(fold_short(name, digest, step), 0)) | 1
+    names.iter().fold(SEED, |digest, name| mix(digest, type_digest(name))) | 1
 }
 
+/// A type's name without its module paths.
 pub(super) fn shorten(name: &str) -> String {
-    let bytes = fold_short(name, Vec::new(), |mut bytes, byte| {
-        bytes.push(byte);
-        bytes
-    });
-    String::from_utf8_lossy(&bytes).into_owned()
+    let parts = name.split_inclusive(['<', '(', '[', ' ', '&']);
+    parts.filter_map(|part| part.rsplit(':').next()).collect()
 }
 
 /// Serializes as its value does, and notes the shape on the way. One pass, since a shared value may change.
