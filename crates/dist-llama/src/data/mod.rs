@@ -6,6 +6,8 @@ mod store;
 use std::fs::File;
 use std::io::{BufRead, BufReader, Cursor, Read};
 use std::path::Path;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use rayon::prelude::*;
@@ -24,6 +26,8 @@ pub(crate) struct Encoder<'a> {
     pub(crate) tokenizer: Option<&'a Tokenizer>,
     pub(crate) vocabulary: usize,
     pub(crate) seq_len: usize,
+    /// Some row has been a conversation.
+    pub(crate) has_turns: AtomicBool,
 }
 
 /// Writes the examples of the file `data` to `folder`, and gives a line that describes them.
@@ -42,7 +46,8 @@ pub(crate) fn prepare(data: &Path, encoder: &Encoder, folder: &Path) -> Result<S
     } else {
         encoder.text(&mut reader, &mut writer)?
     }
-    writer.finish(if has_rows { "rows" } else { "pieces of plain text" })
+    let turn_end = encoder.tokenizer.filter(|_| encoder.has_turns.load(Relaxed)).and_then(Tokenizer::turn_end);
+    writer.finish(if has_rows { "rows" } else { "pieces of plain text" }, turn_end)
 }
 
 /// Adds a line or its next `limit` bytes to `text`, with `\n` for its end. `false` at the end of the file.

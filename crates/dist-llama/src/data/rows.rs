@@ -1,5 +1,7 @@
 //! A row of JSON Lines.
 
+use std::sync::atomic::Ordering::Relaxed;
+
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use minijinja::Value;
 use minijinja::value::ValueKind;
@@ -25,6 +27,7 @@ pub(super) fn encode(encoder: &Encoder, line: &str) -> Result<Vec<Token>> {
         return of_ids(&row, &ids);
     }
     if let Some(messages) = field(&row, "messages") {
+        encoder.has_turns.store(true, Relaxed);
         return encoder.tokenizer()?.encode_turns(&conversation(&row, &messages)?);
     }
     let Some(text) = field(&row, "text") else {
@@ -52,11 +55,21 @@ fn of_ids(row: &Value, ids: &Value) -> Result<Vec<Token>> {
     let ids = integers(ids)
         .filter(|ids| !ids.is_empty())
         .context("its `input_ids` is no list of one or more whole numbers")?;
-    let beside = |name| field(row, name).as_ref().and_then(integers).filter(|own| own.len() == ids.len());
-    let (labels, mask) = (beside("labels"), beside("attention_mask"));
+    // A key of that name that holds no list is about something else, such as the row's class.
+    let beside = |name| {
+        let own = field(row, name).filter(|own| own.kind() == ValueKind::Seq).map(|own| {
+            let number = |it: Value| if it.kind() == ValueKind::Bool { Some(it.is_true().into()) } else { it.as_i64() };
+            own.try_iter().ok()?.map(number).collect::<Option<Vec<_>>>().filter(|own| own.len() == ids.len())
+        });
+        own.map(|own| own.with_context(|| format!("its `{name}` must have a whole number for each of its `input_ids`")))
+            .transpose()
+    };
+    let (labels, mask) = (beside("labels")?, beside("attention_mask")?);
     let token = |at: usize| {
         let id = u32::try_from(ids[at]).map_err(|_| anyhow!("it has the token {}", ids[at]))?;
-        Ok((id, labels.as_ref().is_none_or(|labels| labels[at] != IGNORED)))
+        let label = labels.as_ref().map_or(ids[at], |labels| labels[at]);
+        ensure!([IGNORED, ids[at]].contains(&label), "its `labels` must be its `input_ids` or -100, and not shifted");
+        Ok((id, label != IGNORED))
     };
     (0..ids.len()).filter(|&at| mask.as_ref().is_none_or(|mask| mask[at] != 0)).map(token).collect()
 }
@@ -67,7 +80,12 @@ fn conversation(row: &Value, messages: &Value) -> Result<Conversation> {
     let messages = messages.try_iter()?.enumerate().map(checked).collect::<Result<Vec<_>>>()?;
     let is_answer = |message: &Value| field(message, "role") == Some("assistant".into());
     ensure!(messages.iter().any(is_answer), "none of its messages is the assistant's, so it has nothing to learn");
-    Ok(Conversation { messages, tools: field(row, "tools").filter(|tools| tools.kind() == ValueKind::Seq) })
+    // Tables keep the list as JSON text.
+    let tools = field(row, "tools").filter(|tools| tools.as_str() != Some("")).map(|tools| {
+        let tools = tools.as_str().map_or(Some(tools.clone()), |text| serde_json::from_str(text).ok());
+        tools.filter(|tools| tools.kind() == ValueKind::Seq).context("its `tools` is no list")
+    });
+    Ok(Conversation { messages, tools: tools.transpose()? })
 }
 
 /// The same with one string as its content, and without the nulls that tables fill in.

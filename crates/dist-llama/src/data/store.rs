@@ -50,9 +50,11 @@ impl Writer {
     }
 
     /// Gives a line that describes the examples, which are such `things`.
-    pub(super) fn finish(self, things: &str) -> Result<String> {
+    pub(super) fn finish(self, things: &str, turn_end: Option<u32>) -> Result<String> {
         let Self { mut files, seq_len, tokens, examples, cut, idle, checksum } = self;
-        files[0].write_all(&checksum.finalize().to_ne_bytes()).context(NO_ROOM)?;
+        files[0]
+            .write_all(bytemuck::cast_slice(&[checksum.finalize(), turn_end.unwrap_or(u32::MAX)]))
+            .context(NO_ROOM)?;
         files.iter_mut().try_for_each(Write::flush).context(NO_ROOM)?;
         ensure!(examples > 0, "it has no examples");
         ensure!(idle < examples, "no row has a token to predict within --seq-len {seq_len}");
@@ -70,17 +72,20 @@ impl Writer {
 pub(crate) struct Examples {
     files: [File; 2],
     pub(crate) len: usize,
-    /// Of all of them. It ends the file of tokens.
+    /// Of all of them. This and the next end the file of tokens.
     pub(crate) checksum: u32,
+    /// The token that ends the assistant's turns, if there are any.
+    pub(crate) turn_end: Option<u32>,
 }
 
 impl Examples {
     /// They stay readable when `folder` is deleted.
     pub(crate) fn open(folder: &Path) -> Result<Self> {
         let [tokens, bounds] = FILES.map(|name| File::open(folder.join(name)));
-        let (files, mut checksum) = ([tokens?, bounds?], [0; 4]);
-        files[0].read_exact_at(&mut checksum, files[0].metadata()?.len() - 4)?;
-        Ok(Self { len: files[1].metadata()?.len() as usize / 8 - 1, checksum: u32::from_ne_bytes(checksum), files })
+        let (files, mut last) = ([tokens?, bounds?], [0u32; 2]);
+        files[0].read_exact_at(bytemuck::cast_slice_mut(&mut last), files[0].metadata()?.len() - 8)?;
+        let (len, [checksum, turn_end]) = (files[1].metadata()?.len() as usize / 8 - 1, last);
+        Ok(Self { len, checksum, turn_end: (turn_end != u32::MAX).then_some(turn_end), files })
     }
 
     pub(crate) fn get(&self, index: usize) -> std::io::Result<Vec<Token>> {

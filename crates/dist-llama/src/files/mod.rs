@@ -14,11 +14,12 @@ pub(crate) use weights::Weights;
 
 pub(crate) const CONFIG: &str = "config.json";
 pub(crate) const WEIGHTS: &str = "model.safetensors";
-const INDEX: &str = "model.safetensors.index.json";
+pub(crate) const INDEX: &str = "model.safetensors.index.json";
+pub(crate) const GENERATION: &str = "generation_config.json";
 
 /// The files that a model may have besides its configuration and its weights.
 pub(crate) const OTHERS: [&str; 9] = [
-    "generation_config.json",
+    GENERATION,
     "tokenizer.json",
     "tokenizer_config.json",
     "chat_template.jinja",

@@ -17,6 +17,7 @@ use super::{Folder, WEIGHTS};
 
 /// The format's own limit.
 const LONGEST_HEADER: u64 = 100_000_000;
+const PIECE: usize = 1 << 20;
 
 /// By name.
 #[derive(Clone)]
@@ -56,6 +57,25 @@ impl Weights {
             other => bail!("`{name}` is {other}, and quantized weights are not supported"),
         };
         read(file, start + info.data_offsets.0 as u64, &info.shape).with_context(|| format!("cannot read `{name}`"))
+    }
+
+    /// The checksum of a tensor's first `limit` bytes.
+    pub(crate) fn checksum(&self, name: &str, limit: usize) -> Result<u32> {
+        let (file, start, info) = self.0.get(name).with_context(|| format!("the model's files have no `{name}`"))?;
+        let (first, end) = (info.data_offsets.0, info.data_offsets.1.min(info.data_offsets.0.saturating_add(limit)));
+        let (mut checksum, mut piece) = (crc32fast::Hasher::new(), vec![0; PIECE.min(end - first)]);
+        for at in (first..end).step_by(PIECE) {
+            let piece = &mut piece[..PIECE.min(end - at)];
+            file.read_exact_at(piece, start + at as u64).with_context(|| format!("cannot read `{name}`"))?;
+            checksum.update(piece);
+        }
+        Ok(checksum.finalize())
+    }
+
+    /// Tells one model from another, without reading all of it.
+    pub(crate) fn fingerprint(&self) -> Result<u32> {
+        let all = self.0.keys().map(|name| self.checksum(name, 16 << 10)).collect::<Result<Vec<_>>>()?;
+        Ok(crc32fast::hash(&all.iter().flat_map(|it| it.to_le_bytes()).collect::<Vec<_>>()))
     }
 
     pub(crate) fn source(&self, dtype: DType) -> VarBuilder<'static> {

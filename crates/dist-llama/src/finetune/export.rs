@@ -4,19 +4,22 @@ use std::fs;
 use std::io::ErrorKind;
 use std::path::Path;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, bail, ensure};
 use dist::ddp::candle::Ddp;
 use dist::ddp::{DdpError, rank_zero_first};
 use dist::nn::Lora;
+use serde_json::{Value, json};
 
 use crate::args::{Common, Precision};
-use crate::files::{CONFIG, Folder, OTHERS, WEIGHTS};
+use crate::files::{CONFIG, Folder, GENERATION, INDEX, OTHERS, Object, WEIGHTS};
 
 /// The folder of the adapters by themselves. Beside the weights, transformers would add them a second time.
 pub(super) const ADAPTER: &str = "adapter";
 const ADAPTER_FILES: [&str; 2] = ["adapter_config.json", "adapter_model.safetensors"];
+/// Says where an export comes from, and so that a later one may replace it.
+const ORIGIN: &str = "finetune.json";
 
-/// Fails now if the export would after the training, or would replace the model that it starts from.
+/// Fails now if the export would after the training, or would replace any files but an earlier export's.
 pub(super) fn check(target: &Path, model: &Folder) -> Result<()> {
     let shown = target.display();
     fs::create_dir_all(target)
@@ -30,15 +33,20 @@ pub(super) fn check(target: &Path, model: &Folder) -> Result<()> {
         !target.join(ADAPTER_FILES[0]).exists(),
         "--export {shown} has an adapter, which transformers would load instead: name another"
     );
-    Ok(())
+    let taken = [CONFIG, WEIGHTS, INDEX].into_iter().chain(OTHERS).find(|name| target.join(name).exists());
+    match taken.filter(|_| !target.join(ORIGIN).exists()) {
+        Some(name) => bail!("--export {shown} has a {name} that no export has written: name another"),
+        None => Ok(()),
+    }
 }
 
-/// Collective.
+/// Collective. `turn_end` is the token with which the model has learnt to end its answers.
 pub(super) fn write(
     ddp: &mut Ddp,
     target: &Path,
     model: &Folder,
     (args, lora): (&Common, &Option<Lora>),
+    turn_end: Option<u32>,
 ) -> Result<(), DdpError> {
     let adapters = lora.as_ref().map(|lora| ddp.trained_weights().map(|tensors| (lora, tensors))).transpose()?;
     let comm = ddp.comm().clone();
@@ -49,7 +57,12 @@ pub(super) fn write(
         };
         rank_zero_first(&comm, || if comm.rank() == 0 { work().map_err(failed) } else { Ok(()) })
     };
-    on_rank_zero(&|| Ok(fs::create_dir_all(target)?))?;
+    let base = args.model.canonicalize().unwrap_or_else(|_| args.model.clone());
+    let origin = json!({"model": base.to_string_lossy(), "steps": ddp.steps()});
+    on_rank_zero(&|| {
+        fs::create_dir_all(target)?;
+        replace(&target.join(ORIGIN), Some(serde_json::to_vec_pretty(&origin)?))
+    })?;
     ddp.export(target.join(WEIGHTS))?;
     on_rank_zero(&|| {
         let mut config = model.json(CONFIG)?.context("the model's folder is gone")?;
@@ -60,11 +73,29 @@ pub(super) fn write(
             let source = model.0.join(name);
             replace(&target.join(name), source.exists().then(|| fs::read(source)).transpose()?)?;
         }
+        if let Some(token) = turn_end {
+            let name = if target.join(GENERATION).exists() { GENERATION } else { CONFIG };
+            let mut settings = Folder(target.to_owned()).json(name)?.unwrap_or_default();
+            if add_end(&mut settings, token) {
+                replace(&target.join(name), Some(serde_json::to_vec_pretty(&settings)?))?;
+            }
+        }
         ADAPTER_FILES.iter().try_for_each(|name| replace(&target.join(ADAPTER).join(name), None))?;
-        let base = args.model.canonicalize().unwrap_or_else(|_| args.model.clone());
         let about = (&*base.to_string_lossy(), Some("CAUSAL_LM"));
         Ok(adapters.iter().try_for_each(|(lora, tensors)| lora.save(tensors, target.join(ADAPTER), about))?)
     })
+}
+
+/// A base model may have a chat template, but stop only at the end of a text. Tells whether `token` is new.
+fn add_end(settings: &mut Object, token: u32) -> bool {
+    let mut ends = match settings.get("eos_token_id") {
+        Some(Value::Array(ends)) => ends.clone(),
+        end => Vec::from_iter(end.filter(|end| !end.is_null()).cloned()),
+    };
+    let is_new = !ends.contains(&token.into());
+    ends.push(token.into());
+    settings.extend(is_new.then(|| ("eos_token_id".to_owned(), ends.into())));
+    is_new
 }
 
 /// Removes what an earlier export has left, which may be a link to another model's file.

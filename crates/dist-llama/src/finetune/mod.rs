@@ -3,6 +3,7 @@
 mod export;
 mod network;
 mod progress;
+mod state;
 mod train;
 
 use std::ffi::OsString;
@@ -57,8 +58,12 @@ fn prepare<'a>(args: &'a Finetune, tokens: &Path, speaks: bool) -> Result<Job<'a
     args.export.iter().filter(|_| speaks).try_for_each(|target| export::check(target, &folder))?;
 
     let tokenizer = Tokenizer::read(&folder)?;
-    let encoder =
-        Encoder { tokenizer: tokenizer.as_ref(), vocabulary: config.vocabulary, seq_len: args.seq_len as usize };
+    let encoder = Encoder {
+        tokenizer: tokenizer.as_ref(),
+        vocabulary: config.vocabulary,
+        seq_len: args.seq_len as usize,
+        has_turns: false.into(),
+    };
     let summary = data::prepare(&args.data, &encoder, tokens).with_context(|| name.to_string())?;
     let job = Job::new(args, folder, Examples::open(tokens)?)?;
     if speaks {

@@ -1,16 +1,18 @@
 //! What the user sees. Only the lowest rank that is left prints.
 
 use std::io::{self, Write};
+use std::path::PathBuf;
 use std::time::{Duration, Instant};
 
 use anyhow::Result;
+use dist::ddp::Step;
 use dist::ddp::candle::{AdamW, Ddp, Trainer};
-use dist::ddp::{Sampler, Step};
 use dist::{CollectiveError, ReduceOp};
 use indicatif::{HumanDuration, ProgressBar, ProgressDrawTarget, ProgressStyle};
 use serde::Serialize;
 
 use super::export::ADAPTER;
+use super::state::State;
 use crate::args::Finetune;
 
 /// Without a terminal to draw the bar on, a line is printed this often.
@@ -20,7 +22,7 @@ pub(super) struct Progress {
     bar: ProgressBar,
     /// The job ranks that train, as last announced.
     ranks: Vec<usize>,
-    last_step: u64,
+    pub(super) last_step: u64,
     last_line: Instant,
     /// When the step in progress began, and its tokens.
     current: (Instant, u64),
@@ -126,7 +128,12 @@ impl Progress {
         Ok(())
     }
 
-    pub(super) fn finish(self, trainer: &Trainer<AdamW, Sampler>, args: &Finetune, has_exported: bool) -> Result<()> {
+    pub(super) fn finish(
+        self,
+        trainer: &Trainer<AdamW, State>,
+        args: &Finetune,
+        export: Option<PathBuf>,
+    ) -> Result<()> {
         let (ddp, steps) = (trainer.ddp(), trainer.ddp().steps());
         self.bar.abandon();
         self.bar.set_draw_target(ProgressDrawTarget::hidden());
@@ -134,7 +141,7 @@ impl Progress {
             let saved = args.checkpoint.as_ref().map(|it| format!(": the same command resumes from {}", it.display()));
             self.say(ddp, &format!("Stopped after step {steps}{}", saved.unwrap_or_default()));
         }
-        if let Some(target) = args.export.as_ref().filter(|_| has_exported) {
+        if let Some(target) = export {
             let adapter = args.lora.map(|_| format!(", and its adapter to {}", target.join(ADAPTER).display()));
             self.say(ddp, &format!("Exported the model to {}{}", target.display(), adapter.unwrap_or_default()));
         } else if args.checkpoint.is_none() {

@@ -12,9 +12,10 @@ use dist::{Communicator, ReduceOp};
 use super::export;
 use super::network::{MicroBatch, Network, micro_batches};
 use super::progress::Progress;
+use super::state::{CannotResume, State};
 use crate::args::{Finetune, ScheduleName};
 use crate::data::Examples;
-use crate::files::{Folder, Weights};
+use crate::files::{Folder, WEIGHTS, Weights};
 use crate::model::{Config, LINEAR_LAYERS};
 
 const EPOCHS: usize = 3;
@@ -25,7 +26,8 @@ pub(super) struct Job<'a> {
     examples: Examples,
     /// How many of the last examples are not trained on.
     pub(super) held_out: usize,
-    steps: u64,
+    /// How many the examples get unless `--steps` says otherwise.
+    default_steps: u64,
     lora: Option<Lora>,
 }
 
@@ -36,18 +38,21 @@ impl<'a> Job<'a> {
         ensure!(held_out < len, "--held-out {held_out} leaves none of the {len} examples to train on");
         let is_one_checkpoint = args.checkpoint.as_ref().is_some_and(|it| it.join("manifest.json").exists());
         ensure!(!is_one_checkpoint, "--checkpoint takes the folder that holds the checkpoints, not one of them");
-        let steps = args.steps.unwrap_or((EPOCHS * (len - held_out)).div_ceil(args.batch.get()) as u64);
+        let default_steps = (EPOCHS * (len - held_out)).div_ceil(args.batch.get()) as u64;
         let lora = args.lora.map(|rank| Lora::new(rank.get(), LINEAR_LAYERS)).transpose()?;
-        Ok(Self { args, folder, examples, held_out, steps, lora })
+        Ok(Self { args, folder, examples, held_out, default_steps, lora })
     }
 
     pub(super) fn run(&self, comm: &Communicator) -> Result<ExitCode> {
         let Err(error) = self.train(comm) else { return Ok(ExitCode::SUCCESS) };
         // Of an error that all ranks have, one tells.
-        let is_everywhere = matches!(
-            error.downcast_ref(),
-            Some(DdpError::BadCheckpoint { .. } | DdpError::NonFiniteGradient { .. } | DdpError::Disagreement { .. })
-        );
+        let is_everywhere = error.is::<CannotResume>()
+            || matches!(
+                error.downcast_ref(),
+                Some(
+                    DdpError::BadCheckpoint { .. } | DdpError::NonFiniteGradient { .. } | DdpError::Disagreement { .. }
+                )
+            );
         let is_echo = matches!(error.downcast_ref(), Some(DdpError::OtherRank { .. }));
         if is_echo || (is_everywhere && comm.rank() > 0 && comm.membership().generation == 0) {
             return Ok(ExitCode::FAILURE);
@@ -56,7 +61,35 @@ impl<'a> Job<'a> {
         Err(anyhow::anyhow!(if comm.world_size() > 1 { format!("rank {}: {text}", comm.job_rank()) } else { text }))
     }
 
-    fn set_up(&self, comm: &Communicator) -> Result<(Trainer<AdamW, Sampler>, Network)> {
+    fn last_step(&self, state: &State) -> u64 {
+        self.args.steps.unwrap_or(state.first_step + self.default_steps)
+    }
+
+    /// The state of a run that has no checkpoint yet.
+    fn first_state(&self) -> Result<State> {
+        let (args, len) = (self.args, self.examples.len - self.held_out);
+        let sampler = match args.in_order {
+            true => Sampler::in_order(len, args.batch.get())?,
+            false => Sampler::new(len, args.batch.get(), args.common.seed)?,
+        };
+        let model = Weights::open(&self.folder)?.fingerprint()?;
+        Ok(State { sampler, model, data: self.examples.checksum, first_step: 0 })
+    }
+
+    /// Gives the last step of a run that goes on from `saved`, after `done` steps.
+    fn check_resume(&self, mut saved: State, own: &State, done: u64) -> Result<u64, CannotResume> {
+        let has_other_data = saved.data != own.data;
+        if saved.model != own.model {
+            return Err(CannotResume::Model);
+        } else if has_other_data && !self.args.restart_epoch {
+            return Err(CannotResume::Data);
+        }
+        saved.follow(own, done);
+        let last = self.last_step(&saved);
+        if done + u64::from(has_other_data) > last { Err(CannotResume::Steps { done, last }) } else { Ok(last) }
+    }
+
+    fn set_up(&self, comm: &Communicator, state: State) -> Result<(Trainer<AdamW, State>, Network)> {
         let (args, seed) = (self.args, self.args.common.seed);
         if comm.membership().generation == 0 {
             let all = comm.all_gather_values(&self.examples.checksum)?;
@@ -81,9 +114,7 @@ impl<'a> Job<'a> {
         let settings = ParamsAdamW { weight_decay: args.weight_decay, ..ParamsAdamW::default() };
         let optimizer = AdamW::new(ddp.parameters(), settings)?
             .without_decay(&ddp.parameters_where(|_, shape| shape.len() == 1))?;
-        let (len, batch) = (self.examples.len - self.held_out, args.batch.get());
-        let sampler = if args.in_order { Sampler::in_order(len, batch)? } else { Sampler::new(len, batch, seed)? };
-        let mut trainer = Trainer::new(ddp, optimizer, sampler)?;
+        let mut trainer = Trainer::new(ddp, optimizer, state)?;
         if let Some(folder) = &args.checkpoint {
             let checkpoints = Checkpoints::new(comm, folder).keep_last(2).without_frozen(true);
             trainer = trainer.with_checkpoints(checkpoints.restart_epoch(args.restart_epoch), args.save_every)?;
@@ -92,17 +123,17 @@ impl<'a> Job<'a> {
     }
 
     fn train(&self, comm: &Communicator) -> Result<()> {
-        let (args, (mut trainer, network)) = (self.args, self.set_up(comm)?);
-        let peak = args.lr.unwrap_or(if self.lora.is_some() { 5e-4 } else { 5e-5 });
-        let schedule = match args.schedule {
-            ScheduleName::Constant => Schedule::constant(peak).warmup(args.warmup),
-            ScheduleName::Cosine => Schedule::cosine(peak, self.steps).warmup(args.warmup),
-        };
-        let (signal, mut exported) = (StopSignal::install()?.with_ctrl_c()?, Ok(false));
-        let mut progress = Progress::start(trainer.ddp(), self.steps)?;
+        let (args, own) = (self.args, self.first_state()?);
+        let (mut trainer, network) = self.set_up(comm, own.clone())?;
+        let last_step = self.check_resume(trainer.state().clone(), &own, trainer.ddp().steps())?;
+        let (signal, mut exported) = (StopSignal::install()?.with_ctrl_c()?, Ok(None));
+        let mut progress = Progress::start(trainer.ddp(), last_step)?;
         // After a failure, the trainer runs this closure again on the ranks that are left.
-        while let Some(step) = trainer.step(|ddp, optimizer, sampler| {
-            let (is_done, is_stopped) = (ddp.steps() >= self.steps, signal.should_stop(ddp.comm())?);
+        while let Some(step) = trainer.step(|ddp, optimizer, state| {
+            state.follow(&own, ddp.steps());
+            // A rank that has joined learns it only here.
+            progress.last_step = self.last_step(state);
+            let (is_done, is_stopped) = (ddp.steps() >= progress.last_step, signal.should_stop(ddp.comm())?);
             if self.held_out > 0 && !is_stopped && (is_done || ddp.steps().is_multiple_of(args.save_every)) {
                 let loss = self.evaluate(ddp, &network)?;
                 progress.held_out(ddp, loss);
@@ -110,16 +141,24 @@ impl<'a> Job<'a> {
             if is_done || is_stopped {
                 // Without a checkpoint, the export is all that can be kept of a run that is stopped.
                 if let Some(target) = args.export.as_ref().filter(|_| is_done || args.checkpoint.is_none()) {
+                    let is_taken =
+                        ddp.comm().allreduce_scalar(u8::from(target.join(WEIGHTS).exists()), ReduceOp::Max)?;
+                    // A run that was broken off does not replace one that has ended.
+                    let target = match !is_done && is_taken == 1 {
+                        true => target.join(format!("step-{}", ddp.steps())),
+                        false => target.clone(),
+                    };
                     // Its failure must not cost the last checkpoint.
-                    exported = match export::write(ddp, target, &self.folder, (&args.common, &self.lora)) {
+                    let settings = (&args.common, &self.lora);
+                    exported = match export::write(ddp, &target, &self.folder, settings, self.examples.turn_end) {
                         Err(error) if error.transport_error().is_some() => return Err(error.into()),
-                        other => other.map(|()| true),
+                        other => other.map(|()| Some(target)),
                     };
                 }
                 return progress.measure_memory(ddp).map(|()| Next::Stop).map_err(Into::into);
             }
-            optimizer.set_learning_rate(schedule.rate(ddp.steps()));
-            let batches = self.read(sampler.next_batch(ddp.comm()))?;
+            optimizer.set_learning_rate(self.schedule(state).rate(ddp.steps() - state.first_step));
+            let batches = self.read(state.sampler.next_batch(ddp.comm()))?;
             let tokens: usize = batches.iter().map(|batch| batch.inputs.len()).sum();
             progress.begin_step(ddp.comm().allreduce_scalar(tokens as u64, ReduceOp::Sum)?);
             for (number, batch) in (1..).zip(&batches) {
@@ -131,6 +170,16 @@ impl<'a> Job<'a> {
             progress.end_step(trainer.ddp(), &step);
         }
         progress.finish(&trainer, args, exported?)
+    }
+
+    /// It begins again with new examples.
+    fn schedule(&self, state: &State) -> Schedule {
+        let peak = self.args.lr.unwrap_or(if self.lora.is_some() { 5e-4 } else { 5e-5 });
+        let schedule = match self.args.schedule {
+            ScheduleName::Constant => Schedule::constant(peak),
+            ScheduleName::Cosine => Schedule::cosine(peak, self.last_step(state) - state.first_step),
+        };
+        schedule.warmup(self.args.warmup)
     }
 
     fn read(&self, indices: impl IntoIterator<Item = usize>) -> std::io::Result<Vec<MicroBatch>> {

@@ -25,7 +25,7 @@ pub(crate) fn run(args: &Generate) -> Result<()> {
         (None, prompt) => {
             let tokenizer = tokenizer.as_ref().context("the model has no tokenizer.json: give --prompt-ids")?;
             let is_chat = tokenizer.has_template() && !args.raw;
-            sampling.ends.extend(tokenizer.end);
+            sampling.ends.extend(tokenizer.end.into_iter().chain(tokenizer.turn_end().filter(|_| is_chat)));
             if is_chat { tokenizer.encode_prompt(prompt)? } else { tokenizer.encode(prompt, true)? }
         }
     };

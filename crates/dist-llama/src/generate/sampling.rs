@@ -7,7 +7,7 @@ use dist::ddp::seed_for;
 use serde_json::{Value, json};
 
 use crate::args::Generate;
-use crate::files::{CONFIG, Folder, Object};
+use crate::files::{CONFIG, Folder, GENERATION, Object};
 use crate::model::{refuse_others, setting};
 
 pub(super) struct Sampling {
@@ -22,7 +22,7 @@ pub(super) struct Sampling {
 
 impl Sampling {
     pub(super) fn read(folder: &Folder, args: &Generate) -> Result<Self> {
-        let name = if folder.0.join("generation_config.json").exists() { "generation_config.json" } else { CONFIG };
+        let name = if folder.0.join(GENERATION).exists() { GENERATION } else { CONFIG };
         Self::new(&folder.json(name)?.unwrap_or_default(), args).context(name)
     }
 

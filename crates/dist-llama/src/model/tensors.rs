@@ -31,8 +31,8 @@ pub(crate) fn check_weights(config: &Config, weights: &Weights) -> Result<Vec<St
         }
     }
     if found.remove(HEAD).is_some() {
-        let (head, table) = (weights.read(HEAD)?, weights.read(&format!("{EMBEDDING}.weight"))?);
-        let is_same = head.eq(&table).and_then(|same| same.min_all()?.to_scalar::<u8>()).is_ok_and(|all| all == 1);
+        let is_same =
+            weights.checksum(HEAD, usize::MAX)? == weights.checksum(&format!("{EMBEDDING}.weight"), usize::MAX)?;
         ensure!(is_same, "`tie_word_embeddings` is true, but the files have a `{HEAD}` of its own: set it to false");
     }
     // Old files have the rotary embedding's frequencies, which follow from the configuration.

@@ -7,10 +7,11 @@ use std::sync::OnceLock;
 
 use anyhow::{Context, Result, anyhow, ensure};
 use minijinja::Value;
+use serde_json::json;
 use template::Template;
 pub(crate) use template::{Conversation, field};
 
-use crate::files::Folder;
+use crate::files::{Folder, Object};
 
 /// Stands around the name of a special token within a message, where that is only text. Unicode keeps it for such uses.
 const QUOTE: char = '\u{fdd0}';
@@ -32,10 +33,11 @@ impl Tokenizer {
     /// `None` if the model has none.
     pub(crate) fn read(folder: &Folder) -> Result<Option<Self>> {
         let Some(text) = folder.text("tokenizer.json")? else { return Ok(None) };
-        let mut inner: tokenizers::Tokenizer = text.parse().map_err(|error| anyhow!("tokenizer.json: {error}"))?;
-        inner.with_padding(None).with_truncation(None).map_err(anyhow::Error::from_boxed)?;
         let mut settings = folder.json("special_tokens_map.json")?.unwrap_or_default();
         settings.extend(folder.json("tokenizer_config.json")?.unwrap_or_default());
+        let text = as_transformers_reads_it(text, &settings).context("tokenizer.json")?;
+        let mut inner: tokenizers::Tokenizer = text.parse().map_err(|error| anyhow!("tokenizer.json: {error}"))?;
+        inner.with_padding(None).with_truncation(None).map_err(anyhow::Error::from_boxed)?;
         let name = |value: &serde_json::Value| value.get("content").unwrap_or(value).as_str().map(str::to_owned);
         let names = settings.iter().filter(|(key, _)| key.ends_with("_token"));
         let names: Vec<_> = names.filter_map(|(key, value)| Some((key.clone(), name(value)?))).collect();
@@ -78,6 +80,16 @@ impl Tokenizer {
         let (text, turns) = self.template()?.with_turns(&self.quoted(conversation)?, &self.special)?;
         let counts = |at: &Range<usize>| turns.iter().any(|turn| at.end > turn.start && at.start < turn.end);
         Ok(self.encode_quoted(&text)?.iter().map(|(id, at)| (*id, counts(at))).collect())
+    }
+
+    /// The special token with which the chat template ends the assistant's turn.
+    pub(crate) fn turn_end(&self) -> Option<u32> {
+        let messages = ["user", "assistant"].map(|role| minijinja::context! { role, content => "Hi" }).into();
+        let tokens = self.encode_turns(&Conversation { messages, tools: None }).ok()?;
+        let mut names =
+            tokens.iter().rev().filter(|it| it.1).map_while(|it| Some((it.0, self.inner.id_to_token(it.0)?)));
+        let is_blank = |id: u32| self.inner.decode(&[id], false).is_ok_and(|text| text.trim().is_empty());
+        names.find(|(id, _)| !is_blank(*id)).filter(|(_, name)| self.special.contains(name)).map(|(id, _)| id)
     }
 
     /// The tokens after which the assistant answers `prompt`.
@@ -138,4 +150,25 @@ impl Tokenizer {
         }
         Ok(tokens)
     }
+}
+
+/// transformers' `LlamaTokenizer` takes only the vocabulary from the file, and marks spaces as its settings say.
+fn as_transformers_reads_it(text: String, settings: &Object) -> Result<String> {
+    let is = |key: &str, value: bool| settings.get(key).and_then(serde_json::Value::as_bool) == Some(value);
+    if !settings.get("tokenizer_class").and_then(|it| it.as_str()).is_some_and(|it| it.starts_with("LlamaTokenizer")) {
+        return Ok(text);
+    }
+    let mut file: Object = serde_json::from_str(&text)?;
+    // Some models with byte-level tokens name that class too.
+    if file.get("model").is_none_or(|model| model["byte_fallback"] != true) {
+        return Ok(text);
+    }
+    let scheme = match (is("add_prefix_space", false), is("legacy", true)) {
+        (true, _) => "never",
+        (false, true) => "always",
+        (false, false) => "first",
+    };
+    let marker = json!({"type": "Metaspace", "replacement": "\u{2581}", "prepend_scheme": scheme, "split": false});
+    file.extend([("normalizer".to_owned(), json!(null)), ("pre_tokenizer".to_owned(), marker)]);
+    Ok(serde_json::to_string(&file)?)
 }

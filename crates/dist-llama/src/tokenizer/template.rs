@@ -3,7 +3,7 @@
 use std::io::{self, Write};
 use std::ops::Range;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use minijinja::syntax::SyntaxConfig;
 use minijinja::value::Kwargs;
 use minijinja::{Environment, Error, ErrorKind, Value, context};
@@ -13,6 +13,7 @@ use serde_json::ser::{Formatter, PrettyFormatter, Serializer};
 /// What `{% generation %}` and its end become, with which some templates mark the assistant's turns.
 const MARKS: [char; 2] = ['\u{fdd1}', '\u{fdd2}'];
 const PLACEHOLDER: &str = "\u{fdd3}";
+const DATE: [(&str, &str); 5] = [("%Y", "2025"), ("%m", "01"), ("%d", "01"), ("%b", "Jan"), ("%B", "January")];
 
 pub(crate) struct Conversation {
     pub(crate) messages: Vec<Value>,
@@ -45,6 +46,13 @@ impl Template {
         environment.add_function("raise_exception", |reason: String| {
             Err::<(), _>(Error::new(ErrorKind::InvalidOperation, reason))
         });
+        environment.add_test("iterable", |value: &Value| !value.is_none() && value.try_iter().is_ok());
+        // A run must give the same tokens on any day. A template that asks whether it can know has a date of its own.
+        if !source.contains("strftime_now is") {
+            environment.add_function("strftime_now", |format: String| {
+                DATE.iter().fold(format, |text, (code, value)| text.replace(code, value))
+            });
+        }
         names.into_iter().for_each(|(key, name)| environment.add_global(key, name));
         environment.add_template_owned("chat", source)?;
         Ok(Self(environment))
@@ -71,24 +79,39 @@ impl Template {
             turns.extend((number % 2 == 1).then_some(text.len()..text.len() + piece.len()));
             text += piece;
         }
+        let of_role = |role: &'static str| {
+            (0..all.messages.len()).filter(move |at| field(&all.messages[*at], "role") == Some(role.into()))
+        };
+        for at in of_role("system").filter(|at| field(&all.messages[*at], "content").is_some_and(|it| it.is_true())) {
+            ensure!(
+                self.with_placeholder(all, at, "system")? != text,
+                "the model's chat template leaves out its system message: put that text into the user's"
+            );
+        }
         if turns.is_empty() {
-            let is_assistant = |at: &usize| field(&all.messages[*at], "role") == Some("assistant".into());
-            turns = (0..all.messages.len())
-                .filter(is_assistant)
-                .map(|at| self.turn(all, at, &text, special))
-                .collect::<Result<_>>()?;
+            for at in of_role("assistant") {
+                let turn = self.turn(all, at, (&text, turns.last().map_or(0, |last| last.end)), special)?;
+                turns.push(turn);
+            }
         }
         Ok((text, turns))
     }
 
-    /// What message `at` adds to the prompt for it, within the `text` of the whole conversation.
+    fn with_placeholder(&self, all: &Conversation, at: usize, role: &str) -> Result<String> {
+        let mut messages = all.messages.clone();
+        messages[at] = context! { role, content => PLACEHOLDER };
+        self.render(&messages, &all.tools, false)
+    }
+
+    /// What message `at` adds to the prompt for it, within the `text` of the whole conversation and after byte `from`.
     fn turn(
         &self,
-        Conversation { messages, tools }: &Conversation,
+        all: &Conversation,
         at: usize,
-        text: &str,
+        (text, from): (&str, usize),
         special: &[String],
     ) -> Result<Range<usize>> {
+        let Conversation { messages, tools } = all;
         let prefix = |count: usize, is_prompt| {
             self.render(&messages[..count], tools, is_prompt).ok().filter(|it| text.starts_with(it))
         };
@@ -96,9 +119,15 @@ impl Template {
             return Ok(before.len()..after.len());
         }
         // Some templates rewrite earlier turns. There it is what depends on the message, and the token that ends it.
-        let mut other = messages.clone();
-        other[at] = context! { role => "assistant", content => PLACEHOLDER };
-        let other = self.render(&other, tools, false)?;
+        let Ok(other) = self.with_placeholder(all, at, "assistant") else {
+            // Only a call may stand before a tool's answer. It reads as it would at the end.
+            let (before, after) =
+                (self.render(&messages[..at], tools, true)?, self.render(&messages[..=at], tools, false)?);
+            let own = after.strip_prefix(&before).unwrap_or_default();
+            let start = text[from..].find(own).filter(|_| !own.is_empty());
+            let start = from + start.with_context(|| format!("the chat template hides where message {} is", at + 1))?;
+            return Ok(start..start + own.len());
+        };
         let start = common_bytes(text.chars(), other.chars());
         let end = text.len() - common_bytes(text[start..].chars().rev(), other[start..].chars().rev());
         let rest = text[end..].trim_start();

@@ -51,6 +51,43 @@ fn the_loss_counts_the_assistants_turns_under_any_kind_of_template() {
 }
 
 #[test]
+fn templates_with_tools_and_dates_give_their_tokens_or_say_what_they_drop() {
+    // Like Mistral's, it lists the tools before the last question, and checks the order of the turns.
+    let template = "{{ strftime_now('%Y') }}{% set last = messages | selectattr('role', 'eq', 'user') | list | last %}\
+        {% for m in messages if m.role != 'system' %}\
+        {% if m == last and tools is iterable and tools | length > 0 %}{{ tools[0].name }}{% endif %}\
+        {% if m.role == 'tool' and not loop.previtem.tool_calls %}{{ raise_exception('no call') }}{% endif %}\
+        {% if m.tool_calls %}({{ m.tool_calls[0].name }}){% endif %}{{ m.content }}<end>{% endfor %}";
+    let model = Model::plain();
+    model.set_template(template);
+    let mut row =
+        chat(&[("user", "A"), ("assistant", ""), ("tool", "B"), ("assistant", "C"), ("user", "D"), ("assistant", "E")]);
+    (row["messages"][1]["tool_calls"], row["tools"]) = (json!([{"name": "f"}]), json!("[{\"name\": \"T\"}]"));
+    let rows = [row, chat(&[("user", "A"), ("assistant", "B")])];
+    let texts = ["2025A<end>[(f)<end>]B<end>[C<end>]TD<end>[E<end>]", "2025A<end>[B<end>]"];
+    assert_eq!(loss_of(&model, "chat", lines(rows), ""), loss_of(&model, "ids", lines(texts.map(marked)), ""));
+
+    model.write("chat", lines([chat(&[("system", "Be"), ("user", "A"), ("assistant", "B")])]));
+    assert!(model.refusal("finetune --model model --data chat").contains("leaves out its system message"));
+}
+
+#[test]
+fn llama_2s_tokenizer_marks_spaces_as_transformers_does() {
+    let model = Model::plain();
+    let file = std::fs::read_to_string(model.path("model/tokenizer.json")).unwrap();
+    let mut file: Value = serde_json::from_str(&file.replace("\" \"", "\"\u{2581}\"")).unwrap();
+    (file["normalizer"], file["model"]["byte_fallback"]) =
+        (json!({"type": "Prepend", "prepend": "\u{2581}"}), json!(true));
+    model.write("model/tokenizer.json", file.to_string());
+    for (legacy, text) in [(false, "[<s> a b</s>c</s>]"), (true, "[<s> a b</s> c</s>]")] {
+        let settings = json!({"tokenizer_class": "LlamaTokenizer", "eos_token": "</s>", "legacy": legacy});
+        model.write("model/tokenizer_config.json", settings.to_string());
+        let found = loss_of(&model, "rows", lines([json!({"text": "a b</s>c"})]), "");
+        assert_eq!(found, loss_of(&model, "ids", lines([marked(text)]), ""), "{legacy}");
+    }
+}
+
+#[test]
 fn a_text_gets_the_first_and_the_last_token_once_and_a_plain_file_is_cut_into_examples() {
     let model = Model::plain();
     let expected = loss_of(&model, "ids", lines([marked("[<s>One two</s>]")]), "");
@@ -86,7 +123,7 @@ fn a_file_as_people_save_it_gives_the_same_run() {
         utf16(&clean),
         clean.replace("{\"text\"", "{\"id\": 7, \"messages\": null, \"labels\": \"a\", \"text\"").into(),
         clean.replace("\"Yo\"", "[{\"type\": \"text\", \"text\": \"Yo\"}], \"tool_calls\": null").into(),
-        (clean.replace("[5,6,7]", "[5,6,7,0],\"attention_mask\":[1,1,1,0]") + "{\"text\": \" \"}").into(),
+        (clean.replace("[5,6,7]", "[5,6,7,0],\"attention_mask\":[1,true,1,false]") + "{\"text\": \" \"}").into(),
     ];
     for contents in saved {
         assert_eq!(loss_of(&model, "saved.txt", &contents, ""), expected, "{}", String::from_utf8_lossy(&contents));
@@ -96,7 +133,7 @@ fn a_file_as_people_save_it_gives_the_same_run() {
 #[test]
 fn a_bad_row_is_an_error_with_its_line_before_any_training() {
     let model = Model::plain();
-    let rows: [(&[u8], &str); 10] = [
+    let rows: [(&[u8], &str); 13] = [
         (b"{\"text\": \"a\"", "EOF while parsing"),
         (b"[1, 2]", "no JSON object"),
         (b"{\"prompt\": \"a\", \"completion\": \"b\"}", "and has [`prompt`, `completion`]"),
@@ -105,6 +142,9 @@ fn a_bad_row_is_an_error_with_its_line_before_any_training() {
         (b"{\"input_ids\": [1, 101]}", "the token 101, but the model has only 101"),
         (b"{\"input_ids\": [1, -1]}", "the token -1"),
         (b"{\"input_ids\": [1, \"2\"]}", "no list of one or more whole numbers"),
+        (br#"{"input_ids": [1, 2, 3], "labels": [-100, 3]}"#, "a whole number for each"),
+        (br#"{"input_ids": [1, 2, 3], "labels": [2, 3, -100]}"#, "not shifted"),
+        (br#"{"messages": [{"role": "assistant", "content": "a"}], "tools": "f"}"#, "`tools` is no list"),
         (br#"{"messages": [{"role": "user", "content": "a"}]}"#, "none of its messages is the assistant's"),
         (br#"{"messages": [{"role": "human", "content": "a"}]}"#, "message 1: its role is `human`"),
     ];

@@ -12,7 +12,8 @@ use crate::common::*;
 
 #[test]
 fn a_model_learns_to_answer_as_its_data_does() {
-    let model = Model::plain();
+    // As a base model does, it knows only the end of a text.
+    let model = Model::new(&json!({"model_type": "llama", "eos_token_id": 1}));
     let row = |question, answer| json!({"messages": [{"role": "user", "content": question}, {"role": "assistant", "content": answer}]});
     model.write("data.jsonl", lines([row("a", "Yes"), row("b", "No")]));
     for (flags, dtype) in [("--dtype bf16 --lr 0.003", DType::BF16), ("--lora 8 --lr 0.01", DType::F32)] {
@@ -23,6 +24,9 @@ fn a_model_learns_to_answer_as_its_data_does() {
             ["a", "b"].map(|it| model.run(&format!("generate --model out --prompt {it}")).stdout),
             [&b"Yes\n"[..], b"No\n"]
         );
+        let config: serde_json::Value =
+            serde_json::from_slice(&fs::read(model.path("out/config.json")).unwrap()).unwrap();
+        assert_eq!(config["eos_token_id"], json!([1, 3]));
     }
 }
 
@@ -89,4 +93,40 @@ fn a_sharded_run_of_adapters_survives_a_lost_rank_and_refuses_another_base() {
     candle_core::safetensors::save(&weights, model.folder.join("model.safetensors")).unwrap();
     let refusal = model.refusal(&format!("finetune --model model {flags} --checkpoint saved"));
     assert!(refusal.contains("another base model: the frozen `model.norm.weight`"), "{refusal}");
+}
+
+#[test]
+fn a_checkpoint_refuses_another_model_and_takes_other_data_only_on_request() {
+    let (model, flags) = (Model::plain().with_ids(), "--batch 5 --checkpoint saved --in-order");
+    assert_eq!(model.finetune(&format!("{flags} --data data.jsonl"))["steps"], 6);
+    let refusal = |more: &str| model.refusal(&format!("finetune --model model {flags} {more}"));
+    assert!(refusal("--data data.jsonl --steps 5").contains("has 6 steps, and this run would end at step 5"));
+
+    let rows = fs::read_to_string(model.path("data.jsonl")).unwrap();
+    model.write("other.jsonl", rows.lines().rev().collect::<Vec<_>>().join("\n"));
+    let said = refusal("--data other.jsonl --ranks 2");
+    assert_eq!(said.matches("was trained on other examples").count(), 1, "{said}");
+    let run = model.finetune(&format!("{flags} --data other.jsonl --restart-epoch"));
+    assert_eq!([&run["first_step"], &run["steps"]], [6, 12]);
+    assert_eq!(model.finetune(&format!("{flags} --data other.jsonl"))["steps"], 12);
+
+    let mut weights = load(model.folder.join("model.safetensors"));
+    weights.entry("model.norm.weight".into()).and_modify(|it| *it = (&*it * 2.0).unwrap());
+    candle_core::safetensors::save(&weights, model.folder.join("model.safetensors")).unwrap();
+    assert!(refusal("--data other.jsonl").contains("another --model"));
+}
+
+#[test]
+fn an_export_replaces_only_an_earlier_one_and_only_when_its_run_has_ended() {
+    let (model, flags) = (Model::plain().with_ids(), "--data data.jsonl --export out");
+    fs::create_dir(model.path("out")).unwrap();
+    model.write("out/config.json", "mine");
+    assert!(model.refusal(&format!("finetune --model model {flags}")).contains("has a config.json that no export"));
+    fs::remove_file(model.path("out/config.json")).unwrap();
+
+    model.finetune(&format!("{flags} --steps 1"));
+    let finished = fs::read(model.path("out/model.safetensors")).unwrap();
+    let (child, lines) = start(&model, flags);
+    assert!(model.path(&format!("out/step-{}/model.safetensors", stop(child, lines))).exists());
+    assert!(fs::read(model.path("out/model.safetensors")).unwrap() == finished);
 }
