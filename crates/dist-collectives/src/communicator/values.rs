@@ -5,7 +5,7 @@ use dist_core::wire::type_digest;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
-use super::{Communicator, nulls};
+use super::{Communicator, nested_options};
 use crate::kernel::{DefaultEnvironment, Kernel};
 use crate::memory::Buffers;
 use crate::plan::Task;

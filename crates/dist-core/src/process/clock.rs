@@ -111,7 +111,7 @@ pub fn wake_time(moment: Instant) -> Instant {
 pub struct Ticker(&'static Clock);
 
 impl Ticker {
-    pub fn new() -> Self {
+    pub fn start() -> Self {
         let clock = CLOCK.get();
         clock.tick();
         clock.tickers.fetch_add(1, Relaxed);
@@ -136,7 +136,7 @@ pub struct TickerThread {
 
 impl TickerThread {
     pub fn start() -> io::Result<Self> {
-        let (ticker, (stop, stopped)) = (Ticker::new(), mpsc::channel());
+        let (ticker, (stop, stopped)) = (Ticker::start(), mpsc::channel());
         spawn_service("dist-clock", move || {
             while stopped.recv_timeout(TICK) == Err(RecvTimeoutError::Timeout) {
                 ticker.tick();

@@ -66,7 +66,7 @@ impl ByteQueue {
         self.change(|queued| queued.closed = true);
     }
 
-    pub fn len(&self) -> usize {
+    pub fn queued(&self) -> usize {
         self.0.lock().bytes.len()
     }
 

@@ -38,7 +38,7 @@ impl Endpoint {
         connect(&endpoint, &monitor)?.into_iter().for_each(|fabric| monitor.set_fabric(fabric));
         let leave_guard = LeaveGuard(Arc::clone(&endpoint));
         if endpoint.view().ranks.len() > 1 {
-            let (polled, ticker) = (Monitor::new(Arc::clone(&endpoint), Instant::now()), Ticker::new());
+            let (polled, ticker) = (Monitor::new(Arc::clone(&endpoint), Instant::now()), Ticker::start());
             let thread = spawn_service("dist-monitor", move || drive(polled, &signal, &ticker));
             *monitor.thread.lock() = Some(thread.map_err(|error| TransportError::io("start a thread", error))?);
             at_exit(&endpoint);

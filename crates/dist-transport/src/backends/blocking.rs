@@ -121,7 +121,7 @@ impl Queues {
             let mut header = [0; 5];
             transport.recv(&mut header, peer)?;
             let [index, len @ ..] = header;
-            let queue = self.incoming.get(usize::from(index)).filter(|queue| queue.len() < MAX_UNREAD);
+            let queue = self.incoming.get(usize::from(index)).filter(|queue| queue.queued() < MAX_UNREAD);
             match (queue, chunk.get_mut(..u32::from_le_bytes(len) as usize)) {
                 (Some(queue), Some([])) => {
                     queue.close();

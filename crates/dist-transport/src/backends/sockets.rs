@@ -13,7 +13,6 @@ use dist_core::topology::Topology;
 use dist_engine::carrier::reactor::{Reactor, ReactorThread};
 use dist_engine::carrier::{Broken, Carrier, Layout, SharedMemory, Stream};
 use dist_engine::{Endpoint, ExclusionAddress, Fabric, Failure, Group, Lane, LeaveGuard, MonitorHandle, Rejoin};
-use dist_rendezvous;
 use dist_rendezvous::{CONTROL_LANE, ExitReports, JoinHandler, LinkService, LinkSocket, Rendezvous};
 
 use super::exclusions::{self, ExclusionListener};

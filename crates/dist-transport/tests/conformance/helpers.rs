@@ -74,8 +74,7 @@ fn hosts_set_the_local_ranks() {
 
 #[test]
 fn the_jobs_timeout_blames_the_end_of_a_ring() {
-    let mut config = Config::default();
-    config.timeout = Duration::from_secs(1);
+    let config = Config { timeout: Duration::from_secs(1), ..Config::default() };
     Simulation::new(4).config(config).run(|backend| {
         let mailbox = backend.group().mailbox();
         if backend.rank() == 1 {

@@ -93,9 +93,8 @@ impl Plan {
 
     /// The life of each process, in the order of their job ranks.
     pub(crate) fn run(&self) -> Vec<Life> {
-        let mut config = Config::default();
         // No history should come near it.
-        config.timeout = Duration::from_secs(120);
+        let config = Config { timeout: Duration::from_secs(120), ..Config::default() };
         let mut job = Simulation::new(self.hosts.len())
             .hosts(&self.hosts)
             .config(config)
