@@ -39,7 +39,8 @@ fn control_messages() -> Vec<u8> {
     // All zeros is a value of every field.
     let is_known =
         |&tag: &u8| (0..256).any(|len| wire::decode::<ControlMessage>(&[vec![tag], vec![0; len]].concat()).is_some());
-    assert!((0..=u8::MAX).filter(is_known).all(|tag| tags.contains(&tag)), "a kind of control message has no sample");
+    // Larger bytes begin a longer number.
+    assert!((0..0x80).filter(is_known).all(|tag| tags.contains(&tag)), "a kind of control message has no sample");
     bytes
 }
 

@@ -185,7 +185,11 @@ impl Adapter {
             return Ok(None);
         }
         let dtype = if vb.dtype() == DType::F64 { DType::F64 } else { DType::F32 };
-        let scale = vb.get_unchecked_dtype(SCALE, dtype)?;
+        let scale = match vb.get_unchecked_dtype(SCALE, dtype) {
+            // A source that makes its tensors up, as `VarBuilder::zeros` does, claims to have any.
+            Err(_) if vb.contains_tensor("no such tensor") => return Ok(None),
+            scale => scale?,
+        };
         let (rank, bound) = (scale.dims1()?, (in_dim as f64).sqrt().recip());
         let a = vb.get_with_hints_dtype((rank, in_dim), A, Init::Uniform { lo: -bound, up: bound }, dtype)?;
         Ok(Some(Self { a, b: vb.get_with_hints_dtype((out_dim, rank), B, Init::Const(0.0), dtype)?, scale }))

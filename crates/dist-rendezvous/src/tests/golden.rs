@@ -9,9 +9,13 @@ use super::*;
 use crate::cores::{Cores, Quota};
 use crate::messages::*;
 
-/// Each protocol version since 2, with a digest of what start-up sends in it. A connection is never changed, only
+/// Each protocol version since 2, with a digest of what start-up sends in it. A line is never changed, only
 /// added.
-const DIGESTS: &[(u32, u128)] = &[(2, 0x772adb2d72cf93e39c169440f9008f53), (3, 0x50477b5c617dbf3b717c38bc26b31617)];
+const DIGESTS: &[(u32, u128)] = &[
+    (2, 0x772adb2d72cf93e39c169440f9008f53),
+    (3, 0x50477b5c617dbf3b717c38bc26b31617),
+    (4, 0xbc83cbd1bca4c13de33464fd9b1737b3),
+];
 
 #[test]
 fn the_protocol_version_rises_when_a_message_changes() {
