@@ -27,7 +27,7 @@ pub(crate) fn oracle() -> Result {
 
 /// Holds `cases` seeded jobs to one process, and has as many rough but sound models pass the gradient check.
 pub(crate) fn properties(cases: u32, first_seed: u32) -> Result {
-    let mut test = cargo("test --package dist-ddp --features candle --test training -- property:: are_no_cuts");
+    let mut test = cargo(&format!("test {WORKSPACE} --test training -- property:: are_no_cuts"));
     let cases = cases.to_string();
     shell::run(
         test.env("TRAINING_CASES", &cases).env("ROUGH_MODELS", &cases).env("TRAINING_SEED", first_seed.to_string()),

@@ -26,6 +26,7 @@ use crate::{Endpoint, Group, PIPES, Signature, Transfer, tests};
 const VERSIONS: &[(u32, [&str; 3])] = &[
     (2, ["da01d0b39be8a99f", "02d2bb6a860d3811", "b7d391a3ab15e8b8"]),
     (3, ["768ccb55e5d2b0ea", "02d2bb6a860d3811", "b7d391a3ab15e8b8"]),
+    (4, ["b4d5fd2c18922536", "02d2bb6a860d3811", "b7d391a3ab15e8b8"]),
 ];
 
 fn control_messages() -> Vec<u8> {
