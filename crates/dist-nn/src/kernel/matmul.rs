@@ -5,16 +5,17 @@
 //! widened while it is packed, and a left factor whose rows are `f32` in order is not packed at all.
 
 use std::cell::RefCell;
+use std::ops::Range;
 
 use pulp::{Simd, WithSimd};
 
-use super::pack::pack;
+use super::pack::{pack, pack_panels, panel_width};
 use super::{Floats, Matrix, parallel, vector};
 
 const ROWS: usize = 6;
 /// The most rows and columns of a packed block of the right factor.
-const DEPTH: usize = 384;
-const WIDTH: usize = 384;
+const DEPTH: usize = 576;
+const WIDTH: usize = 192;
 /// The rows of the left factor that are packed at a time.
 const HEIGHT: usize = 48;
 /// A product with fewer multiplications is not worth sharing among threads.
@@ -56,18 +57,21 @@ impl<'a> Product<'a> {
 
 /// The rows of a result, or of some of its columns.
 trait Rows {
-    fn row(&mut self, row: usize) -> &mut [f32];
+    /// Some columns of up to six rows. The other slices are empty.
+    fn strip(&mut self, rows: Range<usize>, columns: Range<usize>) -> [&mut [f32]; ROWS];
 }
 
 impl Rows for (&mut [f32], usize) {
-    fn row(&mut self, row: usize) -> &mut [f32] {
-        &mut self.0[row * self.1..][..self.1]
+    fn strip(&mut self, rows: Range<usize>, columns: Range<usize>) -> [&mut [f32]; ROWS] {
+        let mut rest = &mut self.0[rows.start * self.1..rows.end * self.1];
+        std::array::from_fn(|_| rest.split_off_mut(..self.1).map(|row| &mut row[columns.clone()]).unwrap_or_default())
     }
 }
 
 impl Rows for Vec<&mut [f32]> {
-    fn row(&mut self, row: usize) -> &mut [f32] {
-        self[row]
+    fn strip(&mut self, rows: Range<usize>, columns: Range<usize>) -> [&mut [f32]; ROWS] {
+        let mut rows = self[rows].iter_mut();
+        std::array::from_fn(|_| rows.next().map(|row| &mut row[columns.clone()]).unwrap_or_default())
     }
 }
 
@@ -123,13 +127,12 @@ impl WithSimd for Task<'_> {
         let Self { out, product, all_rows, scratch } = self;
         let ((m, k), n) = (product.a.size, product.b.size.1);
         if k == 0 {
-            return (0..m).filter(|_| !product.adds).for_each(|row| out.row(row).fill(0.0));
+            return (0..m).filter(|_| !product.adds).for_each(|row| out.strip(row..row + 1, 0..n)[0].fill(0.0));
         }
         if all_rows <= 2 && product.b.strides.0 == 1 {
             return dots(out, product);
         }
-        let (panel_width, depth) =
-            (S::F32_LANES * if S::REGISTER_COUNT >= 32 { 4 } else { 2 }, k.div_ceil(k.div_ceil(DEPTH)));
+        let (panel_width, depth) = (panel_width::<S>(), k.div_ceil(k.div_ceil(DEPTH)));
         // A shallow block may be wider, and then the left factor is read fewer times.
         let block_width = DEPTH * WIDTH / depth / panel_width * panel_width;
         let block_width = n.div_ceil(n.div_ceil(block_width).max(1)).next_multiple_of(panel_width).max(panel_width);
@@ -138,12 +141,7 @@ impl WithSimd for Task<'_> {
             for front in (0..k).step_by(depth) {
                 let (columns, deep) = (left..n.min(left + block_width), front..k.min(front + depth));
                 let b = product.b.rows(deep.clone()).columns(columns);
-                for (first, panel) in
-                    (0..b.size.1).step_by(panel_width).zip(panels.chunks_mut(deep.len() * panel_width))
-                {
-                    let part = b.columns(first..b.size.1.min(first + panel_width));
-                    pack(panel, part.size.1.next_multiple_of(S::F32_LANES), part);
-                }
+                pack_panels::<S>(panels, b);
                 let block = Block {
                     panels,
                     panel_width,
@@ -175,7 +173,7 @@ fn dots(out: &mut dyn Rows, Product { a, b, scale, adds }: Product) {
     let (mut row, mut widened) = (vec![0.0; a.size.1], vec![0.0; a.size.1]);
     for at in 0..a.size.0 {
         a.read_row(at, &mut row);
-        for (column, out) in out.row(at).iter_mut().enumerate() {
+        for (column, out) in out.strip(at..at + 1, 0..b.size.1)[0].iter_mut().enumerate() {
             let sum = match b.values {
                 Floats::F32(values) => vector::dot(&row, &values[column * b.strides.1..]),
                 _ => {
@@ -206,68 +204,96 @@ impl Block<'_> {
         let (depth, columns) = self.size;
         for first in (0..count).step_by(ROWS) {
             // The last rows are made up to six with copies, whose results are dropped.
-            let mut strip = [&a[..0]; ROWS];
-            for (at, row) in strip.iter_mut().enumerate() {
-                *row = &a[(first + at).min(count - 1) * stride..][..depth];
-            }
-            let rows = top + first..top + count.min(first + ROWS);
-            for (start, panel) in
-                (0..columns).step_by(self.panel_width).zip(self.panels.chunks(depth * self.panel_width))
-            {
-                let width = self.panel_width.min(columns - start);
-                let place = (rows.clone(), self.left + start..self.left + start + width);
-                match width.div_ceil(S::F32_LANES) {
-                    1 => self.tile::<S, 1>(simd, strip, panel, out, place),
-                    2 => self.tile::<S, 2>(simd, strip, panel, out, place),
-                    3 => self.tile::<S, 3>(simd, strip, panel, out, place),
-                    _ => self.tile::<S, 4>(simd, strip, panel, out, place),
+            let strip = std::array::from_fn(|at| &a[(first + at).min(count - 1) * stride..][..depth]);
+            let mut out = out.strip(top + first..top + count.min(first + ROWS), self.left..self.left + columns);
+            let panels =
+                self.panels[..depth * columns.next_multiple_of(self.panel_width)].chunks(depth * self.panel_width);
+            for (index, panel) in panels.enumerate() {
+                let start = index * self.panel_width;
+                let columns = start..columns.min(start + self.panel_width);
+                match columns.len().div_ceil(S::F32_LANES) {
+                    1 => self.tile::<S, 1>(simd, &strip, panel, &mut out, columns),
+                    2 => self.tile::<S, 2>(simd, &strip, panel, &mut out, columns),
+                    3 => self.tile::<S, 3>(simd, &strip, panel, &mut out, columns),
+                    _ => self.tile::<S, 4>(simd, &strip, panel, &mut out, columns),
                 }
             }
         }
     }
 
-    #[inline(always)]
+    /// A function of its own, so that its loop has all the registers.
+    #[inline(never)]
     fn tile<S: Simd, const VECTORS: usize>(
         &self,
         simd: S,
-        strip: [&[f32]; ROWS],
+        strip: &[&[f32]; ROWS],
         panel: &[f32],
-        out: &mut dyn Rows,
-        (rows, columns): (std::ops::Range<usize>, std::ops::Range<usize>),
+        out: &mut [&mut [f32]; ROWS],
+        columns: Range<usize>,
     ) {
-        let depth = self.size.0;
-        let panel = &S::as_simd_f32s(panel).0.as_chunks::<VECTORS>().0[..depth];
-        let strip = [
-            &strip[0][..depth],
-            &strip[1][..depth],
-            &strip[2][..depth],
-            &strip[3][..depth],
-            &strip[4][..depth],
-            &strip[5][..depth],
-        ];
-        let mut sums = [[simd.splat_f32s(0.0); VECTORS]; ROWS];
-        for at in 0..depth {
-            for (sums, row) in sums.iter_mut().zip(strip) {
-                let factor = simd.splat_f32s(row[at]);
-                for (sum, term) in sums.iter_mut().zip(panel[at]) {
-                    *sum = simd.mul_add_e_f32s(factor, term, *sum);
+        simd.vectorize(
+            #[inline(always)]
+            || {
+                let sums = sums::<S, VECTORS>(simd, strip, panel, self.size.0);
+                let scale = simd.splat_f32s(self.scale);
+                // Another array, since one that is indexed at run time would be kept in memory all through the sums.
+                let mut results = sums;
+                for row in 0..ROWS {
+                    for vector in 0..VECTORS {
+                        results[row][vector] = simd.mul_f32s(sums[row][vector], scale);
+                    }
                 }
-            }
+                for (row, results) in out.iter_mut().zip(&results) {
+                    let Some(row) = row.get_mut(columns.clone()) else { break };
+                    if let Some(row) = S::as_mut_simd_f32s(row).0.as_mut_array::<VECTORS>() {
+                        for (out, result) in row.iter_mut().zip(results) {
+                            *out = if self.adds { simd.add_f32s(*out, *result) } else { *result };
+                        }
+                    } else {
+                        for (out, result) in row.iter_mut().zip(pulp::bytemuck::cast_slice::<_, f32>(results)) {
+                            *out = if self.adds { *out + result } else { *result };
+                        }
+                    }
+                }
+            },
+        );
+    }
+}
+
+/// The products of six rows and a panel.
+#[inline(always)]
+fn sums<S: Simd, const VECTORS: usize>(
+    simd: S,
+    strip: &[&[f32]; ROWS],
+    panel: &[f32],
+    depth: usize,
+) -> [[S::f32s; VECTORS]; ROWS] {
+    let (fours, rest) = S::as_simd_f32s(panel).0.as_chunks::<VECTORS>().0[..depth].as_chunks::<4>();
+    let mut sums = [[simd.splat_f32s(0.0); VECTORS]; ROWS];
+    // Zipped by hand, since the compiler leaves the bounds checks of an array of slices in the loop.
+    let row = |row: usize| strip[row].as_chunks::<4>().0;
+    let rows = fours.iter().zip(row(0)).zip(row(1)).zip(row(2)).zip(row(3)).zip(row(4)).zip(row(5));
+    for ((((((terms, a), b), c), d), e), f) in rows {
+        for at in 0..4 {
+            add_products(simd, &mut sums, [a[at], b[at], c[at], d[at], e[at], f[at]], terms[at]);
         }
-        // Another array, since one that is indexed at run time would be kept in memory all through the loop above.
-        let (mut results, scale) = ([[simd.splat_f32s(0.0); VECTORS]; ROWS], simd.splat_f32s(self.scale));
-        for row in 0..ROWS {
-            for vector in 0..VECTORS {
-                results[row][vector] = simd.mul_f32s(sums[row][vector], scale);
-            }
-        }
-        for (row, results) in rows.zip(&results) {
-            let (vectors, rest) = S::as_mut_simd_f32s(&mut out.row(row)[columns.clone()]);
-            for (out, result) in vectors.iter_mut().zip(results) {
-                *out = if self.adds { simd.add_f32s(*out, *result) } else { *result };
-            }
-            let last = &pulp::bytemuck::cast_slice::<_, f32>(results)[vectors.len() * S::F32_LANES..];
-            rest.iter_mut().zip(last).for_each(|(out, result)| *out = if self.adds { *out + result } else { *result });
+    }
+    for (terms, at) in rest.iter().zip(4 * fours.len()..) {
+        add_products(simd, &mut sums, std::array::from_fn(|row| strip[row][at]), *terms);
+    }
+    sums
+}
+
+#[inline(always)]
+fn add_products<S: Simd, const VECTORS: usize>(
+    simd: S,
+    sums: &mut [[S::f32s; VECTORS]; ROWS],
+    factors: [f32; ROWS],
+    terms: [S::f32s; VECTORS],
+) {
+    for row in 0..ROWS {
+        for vector in 0..VECTORS {
+            sums[row][vector] = simd.mul_add_e_f32s(simd.splat_f32s(factors[row]), terms[vector], sums[row][vector]);
         }
     }
 }

@@ -23,6 +23,16 @@ impl Floats<'_> {
         }
     }
 
+    /// Asks for the first `len` elements to be brought into the cache.
+    #[inline(always)]
+    pub(crate) fn prefetch(self, len: usize) {
+        match self {
+            Self::F32(all) => prefetch(all.as_ptr(), len),
+            Self::BF16(all) => prefetch(all.as_ptr(), len),
+            Self::F16(all) => prefetch(all.as_ptr(), len),
+        }
+    }
+
     /// Fills `out` with the elements from `start`.
     #[inline(always)]
     pub(crate) fn widen(self, start: usize, out: &mut [f32]) {
@@ -36,6 +46,19 @@ impl Floats<'_> {
             Self::F16(all) => all[range].convert_to_f32_slice(out),
         }
     }
+}
+
+/// The addresses need not be valid.
+#[inline(always)]
+fn prefetch<T>(start: *const T, len: usize) {
+    #[cfg(target_arch = "x86_64")]
+    if let Some(simd) = pulp::x86::V2::try_new() {
+        for offset in (0..len * size_of::<T>()).step_by(64) {
+            simd.sse._mm_prefetch::<{ std::arch::x86_64::_MM_HINT_T0 }>(start.cast::<i8>().wrapping_add(offset));
+        }
+    }
+    #[cfg(not(target_arch = "x86_64"))]
+    let _ = (start, len);
 }
 
 #[derive(Clone, Copy)]

@@ -1,6 +1,35 @@
 //! Copying a part of a matrix into the order in which a product reads it, as `f32`.
 
+use pulp::Simd;
+
 use super::{Floats, Matrix};
+
+/// The columns of the right factor whose sums fit in the registers.
+pub(super) const fn panel_width<S: Simd>() -> usize {
+    S::F32_LANES * if S::REGISTER_COUNT >= 32 { 4 } else { 2 }
+}
+
+/// Packs `source` as panels of [`panel_width`] columns, one after the other. The last is padded to whole vectors.
+#[inline(always)]
+pub(super) fn pack_panels<S: Simd>(panels: &mut [f32], source: Matrix) {
+    let (width, (rows, columns)) = (panel_width::<S>(), source.size);
+    let mut done = 0;
+    if source.strides.1 == 1 {
+        // Along the rows, as they lie in memory. Down the columns each step would wait for it.
+        done = columns / width * width;
+        for row in 0..rows {
+            let start = row * source.strides.0;
+            source.values.skip(start + 4 * source.strides.0).prefetch(columns);
+            for first in (0..done).step_by(width) {
+                source.values.widen(start + first, &mut panels[first * rows + row * width..][..width]);
+            }
+        }
+    }
+    for first in (done..columns).step_by(width) {
+        let part = source.columns(first..columns.min(first + width));
+        pack(&mut panels[first * rows..], part.size.1.next_multiple_of(S::F32_LANES), part);
+    }
+}
 
 /// Fills `panel` with the rows of `source`, one after the other, each padded with zeros to `width`.
 #[inline(always)]
