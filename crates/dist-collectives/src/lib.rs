@@ -32,14 +32,16 @@ mod reduction;
 mod select;
 mod signature;
 
-pub use interface::Collectives;
-
 #[cfg(feature = "serde")]
+#[doc(hidden)]
 pub use communicator::EncodedValue;
-pub use communicator::{Batch, Communicator, Mesh, Pending, calls_of_this_thread};
+#[doc(hidden)]
+pub use communicator::calls_of_this_thread;
+pub use communicator::{Batch, Communicator, Mesh, Pending};
 pub use element::{Element, ElementType};
 pub use error::{CollectiveError, Result};
 pub use half::{bf16, f16};
+pub use interface::Collectives;
 #[doc(hidden)]
 pub use kernel::InstructionSet;
 pub use operation::{Algorithm, Operation};

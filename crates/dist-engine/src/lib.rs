@@ -64,7 +64,7 @@ pub fn mix(hash: u64, value: u64) -> u64 {
 }
 
 /// Settings for a property test that does the same on every run.
-#[cfg(test)]
+#[cfg(all(test, not(loom)))]
 fn seeded(cases: u32) -> proptest::test_runner::Config {
     let rng_seed = proptest::test_runner::RngSeed::Fixed(1);
     proptest::test_runner::Config { cases, rng_seed, failure_persistence: None, ..Default::default() }

@@ -187,6 +187,7 @@ impl Communicator {
     }
 
     /// Whether `other` is a handle on the same order of calls: a clone, and no [`duplicate`](Self::duplicate).
+    #[doc(hidden)]
     pub fn is_same(&self, other: &Self) -> bool {
         Arc::ptr_eq(&self.shared, &other.shared)
     }

@@ -118,8 +118,8 @@ fn every_strategy_agrees_with_pytorch_live() -> Result {
     )?;
 
     let port = std::net::TcpListener::bind("127.0.0.1:0")?.local_addr()?.port();
-    let mut torchrun = Command::new("torchrun");
-    torchrun.args([
+    let mut torchrun = Command::new("python");
+    torchrun.args(["-m", "torch.distributed.run"]).args([
         format!("--nproc-per-node={RANKS}"),
         "--master-addr=127.0.0.1".into(),
         format!("--master-port={port}"),
