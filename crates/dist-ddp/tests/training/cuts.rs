@@ -62,7 +62,8 @@ impl Module for Block {
         let weights = if self.kind == Kind::Softmax {
             ops::softmax_last_dim(&scores)?
         } else {
-            ops::softmax(&scores, D::Minus1)?
+            // With axes for the batch and the heads, as in a transformer.
+            ops::softmax(&scores.unsqueeze(0)?.unsqueeze(0)?, D::Minus1)?.reshape(scores.shape())?
         };
         x + weights.matmul(&hidden)?.relu()?
     }
@@ -168,6 +169,16 @@ fn a_unit_a_trainer_or_one_line_finds_what_a_finished_loss_does_not_show() {
             assert_eq!(outcome.is_err_and(|error| error.to_string().contains("gradient of `")), is_cut);
             assert_close(&ddp.weights()?, &before, 0.0, way);
         }
+        Ok(())
+    });
+}
+
+#[test]
+fn a_sound_softmax_is_not_taken_for_pooling_and_so_hides_no_cut() {
+    let blocks = [(Kind::Sound, true), (Kind::Softmax, true), (Kind::Softmax, true)];
+    let way = Way { strategy: Strategy::NoShard, has_trainer: true };
+    on_ranks(2, |comm| {
+        assert_says(Case { blocks, ..Case::all(Kind::Sound, false) }.train(comm, way, way.options(), 1), CUT);
         Ok(())
     });
 }

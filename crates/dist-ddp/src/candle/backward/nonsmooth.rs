@@ -14,13 +14,15 @@ pub(super) fn is_nonsmooth(nodes: &[&Tensor]) -> Result<bool> {
         let window = input.2.checked_div(h).zip(input.3.checked_div(w))?;
         ((input.0, input.1) == (n, c) && window.0 * window.1 > 1).then_some(window)
     };
-    for node in nodes.iter().filter(|node| node.is_contiguous()) {
+    // A softmax's maximum has the values of a pooling, but is spread over its one axis again.
+    let is_spread = |node: &&&Tensor| matches!(*node.stride(), [_, _, rows, columns] if (rows == 0) != (columns == 0));
+    let spread: HashSet<_> = nodes.iter().filter(is_spread).filter_map(|it| operand(it).map(Tensor::id)).collect();
+    for node in nodes.iter().filter(|node| node.is_contiguous() && !spread.contains(&node.id())) {
         let Some(shape) = node.dims4().ok().filter(|it| images.iter().any(|other| window(*other, *it).is_some()))
         else {
             continue;
         };
-        // A node with one operand comes just before it.
-        let Some(&input) = node.sorted_nodes().get(1) else { continue };
+        let Some(input) = operand(node) else { continue };
         if let Some(window) = input.dims4().ok().and_then(|it| window(it, shape))
             && let Ok(same) = input.detach().max_pool2d(window)?.eq(&node.detach())
             && same.min_all()?.to_scalar::<u8>()? == 1
@@ -29,4 +31,9 @@ pub(super) fn is_nonsmooth(nodes: &[&Tensor]) -> Result<bool> {
         }
     }
     Ok(false)
+}
+
+/// A node with one operand comes just before it.
+fn operand(node: &Tensor) -> Option<&Tensor> {
+    node.sorted_nodes().get(1).copied()
 }
