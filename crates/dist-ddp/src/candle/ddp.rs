@@ -292,6 +292,13 @@ impl Ddp {
     }
 }
 
+impl Drop for Ddp {
+    fn drop(&mut self) {
+        // What is kept there holds the graph.
+        self.graph.latest_calls.clear();
+    }
+}
+
 impl HasReplica<TensorBuffer> for Ddp {
     fn with_replica<R>(&mut self, work: impl FnOnce(&mut Replica<TensorBuffer>) -> R) -> R {
         work(&mut self.replica())

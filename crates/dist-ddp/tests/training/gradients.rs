@@ -1,7 +1,7 @@
 //! Gradients that leave a unit by the side, cross ranks, or strain `f16`, are those of one process.
 
 use std::ops::Range;
-use std::sync::{Arc, Mutex};
+use std::sync::{Arc, Mutex, Weak};
 
 use candle_core::{DType, Module, Tensor};
 use candle_nn::{Init, VarBuilder};
@@ -87,6 +87,44 @@ fn what_a_repeated_run_has_left_in_the_cell_is_refused() {
         let trained =
             way.train(ddp, 0.1, 2, &mut |_, step| Ok(vec![(model.loss(SideDoor::Activations, step, 0..2)?, 2)]));
         assert_says(trained, "empty the cell");
+        Ok(())
+    });
+}
+
+#[test]
+fn a_cell_that_nobody_empties_keeps_no_graph_alive() {
+    in_every_way(2, |comm, way| {
+        let (ddp, model) =
+            Ddp::build(comm, seeded(0, DType::F32), way.options(), |vb, units| Layers::new(vb, Some(units)))?;
+        let mut cells = Vec::new();
+        way.train(ddp, 0.1, 4, &mut |_, step| {
+            let (cell, mut x) = (Cell::default(), rows(step, 0..2, 5)?);
+            for layer in &model.0 {
+                let cell = cell.clone();
+                x = layer.call(&x, move |layer, x| {
+                    let hidden = x.apply(&layer.0)?;
+                    cell.lock().unwrap().push(hidden.sqr()?.mean_all()?);
+                    Ok(hidden)
+                })?;
+            }
+            assert!(cells.iter().all(|earlier: &Weak<_>| earlier.strong_count() == 0));
+            cells.push(Arc::downgrade(&cell));
+            let sides = Tensor::stack(&cell.lock().unwrap(), 0)?;
+            Ok(vec![((x.mean_all()? + sides.sum_all()?)?, 2)])
+        })?;
+        assert!(cells.iter().all(|cell| cell.strong_count() == 0));
+        Ok(())
+    });
+}
+
+#[test]
+fn a_tensor_from_an_earlier_call_whose_results_are_gone_is_refused() {
+    on_ranks(2, |comm| {
+        let way = Way { strategy: Strategy::FullShard, has_trainer: false };
+        let (ddp, model) =
+            Ddp::build(comm, seeded(0, DType::F32), way.options(), |vb, units| Layers::new(vb, Some(units)))?;
+        let loss = |step| Ok((model.loss(SideDoor::Weights, step, 0..2)?, 2));
+        assert_says(way.train(ddp, 0.1, 1, &mut |_, _| [0, 1].into_iter().map(loss).collect()), "results were dropped");
         Ok(())
     });
 }

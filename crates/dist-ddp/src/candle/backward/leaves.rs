@@ -64,8 +64,10 @@ pub(in crate::candle) struct Leaves {
     pub(in crate::candle) serial: u64,
     /// Whether a backward pass has made this run.
     pub(in crate::candle) is_repeat: bool,
-    /// The inputs that need a gradient, each with its place.
-    pub(in crate::candle) inputs: Vec<(usize, Tensor)>,
+    /// The places of the inputs that need a gradient.
+    pub(in crate::candle) tracked: Vec<usize>,
+    /// The call owns them. Their graph holds earlier calls' closures, and so the cell that holds what has escaped from here.
+    inputs: Weak<[Tensor]>,
     pub(in crate::candle) anchor: Anchor,
     /// The weights that no rank keeps whole, while a pass needs them.
     gathered: Mutex<HashMap<usize, Tensor>>,
@@ -76,7 +78,7 @@ impl Leaves {
     pub(in crate::candle) fn new(
         graph: &Arc<Graph>,
         (unit, prefix, device): (usize, &str, &Device),
-        inputs: &[Tensor],
+        inputs: &Arc<[Tensor]>,
         is_repeat: bool,
     ) -> Result<Arc<Self>> {
         static SERIAL: AtomicU64 = AtomicU64::new(0);
@@ -86,13 +88,20 @@ impl Leaves {
             prefix: prefix.to_owned(),
             serial: SERIAL.fetch_add(1, Ordering::Relaxed),
             is_repeat,
-            inputs: inputs.iter().cloned().enumerate().filter(|(_, input)| needs_gradient(input)).collect(),
+            tracked: (0..inputs.len()).filter(|&place| needs_gradient(&inputs[place])).collect(),
+            inputs: Arc::downgrade(inputs),
             anchor: Anchor::new(device, Meaning::Run(Weak::new()))?,
             gathered: Mutex::default(),
             gradients: Mutex::default(),
         });
         ANCHORS.lock().insert(leaves.anchor.0.id(), Meaning::Run(Arc::downgrade(&leaves)));
         Ok(leaves)
+    }
+
+    /// The inputs that need a gradient, each with its place, unless they are gone.
+    pub(super) fn inputs(&self) -> Option<Vec<(usize, Tensor)>> {
+        let inputs = self.inputs.upgrade();
+        self.tracked.iter().map(|&place| Some((place, inputs.as_ref()?[place].clone()))).collect()
     }
 
     /// A tensor with these `values`, whose gradients come here.

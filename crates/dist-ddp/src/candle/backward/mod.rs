@@ -142,6 +142,13 @@ impl Survey {
                 run.prefix
             )));
         }
+        if let Some(run) = self.escaped.values().find(|run| run.inputs().is_none()) {
+            pass.fail_step(DdpError::invalid(format!(
+                "the loss has a tensor from an earlier call of unit `{}`, whose results were dropped: return it from \
+                 call_many, or empty the cell that it goes through before each forward pass",
+                run.prefix
+            )));
+        }
         if self.strangers.is_empty() {
             return;
         }

@@ -35,20 +35,20 @@ pub(super) fn root<'a>(
 ) -> Result<Tensor> {
     let mut earlier = loss.detach();
     for run in escaped {
-        let operands = [&earlier, &run.anchor.0].into_iter().chain(run.inputs.iter().map(|(_, input)| input));
-        let own = run.clone();
-        earlier = unary_function(&operands.collect::<Vec<_>>(), zero_like(loss)?, move |_| pass_on(&own))?;
+        let (places, inputs): (Vec<_>, Vec<_>) = run.inputs().into_iter().flatten().unzip();
+        let (operands, own) = (Vec::from_iter([&earlier, &run.anchor.0].into_iter().chain(&inputs)), run.clone());
+        earlier = unary_function(&operands, zero_like(loss)?, move |_| pass_on(&own, &places))?;
     }
     seeded(&[(earlier.clone(), earlier.zeros_like()?), (loss.clone(), gradient.clone())])
 }
 
-/// Passes on what has reached a run's leaves.
-fn pass_on(run: &Leaves) -> Result<Vec<Option<Tensor>>> {
+/// Passes on what has reached a run's weights, and its inputs at these `places`.
+fn pass_on(run: &Leaves, places: &[usize]) -> Result<Vec<Option<Tensor>>> {
     let mut gradients = run.take_gradients();
     run.hold(&[]);
     if let Some(pass) = Pass::current().filter(|pass| Arc::ptr_eq(&pass.graph, &run.graph)) {
         pass.deliver(run.graph.trained_in(run.unit).map(|index| (index, gradients.remove(&Leaf::Parameter(index)))))?;
     }
-    let of_inputs = run.inputs.iter().map(|(place, _)| gradients.remove(&Leaf::Input(*place)));
+    let of_inputs = places.iter().map(|place| gradients.remove(&Leaf::Input(*place)));
     Ok([None, None].into_iter().chain(of_inputs).collect())
 }

@@ -1,8 +1,8 @@
 //! A unit's backward pass.
 
 use std::collections::{HashMap, HashSet};
-use std::sync::Arc;
 use std::sync::atomic::Ordering;
+use std::sync::{Arc, Weak};
 
 use candle_core::{Device, Result, Tensor};
 use dist_nn::Generator;
@@ -10,7 +10,7 @@ use dist_nn::autograd::Gradient;
 
 use super::run::{Kept, Kind, Run};
 use super::{Inner, check};
-use crate::candle::backward::{Anchor, Leaf, Meaning, Pass, seeded};
+use crate::candle::backward::{Anchor, Leaf, Leaves, Meaning, Pass, seeded};
 use crate::candle::device::differ;
 use crate::{DdpError, Memory};
 
@@ -18,13 +18,24 @@ use crate::{DdpError, Memory};
 pub(super) struct Call<M, F> {
     pub(super) unit: Arc<Inner<M>>,
     pub(super) forward: F,
-    pub(super) inputs: Vec<Tensor>,
+    pub(super) inputs: Arc<[Tensor]>,
     /// Dropout's, before the first run.
     pub(super) generator: Generator,
-    /// That of the first run.
+    /// Those of the first run.
     pub(super) serial: u64,
+    pub(super) leaves: Weak<Leaves>,
     pub(super) kept: Arc<Kept>,
     pub(super) anchor: Anchor,
+}
+
+impl<M, F> Drop for Call<M, F> {
+    fn drop(&mut self) {
+        drop(self.kept.lock().take());
+        // Only a tensor that has escaped can still hold them.
+        if let Some(leaves) = self.leaves.upgrade() {
+            leaves.graph.latest_calls.keep(leaves.unit, self.serial, &self.inputs);
+        }
+    }
 }
 
 impl<M, F: Fn(&M, &[Tensor]) -> Result<Vec<Tensor>>> Call<M, F> {

@@ -63,7 +63,7 @@ impl<M: Send + Sync + 'static> Unit<M> {
         inputs: &[&Tensor],
         forward: impl Fn(&M, &[Tensor]) -> Result<Vec<Tensor>> + Send + Sync + 'static,
     ) -> Result<Vec<Tensor>> {
-        let (unit, inputs) = (&self.0.definition, inputs.iter().map(|&it| it.clone()).collect::<Vec<_>>());
+        let (unit, inputs) = (&self.0.definition, inputs.iter().map(|&it| it.clone()).collect::<Arc<[_]>>());
         let is_checked = !self.0.is_unchecked.load(Ordering::Relaxed) || unit.shared.graph.get().is_none();
         if let Some(module) = unit.module.as_ref().filter(|_| self.0.is_inline && is_checked) {
             let outputs = forward(module, &inputs)?;
@@ -78,17 +78,19 @@ impl<M: Send + Sync + 'static> Unit<M> {
         let run = unit.run(Kind::First, &inputs, &forward, later.find(|&next| graph.is_sharded(next)))?;
         drop(gather);
         // A frozen encoder needs no backward pass, and what follows it no gradient of its input.
-        if !is_recording() || (run.leaves.inputs.is_empty() && !run.outputs.iter().any(Tensor::track_op)) {
+        if !is_recording() || (run.leaves.tracked.is_empty() && !run.outputs.iter().any(Tensor::track_op)) {
             return Ok(run.outputs.iter().map(Tensor::detach).collect());
         }
 
         let anchor = Anchor::new(&unit.device, Meaning::Call(Arc::downgrade(graph), unit.index))?;
         let (outputs, serial) = (run.outputs.iter().map(|it| Output::Shared(it.detach())).collect(), run.leaves.serial);
+        let leaves = Arc::downgrade(&run.leaves);
+        graph.latest_calls.begin(unit.index, serial);
         let kept = Arc::new(Mutex::new(Some(run)));
         if self.0.recomputes {
             *unit.shared.latest.lock() = Arc::downgrade(&kept);
         }
-        let call = Call { unit: self.0.clone(), forward, inputs, generator, serial, kept, anchor };
+        let call = Call { unit: self.0.clone(), forward, inputs, generator, serial, leaves, kept, anchor };
         let operands: Vec<_> = call.inputs.iter().chain([&call.anchor.0]).cloned().collect();
         function(&operands, outputs, move |gradients| call.backward(&gradients))
     }

@@ -71,7 +71,13 @@ impl<M> Definition<M> {
     }
 
     /// Gathers the weights, starts to gather those of the unit `next`, and runs `forward`.
-    pub(super) fn run(&self, kind: Kind, inputs: &[Tensor], forward: &Forward<M>, next: Option<usize>) -> Result<Run> {
+    pub(super) fn run(
+        &self,
+        kind: Kind,
+        inputs: &Arc<[Tensor]>,
+        forward: &Forward<M>,
+        next: Option<usize>,
+    ) -> Result<Run> {
         let graph = self.graph()?;
         let leaves = Leaves::new(graph, (self.index, &self.prefix, &self.device), inputs, kind != Kind::First)?;
         let is_leaf = |index: usize| match kind {
@@ -95,7 +101,7 @@ impl<M> Definition<M> {
             weights.push((index, weight));
         }
         let mut inputs: Vec<_> = inputs.iter().map(Tensor::detach).collect();
-        for &(place, _) in &leaves.inputs {
+        for &place in &leaves.tracked {
             inputs[place] = leaves.leaf(Leaf::Input(place), Output::Shared(inputs[place].clone()))?;
         }
 
