@@ -294,8 +294,7 @@ impl Ddp {
 
 impl Drop for Ddp {
     fn drop(&mut self) {
-        // What is kept there holds the graph.
-        self.graph.latest_calls.clear();
+        self.graph.live_calls.clear();
     }
 }
 

@@ -9,7 +9,7 @@ use candle_nn::{Init, VarMap};
 use parking_lot::Mutex;
 
 use super::device::TensorBuffer;
-use super::latest_calls::LatestCalls;
+use super::live_calls::LiveCalls;
 use crate::Replica;
 use crate::model::{Role, Spec, members_of_units};
 
@@ -37,7 +37,7 @@ pub(super) struct Graph {
     pub(super) has_f16: AtomicBool,
     /// The steps in which fused norms have been looked for.
     pub(super) searched_steps: Mutex<Vec<u64>>,
-    pub(super) latest_calls: LatestCalls,
+    pub(super) live_calls: LiveCalls,
 }
 
 impl Graph {
@@ -60,7 +60,7 @@ impl Graph {
             inits: HashMap::new(),
             is_nonsmooth: AtomicBool::new(false),
             searched_steps: Mutex::default(),
-            latest_calls: LatestCalls::default(),
+            live_calls: LiveCalls::default(),
             specs,
             wholes,
         }

@@ -12,7 +12,7 @@ mod ddp;
 mod device;
 mod graph;
 mod init;
-mod latest_calls;
+mod live_calls;
 mod optim;
 mod trainer;
 mod unit;

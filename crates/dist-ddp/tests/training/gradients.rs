@@ -97,7 +97,7 @@ fn a_cell_that_nobody_empties_keeps_no_graph_alive() {
         let (ddp, model) =
             Ddp::build(comm, seeded(0, DType::F32), way.options(), |vb, units| Layers::new(vb, Some(units)))?;
         let mut cells = Vec::new();
-        way.train(ddp, 0.1, 4, &mut |_, step| {
+        way.train(ddp, 0.1, 5, &mut |_, step| {
             let (cell, mut x) = (Cell::default(), rows(step, 0..2, 5)?);
             for layer in &model.0 {
                 let cell = cell.clone();
@@ -107,7 +107,9 @@ fn a_cell_that_nobody_empties_keeps_no_graph_alive() {
                     Ok(hidden)
                 })?;
             }
-            assert!(cells.iter().all(|earlier: &Weak<_>| earlier.strong_count() == 0));
+            // A tensor from outside the units holds their calls, until those are two steps old.
+            cell.lock().unwrap().extend((step == 2).then_some(x.mean_all()?));
+            assert!(cells.iter().all(|earlier: &Weak<_>| earlier.strong_count() == 0) || step == 3);
             cells.push(Arc::downgrade(&cell));
             let sides = Tensor::stack(&cell.lock().unwrap(), 0)?;
             Ok(vec![((x.mean_all()? + sides.sum_all()?)?, 2)])

@@ -12,12 +12,13 @@ use super::run::{Kept, Kind, Run};
 use super::{Inner, check};
 use crate::candle::backward::{Anchor, Leaf, Leaves, Meaning, Pass, seeded};
 use crate::candle::device::differ;
+use crate::candle::live_calls::Closure;
 use crate::{DdpError, Memory};
 
 /// One call of a unit, in the caller's graph.
 pub(super) struct Call<M, F> {
     pub(super) unit: Arc<Inner<M>>,
-    pub(super) forward: F,
+    pub(super) forward: Arc<Closure<F>>,
     pub(super) inputs: Arc<[Tensor]>,
     /// Dropout's, before the first run.
     pub(super) generator: Generator,
@@ -33,7 +34,7 @@ impl<M, F> Drop for Call<M, F> {
         drop(self.kept.lock().take());
         // Only a tensor that has escaped can still hold them.
         if let Some(leaves) = self.leaves.upgrade() {
-            leaves.graph.latest_calls.keep(leaves.unit, self.serial, &self.inputs);
+            leaves.graph.live_calls.keep(leaves.unit, self.serial, &self.inputs);
         }
     }
 }
@@ -67,9 +68,14 @@ impl<M, F: Fn(&M, &[Tensor]) -> Result<Vec<Tensor>>> Call<M, F> {
         Ok((0..self.inputs.len()).map(|place| gradients.remove(&Leaf::Input(place))).collect())
     }
 
+    fn forward(&self) -> Result<Arc<F>> {
+        let reason = "ran two or more steps ago for this loss: detach what is carried from one step to the next";
+        Ok(self.forward.lock().clone().ok_or_else(|| self.unit.definition.refuse(reason))?)
+    }
+
     fn run_again(&self, pass: &Pass, first: &[Option<Gradient>], next: Option<usize>, compares: bool) -> Result<Run> {
-        let unit = &self.unit.definition;
-        let run = self.generator.replay(|| unit.run(Kind::Repeat, &self.inputs, &self.forward, next))?;
+        let (unit, forward) = (&self.unit.definition, self.forward()?);
+        let run = self.generator.replay(|| unit.run(Kind::Repeat, &self.inputs, &*forward, next))?;
         let pairs = || run.outputs.iter().zip(first).filter_map(|(second, it)| Some((&it.as_ref()?.output, second)));
         if run.outputs.len() != first.len() || pairs().any(|(first, second)| first.shape() != second.shape()) {
             return Err(unit.refuse("gave another shape when the backward pass ran it again").into());
@@ -128,7 +134,7 @@ impl<M, F: Fn(&M, &[Tensor]) -> Result<Vec<Tensor>>> Call<M, F> {
         let measures = pass.factor() > 0.0 && self.unit.is_unchecked.swap(false, Ordering::Relaxed) && !is_nonsmooth;
         // Each further run would put one more tensor into a cell that the loss takes from.
         let may_run = !run.communicates && (self.unit.recomputes || !pass.escaped.contains(&self.serial));
-        let probe = || self.generator.replay(|| unit.run(Kind::Probe, &self.inputs, &self.forward, None));
+        let probe = || self.generator.replay(|| unit.run(Kind::Probe, &self.inputs, &*self.forward()?, None));
         let probe = match (may_run && (searches || measures)).then(probe) {
             Some(Ok(probe)) => probe,
             // A module that is only ever made once may need more than its constructor gives it.
@@ -141,7 +147,7 @@ impl<M, F: Fn(&M, &[Tensor]) -> Result<Vec<Tensor>>> Call<M, F> {
             return Ok(Some(cut));
         }
         let forward = |weights: &[(usize, Tensor)]| {
-            self.generator.replay(|| (self.forward)(&unit.construct(weights)?, &probe.inputs))
+            self.generator.replay(|| self.forward()?(&unit.construct(weights)?, &probe.inputs))
         };
         Ok(if measures { check::by_running_it(&probe, gradients, seeds, &forward)? } else { None })
     }

@@ -85,7 +85,8 @@ impl<M: Send + Sync + 'static> Unit<M> {
         let anchor = Anchor::new(&unit.device, Meaning::Call(Arc::downgrade(graph), unit.index))?;
         let (outputs, serial) = (run.outputs.iter().map(|it| Output::Shared(it.detach())).collect(), run.leaves.serial);
         let leaves = Arc::downgrade(&run.leaves);
-        graph.latest_calls.begin(unit.index, serial);
+        let (forward, step) = (Arc::new(Mutex::new(Some(Arc::new(forward)))), graph.replica.lock().steps());
+        graph.live_calls.begin((unit.index, serial, step), Arc::downgrade(&forward) as _);
         let kept = Arc::new(Mutex::new(Some(run)));
         if self.0.recomputes {
             *unit.shared.latest.lock() = Arc::downgrade(&kept);
