@@ -29,9 +29,9 @@ pub(super) fn is_part_of_a_checkpoint(file: &str) -> bool {
 pub(super) const WEIGHTS: &str = "model/";
 
 #[derive(Debug, Serialize, Deserialize)]
-pub(super) struct Manifest {
+pub(super) struct Manifest<S = ShardEntry> {
     pub(super) contents: Contents,
-    pub(super) shards: Vec<ShardEntry>,
+    pub(super) shards: Vec<S>,
 }
 
 /// What does not depend on how many ranks saved the checkpoint.
@@ -107,20 +107,24 @@ impl Header {
 }
 
 impl Manifest {
-    pub(super) fn to_text(&self, name: &str) -> io::Result<String> {
-        let rest = serde_json::to_string_pretty(self)? + "}\n";
+    /// Each rank gives its [`ShardEntry`] as JSON, so that no other need take it apart.
+    pub(super) fn text(name: &str, contents: Contents, shards: Vec<String>) -> io::Result<String> {
+        let shards = shards.into_iter().map(RawValue::from_string).collect::<Result<_, _>>()?;
+        let rest = serde_json::to_string_pretty(&Manifest { contents, shards })? + "}\n";
         let crc32 = checksum(&rest);
         Ok(format!("{{\"version\": {VERSION}, \"name\": \"{name}\", \"crc32\": {crc32}, \"checkpoint\":\n{rest}"))
     }
 
     pub(super) fn from_text(text: &str) -> io::Result<Self> {
         let damaged = |error| io::Error::other(format!("it was cut off or altered: {error}"));
-        let Header { version, crc32, .. } = serde_json::from_str(text).map_err(damaged)?;
+        let first = text.lines().next().and_then(Header::from_first_line);
+        let Header { version, crc32, .. } = first.map_or_else(|| serde_json::from_str(text), Ok).map_err(damaged)?;
         if !(1..=VERSION).contains(&version) {
             let reason = format!("its format has version {version}, and this release reads versions 1 to {VERSION}");
             return Err(io::Error::other(reason));
         }
         if text.split_once('\n').map(|(_, rest)| checksum(rest)) != Some(crc32) {
+            serde_json::from_str::<IgnoredAny>(text).map_err(damaged)?;
             return Err(io::Error::other("it was altered: its checksum is wrong"));
         }
         serde_json::from_str::<Envelope<Self>>(text).map(|envelope| envelope.checkpoint).map_err(damaged)

@@ -185,8 +185,9 @@ impl Save {
         let create = |file: &str| storage.create(&draft, file).map_err(DdpError::io("create", &path(file)));
         let file = shard_file(comm.rank());
         let written = pieces.and_then(|pieces| write::write_shard(create(&file)?, &path(&file), pieces));
+        let written = written.map(|entry| serde_json::to_string_pretty(&entry).expect("names and numbers are JSON"));
         let commit = |shards| {
-            let (mut sink, text) = (create(MANIFEST)?, Manifest { contents, shards }.to_text(&draft.name));
+            let (mut sink, text) = (create(MANIFEST)?, Manifest::text(&draft.name, contents, shards));
             let written = text.and_then(|text| sink.write_all(text.as_bytes())).and_then(|()| sink.finish());
             written.map_err(DdpError::io("write", &path(MANIFEST)))?;
             storage.commit(&writer, &draft)

@@ -1,5 +1,6 @@
 //! Reading any stretch of any tensor out of a checkpoint, straight into its place.
 
+use std::borrow::Cow;
 use std::cell::RefCell;
 use std::collections::HashMap;
 use std::io;
@@ -7,7 +8,8 @@ use std::ops::Range;
 use std::path::PathBuf;
 use std::sync::Arc;
 
-use safetensors::tensor::Metadata;
+use safetensors::Dtype;
+use serde::Deserialize;
 
 use super::Piece;
 use super::manifest::{Contents, MANIFEST, Manifest, ShardEntry, shard_file};
@@ -16,6 +18,8 @@ use crate::{Buffer, DdpError, Result};
 
 /// A checkpoint may have more shards than a process may have open files.
 const MOST_OPEN: usize = 64;
+/// Small pieces are mostly read in the order in which they were written, so this much is read at once.
+const READ_AHEAD: usize = 1 << 14;
 
 /// A checkpoint whose shards cover each tensor exactly.
 pub(crate) struct Checkpoint {
@@ -24,8 +28,43 @@ pub(crate) struct Checkpoint {
     contents: Contents,
     /// Each tensor's stretches, in order.
     stretches: HashMap<String, Vec<Stretch>>,
-    open: RefCell<HashMap<usize, Box<dyn Source>>>,
+    open: RefCell<HashMap<usize, OpenShard>>,
 }
+
+struct OpenShard {
+    source: Box<dyn Source>,
+    /// Some of its bytes, and where they start.
+    buffer: Vec<u8>,
+    start: u64,
+}
+
+impl OpenShard {
+    fn read_at(&mut self, target: &mut [u8], offset: u64) -> io::Result<()> {
+        if target.len() > READ_AHEAD / 8 {
+            return self.source.read_at(target, offset);
+        }
+        if offset < self.start || offset + target.len() as u64 > self.start + self.buffer.len() as u64 {
+            let len = self.source.len()?.saturating_sub(offset).clamp(target.len() as u64, READ_AHEAD as u64);
+            let mut buffer = vec![0; len as usize];
+            self.source.read_at(&mut buffer, offset)?;
+            (self.buffer, self.start) = (buffer, offset);
+        }
+        target.copy_from_slice(&self.buffer[(offset - self.start) as usize..][..target.len()]);
+        Ok(())
+    }
+}
+
+/// An entry of a safetensors header. That crate's own type takes several times as long to parse.
+#[derive(Deserialize)]
+struct HeaderEntry {
+    /// `None` in the entry for metadata.
+    dtype: Option<Dtype>,
+    #[serde(default)]
+    data_offsets: (usize, usize),
+}
+
+#[derive(Deserialize, PartialEq, Eq, Hash)]
+struct Name<'a>(#[serde(borrow)] Cow<'a, str>);
 
 /// Where some bytes of a tensor lie.
 struct Stretch {
@@ -58,16 +97,17 @@ fn verify(source: &dyn Source, entry: &ShardEntry) -> io::Result<()> {
     Ok(())
 }
 
-/// A shard's header, and where its data starts.
-fn read_header(source: &dyn Source) -> io::Result<(Metadata, u64)> {
+/// A shard's header, which it reads into `json`, and where its data starts.
+fn read_header<'a>(source: &dyn Source, json: &'a mut Vec<u8>) -> io::Result<(HashMap<Name<'a>, HeaderEntry>, u64)> {
     let (mut len, bytes) = ([0; 8], source.len()?);
     let misfit = || io::Error::other("its header does not fit its length");
     source.read_at(&mut len, 0)?;
     let data_start = u64::from_le_bytes(len).checked_add(8).filter(|start| *start <= bytes).ok_or_else(misfit)?;
-    let mut json = vec![0; data_start as usize - 8];
-    source.read_at(&mut json, 8)?;
-    let header: Metadata = serde_json::from_slice(&json)?;
-    if header.data_len() as u64 == bytes - data_start { Ok((header, data_start)) } else { Err(misfit()) }
+    json.resize(data_start as usize - 8, 0);
+    source.read_at(json, 8)?;
+    let header: HashMap<Name, HeaderEntry> = serde_json::from_slice(json)?;
+    let end = header.values().map(|entry| entry.data_offsets.1).max().unwrap_or(0);
+    if end as u64 == bytes - data_start { Ok((header, data_start)) } else { Err(misfit()) }
 }
 
 impl Checkpoint {
@@ -84,21 +124,22 @@ impl Checkpoint {
             verified.map_err(|error| DdpError::bad_checkpoint(&folder.join(file), error))?;
         }
 
-        let mut stretches: HashMap<_, Vec<Stretch>> =
-            contents.tensors.keys().map(|n| (n.clone(), Vec::new())).collect();
+        let mut found: HashMap<_, _> = contents.tensors.iter().map(|(name, it)| (name, (it, Vec::new()))).collect();
         for (shard, entry) in shards.iter().enumerate() {
-            let path = folder.join(shard_file(shard));
+            let (path, mut json) = (folder.join(shard_file(shard)), Vec::new());
             // Where a header is unreadable, the checksum tells better why.
-            let header = storage.open(&name, &shard_file(shard));
-            let header = header.and_then(|it| read_header(&*it).or_else(|error| verify(&*it, entry).and(Err(error))));
+            let header = storage.open(&name, &shard_file(shard)).and_then(|source| {
+                read_header(&*source, &mut json).or_else(|error| verify(&*source, entry).and(Err(error)))
+            });
             let (header, data_start) = header.map_err(|error| DdpError::bad_checkpoint(&path, error))?;
             for (name, start) in &entry.starts {
                 let mut add = || {
-                    let (tensor, found) = (contents.tensors.get(name)?, stretches.get_mut(name)?);
-                    let (from, to) = header.info(name).filter(|info| info.dtype == tensor.dtype)?.data_offsets;
+                    let (tensor, stretches) = found.get_mut(name)?;
+                    let (from, to) =
+                        header.get(&Name(name.into())).filter(|it| it.dtype == Some(tensor.dtype))?.data_offsets;
                     let start = start.checked_mul(tensor.dtype.bitsize() / 8)?;
-                    let in_tensor = start..start.checked_add(to - from)?;
-                    found.push(Stretch { in_tensor, shard, offset: data_start + from as u64 });
+                    let in_tensor = start..start.checked_add(to.checked_sub(from)?)?;
+                    stretches.push(Stretch { in_tensor, shard, offset: data_start + from as u64 });
                     Some(())
                 };
                 add().ok_or_else(|| {
@@ -106,12 +147,14 @@ impl Checkpoint {
                 })?;
             }
         }
-        for (name, found) in &mut stretches {
-            found.sort_by_key(|stretch| stretch.in_tensor.start);
-            let end = found.iter().try_fold(0, |end, next| (next.in_tensor.start == end).then_some(next.in_tensor.end));
-            if end.is_none() || end != contents.tensors[name].bytes() {
+        let mut stretches = HashMap::with_capacity(found.len());
+        for (name, (tensor, mut own)) in found {
+            own.sort_by_key(|stretch| stretch.in_tensor.start);
+            let end = own.iter().try_fold(0, |end, next| (next.in_tensor.start == end).then_some(next.in_tensor.end));
+            if end.is_none() || end != tensor.bytes() {
                 return Err(DdpError::bad_checkpoint(folder, format!("its shards do not add up to `{name}`")));
             }
+            stretches.insert(name.clone(), own);
         }
         Ok(Self { storage: storage.clone(), name, contents, stretches, open: RefCell::default() })
     }
@@ -150,13 +193,13 @@ impl Checkpoint {
 
     fn read_at(&self, shard: usize, target: &mut [u8], offset: u64) -> io::Result<()> {
         let mut open = self.open.borrow_mut();
-        if let Some(source) = open.get(&shard) {
+        if let Some(source) = open.get_mut(&shard) {
             return source.read_at(target, offset);
         }
         let source = self.storage.open(&self.name, &shard_file(shard))?;
         source.read_at(target, offset)?;
         if open.len() < MOST_OPEN {
-            open.insert(shard, source);
+            open.insert(shard, OpenShard { source, buffer: Vec::new(), start: 0 });
         }
         Ok(())
     }

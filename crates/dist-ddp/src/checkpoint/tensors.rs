@@ -72,12 +72,11 @@ impl<'a, B: Buffer> Tensors<'a, B> {
 
     /// The whole checkpoint's tensors, and the pieces that this rank writes. Collective.
     pub(crate) fn to_write(&self) -> Result<(Entries, Vec<Piece<B>>)> {
-        let (comm, mut entries, mut pieces) = (self.groups.host(), BTreeMap::new(), Vec::new());
-        for held in &self.held {
-            // A parameter that is held both whole and as a share is saved once.
-            if entries.insert(held.name.clone(), held.entry()?).is_some() {
-                continue;
-            }
+        let (comm, mut entries, mut pieces) = (self.groups.host(), Vec::new(), Vec::new());
+        let mut names = HashSet::with_capacity(self.held.len());
+        // A parameter that is held both whole and as a share is saved once.
+        for held in self.held.iter().filter(|held| names.insert(&held.name)) {
+            entries.push((held.name.clone(), held.entry()?));
             let mut piece = self.piece(held, held.name.clone());
             if held.kind == Kind::PerRank {
                 piece.name = of_rank(comm.rank(), &held.name);
@@ -89,6 +88,7 @@ impl<'a, B: Buffer> Tensors<'a, B> {
             }
             pieces.push(piece);
         }
+        let mut entries = BTreeMap::from_iter(entries);
         check_same_tensors(comm, &entries)?;
         for held in self.held.iter().filter(|held| held.kind == Kind::PerRank && comm.rank() == 0) {
             let entry = held.entry()?;

@@ -4,7 +4,9 @@ use std::collections::HashMap;
 use std::io;
 use std::path::Path;
 
-use safetensors::tensor::{Metadata, TensorInfo};
+use safetensors::Dtype;
+use serde::ser::SerializeMap;
+use serde::{Serialize, Serializer};
 
 use super::Piece;
 use super::manifest::{ShardEntry, TensorEntry};
@@ -50,14 +52,22 @@ fn header<'a>(
     tensors: impl Iterator<Item = (&'a str, &'a TensorEntry)>,
     metadata: Option<HashMap<String, String>>,
 ) -> io::Result<Vec<u8>> {
-    let (mut infos, mut end) = (Vec::new(), 0usize);
+    #[derive(Serialize)]
+    struct Info<'a> {
+        dtype: Dtype,
+        shape: &'a [usize],
+        data_offsets: (usize, usize),
+    }
+    let (mut json, mut end) = (serde_json::Serializer::new(Vec::new()), 0usize);
+    let mut map = json.serialize_map(None)?;
+    metadata.map(|metadata| map.serialize_entry("__metadata__", &metadata)).transpose()?;
     for (name, entry) in tensors {
         let start = end;
         end = entry.bytes().and_then(|bytes| start.checked_add(bytes)).ok_or(io::ErrorKind::FileTooLarge)?;
-        let info = TensorInfo { dtype: entry.dtype, shape: entry.shape.clone(), data_offsets: (start, end) };
-        infos.push((name.to_owned(), info));
+        map.serialize_entry(name, &Info { dtype: entry.dtype, shape: &entry.shape, data_offsets: (start, end) })?;
     }
-    let mut header = serde_json::to_vec(&Metadata::new(metadata, infos).map_err(io::Error::other)?)?;
+    map.end()?;
+    let mut header = json.into_inner();
     header.resize(header.len().next_multiple_of(8), b' ');
     Ok(header)
 }
