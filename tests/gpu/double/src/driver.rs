@@ -2,6 +2,7 @@
 
 use std::ffi::{c_char, c_int, c_uint};
 use std::ops::Range;
+use std::path::Path;
 use std::slice;
 
 use parking_lot::Mutex;
@@ -134,7 +135,8 @@ exports! {
     }
     // Only a copy to pinned memory returns before it is done.
     fn cuMemcpyDtoHAsync_v2(to: usize, from: u64, len: usize, stream: *const Stream) {
-        require(len <= 8 || !has_fault("numbers-only"), "more than a number was copied to the host");
+        let is_watched = || Path::new(&setting("DOUBLE_FOLDER")).join(std::process::id().to_string()).exists();
+        require(len <= 8 || !(has_fault("numbers-only") && is_watched()), "more than a number was copied to the host");
         let (stream, pinned) = (Stream::of(stream), is_pinned(to));
         stream.push(move || {
             crate::kernel::lag(pinned);

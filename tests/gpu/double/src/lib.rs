@@ -19,7 +19,7 @@
 //! | `stall` | kernels never end |
 //! | `stuck` | a call into NCCL never returns |
 //! | `slow-query` | asking whether an event is complete waits until it is |
-//! | `numbers-only` | it breaks a rule to copy more than 8 bytes to the host |
+//! | `numbers-only` | it breaks a rule to copy more than 8 bytes to the host, while `DOUBLE_FOLDER` has a file named by the process id |
 
 #![allow(unsafe_code, non_snake_case, clippy::undocumented_unsafe_blocks, reason = "C's contracts are NVIDIA's")]
 

@@ -126,12 +126,16 @@ fn resumes(host: Host) {
     assert_close(&second.weights(), &expected, 1e-4, &options);
 }
 
-/// The doubles end the process if more than a number is copied to the host.
+/// The doubles end the process if more than a number is copied to the host, once the first steps' checks are done.
 fn stays_on_the_gpu(host: Host) {
     let place = on_gpu(host.clone());
+    let watch = PathBuf::from(env::var("DOUBLE_FOLDER").unwrap()).join(std::process::id().to_string());
     for options in every_strategy(host.world_size()) {
         let mut run = Run::new(&place, options.max_grad_norm(0.1), DType::F32).unwrap();
         run.train(2).and_then(|()| run.ddp.barrier()).unwrap();
+        fs::write(&watch, "").unwrap();
+        run.train(2).and_then(|()| run.ddp.barrier()).unwrap();
+        fs::remove_file(&watch).unwrap();
     }
 }
 
