@@ -45,6 +45,18 @@ impl Crate {
 mod tests {
     use super::*;
 
+    /// `cargo xtask package` demands them too, but CI does not run that.
+    #[test]
+    fn each_crate_has_a_readme_and_the_licenses() {
+        for Crate { name, .. } in all().unwrap() {
+            let folder = shell::root().join("crates").join(name);
+            files::read(&folder.join("README.md")).unwrap();
+            for license in ["LICENSE-MIT", "LICENSE-APACHE"] {
+                assert_eq!(files::read(&folder.join(license)), files::read(&shell::root().join(license)));
+            }
+        }
+    }
+
     /// The compiler lets a crate import only what its manifest lists.
     #[test]
     fn crates_depend_on_each_other_as_the_architecture_says() {
