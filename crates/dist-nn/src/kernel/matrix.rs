@@ -38,7 +38,7 @@ impl Floats<'_> {
     pub(crate) fn widen(self, start: usize, out: &mut [f32]) {
         let range = start..start + out.len();
         match self {
-            Self::F32(all) => out.iter_mut().zip(&all[range]).for_each(|(out, x)| *out = *x),
+            Self::F32(all) => out.copy_from_slice(&all[range]),
             // `to_f32` looks at NaNs, which keeps the loop from being vectorised.
             Self::BF16(all) => {
                 out.iter_mut().zip(&all[range]).for_each(|(out, x)| *out = f32::from_bits(u32::from(x.to_bits()) << 16))
@@ -50,7 +50,7 @@ impl Floats<'_> {
 
 /// The addresses need not be valid.
 #[inline(always)]
-fn prefetch<T>(start: *const T, len: usize) {
+pub(super) fn prefetch<T>(start: *const T, len: usize) {
     #[cfg(target_arch = "x86_64")]
     if let Some(simd) = pulp::x86::V2::try_new() {
         for offset in (0..len * size_of::<T>()).step_by(64) {

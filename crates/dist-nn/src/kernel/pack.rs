@@ -2,6 +2,7 @@
 
 use pulp::Simd;
 
+use super::matrix::prefetch;
 use super::{Floats, Matrix};
 
 /// The columns of the right factor whose sums fit in the registers.
@@ -52,7 +53,7 @@ pub(super) fn pack(panel: &mut [f32], width: usize, source: Matrix) {
         let count = (columns - first).min(8);
         if let Floats::F32(values) = source.values {
             let lines = std::array::from_fn(|at| &values[(first + at.min(count - 1)) * source.strides.1..][..rows]);
-            transpose(&mut panel[first..], width, lines, count);
+            transpose(&mut panel[first..], width, lines, count, 8 * source.strides.1);
             continue;
         }
         for top in (0..rows).step_by(RUN) {
@@ -60,14 +61,17 @@ pub(super) fn pack(panel: &mut [f32], width: usize, source: Matrix) {
             for (at, line) in widened.iter_mut().enumerate().take(count) {
                 source.values.widen((first + at) * source.strides.1 + top, &mut line[..len]);
             }
-            transpose(&mut panel[top * width + first..], width, std::array::from_fn(|at| &widened[at][..len]), count);
+            let lines = std::array::from_fn(|at| &widened[at][..len]);
+            transpose(&mut panel[top * width + first..], width, lines, count, 0);
         }
     }
 }
 
 /// Makes the first `count` of `lines` the first columns of `out`, whose rows are `width` apart.
+///
+/// It prefetches what lies `ahead` of each line, since the processor does not foresee eight short runs at once.
 #[inline(always)]
-fn transpose(out: &mut [f32], width: usize, lines: [&[f32]; 8], count: usize) {
+fn transpose(out: &mut [f32], width: usize, lines: [&[f32]; 8], count: usize, ahead: usize) {
     let mut done = 0;
     #[cfg(target_arch = "x86_64")]
     if let Some(simd) = pulp::x86::V3::try_new() {
@@ -76,6 +80,7 @@ fn transpose(out: &mut [f32], width: usize, lines: [&[f32]; 8], count: usize) {
             let mut block = [[0.0; 8]; 8];
             for (to, line) in block.iter_mut().zip(lines) {
                 to.copy_from_slice(&line[row..row + 8]);
+                prefetch(line.as_ptr().wrapping_add(ahead + row), 1);
             }
             for (at, turned) in turn(simd, block).iter().enumerate() {
                 let out = &mut out[(row + at) * width..];
