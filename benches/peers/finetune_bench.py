@@ -4,6 +4,7 @@ Arguments: the model's folder, the rows of input_ids, the batch, the steps, and 
 """
 
 import json
+import os
 import re
 import sys
 import time
@@ -51,5 +52,7 @@ dist.all_reduce(peak, dist.ReduceOp.MAX)
 if rank == 0:
     speed = (steps - 1) * batch * (rows.shape[1] - 1) / (ends[-1] - ends[0])
     results = {"first_loss": losses[0], "loss": losses[-1], "tokens_per_second": speed, "peak_rss_bytes": peak.item()}
-    print(json.dumps(results))
-dist.destroy_process_group()
+    print(json.dumps(results), flush=True)
+dist.barrier()
+# PyTorch can abort while Python shuts down, which would fail the whole benchmark.
+os._exit(0)
