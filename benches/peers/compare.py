@@ -4,6 +4,7 @@
 import argparse
 import json
 import os
+import platform
 import shlex
 import statistics
 import subprocess
@@ -27,6 +28,8 @@ def arguments() -> argparse.Namespace:
     parser.add_argument("--ranks", type=int, default=2, help="processes")
     parser.add_argument("--ops", default="allreduce", help="collectives, or rpc_sync,rpc_async, or grad_sync")
     parser.add_argument("--bytes", default=SIZES, help="buffer sizes")
+    parser.add_argument("--touch", action="store_true", help="write the input and read the output around each call")
+    parser.add_argument("--buffers", default="plain", help="ours: plain, shared (from `alloc`), or plain,shared")
     parser.add_argument("--rpc-peer", choices=["torch-rpc", "tarpc-tcp"], default="torch-rpc", help="whose RPC to time")
     parser.add_argument("--repeats", type=int, default=3, help="turns that each side takes")
     parser.add_argument("--ours", default="cargo xtask bench", help="the project's benchmark; empty for peers alone")
@@ -36,6 +39,9 @@ def arguments() -> argparse.Namespace:
     args = parser.parse_args()
     if args.repeats < 1 or not all(size.isdigit() for size in args.bytes.split(",")):
         parser.error("--repeats must be at least 1, and --bytes whole numbers with commas between them")
+    args.buffers = list(dict.fromkeys(args.buffers.split(",")))
+    if not set(args.buffers) <= set(figures.BUFFERS):
+        parser.error("--buffers must be plain, shared, or plain,shared")
     if args.save and not args.ours:
         parser.error("--save needs the project's own figures, so --ours cannot be empty")
     return args
@@ -47,16 +53,18 @@ def peers(args: argparse.Namespace, op: str) -> list[str]:
     if op == "grad_sync":
         return ["torch-ddp"]
     if args.transport == "tcp":
-        return ["openmpi-tcp", "gloo-tcp"]
-    # MPICH never yields its core, so with more ranks than cores it is no serious peer.
-    return ["openmpi-shm"] + ["mpich-shm"] * (args.ranks <= len(os.sched_getaffinity(0)))
+        return ["openmpi-tcp"] + ["gloo-tcp"] * (not args.touch)
+    # MPICH and Intel MPI never yield their cores, so with more ranks than cores they are no serious peers.
+    others = ["mpich-shm"] + ["intelmpi-shm"] * (platform.machine() == "x86_64")
+    return ["openmpi-shm"] + others * (args.ranks <= len(os.sched_getaffinity(0)))
 
 
 def sides(args: argparse.Namespace, op: str, size: str) -> dict[str, list[str]]:
-    loop = [f"loop-{args.transport}"] * (args.ranks == 2 and op in ("allreduce", "barrier"))
+    loop = [f"loop-{args.transport}"] * (args.ranks == 2 and op in ("allreduce", "barrier") and not args.touch)
     others = {name: [RUN, name, str(args.ranks), op, size] for name in peers(args, op) + loop}
     flags = ["--transport", args.transport, "--ranks", str(args.ranks), "--ops", op, "--bytes", size, "--json"]
-    return {"ours": [*shlex.split(args.ours), *flags], **others} if args.ours else others
+    ours = [*shlex.split(args.ours), *flags, *["--touch"] * args.touch]
+    return {**{kind: [*ours, "--buffers", kind] for kind in args.buffers}, **others} if args.ours else others
 
 
 def microseconds(command: list[str]) -> float:
@@ -81,34 +89,52 @@ def turn(commands: dict[str, list[str]]) -> Turn:
     return {**times, "core-to-core": statistics.median(distances)}
 
 
-def measure(args: argparse.Namespace, op: str, size: str) -> figures.Cell:
-    """The turn with the median ratio."""
+def measure(args: argparse.Namespace, op: str, size: str) -> list[figures.Cell]:
+    """For each kind of our buffers, the turn with the median ratio."""
 
-    def cell(times: Turn) -> figures.Cell:
-        distance = times.pop("core-to-core")
+    def cell(turn: Turn, kind: str) -> figures.Cell:
+        others = {name: us for name, us in turn.items() if name not in (*args.buffers, "core-to-core")}
+        times = {"ours": turn[kind], **others} if args.ours else others
         ratio = min(times[name] for name in peers(args, op)) / times.get("ours", 1)
-        return figures.Cell(op, args.transport, args.ranks, int(size), times, distance, ratio)
+        work = (op, args.transport, args.ranks, int(size))
+        return figures.Cell(*work, times, turn["core-to-core"], ratio, args.touch, kind)
 
-    cells = sorted((cell(turn(sides(args, op, size))) for _ in range(args.repeats)), key=lambda cell: cell.ratio)
-    return cells[(len(cells) - 1) // 2]
+    turns = [turn(sides(args, op, size)) for _ in range(args.repeats)]
+    by_kind = (sorted((cell(turn, kind) for turn in turns), key=lambda cell: cell.ratio) for kind in args.buffers)
+    return [cells[(len(cells) - 1) // 2] for cells in by_kind]
+
+
+def row(cell: figures.Cell) -> str:
+    times = "  ".join(f"{name} {us:<10.2f}" for name, us in {**cell.us, "core-to-core": cell.core_to_core}.items())
+    ratio = f"  ratio {cell.ratio:.2f}" * ("ours" in cell.us)
+    return f"{cell.op:<15}{cell.bytes:>10} B  {cell.buffers:<6}  µs: {times}{ratio}"
+
+
+def summarize(args: argparse.Namespace, cells: list[figures.Cell]) -> bool:
+    """Gives whether the cells reach what was asked for."""
+    mean, worst = figures.mean_ratio(cells), min(cells, key=lambda cell: cell.ratio)
+    lowest = f"lowest {worst.ratio:.2f}x, {worst.op} at {worst.bytes} B"
+    print(f"{worst.buffers} buffers: {mean:.2f}x the best peer (geometric mean); {lowest}")
+    return bool(mean >= args.min_mean and worst.ratio >= args.min_cell)
 
 
 def main() -> None:
     args = arguments()
+    os.environ.pop("PEERS_TOUCH", None)
+    if args.touch:
+        os.environ["PEERS_TOUCH"] = "1"
     saved = figures.load(args.save) if args.save and args.save.exists() else []
     cells: list[figures.Cell] = []
     for op in args.ops.split(","):
         for size in ["0"] if op in ("barrier", "grad_sync") else args.bytes.split(","):
-            cells.append(cell := measure(args, op, size))
-            times = {**cell.us, "core-to-core": cell.core_to_core}
-            row = "  ".join(f"{name} {us:<10.2f}" for name, us in times.items())
-            print(f"{op:<15}{size:>10} B  µs: {row}" + f"  ratio {cell.ratio:.2f}" * bool(args.ours), flush=True)
+            measured = measure(args, op, size)
+            print("\n".join(map(row, measured)), flush=True)
+            cells += measured
             if args.save:
                 figures.save(args.save, saved + cells)
     if args.ours:
-        mean, worst = statistics.geometric_mean(cell.ratio for cell in cells), min(cells, key=lambda cell: cell.ratio)
-        print(f"{mean:.2f}x the best peer (geometric mean); lowest {worst.ratio:.2f}x, {worst.op} at {worst.bytes} B")
-        sys.exit(mean < args.min_mean or worst.ratio < args.min_cell)
+        reached = [summarize(args, [cell for cell in cells if cell.buffers == kind]) for kind in args.buffers]
+        sys.exit(not all(reached))
 
 
 if __name__ == "__main__":

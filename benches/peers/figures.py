@@ -14,6 +14,7 @@ from pathlib import Path
 import plot
 
 HEADER = {"format": "dist-figures", "version": 1}
+BUFFERS = ("plain", "shared")
 
 
 @dataclass(frozen=True)
@@ -28,11 +29,15 @@ class Cell:
     core_to_core: float
     ratio: float
     """The best peer's time over ours."""
+    touch: bool = False
+    buffers: str = "plain"
 
     def __post_init__(self) -> None:
         sane = (
             re.fullmatch("[a-z_]+", self.op)
             and self.transport in ("shm", "tcp")
+            and isinstance(self.touch, bool)
+            and self.buffers in BUFFERS
             and all(isinstance(count, int) and count >= 0 for count in (self.ranks, self.bytes))
             and all(0 < figure < math.inf for figure in (*dict(self.us).values(), self.core_to_core, self.ratio))
         )
@@ -40,7 +45,9 @@ class Cell:
             raise ValueError(f"this is no measurement: {self}")
 
     def title(self) -> str:
-        return f"{self.op}, {self.ranks} ranks, {'shared memory' if self.transport == 'shm' else 'TCP'}"
+        carrier = "shared memory" if self.transport == "shm" else "TCP"
+        variant = ", alloc" * (self.buffers == "shared") + ", touched" * self.touch
+        return f"{self.op}, {self.ranks} ranks, {carrier}{variant}"
 
 
 def load(path: Path) -> list[Cell]:
@@ -55,7 +62,7 @@ def load(path: Path) -> list[Cell]:
 
 def save(path: Path, cells: list[Cell]) -> None:
     """Writes the figures and their plot. Of two cells for the same work, the later one counts."""
-    latest = {(cell.op, cell.ranks, cell.transport, cell.bytes): cell for cell in cells}
+    latest = {(cell.op, cell.ranks, cell.transport, cell.touch, cell.buffers, cell.bytes): cell for cell in cells}
     cells = [latest[key] for key in sorted(latest)]
     lines = [HEADER, *({**asdict(cell), "ratio": round(cell.ratio, 3)} for cell in cells)]
     path.parent.mkdir(parents=True, exist_ok=True)

@@ -8,7 +8,14 @@ from html import escape
 WIDTH, HEIGHT, COLUMNS = 440, 300, 2
 LEFT, RIGHT, TOP, BOTTOM = 62, 412, 48, 270
 # The colours of Okabe and Ito, which readers with colour blindness can tell apart.
-COLOURS = {"ours": "#d55e00", "openmpi": "#0072b2", "mpich": "#009e73", "gloo": "#cc79a7", "torch": "#cc79a7"}
+COLOURS = {
+    "ours": "#d55e00",
+    "openmpi": "#0072b2",
+    "mpich": "#009e73",
+    "intelmpi": "#56b4e9",
+    "gloo": "#cc79a7",
+    "torch": "#cc79a7",
+}
 REFERENCE = "#888888"
 
 
