@@ -24,13 +24,21 @@ pub(crate) struct Options {
     #[arg(long, value_name = "X,Y", value_delimiter = ',', default_value = "64,4K,64K,1M,16M,128M", value_parser = size)]
     pub(crate) bytes: Vec<usize>,
 
+    /// As a program would, write the input before each collective and read the output after it
+    #[arg(long)]
+    pub(crate) touch: bool,
+
+    /// Where the buffers of collectives and grad_sync come from
+    #[arg(long, default_value = "plain")]
+    pub(crate) buffers: Buffers,
+
     /// Use this algorithm for the collectives, whatever the size
     #[arg(long, value_name = "NAME")]
     pub(crate) algorithm: Option<dist_collectives::Algorithm>,
 
     /// In place of operations, kill a rank N times, each in turn, and time how long the others take to carry on
     #[arg(long, value_name = "N", value_parser = value_parser!(u32).range(1..))]
-    #[arg(conflicts_with_all = ["ops", "bytes", "algorithm"])]
+    #[arg(conflicts_with_all = ["ops", "bytes", "algorithm", "touch", "buffers"])]
     pub(crate) kills: Option<u32>,
 
     /// Print a JSON line a measurement in place of the table
@@ -57,6 +65,14 @@ impl From<Transport> for dist_transport::Transport {
             Transport::Auto => Self::Auto,
         }
     }
+}
+
+#[derive(Clone, Copy, ValueEnum)]
+pub(crate) enum Buffers {
+    /// A `Vec`
+    Plain,
+    /// `Communicator::alloc`
+    Shared,
 }
 
 #[derive(Clone, Copy, PartialEq, ValueEnum)]

@@ -35,6 +35,13 @@ fn the_table_names_the_algorithm_that_was_forced() {
 }
 
 #[test]
+fn results_are_right_with_touched_buffers_from_alloc() {
+    let (output, stdout, stderr) =
+        bench("--ops allreduce,broadcast,all_gather --bytes 100000 --touch --buffers shared --json");
+    assert!(output.status.success() && stdout.lines().count() == 3, "{stdout}{stderr}");
+}
+
+#[test]
 fn work_that_cannot_be_done_is_refused_with_no_figure() {
     for (flags, reason) in [("--bytes 7", "not a multiple of 4"), ("--ops all_to_all --algorithm tree", "as tree")] {
         let (output, stdout, stderr) = bench(flags);

@@ -11,6 +11,8 @@ With no flag, runs the multi-process tests.
 
   --chaos N      N jobs with a kill, a freeze or a mismatch at a seeded moment; --seed S gives the first job's seed,
                  and --namespaces spreads each job over hosts
+  --loans N      N jobs in which a rank is killed or frozen while large pieces travel by reference; --seed S gives the
+                 first job's seed
   --model        the larger jobs of the regrouping protocol's model checker
   --simulate N   N simulated jobs whose connections are reset or stall, and whose ranks are suspended, crash or exit, at
                  any moment; --seed S gives the first job's seed
@@ -63,6 +65,10 @@ pub(crate) fn run(mut flags: Flags) -> Result {
         let seed = flags.value("--seed")?.unwrap_or(0);
         let across_hosts = flags.switch("--namespaces");
         return flags.finish().and_then(|()| seeded("chaos::", jobs, seed, across_hosts));
+    }
+    if let Some(jobs) = flags.value("--loans")? {
+        let seed = flags.value("--seed")?.unwrap_or(0);
+        return flags.finish().and_then(|()| seeded("single_copy::random::", jobs, seed, false));
     }
     if let Some(jobs) = flags.value("--simulate")? {
         let seed = flags.value("--seed")?.unwrap_or(0);

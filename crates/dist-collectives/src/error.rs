@@ -57,8 +57,8 @@ pub enum CollectiveError {
     #[error("the mesh has no axis {name:?}; it has {axes:?}")]
     UnknownAxis { name: String, axes: Vec<String> },
 
-    /// A rank has no memory for what an uneven call would bring it.
-    #[error("rank {rank} has no memory for the {elements} elements that it is to receive")]
+    /// A rank has no memory for a buffer, or for what an uneven call would bring it.
+    #[error("rank {rank} has no memory for {elements} elements")]
     OutOfMemory { rank: usize, elements: u128 },
 
     /// A rank's serde value could not be encoded, or not decoded by its receiver.

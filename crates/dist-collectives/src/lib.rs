@@ -15,6 +15,7 @@
 //! });
 //! ```
 
+mod buffer;
 mod communicator;
 mod digest;
 mod element;
@@ -26,12 +27,14 @@ mod layout;
 mod memory;
 mod operation;
 mod partition;
+mod path;
 mod plan;
 mod reduce_op;
 mod reduction;
 mod select;
 mod signature;
 
+pub use buffer::SharedBuffer;
 #[cfg(feature = "serde")]
 #[doc(hidden)]
 pub use communicator::EncodedValue;

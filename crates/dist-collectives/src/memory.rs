@@ -2,6 +2,7 @@
 #![allow(unsafe_code)]
 
 use std::marker::PhantomData;
+use std::ops::Range;
 use std::slice;
 
 use dist_engine::MAX_PARTS;
@@ -63,6 +64,19 @@ impl<'a> Buffers<'a> {
         }
         Self { segments: &room.0, ..Self::in_place::<T>(&mut []) }
     }
+
+    /// The size of the input or the output, whichever is larger.
+    #[inline]
+    pub(crate) fn bytes(&self) -> usize {
+        let output = self.segments.last().map_or(self.output.len, |(at, region)| at + region.len);
+        output.max(self.input.len) * self.element_size
+    }
+
+    /// The address of the buffer that pieces are mostly sent from.
+    pub(crate) fn source(&self) -> usize {
+        let largest = self.segments.iter().map(|(_, region)| *region).max_by_key(|region| region.len);
+        largest.unwrap_or(if self.input.len > 0 { self.input } else { self.output }).start.addr()
+    }
 }
 
 /// A communicator's working memory: the slots for partial results, and one in which to prepare a piece for sending.
@@ -105,7 +119,7 @@ pub(crate) struct Memory<'a> {
     partials: Region,
     /// Where the slot for sending starts, among the partial results.
     staging: usize,
-    /// Copies into the output go around the cache.
+    /// Writes to the output go around the cache.
     bypass_cache: bool,
 }
 
@@ -132,7 +146,13 @@ impl<'a> Memory<'a> {
 
     /// Calls `send` with the bytes of `len` elements, in the accumulator's type if `as_partial`.
     #[inline]
-    pub(crate) fn lend<R>(&mut self, from: Place, len: usize, as_partial: bool, send: impl FnOnce(&[&[u8]]) -> R) -> R {
+    pub(crate) fn with_parts<R>(
+        &mut self,
+        from: Place,
+        len: usize,
+        as_partial: bool,
+        send: impl FnOnce(&[&[u8]]) -> R,
+    ) -> R {
         if self.kernel.only_copies(as_partial, from.is_partial()) {
             let (bytes, count) = self.view(from, len);
             if count == len {
@@ -142,6 +162,24 @@ impl<'a> Memory<'a> {
         let mut parts = [&[][..]; MAX_PARTS];
         let used = self.gather(from, len, as_partial, &mut parts);
         send(&parts[..used])
+    }
+
+    /// The bytes of `len` of the caller's elements and the addresses of their buffer, if they lie together.
+    pub(crate) fn lendable(&self, from: Place, len: usize) -> Option<(*const [u8], Range<usize>)> {
+        let ((source, count), region) = (self.locate(from, len), self.region(from, len).0);
+        let buffer = region.start.addr()..region.start.addr() + self.bytes(region.len, false);
+        (count == len && !from.is_partial())
+            .then(|| (std::ptr::slice_from_raw_parts(source.start, self.bytes(len, false)), buffer))
+    }
+
+    /// Fills `target` with the caller's elements at `from`.
+    pub(crate) fn copy_out(&self, mut from: Place, mut target: &mut [u8]) {
+        while !target.is_empty() {
+            let (bytes, count) = self.view(from, target.len() / self.bytes(1, false));
+            let (filled, rest) = target.split_at_mut(bytes.len());
+            dist_engine::copy(bytes, filled);
+            (from, target) = (from.after(count), rest);
+        }
     }
 
     /// Lists the separate runs that hold some elements. Too many of them, or any that need widening, are copied.
@@ -220,7 +258,13 @@ impl<'a> Memory<'a> {
             assert!(is_sound(left, first) && is_sound(right, second));
             // SAFETY: all were located for at least `count` elements. An operand in our memory is the target or apart
             // from it, and a shared slice from elsewhere cannot overlap memory that we borrow uniquely.
-            unsafe { self.kernel.fold(target, first, second, count) };
+            unsafe {
+                if self.bypass_cache && !target.is_partial {
+                    self.kernel.fold_around_cache(target, first, second, count);
+                } else {
+                    self.kernel.fold(target, first, second, count);
+                }
+            }
             done += count;
         }
     }
@@ -259,15 +303,21 @@ impl<'a> Memory<'a> {
     /// The start of `place`, and how many of `len` elements lie together there: all, unless a segment ends first.
     #[inline(always)]
     fn locate(&self, place: Place, len: usize) -> (Operand, usize) {
-        let (region, at, len) = match place {
+        let (region, at, len) = self.region(place, len);
+        assert!(at <= region.len && len <= region.len - at);
+        let is_partial = place.is_partial();
+        (Operand { start: region.start.wrapping_add(self.bytes(at, is_partial)), is_partial }, len)
+    }
+
+    /// The region that holds `place`, where in it that is, and how many of `len` elements to look for there.
+    #[inline(always)]
+    fn region(&self, place: Place, len: usize) -> (Region, usize, usize) {
+        match place {
             Place::Input(at) => (self.buffers.input, at, len),
             Place::Partial(at) => (self.partials, at, len),
             Place::Output(at) if self.buffers.segments.is_empty() => (self.buffers.output, at, len),
             Place::Output(at) => self.segment(at, len),
-        };
-        assert!(at <= region.len && len <= region.len - at);
-        let is_partial = place.is_partial();
-        (Operand { start: region.start.wrapping_add(self.bytes(at, is_partial)), is_partial }, len)
+        }
     }
 
     #[inline(never)]

@@ -46,14 +46,7 @@ const fn rule(
     piece_bytes: usize,
     depth: usize,
 ) -> Rule {
-    Rule {
-        operations,
-        group,
-        most_ranks,
-        most_bytes,
-        growth: 0,
-        choice: Choice { algorithm, piece_bytes, depth, bypass_cache: false },
-    }
+    Rule { operations, group, most_ranks, most_bytes, growth: 0, choice: Choice { algorithm, piece_bytes, depth } }
 }
 
 impl Rule {
@@ -61,10 +54,6 @@ impl Rule {
     /// are.
     const fn growing(self, growth: usize) -> Self {
         Self { growth, ..self }
-    }
-
-    const fn bypassing_cache(self) -> Self {
-        Self { choice: Choice { bypass_cache: true, ..self.choice }, ..self }
     }
 }
 
@@ -75,8 +64,8 @@ impl Rule {
 const RULES: &[Rule] = &[
     //   operations    group              ranks bytes      algorithm          piece      depth
 
-    // Two ranks. At 64 KiB, 1 MiB and 16 MiB: 7.0, 116 and 3,050; in pieces of 32 KiB at depth 1, 7.1, 133 and 4,201.
-    rule(&[Allreduce], Group::Shm,        2,    ANY,       Direct,            128 * KIB, 0),
+    rule(&[Allreduce], Group::Shm,        2,    16 * KIB - 1, Direct,            128 * KIB, 0),
+    rule(&[Allreduce], Group::Shm,        2,    ANY,       ScatterGather,     64 * KIB,  1),
     // At 1 and 16 MiB: direct 298 and 5,822, or at depth 1, 331 and 7,887; scatter-gather 307 and 6,918. On a
     // Zen 3 EPYC, direct takes 400 and 8,600, and scatter-gather 416 and 8,300, and 6% less than direct at 128 MiB.
     rule(&[Allreduce], Group::Loopback,   2,    512 * KIB, Direct,            256 * KIB, 0),
@@ -114,10 +103,7 @@ const RULES: &[Rule] = &[
     rule(&[Allreduce], Group::Any,        ANY,  4 * KIB,   Star,              256 * KIB, 0),
     rule(&[Allreduce], Group::Any,        ANY,  ANY,       ScatterGather,     256 * KIB, 1),
 
-    // At 64 KiB and 1 MiB: 5.1 and 84; in pieces of 16 KiB, 5.3 and 92.
-    rule(&[Broadcast],         Group::Shm,   2,   8 * MIB,   Direct,       64 * KIB,  0),
-    // At 4 and 16 MiB: 492 and 1,895 around the cache, and 374 and 2,249 through it.
-    rule(&[Broadcast],         Group::Shm,   2,   ANY,       Direct,       64 * KIB,  0).bypassing_cache(),
+    rule(&[Broadcast],         Group::Shm,   2,   ANY,       Direct,       64 * KIB,  0),
     // Model: a tree sends the buffer log n times, and a chain takes n steps to fill.
     rule(&[Reduce, Broadcast], Group::Any,   2,   ANY,       Direct,       256 * KIB, 0),
     rule(&[Reduce, Broadcast], Group::Hosts, 16,  256 * KIB, TwoLevelTree, 256 * KIB, 0),
@@ -130,10 +116,7 @@ const RULES: &[Rule] = &[
     rule(&[Reduce, Broadcast], Group::Any,   ANY, ANY,       Chain,        64 * KIB,  0),
     rule(&[Reduce],            Group::Any,   ANY, ANY,       Direct,       256 * KIB, 0),
 
-    // Two ranks. An all-to-all at 64 KiB: 4.1, against 4.5 in pieces of 64 KiB.
-    rule(&[AllGather, AllToAll],       Group::Shm,   2,   8 * MIB,   Direct,            32 * KIB,  1),
-    // At 4 and 16 MiB, an all-gather takes 488 and 2,412 around the cache, and 403 and 3,359 through it.
-    rule(&[AllGather, AllToAll],       Group::Shm,   2,   ANY,       Direct,            32 * KIB,  1).bypassing_cache(),
+    rule(&[AllGather, AllToAll, ReduceScatter], Group::Shm, 2, ANY, Direct, 64 * KIB, 1),
     // Model, as for allreduce.
     rule(&[AllGather, ReduceScatter],  Group::Any,   3,   32 * KIB,  Direct,            256 * KIB, 1),
     rule(&[AllGather],                 Group::Any,   ANY, 64 * KIB,  Dissemination,     256 * KIB, 0).growing(12 * KIB),
@@ -189,8 +172,6 @@ pub(crate) struct Choice {
     /// A power of two.
     pub(crate) piece_bytes: usize,
     pub(crate) depth: usize,
-    /// Copies into the output go around the cache: for outputs too large to stay there, that the plan does not read.
-    pub(crate) bypass_cache: bool,
 }
 
 /// The rules that fit one group, by operation.
@@ -202,7 +183,7 @@ impl Selector {
             let operation = Operation::ALL[index];
             let fitting = RULES.iter().filter(|rule| rule.operations.contains(&operation) && facts.fit(rule));
             // Last, where only a call that forces them gets to, come all of the operation's algorithms.
-            let untuned = |&algorithm| (ANY, Choice { algorithm, piece_bytes: ANY, depth: 1, bypass_cache: false });
+            let untuned = |&algorithm| (ANY, Choice { algorithm, piece_bytes: ANY, depth: 1 });
             let rules = fitting
                 .map(|rule| (facts.most_bytes(rule), rule.choice))
                 .chain(operation.algorithms().iter().map(untuned));

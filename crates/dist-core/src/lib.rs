@@ -1,5 +1,5 @@
 //! What every layer of `dist` shares: errors, settings, membership, the wire encoding, and the care that a library
-//! must take of the program's process. It has no sockets, and knows no peer.
+//! must take of the program's process. It opens no sockets, and knows no peer.
 //!
 //! This crate is internal to `dist`, and may change in any release. Programs use `dist-transport`.
 #![allow(missing_docs, reason = "only the crates of this workspace use what `dist-transport` does not export")]
@@ -7,6 +7,7 @@
 pub mod config;
 pub mod distrun;
 pub mod error;
+pub mod ipc;
 pub mod log;
 pub mod membership;
 pub mod process;

@@ -16,10 +16,10 @@ use sha2::{Digest, Sha256};
 
 use crate::carrier::pipe::{Pipe, Readiness};
 use crate::carrier::reactor::ReactorThread;
-use crate::carrier::{Carrier, Header, Layout, SharedMemory};
+use crate::carrier::{Carrier, Header, Layout, Loan, Outgoing, SharedMemory};
 use crate::control::message::ControlMessage;
 use crate::link::flow;
-use crate::{Endpoint, Group, PIPES, Signature, Transfer, tests};
+use crate::{Arena, Endpoint, Group, PIPES, Signature, Transfer, tests};
 
 /// Each version, with the digests of its control messages, its frames on a stream and its shared memory. Never change a
 /// row.
@@ -27,6 +27,7 @@ const VERSIONS: &[(u32, [&str; 3])] = &[
     (2, ["da01d0b39be8a99f", "02d2bb6a860d3811", "b7d391a3ab15e8b8"]),
     (3, ["768ccb55e5d2b0ea", "02d2bb6a860d3811", "b7d391a3ab15e8b8"]),
     (4, ["b4d5fd2c18922536", "02d2bb6a860d3811", "b7d391a3ab15e8b8"]),
+    (5, ["b4d5fd2c18922536", "02d2bb6a860d3811", "4cde860def81b912"]),
 ];
 
 fn control_messages() -> Vec<u8> {
@@ -86,22 +87,31 @@ fn frames() -> Vec<u8> {
     [&pipes[1].0.lock()[..], &pipes[2].0.lock(), &credit].concat()
 }
 
-/// A link's memory after frames of each size have gone one way, and the ring has wrapped.
+/// A link's memory after frames of each size have gone one way, the ring has wrapped, and one of two loans is over.
 fn shared_memory() -> Vec<u8> {
     let (layout, reactor) = (Layout::new(16 << 10), ReactorThread::start().unwrap());
     assert_eq!(layout.bytes(), dist_core::topology::link_bytes(16 << 10));
     let memory = rustix::fs::memfd_create("test", rustix::fs::MemfdFlags::CLOEXEC).unwrap();
     rustix::fs::ftruncate(&memory, layout.bytes() as u64).unwrap();
+    let arena = Arena::new(true);
     let end = |side, doorbell| {
         // SAFETY: the memory is new, is never shrunk, and has these two ends.
-        Carrier::Shared(unsafe { SharedMemory::new(&memory, layout, side, doorbell, reactor.reactor()) }.unwrap())
+        Carrier::Shared(
+            unsafe { SharedMemory::new(&memory, layout, side, doorbell, reactor.reactor(), &arena) }.unwrap(),
+        )
     };
     let (mut writer, mut reader) = UnixStream::pair().map(|(a, b)| (end(0, a), end(1, b))).unwrap();
     for (tag, len) in (0..140).zip([0, 224, 225, 4096, 4097].into_iter().cycle()) {
         let header = Header { channel: 1, tag, credit: 2, len };
-        assert!(writer.send(header, &[&vec![tag as u8; len as usize]]).unwrap() && reader.peek() == Ok(Some(header)));
+        let is_sent = writer.send(header, Outgoing::Parts(&[&vec![tag as u8; len as usize]])).unwrap();
+        assert!(is_sent && reader.peek() == Ok(Some(header)));
         reader.lend(header, |_| ()).unwrap();
     }
+    let (buffer, header) = (arena.alloc(9000).unwrap(), Header { channel: 1, tag: 3, credit: 2, len: 5000 });
+    // SAFETY: the buffer outlives the loans.
+    let loan = unsafe { Loan::new(&buffer[100..5100], (1, 0), None) };
+    (0..2).for_each(|_| assert!(writer.send(header, Outgoing::Loan(&loan)).unwrap()));
+    reader.peek().and_then(|_| reader.lend(header, |_| ())).unwrap();
     let mut bytes = vec![0; layout.bytes()];
     File::from(memory).read_exact_at(&mut bytes, 0).unwrap();
     bytes

@@ -8,6 +8,7 @@
 #![allow(missing_docs, reason = "only the crates of this workspace use what `dist-transport` does not export")]
 
 mod agreement;
+mod arena;
 mod backoff;
 mod blame;
 mod call_log;
@@ -32,17 +33,19 @@ mod table;
 #[cfg(all(test, not(loom)))]
 mod tests;
 mod timeline;
+mod tuner;
 mod wait_graph;
 
+pub use arena::{Arena, SharedBytes};
 pub use backoff::SpinPolicy;
 pub use call_log::Signature;
 pub use call_site::{CallScope, CallSite};
-pub use carrier::MAX_PARTS;
+pub use carrier::{MAX_PARTS, Payload};
 pub use channel::mailbox::Mailbox;
 pub use channel::messages::{Messages, Transfer};
 pub use channel::sequence::{Call, Children, IN_FLIGHT, Sequence};
 pub use control::message::ExclusionAddress;
-pub use copy::{append, copy_raw};
+pub use copy::{append, copy, copy_raw};
 pub use creation::Origin;
 pub use endpoint::fabric::{Fabric, Rejoin};
 pub use endpoint::leaving::LeaveGuard;
@@ -55,6 +58,7 @@ pub use group::Group;
 pub use group::changes::Changes;
 pub use lane::{Lane, PIPES};
 pub use table::Table;
+pub use tuner::Tuner;
 
 /// Folds `value` into `hash`. Every rank must get the same result, so this is no `std` hasher.
 #[inline]

@@ -7,13 +7,13 @@ use std::time::{Duration, Instant};
 use dist_core::process::clock;
 use socket2::{SockAddr, Socket};
 
+use crate::LinkSocket;
 use crate::address::start_connecting;
 use crate::job_key::JobKey;
 use crate::message_socket::MessageSocket;
 use crate::messages::{FirstMessage, LinkReply, LinkRequest};
 use crate::poll::{PollSet, Ready};
 use crate::proof::Role;
-use crate::{LinkSocket, system};
 
 /// How often a handshake may break off. A listener that is full, or that waited long for this rank, drops a caller, and
 /// many handshakes at once can use up the descriptors of either side.
@@ -127,9 +127,8 @@ impl Dial {
 
     fn ask(&mut self, connection: &mut MessageSocket) -> io::Result<()> {
         match self.shared_bytes {
-            Some(bytes) => {
-                connection.send_with(&self.request, self.memory.insert(system::shared_memory(bytes)?).as_fd())?
-            }
+            Some(bytes) => connection
+                .send_with(&self.request, self.memory.insert(dist_core::ipc::shared_memory(bytes as u64)?).as_fd())?,
             None => connection.send(&self.request),
         }
         Ok(())

@@ -70,7 +70,6 @@ use self::job_key::JobKey;
 pub use self::join_queue::JoinHandler;
 pub use self::joiner::join;
 pub use self::link_service::LinkService;
-pub use self::system::cannot_shrink;
 
 /// What a rank has once its job has met.
 pub struct Rendezvous {

@@ -1,19 +1,14 @@
 //! What the crate asks of Linux. `portable.rs` has the same functions for other systems.
-#![allow(unsafe_code)]
 
 use std::ffi::OsStr;
 use std::fs;
-use std::io::{self, ErrorKind, IoSlice, IoSliceMut};
-use std::mem::MaybeUninit;
-use std::os::fd::{AsRawFd, BorrowedFd, OwnedFd};
+use std::io::{self, ErrorKind};
+use std::os::fd::AsFd;
 use std::os::unix::fs::MetadataExt;
 use std::path::Path;
 
-use rustix::fs::{MemfdFlags, Mode, SealFlags};
-use rustix::net::{
-    RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, SendAncillaryBuffer, SendAncillaryMessage, SendFlags,
-};
-use rustix::process::{Resource, geteuid, getrlimit};
+use dist_core::ipc::peer_credentials;
+use rustix::process::geteuid;
 use rustix::thread::CpuSet;
 use socket2::{SockAddr, Socket};
 
@@ -27,7 +22,7 @@ pub(crate) fn local_address(name: &Token) -> io::Result<SockAddr> {
 
 /// An abstract socket has no permissions, so each end checks the other's user.
 pub(crate) fn check_same_user(socket: &Socket) -> io::Result<()> {
-    let (theirs, ours) = (peers_user(socket)?, geteuid().as_raw());
+    let (theirs, ours) = (peer_credentials(socket.as_fd())?.user, geteuid().as_raw());
     let refuse = |reason| Err(io::Error::new(ErrorKind::PermissionDenied, reason));
     if theirs != ours {
         return refuse(format!("it runs as user {theirs}, not {ours}"));
@@ -42,64 +37,9 @@ pub(crate) fn check_same_user(socket: &Socket) -> io::Result<()> {
     }
 }
 
-/// rustix refuses the credentials of a process in another PID namespace, whose id is given as 0.
-fn peers_user(socket: &Socket) -> io::Result<u32> {
-    let mut peer = libc::ucred { pid: 0, uid: u32::MAX, gid: u32::MAX };
-    let (place, mut len) = ((&raw mut peer).cast(), size_of::<libc::ucred>() as libc::socklen_t);
-    // SAFETY: the call writes at most `len` bytes to `place`, which is a `ucred`.
-    let status =
-        unsafe { libc::getsockopt(socket.as_raw_fd(), libc::SOL_SOCKET, libc::SO_PEERCRED, place, &raw mut len) };
-    if status == 0 { Ok(peer.uid) } else { Err(io::Error::last_os_error()) }
-}
-
 /// An id that all containers and namespaces of this machine share, unless `/proc` is hidden.
 pub(crate) fn machine() -> Option<String> {
     fs::read_to_string("/proc/sys/kernel/random/boot_id").ok()
-}
-
-/// Zeroed memory that has no name, is private to the user, and can never change its size.
-pub(crate) fn shared_memory(bytes: usize) -> io::Result<OwnedFd> {
-    // The limit on a file's size applies, and passing it raises a signal that ends the process.
-    const ROOM: u64 = 64 << 20;
-    if getrlimit(Resource::Fsize).current.is_some_and(|limit| limit < ROOM.max(bytes as u64)) {
-        return Err(io::Error::new(ErrorKind::FileTooLarge, "the limit on file size (`ulimit -f`) is too low"));
-    }
-    let memory = rustix::fs::memfd_create("dist", MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING)?;
-    // Some sandboxes refuse this. Only the user's own processes can reach the descriptor in any case.
-    let _ = rustix::fs::fchmod(&memory, Mode::RUSR | Mode::WUSR);
-    rustix::fs::ftruncate(&memory, bytes as u64)?;
-    rustix::fs::fcntl_add_seals(&memory, SealFlags::SHRINK | SealFlags::GROW | SealFlags::SEAL)?;
-    Ok(memory)
-}
-
-/// Memory that can shrink could raise SIGBUS in whoever has mapped it.
-pub fn cannot_shrink(memory: &OwnedFd) -> bool {
-    rustix::fs::fcntl_get_seals(memory).is_ok_and(|seals| seals.contains(SealFlags::SHRINK))
-}
-
-pub(crate) fn send_with_descriptor(socket: &Socket, bytes: &[u8], descriptor: BorrowedFd<'_>) -> io::Result<usize> {
-    let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))];
-    let mut control = SendAncillaryBuffer::new(&mut space);
-    let descriptors = [descriptor];
-    control.push(SendAncillaryMessage::ScmRights(&descriptors));
-    Ok(rustix::net::sendmsg(socket, &[IoSlice::new(bytes)], &mut control, SendFlags::NOSIGNAL)?)
-}
-
-/// Reads, and keeps a descriptor that comes with the bytes.
-pub(crate) fn receive_with_descriptor(
-    socket: &Socket,
-    bytes: &mut [u8],
-    descriptor: &mut Option<OwnedFd>,
-) -> io::Result<usize> {
-    let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))];
-    let mut control = RecvAncillaryBuffer::new(&mut space);
-    let received = rustix::net::recvmsg(socket, &mut [IoSliceMut::new(bytes)], &mut control, RecvFlags::CMSG_CLOEXEC)?;
-    for message in control.drain() {
-        if let RecvAncillaryMessage::ScmRights(descriptors) = message {
-            *descriptor = descriptors.last();
-        }
-    }
-    Ok(received.bytes)
 }
 
 /// The cores that this thread may use. `host` stands in for the machine's id where `/proc` is hidden.

@@ -59,7 +59,9 @@ pub(crate) fn listen(
     let wanted = config.transport != Transport::Tcp;
     let obstacle = match &local {
         _ if !wanted => None,
-        Ok(_) => system::shared_memory(TRIAL_BYTES).err().map(|error| format!("making it failed: {error}")),
+        Ok(_) => {
+            dist_core::ipc::shared_memory(TRIAL_BYTES as u64).err().map(|error| format!("making it failed: {error}"))
+        }
         Err(error) => Some(format!("opening a Unix socket failed: {error}")),
     };
     let entry = RankAddress { ip, port, local: local.is_ok().then_some(name), shares: wanted && obstacle.is_none() };

@@ -6,6 +6,7 @@ use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::sync::Arc;
 use std::time::Instant;
 
+use dist_core::ipc;
 use dist_core::process::clock;
 use dist_core::wire::{self, LENGTH_BYTES};
 use serde::Serialize;
@@ -152,7 +153,7 @@ impl MessageSocket {
     /// Sends a short message together with a descriptor, on a local connection that has nothing queued.
     pub(crate) fn send_with(&mut self, message: &impl Serialize, descriptor: BorrowedFd<'_>) -> io::Result<()> {
         let frame = frame(message);
-        let sent = system::send_with_descriptor(&self.socket, &frame, descriptor)?;
+        let sent = ipc::send_with_descriptor(self.socket.as_fd(), &frame, descriptor)?;
         self.send_frame(frame[sent..].into());
         Ok(())
     }
@@ -202,7 +203,7 @@ impl MessageSocket {
             let room = (wanted - self.inbox.len()).min(chunk.len());
             let chunk = &mut chunk[..room];
             let read = if self.local && self.proof.is_none() {
-                system::receive_with_descriptor(&self.socket, chunk, &mut self.descriptor)
+                ipc::receive_with_descriptor(self.socket.as_fd(), chunk, &mut self.descriptor)
             } else {
                 (&self.socket).read(chunk)
             };

@@ -1,7 +1,6 @@
 //! Stands in for `linux.rs` on other systems, where ranks use TCP only.
 
 use std::io::{self, ErrorKind};
-use std::os::fd::{BorrowedFd, OwnedFd};
 
 use socket2::{SockAddr, Socket};
 
@@ -9,7 +8,7 @@ use crate::Token;
 use crate::cores::Cores;
 
 fn unsupported<T>() -> io::Result<T> {
-    Err(io::Error::new(ErrorKind::Unsupported, "only Linux has abstract sockets and sealed memory"))
+    Err(io::Error::new(ErrorKind::Unsupported, "only Linux has abstract sockets"))
 }
 
 pub(crate) fn local_address(_: &Token) -> io::Result<SockAddr> {
@@ -22,22 +21,6 @@ pub(crate) fn check_same_user(_: &Socket) -> io::Result<()> {
 
 pub(crate) fn machine() -> Option<String> {
     None
-}
-
-pub(crate) fn shared_memory(_: usize) -> io::Result<OwnedFd> {
-    unsupported()
-}
-
-pub fn cannot_shrink(_: &OwnedFd) -> bool {
-    false
-}
-
-pub(crate) fn send_with_descriptor(_: &Socket, _: &[u8], _: BorrowedFd<'_>) -> io::Result<usize> {
-    unsupported()
-}
-
-pub(crate) fn receive_with_descriptor(_: &Socket, _: &mut [u8], _: &mut Option<OwnedFd>) -> io::Result<usize> {
-    unsupported()
 }
 
 pub(crate) fn cores(host: &str) -> Cores {

@@ -28,7 +28,7 @@ mod error;
 #[cfg(feature = "collectives")]
 pub use dist_collectives::{
     Algorithm, Batch, CollectiveError, Collectives, Communicator, CustomOp, Element, ElementType, Mesh, Operation,
-    Pending, ReduceOp, Reduction, bf16, f16, share,
+    Pending, ReduceOp, Reduction, SharedBuffer, bf16, f16, share,
 };
 #[cfg(feature = "ddp")]
 #[doc(inline)]

@@ -17,4 +17,5 @@ mod process;
 mod records;
 mod regrouping;
 mod seeds;
+mod single_copy;
 mod traces;

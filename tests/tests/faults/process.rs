@@ -17,14 +17,14 @@ use crate::harness::{Spec, folder, mark, on_each_transport, ranks_run, report, s
 const SECOND: Duration = Duration::from_secs(1);
 
 /// Runs `child` in a forked child, which then exits as `main` would.
-fn fork(child: impl FnOnce()) -> Pid {
+pub(crate) fn fork(child: impl FnOnce()) -> Pid {
     // SAFETY: no other thread of these ranks holds a lock of the C library's or of the standard library's.
     Pid::from_raw(unsafe { libc::fork() }).unwrap_or_else(|| {
         std::process::exit(if catch_unwind(AssertUnwindSafe(child)).is_ok() { 0 } else { 101 });
     })
 }
 
-fn status_of(child: Pid) -> Option<i32> {
+pub(crate) fn status_of(child: Pid) -> Option<i32> {
     waitpid(Some(child), WaitOptions::empty()).unwrap().unwrap().1.exit_status()
 }
 

@@ -7,9 +7,10 @@ use dist_transport::TransportError;
 use parking_lot::MutexGuard;
 
 use super::{Communicator, Lists, Shared, State};
-use crate::executor::Executor;
+use crate::executor::execute;
 use crate::kernel::{DefaultEnvironment, Kernel, Reducer};
 use crate::memory::{Buffers, Memory, Scratch};
+use crate::path::Paths;
 use crate::plan::{Plan, Task};
 use crate::select::Choice;
 use crate::signature::Request;
@@ -31,6 +32,7 @@ pub(super) struct Running<'a, 'call> {
     choice: &'a Choice,
     communicator: &'a Communicator,
     scratch: &'a mut Scratch,
+    paths: &'a mut Paths,
 }
 
 impl Running<'_, '_> {
@@ -42,13 +44,16 @@ impl Running<'_, '_> {
     /// Neither generic nor inlined, so that all the plans are compiled once, in this crate.
     #[inline(never)]
     pub(super) fn run(&mut self, task: &Task<'_>, mut buffers: Buffers<'_>, kernel: &Kernel<'_>) -> Result<()> {
-        let Choice { algorithm, piece_bytes, depth, bypass_cache } = *self.choice;
+        let Choice { algorithm, piece_bytes, depth } = *self.choice;
         let Shared { rank, ranks, ref layout, .. } = *self.communicator.shared;
         let piece = piece_bytes >> kernel.size(true).trailing_zeros();
         let _environment = kernel.is_float.then(DefaultEnvironment::enter);
-        let memory = Memory::new(&mut buffers, kernel, self.scratch, bypass_cache);
+        let path = self.paths.choose(task.operation(), &buffers);
+        let memory = Memory::new(&mut buffers, kernel, self.scratch, path.bypasses_cache);
         let plan = Plan { algorithm, layout, rank, ranks, piece, depth };
-        Ok(plan.run(task, &mut Executor { call: self.call, memory })?)
+        execute(&plan, task, self.call, memory, path.lends)?;
+        self.paths.end();
+        Ok(())
     }
 }
 
@@ -68,7 +73,7 @@ impl Communicator {
     ) -> Result<R> {
         CALLS.set(CALLS.get() + 1);
         let mut state = self.take_turn()?;
-        let State { sequence, scratch, lists } = &mut *state;
+        let State { sequence, scratch, paths, lists } = &mut *state;
         (0..self.shared.queue.take_dropped()).for_each(|_| sequence.refuse());
         // Errors are made apart: a large error beside these values in a `Result` slows every call.
         let (Ok(kernel), Some(choice), true) =
@@ -79,7 +84,8 @@ impl Communicator {
         };
         let signature = request.signature(self.forced(request), self.settings.reproducible);
         let mut call = sequence.begin(signature, self.settings.timeout)?;
-        let result = body(&mut Running { call: &mut call, choice, communicator: self, scratch }, &kernel, lists)?;
+        let result =
+            body(&mut Running { call: &mut call, choice, communicator: self, scratch, paths }, &kernel, lists)?;
         if request.operation.is_confirmed() {
             call.finish();
         } else {

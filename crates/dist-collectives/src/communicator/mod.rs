@@ -36,9 +36,10 @@ pub use values::EncodedValue;
 use crate::kernel::Table;
 use crate::layout::Layout;
 use crate::memory::{Scratch, Segments};
+use crate::path::Paths;
 use crate::select::{Facts, Selector};
 use crate::signature::{Request, describe};
-use crate::{Algorithm, Element, Operation, Result};
+use crate::{Algorithm, CollectiveError, Element, Operation, Result, SharedBuffer};
 
 /// Collective operations among the ranks of a [`Backend`].
 ///
@@ -84,6 +85,7 @@ struct Shared {
 struct State {
     sequence: Sequence,
     scratch: Scratch,
+    paths: Paths,
     lists: Lists,
 }
 
@@ -117,7 +119,8 @@ impl Communicator {
             oversubscribed: group.oversubscribed(),
             max_piece: group.max_piece(),
         });
-        let state = State { sequence, scratch: Scratch::new(group.max_piece()), lists: Lists::default() };
+        let (scratch, paths) = (Scratch::new(group.max_piece()), Paths::new(group));
+        let state = State { sequence, scratch, paths, lists: Lists::default() };
         let settings =
             Settings { timeout: None, algorithm: None, reproducible: group.config().reproducible, any_thread: false };
         let shared = Shared {
@@ -179,6 +182,28 @@ impl Communicator {
     /// This rank's part of `0..len`, as [`share`](crate::share) cuts it.
     pub fn share(&self, len: usize) -> Range<usize> {
         crate::share(len, self.rank(), self.world_size())
+    }
+
+    /// A buffer of `len` zeros that the other ranks of this host can map, which makes large calls on it faster. It
+    /// does not communicate, and outlives the communicator. Making one costs page faults, so keep it for many calls.
+    ///
+    /// ```
+    /// # use dist_collectives::{Communicator, ReduceOp};
+    /// # dist_transport::testing::Simulation::new(2).run(|backend| {
+    /// # let comm = Communicator::new(backend);
+    /// let mut data = comm.alloc::<f32>(100_000).unwrap();
+    /// data.fill(1.0);
+    /// comm.allreduce(&mut data, ReduceOp::Sum).unwrap();
+    /// assert_eq!(data[0], comm.world_size() as f32);
+    /// # });
+    /// ```
+    pub fn alloc<T: Element>(&self, len: usize) -> Result<SharedBuffer<T>> {
+        let group = self.backend().group();
+        group.check_process()?;
+        let bytes = len.checked_mul(size_of::<T>()).and_then(|bytes| group.endpoint().arena.alloc(bytes).ok());
+        bytes
+            .map(SharedBuffer::new)
+            .ok_or(CollectiveError::OutOfMemory { rank: self.job_rank(), elements: len as u128 })
     }
 
     /// The backend beneath.

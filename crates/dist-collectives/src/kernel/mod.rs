@@ -91,6 +91,8 @@ pub(crate) struct Kernel<'a> {
 /// Bytes that are converted at a time: small enough to stay in the first-level cache.
 const BLOCK: usize = 8192;
 
+const STREAM_STEP: usize = 8192;
+
 #[repr(align(64))]
 struct Block(MaybeUninit<[u8; BLOCK]>);
 
@@ -182,6 +184,30 @@ impl<'a> Kernel<'a> {
                 (Some(finish), _) => return self.fold_in_blocks(finish, into, left, right, len),
             };
             one_pass(into.start, left.start, right.start, len, self.context);
+        }
+    }
+
+    /// Like [`fold`](Self::fold) into the caller's type, with stores that go around the cache.
+    ///
+    /// # Safety
+    /// As for that function.
+    #[inline(never)]
+    pub(crate) unsafe fn fold_around_cache(&self, into: Operand, left: Operand, right: Operand, len: usize) {
+        let mut block = Block(MaybeUninit::uninit());
+        let result = Operand { start: block.0.as_mut_ptr().cast(), is_partial: false };
+        let step = STREAM_STEP / self.size;
+        for done in (0..len).step_by(step) {
+            let count = step.min(len - done);
+            // SAFETY: `done + count` elements are within each operand, and `count` results fit the block, which
+            // overlaps nothing.
+            unsafe {
+                let at = |operand: Operand| Operand {
+                    start: operand.start.add(done * self.size(operand.is_partial)),
+                    ..operand
+                };
+                self.fold(result, at(left), at(right), count);
+                copy_around_cache(result.start, at(into).start, count * self.size);
+            }
         }
     }
 

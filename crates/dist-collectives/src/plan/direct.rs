@@ -16,7 +16,9 @@ impl Plan<'_> {
         self.pipeline(
             steps,
             self.rounds(len),
-            |steps, round| self.send_to_others(steps, piece(round)),
+            |steps, round| {
+                self.others().try_for_each(|to| steps.send_copy(to, Output(piece(round).at), piece(round).len))
+            },
             |steps, round| self.fold_in_place(steps, piece(round)),
         )
     }

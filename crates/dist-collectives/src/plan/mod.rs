@@ -69,8 +69,12 @@ pub(crate) enum Source {
 pub(crate) trait Steps {
     type Error;
 
-    /// Sends elements of the input or the output.
+    /// Sends elements of the input or the output. The receiver may read them where they are, so the plan leaves them
+    /// unchanged until it has heard from that rank that it has them.
     fn send(&mut self, to: usize, from: Place, len: usize) -> Outcome<Self>;
+
+    /// Like `send`, for elements that may be changed at once.
+    fn send_copy(&mut self, to: usize, from: Place, len: usize) -> Outcome<Self>;
 
     /// Sends elements in the accumulator's type.
     fn send_partial(&mut self, to: usize, from: Place, len: usize) -> Outcome<Self>;
@@ -80,6 +84,25 @@ pub(crate) trait Steps {
 
     /// `into = left op right`. At most one operand is a peer; `into` may be the place of the other.
     fn fold(&mut self, into: Place, left: Source, right: Source, len: usize) -> Outcome<Self>;
+
+    /// Sends elements of the output to a rank that will [`answer`](Self::answer) them. These three steps mean what
+    /// their bodies here say, but the answer may be written straight over the elements.
+    fn send_for_answer(&mut self, to: usize, at: usize, len: usize) -> Outcome<Self> {
+        self.send(to, Place::Output(at), len)
+    }
+
+    /// Folds a peer's piece into the output, as the left operand if `is_left`, and sends the result back.
+    fn answer(&mut self, peer: usize, is_left: bool, at: usize, len: usize) -> Outcome<Self> {
+        let (theirs, ours) = (Source::Peer(peer), Source::Local(Place::Output(at)));
+        let (left, right) = if is_left { (theirs, ours) } else { (ours, theirs) };
+        self.fold(Place::Output(at), left, right, len)?;
+        self.send(peer, Place::Output(at), len)
+    }
+
+    /// Replaces the elements of a `send_for_answer` with the answer.
+    fn take_answer(&mut self, from: usize, at: usize, len: usize) -> Outcome<Self> {
+        self.set(Place::Output(at), Source::Peer(from), len)
+    }
 }
 
 pub(crate) type Outcome<S> = Result<(), <S as Steps>::Error>;

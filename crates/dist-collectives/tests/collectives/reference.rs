@@ -7,6 +7,7 @@ use std::sync::Arc;
 
 use dist_collectives::Operation::{self, *};
 use dist_collectives::{Algorithm, Communicator, ReduceOp, Result, bf16, f16};
+use dist_transport::testing::Processes;
 use dist_transport::{BlockingTransport, Config, PipeBackend, SubBackend, Transport};
 
 use crate::naive::{Number, Random, bytes};
@@ -48,6 +49,25 @@ impl Case {
         if self.form == 0 { vec![self.len; self.ranks] } else { (0..self.ranks).map(uneven).collect() }
     }
 
+    /// Lends `data` as it is, or a copy that is all or the middle of a buffer from `alloc`. Ranks differ in that.
+    fn placed<T: Number>(
+        &self,
+        comm: &Communicator,
+        data: &mut [T],
+        call: impl FnOnce(&mut [T]) -> Result<()>,
+    ) -> Result<()> {
+        let kinds = [None, Some(0), Some(0), Some(3), Some(3000)];
+        let Some(margin) = Random(self.seed << 8 ^ comm.rank() as u64).pick(&kinds) else { return call(data) };
+        let mut buffer = comm.alloc::<T>(data.len() + 2 * margin)?;
+        let (before, rest) = buffer.split_at_mut(margin);
+        let (middle, after) = rest.split_at_mut(data.len());
+        middle.copy_from_slice(data);
+        call(middle)?;
+        data.copy_from_slice(middle);
+        assert!(bytes(before).iter().chain(bytes(after).iter()).all(|&byte| byte == 0));
+        Ok(())
+    }
+
     /// What this rank got, and what it should have.
     fn run<T: Number>(&self, comm: &Communicator) -> Result<(Vec<T>, Vec<T>)> {
         let Self { op, ranks, root, len, form, .. } = *self;
@@ -55,34 +75,43 @@ impl Case {
         let (total, mine) = (counts.iter().sum::<usize>(), share(&counts, rank));
         let blank = |len| vec![T::random(77, true); len];
         let gathered = || (0..ranks).flat_map(|from| self.data(from, 0..counts[from])).collect::<Vec<T>>();
-        let (mut got, part) = (self.data(rank, 0..len), self.data(rank, 0..mine.len()));
+        let (mut got, mut part) = (self.data(rank, 0..len), self.data(rank, 0..mine.len()));
         let wanted = match (self.operation, form) {
-            (Allreduce, 0) => comm.allreduce(&mut got, op).map(|()| self.reduced(ranks, 0..len))?,
+            (Allreduce, 0) => {
+                self.placed(comm, &mut got, |data| comm.allreduce(data, op)).map(|()| self.reduced(ranks, 0..len))?
+            }
             (Allreduce, _) => {
-                let (mut random, mut rest, mut buffers) = (Random(self.seed), &got[..], Vec::new());
-                while !rest.is_empty() {
-                    let count = random.below(if form == 1 { 20 } else { len + 1 }).min(rest.len());
-                    buffers.push(rest.split_off(..count).unwrap().to_vec());
-                }
-                comm.allreduce_many(&mut buffers.iter_mut().map(Vec::as_mut_slice).collect::<Vec<_>>(), op)?;
-                got = buffers.concat();
+                self.placed(comm, &mut got, |mut rest| {
+                    let (mut random, mut buffers) = (Random(self.seed), Vec::new());
+                    while !rest.is_empty() {
+                        let count = random.below(if form == 1 { 20 } else { len + 1 }).min(rest.len());
+                        buffers.push(rest.split_off_mut(..count).unwrap());
+                    }
+                    // So that no buffer starts where the one before it ends.
+                    buffers.reverse();
+                    comm.allreduce_many(&mut buffers, op)
+                })?;
                 self.reduced(ranks, 0..len)
             }
             (Reduce, _) => {
-                comm.reduce(&mut got, op, root)?;
+                self.placed(comm, &mut got, |data| comm.reduce(data, op, root))?;
                 if rank == root { self.reduced(ranks, 0..len) } else { self.data(rank, 0..len) }
             }
-            (Broadcast, _) => comm.broadcast(&mut got, root).map(|()| self.data(root, 0..len))?,
-            (Scan, _) => comm.scan(&mut got, op).map(|()| self.reduced(rank + 1, 0..len))?,
+            (Broadcast, _) => {
+                self.placed(comm, &mut got, |data| comm.broadcast(data, root)).map(|()| self.data(root, 0..len))?
+            }
+            (Scan, _) => {
+                self.placed(comm, &mut got, |data| comm.scan(data, op)).map(|()| self.reduced(rank + 1, 0..len))?
+            }
             (ExclusiveScan, _) => comm.exclusive_scan(&mut got, op).map(|()| self.reduced(rank.max(1), 0..len))?,
             (AllGather, _) => {
                 got = blank(if form == 1 { len } else { total });
                 match form {
-                    0 => comm.all_gather(&part, &mut got)?,
+                    0 => self.placed(comm, &mut part, |part| comm.all_gather(part, &mut got))?,
                     1 => assert_eq!(comm.all_gather_uneven(&part, &mut got)?, counts),
                     _ => {
                         got[mine].copy_from_slice(&part);
-                        comm.all_gather_in_place(&mut got, &counts)?;
+                        self.placed(comm, &mut got, |whole| comm.all_gather_in_place(whole, &counts))?;
                     }
                 }
                 gathered()
@@ -90,7 +119,7 @@ impl Case {
             (Gather, _) => {
                 got = blank(if rank == root && form == 0 { total } else { 3 });
                 match form {
-                    0 => comm.gather(&part, &mut got, root)?,
+                    0 => self.placed(comm, &mut part, |part| comm.gather(part, &mut got, root))?,
                     _ => assert_eq!(
                         comm.gather_uneven(&part, &mut got, root)?,
                         if rank == root { &counts[..] } else { &[] }
@@ -99,10 +128,10 @@ impl Case {
                 if rank == root { gathered() } else { blank(3) }
             }
             (Scatter, _) => {
-                let (whole, known) =
+                let (mut whole, known) =
                     if rank == root { (self.data(root, 0..total), &counts[..]) } else { (blank(0), &[][..]) };
                 match form {
-                    0 => comm.scatter(&whole, &mut got, root)?,
+                    0 => self.placed(comm, &mut whole, |whole| comm.scatter(whole, &mut got, root))?,
                     _ => comm.scatter_uneven(&whole, known, &mut got, root)?,
                 }
                 self.data(root, mine)
@@ -110,17 +139,19 @@ impl Case {
             (ReduceScatter, _) => {
                 got = blank(mine.len());
                 match form {
-                    0 => comm.reduce_scatter(&self.data(rank, 0..total), &mut got, op)?,
+                    0 => self.placed(comm, &mut self.data(rank, 0..total), |whole| {
+                        comm.reduce_scatter(whole, &mut got, op)
+                    })?,
                     _ => comm.reduce_scatter_uneven(&self.data(rank, 0..total), &counts, &mut got, op)?,
                 }
                 self.reduced(ranks, mine)
             }
             (AllToAll, _) => {
-                let send = self.data(rank, 0..self.counts(rank).iter().sum());
+                let mut send = self.data(rank, 0..self.counts(rank).iter().sum());
                 let arriving: Vec<usize> = (0..ranks).map(|from| self.counts(from)[rank]).collect();
                 got = blank(send.len());
                 match form {
-                    0 => comm.all_to_all(&send, &mut got)?,
+                    0 => self.placed(comm, &mut send, |send| comm.all_to_all(send, &mut got))?,
                     _ => assert_eq!(comm.all_to_all_uneven(&send, &self.counts(rank), &mut got)?, arriving),
                 }
                 (0..ranks).flat_map(|from| self.data(from, share(&self.counts(from), rank))).collect()
@@ -237,15 +268,41 @@ fn two_processes_over_shared_memory() {
     spawn(2, Transport::Shm, |comm| check_all(&comm, 300, 10));
 }
 
-/// From 8 MiB, two ranks copy around the cache.
+#[test]
+fn two_processes_by_reference() {
+    Processes::new(2).env("DIST_SINGLE_COPY", "1").check(|backend| check_all(&Communicator::new(backend), 304, 10));
+}
+
+#[test]
+fn three_processes_by_reference() {
+    Processes::new(3).env("DIST_SINGLE_COPY", "1").check(|backend| check_all(&Communicator::new(backend), 305, 5));
+}
+
+/// From 4 MiB a call has four paths, each of which takes two of the first eight calls.
 #[test]
 fn two_processes_with_large_buffers() {
     spawn(2, Transport::Shm, |comm| {
-        for (operation, len) in [(Broadcast, 1_100_001), (AllGather, 550_001), (AllToAll, 550_001)] {
-            let (op, in_rank_order) = (ReduceOp::Sum, false);
+        for (operation, len) in
+            [(Broadcast, 530_001), (AllGather, 270_001), (AllToAll, 270_001), (ReduceScatter, 270_001)]
+        {
+            let (op, in_rank_order) = (ReduceOp::Mean, false);
             let case = Case { seed: 1, operation, algorithm: None, op, ranks: 2, root: 1, len, form: 0, in_rank_order };
-            let (got, wanted) = case.run::<u64>(&comm).unwrap();
-            assert!(got == wanted, "{case:?}");
+            for _ in 0..8 {
+                let (got, wanted) = case.run::<f64>(&comm).unwrap();
+                assert!(got == wanted, "{case:?}");
+            }
+        }
+    });
+}
+
+#[test]
+fn two_processes_give_the_same_bits_for_long_half_precision_buffers_on_any_path() {
+    spawn(2, Transport::Shm, |comm| {
+        for (seed, op) in (0..40).zip([ReduceOp::Sum, ReduceOp::Mean, ReduceOp::Prod].into_iter().cycle()) {
+            let (operation, len, form) = (Allreduce, 140_000 + 777 * seed as usize, seed as usize % 2 * 2);
+            let case = Case { seed, operation, algorithm: None, op, ranks: 2, root: 0, len, form, in_rank_order: true };
+            let (got, wanted) = case.run::<bf16>(&comm).unwrap();
+            assert!(bytes(&got) == bytes(&wanted), "{case:?}");
         }
     });
 }

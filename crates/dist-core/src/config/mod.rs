@@ -108,6 +108,9 @@ pub struct Config {
     pub timeline: Option<PathBuf>,
     /// Reductions give the same bits whatever the hosts and transports are (`DIST_REPRODUCIBLE`).
     pub reproducible: bool,
+    /// Whether large pieces travel by reference within a host wherever they can, or never (`DIST_SINGLE_COPY`). By
+    /// default a rank times both ways, and takes the faster.
+    pub single_copy: Option<bool>,
     /// The fewest ranks that `regroup` gives (`DIST_MIN_RANKS`). A launcher sets it for a
     /// job that is meant to survive the loss of ranks.
     pub min_ranks: Option<usize>,
@@ -141,6 +144,7 @@ impl Default for Config {
             interface: None,
             timeline: None,
             reproducible: false,
+            single_copy: None,
             min_ranks: None,
             elastic: false,
             join: Vec::new(),
@@ -186,6 +190,7 @@ impl Config {
             interface: variables.text("DIST_INTERFACE")?,
             timeline: variables.file("DIST_TIMELINE")?,
             reproducible: variables.switch("DIST_REPRODUCIBLE")?.unwrap_or(defaults.reproducible),
+            single_copy: variables.switch("DIST_SINGLE_COPY")?,
             report_fd: LauncherPipe::read(variables, "DIST_REPORT")?,
             exits_fd: LauncherPipe::read(variables, "DIST_EXITS")?,
             min_ranks: variables.number("DIST_MIN_RANKS", 1..=MAX_RANKS)?,
@@ -282,6 +287,7 @@ impl fmt::Debug for Config {
             .field("interface", &self.interface)
             .field("timeline", &self.timeline)
             .field("reproducible", &self.reproducible)
+            .field("single_copy", &self.single_copy)
             .field("min_ranks", &self.min_ranks)
             .field("elastic", &self.elastic)
             .field("join", &self.join)

@@ -59,7 +59,7 @@ fn a_requeued_slurm_job_is_another_run() {
 fn settings_are_read() {
     let config = read(
         "DIST_TRANSPORT=TCP DIST_TIMEOUT=0.5 DIST_HEARTBEAT_TIMEOUT=7 DIST_SECRET=hunter2 DIST_INTERFACE=ib0 \
-         DIST_TIMELINE=t.json DIST_REPRODUCIBLE=1",
+         DIST_TIMELINE=t.json DIST_REPRODUCIBLE=1 DIST_SINGLE_COPY=off",
     )
     .unwrap();
     let expected = Config {
@@ -70,6 +70,7 @@ fn settings_are_read() {
         interface: Some("ib0".into()),
         timeline: Some("t.json".into()),
         reproducible: true,
+        single_copy: Some(false),
         ..Config::default()
     };
     assert_eq!(config, expected);

@@ -1,6 +1,7 @@
 //! A forked child has a copy of a rank's memory and descriptors, but none of its threads, and is never that rank.
 #![allow(unsafe_code)]
 
+use std::hash::{BuildHasher, RandomState};
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicU64, AtomicUsize};
@@ -8,6 +9,9 @@ use std::sync::{Once, OnceLock};
 
 /// How many forks lie between this process and the one that first used the crate.
 static FORKS: AtomicU64 = AtomicU64::new(0);
+
+/// See [`process_token`]. 0 until it is asked for.
+static TOKEN: AtomicU64 = AtomicU64::new(0);
 
 /// By descriptor, the inode of the last socket of ours that had it. A child can take no lock, so this is a flat table,
 /// with room for the largest job. Only the pages in use are resident.
@@ -28,6 +32,16 @@ impl Process {
     pub fn is_current(self) -> bool {
         self.0 == FORKS.load(Relaxed)
     }
+}
+
+/// An address, and the random number that only this process has there. Whoever reads this process's memory by its id
+/// can so tell it from a later process with that id.
+pub fn process_token() -> [u64; 2] {
+    if TOKEN.load(Relaxed) == 0 {
+        watch_forks();
+        let _ = TOKEN.compare_exchange(0, RandomState::new().hash_one(std::process::id()) | 1, Relaxed, Relaxed);
+    }
+    [TOKEN.as_ptr().expose_provenance() as u64, TOKEN.load(Relaxed)]
 }
 
 /// A static that a forked child gets afresh, since a thread that the child lacks may have been using the parent's.
@@ -73,6 +87,7 @@ fn watch_forks() {
 /// Each socket is replaced and not closed, so that its owner's number never comes to mean another file.
 unsafe extern "C" fn in_child() {
     FORKS.fetch_add(1, Relaxed);
+    TOKEN.store(0, Relaxed);
     // SAFETY: the child has one thread, so no descriptor changes meanwhile, and `fstat` refuses one that is closed.
     // Only descriptors that still are our sockets are replaced.
     unsafe {

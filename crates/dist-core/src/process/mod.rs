@@ -13,7 +13,7 @@ mod threads;
 
 pub use descriptors::fill_standard_descriptors;
 pub use exit::{AtExit, at_exit};
-pub use fork::{PerProcess, Process, close_in_children};
+pub use fork::{PerProcess, Process, close_in_children, process_token};
 pub use queue::WriteQueue;
 pub use system::{ThreadNumber, change_core, thread_number};
 pub use threads::{is_service_thread, program_at_rest, spawn, spawn_service};

@@ -9,12 +9,13 @@ pub(crate) mod socket;
 mod stream;
 
 use std::io;
+use std::ops::Deref;
 use std::task::Waker;
 
-use crate::copy::copy;
 use pipe::Readiness;
 pub use region::Layout;
 pub use shared::SharedMemory;
+pub(crate) use shared::{Lender, Loan};
 pub use stream::Stream;
 
 /// The most slices that one frame can be gathered from.
@@ -49,18 +50,91 @@ pub enum Broken {
     Ended,
 }
 
+/// A payload to be sent.
+#[derive(Clone, Copy)]
+pub(crate) enum Outgoing<'a> {
+    /// These slices, end to end.
+    Parts(&'a [&'a [u8]]),
+    Loan(&'a Loan),
+}
+
+impl Outgoing<'_> {
+    #[inline]
+    pub(crate) fn len(self) -> usize {
+        match self {
+            Self::Parts(parts) => parts.iter().map(|part| part.len()).sum(),
+            Self::Loan(loan) => loan.len(),
+        }
+    }
+}
+
+/// A payload where it has arrived, or where its sender has it.
+pub enum Payload<'a> {
+    ReadOnly(&'a [u8]),
+    /// In the sender's buffer, which is where it wants the answer.
+    Writable(&'a mut [u8]),
+}
+
+impl Deref for Payload<'_> {
+    type Target = [u8];
+
+    #[inline]
+    fn deref(&self) -> &[u8] {
+        match self {
+            Self::ReadOnly(bytes) => bytes,
+            Self::Writable(bytes) => bytes,
+        }
+    }
+}
+
+/// What came of an attempt to consume a frame.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Delivery {
+    Whole,
+    /// Whole, and from the sender's own buffer.
+    ByReference,
+    /// The frame stays, and no closure has been called.
+    NotYet,
+    /// The frame is gone, and whatever was read of it is worthless. Its sender's call has failed.
+    Revoked,
+}
+
+impl Delivery {
+    #[inline]
+    fn whole_if(is_whole: bool) -> Self {
+        if is_whole { Self::Whole } else { Self::NotYet }
+    }
+}
+
 pub enum Carrier {
     Shared(SharedMemory),
     Stream(Stream),
 }
 
 impl Carrier {
-    /// Takes the whole frame, or gives `false` and takes nothing. `parts` add up to `header.len`.
+    /// Takes the whole frame, or gives `false` and takes nothing. The payload has `header.len` bytes.
     #[inline]
-    pub(crate) fn send(&mut self, header: Header, parts: &[&[u8]]) -> Result<bool, Broken> {
+    pub(crate) fn send(&mut self, header: Header, payload: Outgoing<'_>) -> Result<bool, Broken> {
+        match (self, payload) {
+            (Self::Shared(shared), Outgoing::Parts(parts)) => shared.send(header, parts),
+            (Self::Shared(shared), Outgoing::Loan(loan)) => shared.send_loan(header, loan),
+            (Self::Stream(stream), Outgoing::Parts(parts)) => Ok(stream.send(header, parts)),
+            (Self::Stream(stream), Outgoing::Loan(loan)) => Ok(stream.send(header, &[loan.bytes()])),
+        }
+    }
+
+    /// Gives whether all of the lender's loans are over. With `recalls`, those that nobody has claimed are copied.
+    pub(crate) fn settle(&mut self, lender: Lender, recalls: bool) -> Result<bool, Broken> {
         match self {
-            Self::Shared(shared) => shared.send(header, parts),
-            Self::Stream(stream) => Ok(stream.send(header, parts)),
+            Self::Shared(shared) => shared.settle(lender, recalls),
+            Self::Stream(_) => Ok(true),
+        }
+    }
+
+    /// Ends the loans of one lender, or all, without waiting for the peer.
+    pub(crate) fn revoke(&mut self, lender: Option<Lender>) {
+        if let Self::Shared(shared) = self {
+            shared.revoke(lender);
         }
     }
 
@@ -84,20 +158,20 @@ impl Carrier {
 
     /// Lends the payload of the peeked frame to `take` and consumes it, if all of it is here.
     #[inline]
-    pub(crate) fn lend(&mut self, header: Header, take: impl FnOnce(&[u8])) -> Result<bool, Broken> {
+    pub(crate) fn lend(&mut self, header: Header, take: impl FnOnce(Payload<'_>)) -> Result<Delivery, Broken> {
         match self {
-            Self::Shared(shared) => shared.lend(take).map(|()| true),
-            Self::Stream(stream) => stream.lend(header, take),
+            Self::Shared(shared) => shared.lend(header, take),
+            Self::Stream(stream) => stream.lend(header, |bytes| take(Payload::ReadOnly(bytes))).map(Delivery::whole_if),
         }
     }
 
-    /// Like `lend` with a copy into `dst`, which a stream can do without its own buffer. May write to `dst` and still
-    /// give `false`.
+    /// Like `lend` with a copy into `dst`, which can spare a buffer in between. May write to `dst` and still not
+    /// deliver.
     #[inline]
-    pub(crate) fn copy_to(&mut self, dst: &mut [u8]) -> Result<bool, Broken> {
+    pub(crate) fn copy_to(&mut self, dst: &mut [u8]) -> Result<Delivery, Broken> {
         match self {
-            Self::Shared(shared) => shared.lend(|bytes| copy(bytes, dst)).map(|()| true),
-            Self::Stream(stream) => stream.copy_to(dst),
+            Self::Shared(shared) => shared.copy_to(dst),
+            Self::Stream(stream) => stream.copy_to(dst).map(Delivery::whole_if),
         }
     }
 

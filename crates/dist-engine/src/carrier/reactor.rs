@@ -76,10 +76,14 @@ impl Reactor {
             }
             for event in events.iter() {
                 // An event disarms both directions, so both wake; the one that was not ready arms again.
-                let wakers = self.wakers.lock().get_mut(&event.key).map(std::mem::take);
-                wakers.into_iter().flatten().flatten().for_each(Waker::wake);
+                self.wake(event.key);
             }
         }
+    }
+
+    fn wake(&self, key: usize) {
+        let wakers = self.wakers.lock().get_mut(&key).map(std::mem::take);
+        wakers.into_iter().flatten().flatten().for_each(Waker::wake);
     }
 }
 
@@ -101,6 +105,11 @@ impl<S: AsFd> Registered<S> {
             drop(all);
             wakers.into_iter().flatten().for_each(Waker::wake);
         }
+    }
+
+    /// Wakes whoever waits for the socket.
+    pub(crate) fn wake(&self) {
+        self.reactor.wake(self.key());
     }
 
     fn key(&self) -> usize {

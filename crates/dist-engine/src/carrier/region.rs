@@ -22,6 +22,7 @@ const SLOT_BYTES: usize = 256;
 /// The most payload that travels in a slot itself.
 pub(super) const INLINE_BYTES: usize = SLOT_BYTES - SLOT_WORDS * 8;
 pub(super) const SMALL_BYTES: usize = 4096;
+pub(super) const LARGE_BLOCKS: usize = 16;
 const PAGE: usize = 4096;
 
 /// How the memory of one link is divided. Both ends derive it from the same facts.
@@ -37,7 +38,7 @@ pub struct Layout {
 
 impl Layout {
     pub fn new(max_piece: usize) -> Self {
-        Self { slots: 128, small_blocks: 48, large_blocks: 16, large_bytes: max_piece }
+        Self { slots: 128, small_blocks: 48, large_blocks: LARGE_BLOCKS, large_bytes: max_piece }
     }
 
     pub fn bytes(&self) -> usize {
@@ -122,6 +123,20 @@ mod real {
             // SAFETY: the range lies inside the place, this mapping writes only through `&mut self`, and the
             // caller answers for other mappings.
             take(unsafe { std::slice::from_raw_parts(self.map.as_ptr().add(offset), len) });
+        }
+
+        /// # Safety
+        /// No other mapping reads or writes the place until this returns.
+        pub(in crate::carrier) unsafe fn lend_mut<R>(
+            &mut self,
+            place: Place,
+            len: usize,
+            work: impl FnOnce(&mut [u8]) -> R,
+        ) -> R {
+            let (offset, room) = self.locate(place);
+            assert!(len <= room);
+            // SAFETY: as for `write`.
+            work(unsafe { std::slice::from_raw_parts_mut(self.map.as_mut_ptr().add(offset), len) })
         }
 
         /// Starts to fetch a slot's first two cache lines, which hold all of a frame of up to 96 bytes.
@@ -220,6 +235,20 @@ mod model {
         pub(in crate::carrier) unsafe fn lend(&self, place: Place, len: usize, take: impl FnOnce(&[u8])) {
             // SAFETY: loom checks that no write overlaps the access.
             self.cell(place).with(|bytes| take(&unsafe { &*bytes }[..len]));
+        }
+
+        pub(in crate::carrier) unsafe fn lend_mut<R>(
+            &mut self,
+            place: Place,
+            len: usize,
+            work: impl FnOnce(&mut [u8]) -> R,
+        ) -> R {
+            self.cell(place).with_mut(|bytes| {
+                // SAFETY: loom checks that the access is exclusive.
+                let bytes = unsafe { &mut *bytes };
+                bytes.resize(len, 0);
+                work(bytes)
+            })
         }
 
         pub(in crate::carrier) fn prefetch(&self, _: usize, _: usize, _: bool) {}

@@ -9,6 +9,7 @@ use dist_core::process::clock;
 
 use super::Channel;
 use crate::backoff::{Backoff, Effort};
+use crate::carrier::{Outgoing, Payload};
 use crate::endpoint::waits::MAILBOXES;
 use crate::failure::Scope;
 use crate::link::matching::{Received, Sent, Sink, Turn};
@@ -29,9 +30,9 @@ impl<F: FnOnce(u64, &[u8])> Sink for AnyPiece<F> {
         true
     }
 
-    fn take(&mut self, tag: u64, bytes: &[u8]) {
+    fn take(&mut self, tag: u64, bytes: Payload<'_>) {
         if let Some(take) = self.0.take() {
-            take(tag, bytes);
+            take(tag, &bytes);
         }
     }
 }
@@ -49,7 +50,7 @@ impl Mailbox {
         self.check(peer, true)?;
         // The caller may not be receiving, so credit has to be dug out from behind the peer's pieces.
         let effort = EFFORT.get().max(Effort::Drain);
-        let sent = channel.try_send(peer, Turn::single(channel.id), tag, parts, effort);
+        let sent = channel.try_send(peer, Turn::single(channel.id), tag, Outgoing::Parts(parts), effort);
         if sent == Sent::Unflushed {
             channel.endpoint.link(peer, channel.lane).wake_monitor();
         }

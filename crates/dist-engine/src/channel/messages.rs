@@ -1,16 +1,20 @@
 //! Messages of any length between two ranks. A message is a run of pieces, each tagged with its whole length and kind.
+#![allow(unsafe_code)]
 
 use std::time::{Duration, SystemTime};
 
 use dist_core::error::{Result, TransportError};
+use parking_lot::Mutex;
 
 use super::Channel;
 use super::wait::{Blocked, Deadline, Wait};
 use crate::backoff::Effort;
+use crate::carrier::{Lender, Loan, Outgoing, Payload};
 use crate::copy::copy;
 use crate::failure::{Cause, Failure, Scope};
 use crate::link::matching::{Received, Sent, Sink, Turn};
 use crate::timeline::Event;
+use crate::tuner::Tuner;
 
 /// A tag's low bits are the length, and its high byte is the kind.
 const KIND_SHIFT: u32 = 56;
@@ -19,9 +23,11 @@ const KIND_SHIFT: u32 = 56;
 const WIND_DOWN: Duration = Duration::from_secs(1);
 /// The most bytes in a small message.
 const SMALL: usize = 4096;
+/// A message up to this size is always copied, so that its send waits for no receiver, not even one that is reading it.
+const EAGER: usize = 1 << 20;
 
 /// A channel for sends and receives, which any number of threads may use at once.
-pub struct Messages(Channel);
+pub struct Messages(Channel, Mutex<Tuner>);
 
 /// One send or receive of a batch.
 pub struct Transfer<'a> {
@@ -35,6 +41,8 @@ pub struct Transfer<'a> {
     /// While this one is under way, the next that is too.
     next_active: Option<usize>,
     has_asked_to_drain: bool,
+    /// The message travels by reference where it can.
+    lends: bool,
     moved: usize,
     state: State,
 }
@@ -80,6 +88,7 @@ impl<'a> Transfer<'a> {
             successor: None,
             next_active: None,
             has_asked_to_drain: false,
+            lends: false,
             moved: 0,
             state: State::New,
         }
@@ -96,19 +105,37 @@ impl<'a> Transfer<'a> {
         matches!(self.buffer, Buffer::Send(_))
     }
 
+    fn lender(&self, channel: &Channel) -> Lender {
+        (channel.id, std::ptr::from_ref(self).addr())
+    }
+
     /// Moves one piece if it can, and gives whether anything changed.
     fn advance(&mut self, channel: &Channel, effort: Effort) -> bool {
         let (before, len) = ((self.state, self.moved), self.len());
         let range = self.moved..len.min(self.moved + channel.endpoint.max_piece);
-        let turn = Turn { channel: channel.id, transfer: std::ptr::from_ref(self).addr(), last: range.end == len };
+        let lender @ (_, transfer) = self.lender(channel);
+        let turn = Turn { channel: channel.id, transfer, last: range.end == len };
         let tag = len as u64 | u64::from(self.kind) << KIND_SHIFT;
         let next = if turn.last { State::Done } else { State::Moving };
+        // Only the sender can help a receiver that has refused a loan.
+        let try_settle = || channel.endpoint.link(self.peer, channel.lane).try_settle(lender, effort);
+        let is_settled = !self.lends || self.state == State::Moving && effort == Effort::Poll || try_settle();
+        let send = |piece: &[u8]| match self.lends {
+            true => {
+                // SAFETY: the transfer borrows the message, and `exchange` ends its loans before it returns.
+                let loan = unsafe { Loan::new(piece, lender, None) };
+                channel.try_send(self.peer, turn, tag, Outgoing::Loan(&loan), effort)
+            }
+            false => channel.try_send(self.peer, turn, tag, Outgoing::Parts(&[piece]), effort),
+        };
         match &mut self.buffer {
             Buffer::Send(_) if self.state == State::Flushing => {
-                self.state = if channel.try_flush(self.peer, effort) { State::Done } else { State::Flushing };
+                let is_done = channel.try_flush(self.peer, effort) && is_settled;
+                self.state = if is_done { State::Done } else { State::Flushing };
             }
-            Buffer::Send(data) => match channel.try_send(self.peer, turn, tag, &[&data[range.clone()]], effort) {
+            Buffer::Send(data) => match send(&data[range.clone()]) {
                 Sent::Unflushed if turn.last => (self.state, self.moved) = (State::Flushing, len),
+                Sent::Whole if turn.last && self.lends => (self.state, self.moved) = (State::Flushing, len),
                 Sent::Whole | Sent::Unflushed => (self.state, self.moved) = (next, range.end),
                 // The end of the piece before may be what the receiver needs before it can give credit.
                 Sent::NotYet if self.state == State::Moving => drop(channel.try_flush(self.peer, effort)),
@@ -135,6 +162,10 @@ impl<'a> Transfer<'a> {
         before != (self.state, self.moved)
     }
 
+    fn is_half_done(&self) -> bool {
+        self.state == State::Moving || self.state == State::Flushing && self.lends
+    }
+
     fn check_fit(&self) -> Result<()> {
         let State::Refused(tag) = self.state else { return Ok(()) };
         let (rank, kind, actual) = (self.rank, (tag >> KIND_SHIFT) as u8, (tag & ((1 << KIND_SHIFT) - 1)) as usize);
@@ -154,8 +185,8 @@ impl Sink for Part<'_> {
         tag == self.0 && len == self.1.len()
     }
 
-    fn take(&mut self, _: u64, bytes: &[u8]) {
-        copy(bytes, self.1);
+    fn take(&mut self, _: u64, bytes: Payload<'_>) {
+        copy(&bytes, self.1);
     }
 
     fn buffer(&mut self) -> Option<&mut [u8]> {
@@ -213,7 +244,7 @@ impl Messages {
     }
 
     pub(crate) fn new(channel: Channel) -> Self {
-        Self(channel)
+        Self(channel, Mutex::default())
     }
 
     /// Moves all transfers forward together; those with the same peer and direction keep their order.
@@ -227,7 +258,10 @@ impl Messages {
         let mut progress = self.prepare(transfers)?;
         let began = channel.endpoint.timeline.is_some().then(SystemTime::now);
         let mut deadline = Deadline::new(channel, timeout);
-        let result = self.drive(transfers, &mut progress, &mut deadline);
+        let result = match transfers.iter().any(|transfer| transfer.is_send() && transfer.len() > EAGER) {
+            true => self.drive_large(transfers, &mut progress, &mut deadline),
+            false => self.drive(transfers, &mut progress, &mut deadline),
+        };
         if let Some(began) = began {
             let sends = transfers.iter().filter(|transfer| transfer.is_send()).count();
             let name = if sends == 0 {
@@ -242,7 +276,7 @@ impl Messages {
         }
         match &result {
             Ok(()) => channel.endpoint.note_success(),
-            Err(error) if transfers.iter().any(|transfer| transfer.state == State::Moving) => self.break_off(error),
+            Err(error) if transfers.iter().any(Transfer::is_half_done) => self.break_off(error),
             Err(_) => {}
         }
         result
@@ -254,6 +288,7 @@ impl Messages {
             let (earlier, [transfer, ..]) = transfers.split_at_mut(index) else { break };
             (transfer.peer, transfer.state, transfer.moved) = (channel.members.peer(transfer.rank)?, State::New, 0);
             (transfer.successor, transfer.next_active, transfer.has_asked_to_drain) = (None, None, false);
+            transfer.lends = false;
             match earlier.iter_mut().rfind(|other| other.rank == transfer.rank && other.is_send() == transfer.is_send())
             {
                 Some(predecessor) => predecessor.successor = Some(index),
@@ -269,6 +304,44 @@ impl Messages {
             Some(transfer) => Err(channel.endpoint.fail(channel.why_gone(transfer.peer))),
             None => Ok(progress),
         }
+    }
+
+    /// Drives a batch whose large sends may be faster by reference.
+    #[track_caller]
+    fn drive_large(
+        &self,
+        transfers: &mut [Transfer<'_>],
+        progress: &mut Progress,
+        deadline: &mut Deadline,
+    ) -> Result<()> {
+        /// Ends the loans, also in a panic.
+        struct Revoke<'t, 'a>(&'t Channel, &'t mut [Transfer<'a>]);
+        impl Drop for Revoke<'_, '_> {
+            fn drop(&mut self) {
+                for transfer in self.1.iter().filter(|transfer| transfer.lends && transfer.state != State::Done) {
+                    self.0.endpoint.link(transfer.peer, self.0.lane).revoke(transfer.lender(self.0));
+                }
+            }
+        }
+        let Self(channel, tuner) = self;
+        let (endpoint, topology) = (&channel.endpoint, channel.endpoint.topology());
+        let is_near =
+            |peer: usize| endpoint.arena.is_enabled() && topology.shared[peer] == topology.shared[endpoint.rank()];
+        let lendable = |transfer: &Transfer<'_>| match transfer.buffer {
+            Buffer::Send(data) if data.len() > EAGER && is_near(transfer.peer) => Some(data.as_ptr().addr()),
+            _ => None,
+        };
+        let Some(first) = transfers.iter().find_map(lendable) else { return self.drive(transfers, progress, deadline) };
+        let (is_shared, bytes) = (endpoint.arena.contains(first), transfers.iter().map(Transfer::len).sum());
+        let lends = endpoint
+            .config
+            .single_copy
+            .unwrap_or_else(|| is_shared == (tuner.lock().choose(is_shared.into(), bytes, 2) == 0));
+        transfers.iter_mut().for_each(|transfer| transfer.lends = lends && lendable(transfer).is_some());
+        let guard = Revoke(channel, transfers);
+        let result = self.drive(guard.1, progress, deadline);
+        tuner.lock().end();
+        result
     }
 
     #[track_caller]

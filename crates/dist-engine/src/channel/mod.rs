@@ -16,7 +16,7 @@ use dist_core::process::clock;
 use crate::backoff::Effort;
 use crate::blame;
 use crate::call_log::{CallLog, Closed, Signature};
-use crate::carrier::MAX_PARTS;
+use crate::carrier::{MAX_PARTS, Outgoing};
 use crate::control::message::ControlMessage;
 use crate::endpoint::Endpoint;
 use crate::failure::{Cause, Failure, Scope};
@@ -58,10 +58,10 @@ impl Channel {
 
     /// Sends one piece if that can be done now, and otherwise does what helps it along.
     #[inline]
-    pub(crate) fn try_send(&self, peer: usize, turn: Turn, tag: u64, parts: &[&[u8]], effort: Effort) -> Sent {
-        let len: usize = parts.iter().map(|part| part.len()).sum();
-        assert!(len <= self.endpoint.max_piece && parts.len() <= MAX_PARTS, "a piece is over the engine's limits");
-        let sent = self.endpoint.link(peer, self.lane).try_send(turn, tag, parts, len as u32, effort);
+    pub(crate) fn try_send(&self, peer: usize, turn: Turn, tag: u64, payload: Outgoing<'_>, effort: Effort) -> Sent {
+        let (len, is_scattered) = (payload.len(), matches!(payload, Outgoing::Parts(parts) if parts.len() > MAX_PARTS));
+        assert!(len <= self.endpoint.max_piece && !is_scattered, "a piece is over the engine's limits");
+        let sent = self.endpoint.link(peer, self.lane).try_send(turn, tag, payload, len as u32, effort);
         match sent {
             Sent::NoCarrier => self.endpoint.request_link(peer, self.lane),
             Sent::NoRoom if effort == Effort::Arm => self.ask_to_drain(peer),

@@ -29,6 +29,7 @@ use self::generations::Generations;
 use self::monitor_handle::{MonitorHandle, MonitorTask};
 use self::status::StatusQueries;
 use self::waits::Waits;
+use crate::arena::Arena;
 use crate::backoff::SpinPolicy;
 use crate::call_log::{CallLogs, PeerTail};
 use crate::carrier::{Broken, Carrier};
@@ -61,6 +62,8 @@ pub struct Counters {
     pub bytes_sent: u64,
     /// Payload received from other ranks, RPC included.
     pub bytes_received: u64,
+    /// The part of `bytes_received` that went from the sender's buffer straight to where it was used.
+    pub bytes_by_reference: u64,
     /// Time that calls spent waiting for other ranks. Waits below about a microsecond are not counted.
     pub waited: Duration,
 }
@@ -113,6 +116,7 @@ impl FailureLog {
 /// Ranks here are numbered as in the job.
 pub struct Endpoint {
     pub config: Config,
+    pub arena: Arc<Arena>,
     process: Process,
     pub(crate) topology: Mutex<Arc<Topology>>,
     pub(crate) max_piece: usize,
@@ -159,6 +163,7 @@ impl Endpoint {
             peer.is_retired.store(true, Relaxed);
         }
         Ok(Arc::new(Self {
+            arena: Arena::new(config.single_copy != Some(false) && topology.shared[config.rank].is_some()),
             max_piece: topology.max_piece,
             peers,
             known_ranks: view.next_rank.into(),
@@ -515,9 +520,9 @@ impl Endpoint {
         if self.is_forked_child() {
             return Counters::default();
         }
-        let (bytes_sent, bytes_received) =
-            self.links().map(Link::traffic).fold((0, 0), |total, link| (total.0 + link.0, total.1 + link.1));
+        let add = |total: [u64; 3], link: [u64; 3]| std::array::from_fn(|at| total[at] + link[at]);
+        let [bytes_sent, bytes_received, bytes_by_reference] = self.links().map(Link::traffic).fold([0; 3], add);
         let waited = Duration::from_nanos(self.waited_nanos.load(Relaxed));
-        Counters { calls: self.call_logs.lock().calls(), bytes_sent, bytes_received, waited }
+        Counters { calls: self.call_logs.lock().calls(), bytes_sent, bytes_received, bytes_by_reference, waited }
     }
 }

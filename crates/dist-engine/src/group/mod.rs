@@ -157,6 +157,18 @@ impl Group {
         self.members().all_shared_memory
     }
 
+    /// Whether this rank talks to some member over shared memory.
+    pub fn shares_memory(&self) -> bool {
+        let (shared, own) = (&self.endpoint().topology().shared, self.endpoint().rank());
+        let is_near = |&peer: &usize| peer != own && shared[peer] == shared[own];
+        shared[own].is_some() && self.members().job_ranks().iter().any(is_near)
+    }
+
+    /// Why this rank cannot read the plain buffers of a member, if they have used shared memory and it cannot.
+    pub fn obstacle_to_reading(&self, rank: usize) -> Option<String> {
+        self.endpoint().existing_link(self.job_rank(rank), Lane::Bulk)?.obstacle()
+    }
+
     /// Whether some member's machine has more ranks than cores.
     pub fn oversubscribed(&self) -> bool {
         self.members().oversubscribed

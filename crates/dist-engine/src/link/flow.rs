@@ -33,6 +33,8 @@ pub(crate) struct Flow {
     parked: VecDeque<(u64, u32)>,
     parked_bytes: Vec<u8>,
     parked_start: usize,
+    /// A piece was revoked, so none that follow it count.
+    pub is_cut_off: bool,
     /// The transfers that are in the middle of a message, or 0.
     pub sender: usize,
     pub receiver: usize,
@@ -97,6 +99,12 @@ impl Flow {
         append(&mut self.parked_bytes, bytes);
         self.parked.push_back((tag, bytes.len() as u32));
         self.arrived = self.arrived.wrapping_add(cost(bytes.len() as u32));
+    }
+
+    /// Drops the piece that was parked last.
+    pub(crate) fn unpark_last(&mut self) {
+        let len = self.parked.pop_back().map_or(0, |(_, len)| len);
+        self.parked_bytes.truncate(self.parked_bytes.len() - len as usize);
     }
 
     /// About how much memory the parked pieces take.

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use super::flow::{ByChannel, Flow};
-use crate::carrier::{Broken, Carrier, Header};
+use crate::carrier::{Broken, Carrier, Delivery, Header, Outgoing, Payload};
 use crate::ids::ClosedChannels;
 
 /// In place of a channel: a frame that only returns credit, to the channel in its tag.
@@ -62,7 +62,7 @@ pub(crate) enum Received {
 pub(crate) trait Sink {
     fn accepts(&self, tag: u64, len: usize) -> bool;
     /// Called once at most.
-    fn take(&mut self, tag: u64, bytes: &[u8]);
+    fn take(&mut self, tag: u64, bytes: Payload<'_>);
     /// A buffer that the carrier may fill in place of a call to `take`.
     fn buffer(&mut self) -> Option<&mut [u8]> {
         None
@@ -92,6 +92,7 @@ pub(crate) struct State {
     pub peer_left: bool,
     pub bytes_sent: u64,
     pub bytes_received: u64,
+    pub bytes_by_reference: u64,
 }
 
 impl Flow {
@@ -103,7 +104,7 @@ impl Flow {
 
 impl State {
     #[inline]
-    pub(crate) fn send(&mut self, turn: Turn, tag: u64, parts: &[&[u8]], len: u32) -> Result<Sent, Broken> {
+    pub(crate) fn send(&mut self, turn: Turn, tag: u64, payload: Outgoing<'_>, len: u32) -> Result<Sent, Broken> {
         let (Some(carrier), None, false) = (&mut self.carrier, &self.broken, self.closing) else {
             return Ok(Sent::NoCarrier);
         };
@@ -111,7 +112,7 @@ impl State {
         if !flow.has_credit(len) || flow.sender != 0 && flow.sender != turn.transfer {
             return Ok(Sent::NotYet);
         }
-        if !carrier.send(Header { channel: turn.channel, tag, credit: flow.credit(), len }, parts)? {
+        if !carrier.send(Header { channel: turn.channel, tag, credit: flow.credit(), len }, payload)? {
             return Ok(Sent::NoRoom);
         }
         flow.note_sent(len);
@@ -137,11 +138,13 @@ impl State {
                     return Ok(Received::Other { tag, len: len as usize });
                 }
                 let before = flow.parked_memory();
-                flow.unpark(self.frees_buffers, |bytes| sink.take(tag, bytes));
+                flow.unpark(self.frees_buffers, |bytes| sink.take(tag, Payload::ReadOnly(bytes)));
                 self.parked -= before - flow.parked_memory();
                 len
             } else {
-                let (Some(carrier), None) = (&mut self.carrier, &self.broken) else { return Ok(Received::NotYet) };
+                let (Some(carrier), None, false) = (&mut self.carrier, &self.broken, flow.is_cut_off) else {
+                    return Ok(Received::NotYet);
+                };
                 let Some(header) = carrier.peek()? else { return Ok(Received::NotYet) };
                 if header.channel != turn.channel {
                     match self.advance_to(Some(turn.channel), usize::MAX, parked_some)? {
@@ -152,12 +155,17 @@ impl State {
                 if !sink.accepts(header.tag, header.len as usize) {
                     return Ok(Received::Other { tag: header.tag, len: header.len as usize });
                 }
-                let taken = match sink.buffer() {
+                let delivery = match sink.buffer() {
                     Some(buffer) => carrier.copy_to(buffer)?,
                     None => carrier.lend(header, |bytes| sink.take(header.tag, bytes))?,
                 };
-                if !taken {
+                if matches!(delivery, Delivery::NotYet | Delivery::Revoked) {
+                    // The sender has declared the failure for which it revoked, and that ends this wait.
+                    flow.is_cut_off = delivery == Delivery::Revoked;
                     return Ok(Received::NotYet);
+                }
+                if delivery == Delivery::ByReference {
+                    self.bytes_by_reference += u64::from(header.len);
                 }
                 flow.grant(header.credit);
                 flow.note_received(header.len);
@@ -183,7 +191,7 @@ impl State {
             let Some(header) = carrier.peek()? else { break };
             let id = if header.channel == CREDIT_ONLY { header.tag } else { header.channel };
             let is_known = self.flows.get_mut(&id).map(|flow| flow.grant(header.credit)).is_some();
-            let whole = if Some(header.channel) == stop {
+            let delivery = if Some(header.channel) == stop {
                 return Ok(Some(header));
             } else if header == END {
                 return Err(Broken::Ended);
@@ -191,14 +199,12 @@ impl State {
                 carrier.lend(header, |_| ())?
             } else {
                 let flow = self.flows.entry(id).or_default();
-                flow.check_room(header)?;
-                carrier.lend(header, |bytes| {
-                    let before = flow.parked_memory();
-                    flow.park(header.tag, bytes);
-                    self.parked += flow.parked_memory() - before;
-                })?
+                let before = flow.parked_memory();
+                let delivery = park(carrier, header, flow);
+                self.parked += flow.parked_memory() - before;
+                delivery?
             };
-            if !whole {
+            if delivery == Delivery::NotYet {
                 break;
             }
             *parked_some = true;
@@ -216,7 +222,7 @@ impl State {
         let Some(carrier) = &mut self.carrier else { return Ok(true) };
         let ends = self.closing && carrier.has_transit();
         if ends && !self.has_sent_end {
-            self.has_sent_end = carrier.send(END, &[])?;
+            self.has_sent_end = carrier.send(END, Outgoing::Parts(&[]))?;
         }
         let is_flushed = carrier.flush() && ends == self.has_sent_end;
         if is_flushed && ends {
@@ -234,7 +240,8 @@ impl State {
             return Ok(());
         };
         for (&channel, flow) in self.flows.iter_mut().filter(|(_, flow)| flow.owes_credit()) {
-            if !carrier.send(Header { channel: CREDIT_ONLY, tag: channel, credit: flow.credit(), len: 0 }, &[])? {
+            let header = Header { channel: CREDIT_ONLY, tag: channel, credit: flow.credit(), len: 0 };
+            if !carrier.send(header, Outgoing::Parts(&[]))? {
                 return Ok(());
             }
             flow.note_reported();
@@ -250,4 +257,21 @@ impl State {
             None => self.peer_left && self.carrier.as_ref().is_some_and(|carrier| !carrier.has_transit()),
         }
     }
+}
+
+fn park(carrier: &mut Carrier, header: Header, flow: &mut Flow) -> Result<Delivery, Broken> {
+    if flow.is_cut_off {
+        return carrier.lend(header, |_| ());
+    }
+    flow.check_room(header)?;
+    let mut is_parked = false;
+    let delivery = carrier.lend(header, |bytes| {
+        flow.park(header.tag, &bytes);
+        is_parked = true;
+    });
+    if is_parked && !matches!(delivery, Ok(Delivery::Whole | Delivery::ByReference)) {
+        flow.unpark_last();
+    }
+    flow.is_cut_off = delivery == Ok(Delivery::Revoked);
+    delivery
 }

@@ -17,7 +17,7 @@ use self::flow::Flow;
 use self::matching::{Received, Sent, Sink, State, Turn};
 use crate::backoff::Effort;
 use crate::carrier::pipe::Readiness;
-use crate::carrier::{Broken, Carrier};
+use crate::carrier::{Broken, Carrier, Lender, Outgoing};
 use crate::event_count::EventCount;
 use crate::ids::ClosedChannels;
 use crate::wait_graph::LinkState;
@@ -103,11 +103,11 @@ impl Link {
     }
 
     #[inline]
-    pub(crate) fn try_send(&self, turn: Turn, tag: u64, parts: &[&[u8]], len: u32, effort: Effort) -> Sent {
+    pub(crate) fn try_send(&self, turn: Turn, tag: u64, payload: Outgoing<'_>, len: u32, effort: Effort) -> Sent {
         let state = &mut *self.state.lock();
-        let mut sent = self.or_break(state, Sent::NotYet, |state| state.send(turn, tag, parts, len));
+        let mut sent = self.or_break(state, Sent::NotYet, |state| state.send(turn, tag, payload, len));
         if matches!(sent, Sent::NoRoom | Sent::NotYet) {
-            sent = self.send_harder(state, turn, tag, parts, len, effort);
+            sent = self.send_harder(state, turn, tag, payload, len, effort);
         }
         if matches!(sent, Sent::Whole | Sent::Unflushed) && turn.transfer != 0 {
             self.progressed(state);
@@ -117,10 +117,18 @@ impl Link {
 
     /// Reads the link for the credit or the blocks that the send lacked, and tries again.
     #[inline(never)]
-    fn send_harder(&self, state: &mut State, turn: Turn, tag: u64, parts: &[&[u8]], len: u32, effort: Effort) -> Sent {
+    fn send_harder(
+        &self,
+        state: &mut State,
+        turn: Turn,
+        tag: u64,
+        payload: Outgoing<'_>,
+        len: u32,
+        effort: Effort,
+    ) -> Sent {
         // A thread that sends and receives in turn will take its own pieces sooner than they could be parked.
         self.park_until(state, (effort == Effort::Poll).then_some(turn.channel));
-        let sent = self.or_break(state, Sent::NotYet, |state| state.send(turn, tag, parts, len));
+        let sent = self.or_break(state, Sent::NotYet, |state| state.send(turn, tag, payload, len));
         if effort == Effort::Arm && matches!(sent, Sent::NoRoom | Sent::NotYet) {
             self.arm(state, sent == Sent::NoRoom);
         }
@@ -138,6 +146,33 @@ impl Link {
             self.arm(state, true);
         }
         flushed
+    }
+
+    /// Gives whether the lender's loans are over. Once the peer is late, those that it has not claimed are copied.
+    pub(crate) fn try_settle(&self, lender: Lender, effort: Effort) -> bool {
+        let state = &mut *self.state.lock();
+        let settle = |state: &mut State| {
+            state.carrier.as_mut().map_or(Ok(true), |carrier| carrier.settle(lender, effort > Effort::Poll))
+        };
+        let is_settled = self.or_break(state, false, settle);
+        if is_settled || effort != Effort::Arm {
+            return is_settled;
+        }
+        self.park_until(state, None);
+        self.arm(state, true);
+        // Only from here on does the peer ring when a loan ends.
+        self.or_break(state, false, settle)
+    }
+
+    /// Ends the lender's loans at once.
+    pub(crate) fn revoke(&self, lender: Lender) {
+        self.state.lock().carrier.iter_mut().for_each(|carrier| carrier.revoke(Some(lender)));
+    }
+
+    /// Why this rank cannot read the peer's plain buffers, if they share memory and it cannot.
+    pub(crate) fn obstacle(&self) -> Option<String> {
+        let Some(Carrier::Shared(shared)) = &self.state.lock().carrier else { return None };
+        shared.obstacle()
     }
 
     #[inline]
@@ -236,7 +271,9 @@ impl Link {
         self.park_until(&mut state, None);
         let end = if state.has_ended() { Broken::Ended } else { Broken::Closed };
         state.broken.get_or_insert(end);
-        let carrier = state.carrier.take();
+        let mut carrier = state.carrier.take();
+        // Under the lock, since a lender that finds no carrier takes its buffer to be free.
+        carrier.iter_mut().for_each(|carrier| carrier.revoke(None));
         drop(state);
         drop(carrier);
         true
@@ -261,10 +298,18 @@ impl Link {
         flow.sent()
     }
 
-    /// The payload sent and received so far.
-    pub(crate) fn traffic(&self) -> (u64, u64) {
+    /// The payload sent, received, and received by reference so far.
+    pub(crate) fn traffic(&self) -> [u64; 3] {
         let state = self.state.lock();
-        (state.bytes_sent, state.bytes_received)
+        [state.bytes_sent, state.bytes_received, state.bytes_by_reference]
+    }
+
+    /// Counts answers that were written over a loan, and so were in no frame.
+    pub(crate) fn count_answers(&self, sent: usize, received: usize) {
+        let state = &mut *self.state.lock();
+        state.bytes_sent += sent as u64;
+        state.bytes_received += received as u64;
+        state.bytes_by_reference += received as u64;
     }
 
     #[inline]

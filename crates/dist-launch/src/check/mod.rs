@@ -91,6 +91,7 @@ fn measure(backend: &dyn Backend, peer: usize) -> Result<Speed> {
         ranks: [backend.rank(), peer],
         shared_memory: group.config().transport != Transport::Tcp
             && group.hosts()[peer] == group.hosts()[backend.rank()],
+        obstacle: group.obstacle_to_reading(peer),
         round_trip_seconds: round_trip(backend, peer, 8)?,
         bytes_a_second: 2.0 * LARGE as f64 / round_trip(backend, peer, LARGE)?,
     })

@@ -232,7 +232,7 @@ fn check_shows_every_node_a_link_within_each_node_and_between_any_two() {
         assert!(table.starts_with("All 6 ranks reach each other."), "{table}");
         let links =
             table.lines().skip(2).map(|row| String::from_iter(row.split("node ").skip(1).map(|rest| &rest[..1])));
-        assert_eq!(Vec::from_iter(links), ["00", "01", "02", "12", "22"]);
+        assert_eq!(Vec::from_iter(links), ["00", "01", "02", "12", "22", ""]);
     }
 }
 

@@ -125,12 +125,14 @@ fn only_rank_0_reads_standard_input() {
 
 #[test]
 fn check_says_what_carries_the_bytes() {
-    for (transport, over) in [("auto", "shared memory"), ("tcp", "TCP")] {
+    for (transport, over, count) in [("auto", "shared memory", 4), ("tcp", "TCP", 3)] {
         let job = start(bare("--check").env("DIST_TRANSPORT", transport)).finish().expect(0, &[]);
         let lines = Vec::from_iter(job.stdout.lines());
-        assert_eq!((lines[0], lines.len()), ("All 2 ranks reach each other.", 3));
+        assert_eq!((lines[0], lines.len()), ("All 2 ranks reach each other.", count));
         assert!(lines[2].contains(over) && lines[2].ends_with("GB/s"), "{}", job.stdout);
     }
+    let job = start(bare("--check").env("DIST_SINGLE_COPY", "0")).finish().expect(0, &[]);
+    assert!(job.stdout.ends_with("buffers are copied twice, because DIST_SINGLE_COPY is 0.\n"), "{}", job.stdout);
 }
 
 #[test]

@@ -233,7 +233,7 @@ fn attach_control(
 
 fn link(endpoint: &Endpoint, peer: usize, link: Result<LinkSocket>, reactor: &Arc<Reactor>) -> Result<Carrier, Broken> {
     match link {
-        Ok(LinkSocket::Shared { memory, .. }) if !dist_rendezvous::cannot_shrink(&memory) => {
+        Ok(LinkSocket::Shared { memory, .. }) if !dist_core::ipc::cannot_shrink(&memory) => {
             Err(Broken::Garbled("its shared memory is not sealed"))
         }
         Ok(link) => carrier(endpoint, peer, link, reactor).map_err(|error| Broken::Unusable(error.to_string())),
@@ -258,7 +258,7 @@ fn carrier(endpoint: &Endpoint, peer: usize, connection: LinkSocket, reactor: &A
             // SAFETY: `link` has checked the seal. The memory was made for this link alone, and its other end has
             // proved to be a rank of this job and release, which is trusted as this process's own code is.
             #[allow(unsafe_code)]
-            Carrier::Shared(unsafe { SharedMemory::new(&memory, layout, side, doorbell, reactor)? })
+            Carrier::Shared(unsafe { SharedMemory::new(&memory, layout, side, doorbell, reactor, &endpoint.arena)? })
         }
     })
 }

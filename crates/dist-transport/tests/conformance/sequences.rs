@@ -43,7 +43,7 @@ pub(crate) fn pieces_in_flight_never_wait_for_the_receiver(backend: Arc<dyn Back
         let mut call = sequence.begin(Signature([1, 2, 3]), None).unwrap();
         let piece = pattern(round, len);
         (0..IN_FLIGHT).for_each(|_| call.send(peer, &[&piece[..7], &[], &piece[7..]]).unwrap());
-        (1..IN_FLIGHT).for_each(|_| call.recv_with(peer, len, |bytes| assert!(bytes == piece)).unwrap());
+        (1..IN_FLIGHT).for_each(|_| call.recv_with(peer, len, |bytes| assert!(*bytes == piece)).unwrap());
         let mut got = vec![0; len];
         call.recv_into(peer, &mut got).unwrap();
         assert!(got == piece);

@@ -1,13 +1,13 @@
 //! Runs all ranks' steps on symbolic elements.
 
-use std::collections::VecDeque;
+use std::collections::{HashMap, VecDeque};
 use std::ops::Range;
 use std::rc::Rc;
 
 use dist_engine::IN_FLIGHT;
 
 use super::values::{Expressions, Value};
-use super::{Flaw, FlawKind, Step};
+use super::{Flaw, FlawKind, Sent, Step};
 use crate::plan::{PARTIAL_SLOTS, Place, Source};
 
 /// A rank's buffers.
@@ -21,9 +21,26 @@ struct Rank {
     partials: Vec<Value>,
     /// One bit for each rank that this one has heard from, directly or through others.
     heard: Rc<Vec<u64>>,
+    /// The parts of the output that it has lent, by receiver, each with the number of its piece on that link.
+    loans: HashMap<usize, VecDeque<(u32, Range<usize>)>>,
+    /// How many of those loans hold each element of the output.
+    lent: Vec<u32>,
 }
 
 impl Rank {
+    fn lend(&mut self, to: usize, number: u32, elements: Range<usize>) {
+        self.lent[elements.clone()].iter_mut().for_each(|loans| *loans += 1);
+        self.loans.entry(to).or_default().push_back((number, elements));
+    }
+
+    /// Only a word from the receiver itself ends a loan, so the proof holds for every interleaving.
+    fn end_loans(&mut self, receiver: usize, taken: u32) {
+        let Some(loans) = self.loans.get_mut(&receiver) else { return };
+        while let Some((_, elements)) = loans.pop_front_if(|(number, _)| *number < taken) {
+            self.lent[elements].iter_mut().for_each(|loans| *loans -= 1);
+        }
+    }
+
     fn at(&mut self, place: Place, len: usize) -> Result<&mut [Value], FlawKind> {
         let (values, at) = match place {
             Place::Input(at) => (&mut self.buffers.input, at),
@@ -38,6 +55,8 @@ struct Piece {
     values: Range<usize>,
     is_partial: bool,
     heard: Rc<Vec<u64>>,
+    /// How many pieces its sender had taken from its receiver.
+    taken: u32,
 }
 
 /// The unreceived pieces from one rank to another.
@@ -45,6 +64,7 @@ struct Piece {
 struct Link {
     pieces: [u32; IN_FLIGHT],
     len: u8,
+    taken: u32,
 }
 
 pub(super) struct Machine {
@@ -63,7 +83,8 @@ impl Machine {
         let rank = |(rank, buffers): (usize, Buffers)| {
             let mut heard = vec![0; count.div_ceil(64)];
             heard[rank / 64] = 1 << (rank % 64);
-            Rank { buffers, partials: vec![Value::UNWRITTEN; PARTIAL_SLOTS * piece], heard: Rc::new(heard) }
+            let (partials, lent) = (vec![Value::UNWRITTEN; PARTIAL_SLOTS * piece], vec![0; buffers.output.len()]);
+            Rank { buffers, partials, heard: Rc::new(heard), loans: HashMap::new(), lent }
         };
         let (ranks, links) =
             (buffers.into_iter().enumerate().map(rank).collect(), vec![Link::default(); count * count]);
@@ -136,11 +157,18 @@ impl Machine {
     fn perform(&mut self, rank: usize, step: Step) -> Result<(), FlawKind> {
         let kept = self.values.len();
         let (into, (first, from_partial), second, len) = match step {
-            Step::Send { from: Place::Partial(_), is_partial: false, .. } => return Err(FlawKind::BadStep),
-            Step::Send { to, from, len, is_partial } => {
+            Step::Send { from: Place::Partial(_), kind: Sent::Lent | Sent::Copied, .. } => {
+                return Err(FlawKind::BadStep);
+            }
+            Step::Send { to, from, len, kind } => {
                 let (values, _) = self.read(rank, Source::Local(from), len)?;
                 let number = self.pieces.len() as u32;
-                self.pieces.push(Piece { values, is_partial, heard: Rc::clone(&self.ranks[rank].heard) });
+                let (heard, taken) = (Rc::clone(&self.ranks[rank].heard), self.link(to, rank).taken);
+                self.pieces.push(Piece { values, is_partial: kind == Sent::Partial, heard, taken });
+                if let (Sent::Lent, Place::Output(at)) = (kind, from) {
+                    let Link { taken, len: unread, .. } = *self.link(rank, to);
+                    self.ranks[rank].lend(to, taken + u32::from(unread), at..at + len);
+                }
                 let link = self.link(rank, to);
                 link.pieces[usize::from(link.len)] = number;
                 link.len += 1;
@@ -154,6 +182,11 @@ impl Machine {
                 (into, self.read(rank, left, len)?, Some(self.read(rank, right, len)?.0), len)
             }
         };
+        if let Place::Output(at) = into
+            && self.ranks[rank].lent.iter().skip(at).take(len).any(|&loans| loans > 0)
+        {
+            return Err(FlawKind::ChangedWhileLent);
+        }
         let finishes = !into.is_partial() && (from_partial || second.is_some());
         for (index, target) in self.ranks[rank].at(into, len)?.iter_mut().enumerate() {
             let mut value = self.values[first.start + index];
@@ -187,8 +220,9 @@ impl Machine {
         let link = self.link(from, rank);
         let number = link.pieces[0];
         link.pieces.copy_within(1.., 0);
-        link.len -= 1;
+        (link.len, link.taken) = (link.len - 1, link.taken + 1);
         let piece = &self.pieces[number as usize];
+        self.ranks[rank].end_loans(from, piece.taken);
         if piece.values.len() != len || piece.is_partial != is_partial {
             return Err(FlawKind::PieceMismatch);
         }

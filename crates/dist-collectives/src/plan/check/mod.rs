@@ -16,21 +16,33 @@ use super::{Outcome, Place, Plan, Source, Steps, Task};
 /// A recorded call of [`Steps`].
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 enum Step {
-    Send { to: usize, from: Place, len: usize, is_partial: bool },
+    Send { to: usize, from: Place, len: usize, kind: Sent },
     Set { into: Place, from: Source, len: usize },
     Fold { into: Place, left: Source, right: Source, len: usize },
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+enum Sent {
+    Lent,
+    Copied,
+    Partial,
 }
 
 impl Steps for Vec<Step> {
     type Error = Infallible;
 
     fn send(&mut self, to: usize, from: Place, len: usize) -> Outcome<Self> {
-        self.push(Step::Send { to, from, len, is_partial: false });
+        self.push(Step::Send { to, from, len, kind: Sent::Lent });
+        Ok(())
+    }
+
+    fn send_copy(&mut self, to: usize, from: Place, len: usize) -> Outcome<Self> {
+        self.push(Step::Send { to, from, len, kind: Sent::Copied });
         Ok(())
     }
 
     fn send_partial(&mut self, to: usize, from: Place, len: usize) -> Outcome<Self> {
-        self.push(Step::Send { to, from, len, is_partial: true });
+        self.push(Step::Send { to, from, len, kind: Sent::Partial });
         Ok(())
     }
 
@@ -60,6 +72,8 @@ enum FlawKind {
     PieceMismatch,
     Deadlock,
     NeverReceived,
+    /// A write to elements that a receiver may still be reading.
+    ChangedWhileLent,
     /// A read of memory that nothing has written.
     Unwritten,
     /// A fold of elements from different positions.

@@ -2,7 +2,7 @@
 
 use dist_engine::IN_FLIGHT;
 
-use super::{FlawKind, Proof, Step};
+use super::{FlawKind, Proof, Sent, Step};
 use crate::layout::Layout;
 use crate::plan::Place::{Input, Output, Partial};
 use crate::plan::Source::{Local, Peer, PeerPartial};
@@ -146,7 +146,7 @@ fn flaw_after(case: Case<'_>, damage: impl FnOnce(&mut [Vec<Step>])) -> Option<F
 #[test]
 fn each_kind_of_flaw_is_found() {
     let pair = allreduce(Algorithm::Direct, &[0, 0], PIECE);
-    let send = |to, len| Step::Send { to, from: Output(0), len, is_partial: false };
+    let send = |to, len| Step::Send { to, from: Output(0), len, kind: Sent::Copied };
     let fold = |left, right| Step::Fold { into: Output(0), left, right, len: PIECE };
     let mine = Local(Output(0));
     let as_rank_1 = |case, steps: &[Step]| flaw_after(case, |all| all[1] = steps.to_vec());
@@ -157,6 +157,8 @@ fn each_kind_of_flaw_is_found() {
     assert_eq!(as_rank_1(pair, &[give, fold(Peer(0), Local(Input(0)))]), Some(FlawKind::BadStep));
     assert_eq!(as_rank_1(pair, &[send(0, 1), take]), Some(FlawKind::PieceMismatch));
     assert_eq!(as_rank_1(pair, &[give, fold(PeerPartial(0), mine)]), Some(FlawKind::PieceMismatch));
+    let lend = Step::Send { to: 0, from: Output(0), len: PIECE, kind: Sent::Lent };
+    assert_eq!(as_rank_1(pair, &[lend, take]), Some(FlawKind::ChangedWhileLent));
     assert_eq!(as_rank_1(pair, &[give]), Some(FlawKind::NeverReceived));
     assert_eq!(as_rank_1(pair, &[give, fold(Peer(0), Local(Partial(0)))]), Some(FlawKind::Unwritten));
     assert_eq!(as_rank_1(pair, &[take, give]), Some(FlawKind::RoundedTwice));

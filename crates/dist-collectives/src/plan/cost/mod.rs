@@ -73,6 +73,10 @@ impl Steps for Messages {
         self.add(to, len, true)
     }
 
+    fn send_copy(&mut self, to: usize, _: Place, len: usize) -> Outcome<Self> {
+        self.add(to, len, true)
+    }
+
     fn send_partial(&mut self, to: usize, _: Place, len: usize) -> Outcome<Self> {
         self.add(to, len, true)
     }

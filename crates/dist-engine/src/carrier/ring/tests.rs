@@ -65,14 +65,18 @@ proptest! {
         let (mut rings, memory) = rings();
         for ((side, sends, len, times), (in_slot, line, byte, value)) in bursts.into_iter().zip(scribbles) {
             let line = if in_slot { 4096 + u64::from(line) * 256 } else { u64::from(line % 6) * 128 };
-            memory.write_at(&[value], line + u64::from(byte % 8)).unwrap();
+            memory.write_at(&[value], line + u64::from(byte % if in_slot { 32 } else { 8 })).unwrap();
             let ring = &mut rings[usize::from(side)];
             for _ in 0..times {
                 if sends {
                     let _ = send(ring, 1, len);
                 } else if let Ok(Some(header)) = ring.peek() {
                     prop_assert!(header.len as usize <= LARGE);
-                    let _ = ring.lend(|bytes| assert_eq!(bytes.len(), header.len as usize));
+                    if ring.is_loan() {
+                        let _ = (ring.claim(), ring.with_block(|block| block.fill(0)), ring.release());
+                    } else {
+                        let _ = ring.lend(|bytes| assert_eq!(bytes.len(), header.len as usize));
+                    }
                 }
             }
         }

@@ -4,6 +4,8 @@
 //! piece from one whose calls, this or any earlier, differ from its own. If ranks disagree so much that no piece
 //! arrives, a stalled call finds out by probing its peer.
 
+mod loans;
+
 use std::iter::once;
 use std::sync::Arc;
 use std::time::{Duration, SystemTime};
@@ -14,6 +16,7 @@ use super::Channel;
 use super::wait::{Blocked, Deadline, Wait};
 use crate::backoff::Effort;
 use crate::call_log::{MAX_UNCONFIRMED, Signature};
+use crate::carrier::{Outgoing, Payload};
 use crate::control::message::ControlMessage;
 use crate::copy::copy;
 use crate::creation::{CreationOrder, Origin};
@@ -38,11 +41,20 @@ pub struct Sequence {
     deadline: Deadline,
     /// Set if the job writes a timeline.
     began: Option<SystemTime>,
+    /// The peers, numbered as in the job, with which loans may be open.
+    borrowers: Vec<usize>,
 }
 
 impl Sequence {
     pub(crate) fn new(channel: Channel) -> Self {
-        Self { deadline: Deadline::new(&channel, None), channel, number: 0, stamp: 0, began: None }
+        Self {
+            deadline: Deadline::new(&channel, None),
+            channel,
+            number: 0,
+            stamp: 0,
+            began: None,
+            borrowers: Vec::new(),
+        }
     }
 
     /// The same on all members, and different for each sequence.
@@ -117,21 +129,23 @@ pub struct Call<'a> {
 struct Piece<'a, F> {
     stamp: u64,
     len: usize,
+    /// An empty piece may come in its place.
+    may_be_empty: bool,
     buffer: Option<&'a mut [u8]>,
     take: Option<F>,
 }
 
-impl<F: FnOnce(&[u8])> Sink for Piece<'_, F> {
+impl<F: FnOnce(Payload<'_>)> Sink for Piece<'_, F> {
     #[inline]
     fn accepts(&self, tag: u64, len: usize) -> bool {
-        tag == self.stamp && len == self.len
+        tag == self.stamp && (len == self.len || len == 0 && self.may_be_empty)
     }
 
     #[inline]
-    fn take(&mut self, _: u64, bytes: &[u8]) {
+    fn take(&mut self, _: u64, bytes: Payload<'_>) {
         match (&mut self.buffer, self.take.take()) {
-            (Some(buffer), _) => copy(bytes, buffer),
-            (None, take) => take.into_iter().for_each(|take| take(bytes)),
+            (Some(buffer), _) => copy(&bytes, buffer),
+            (None, take) => take.map_or((), |take| take(bytes)),
         }
     }
 
@@ -144,9 +158,14 @@ impl<F: FnOnce(&[u8])> Sink for Piece<'_, F> {
 impl Call<'_> {
     /// Sends the concatenation of at most [`MAX_PARTS`](super::MAX_PARTS) slices as one piece.
     pub fn send(&mut self, to: usize, parts: &[&[u8]]) -> Result<()> {
-        let (stamp, peer) = (self.sequence.stamp, self.sequence.channel.members.peer(to)?);
+        self.send_to_peer(self.sequence.channel.members.peer(to)?, Outgoing::Parts(parts))
+    }
+
+    #[inline(always)]
+    fn send_to_peer(&mut self, peer: usize, payload: Outgoing<'_>) -> Result<()> {
+        let stamp = self.sequence.stamp;
         let attempt =
-            |channel: &Channel, effort| channel.try_send(peer, Turn::single(channel.id), stamp, parts, effort);
+            |channel: &Channel, effort| channel.try_send(peer, Turn::single(channel.id), stamp, payload, effort);
         let mut sent = attempt(&self.sequence.channel, Effort::Poll);
         if sent == Sent::Whole {
             return Ok(());
@@ -161,26 +180,31 @@ impl Call<'_> {
 
     /// Receives a piece of the length of `dst`.
     pub fn recv_into(&mut self, from: usize, dst: &mut [u8]) -> Result<()> {
-        self.recv(
-            from,
-            Piece::<fn(&[u8])> { stamp: self.sequence.stamp, len: dst.len(), buffer: Some(dst), take: None },
-        )
+        let (stamp, len) = (self.sequence.stamp, dst.len());
+        self.recv(from, Piece::<fn(Payload<'_>)> { stamp, len, may_be_empty: false, buffer: Some(dst), take: None })
     }
 
-    /// Lends a piece of `len` bytes, at any alignment, to `take`, which must not call the engine.
+    /// Lends a piece of `len` bytes, at any alignment, to `take`, which must not call the engine. If this fails, what
+    /// `take` has seen is worthless.
     #[inline]
-    pub fn recv_with(&mut self, from: usize, len: usize, take: impl FnOnce(&[u8])) -> Result<()> {
+    pub fn recv_with(&mut self, from: usize, len: usize, take: impl FnOnce(Payload<'_>)) -> Result<()> {
         // One copy of the receiving code serves every closure.
         let mut take = Some(take);
-        self.recv_with_dyn(from, len, &mut |bytes| take.take().into_iter().for_each(|take| take(bytes)))
+        self.recv_with_dyn(from, len, false, &mut |bytes| take.take().map_or((), |take| take(bytes)))
     }
 
-    fn recv_with_dyn(&mut self, from: usize, len: usize, take: &mut dyn FnMut(&[u8])) -> Result<()> {
-        self.recv(from, Piece { stamp: self.sequence.stamp, len, buffer: None, take: Some(take) })
+    fn recv_with_dyn(
+        &mut self,
+        from: usize,
+        len: usize,
+        may_be_empty: bool,
+        take: &mut dyn FnMut(Payload<'_>),
+    ) -> Result<()> {
+        self.recv(from, Piece { stamp: self.sequence.stamp, len, may_be_empty, buffer: None, take: Some(take) })
     }
 
     #[inline]
-    fn recv<F: FnOnce(&[u8])>(&mut self, from: usize, mut piece: Piece<'_, F>) -> Result<()> {
+    fn recv<F: FnOnce(Payload<'_>)>(&mut self, from: usize, mut piece: Piece<'_, F>) -> Result<()> {
         let peer = self.sequence.channel.members.peer(from)?;
         let mut attempt = |channel: &Channel, effort| {
             Some(channel.try_recv(peer, Turn::single(channel.id), &mut piece, effort))
@@ -199,11 +223,14 @@ impl Call<'_> {
     /// Goes on after a first attempt has failed.
     #[inline]
     fn wait<T>(&mut self, blocked: Blocked, mut attempt: impl FnMut(&Channel, Effort) -> Option<T>) -> Result<T> {
-        let Sequence { channel, number, deadline, .. } = &mut *self.sequence;
+        let Sequence { channel, number, deadline, borrowers, .. } = &mut *self.sequence;
         let mut wait = Wait::new(channel, *number, deadline);
         loop {
             if let Some(done) = attempt(channel, wait.effort()) {
                 return Ok(done);
+            }
+            if wait.effort() > Effort::Poll {
+                loans::stage_while_waiting(channel, borrowers, wait.effort());
             }
             if !wait.pause(once(blocked))? {
                 return Err(wait.give_up());

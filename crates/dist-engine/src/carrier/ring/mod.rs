@@ -7,11 +7,17 @@
 //! fills it for its own next frame. Its cache holds those lines by then, so a byte costs one transfer between cores
 //! instead of two. A side that only reads returns the blocks that it has too many of.
 //!
+//! A payload may also stay in its sender's buffer: see `loans`.
+//!
 //! Nothing that the peer wrote is used as an index or a length before it has been checked.
 #![allow(unsafe_code)]
 
+mod loans;
+
 use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release, SeqCst};
 
+pub(super) use self::loans::{Claim, Reference, Status, Ticket};
+use self::loans::{REFUSED, STAGED, STAGING};
 use super::pipe::Readiness;
 use super::region::{AtomicU64, INLINE_BYTES, Layout, Place, Region, SMALL_BYTES, fence};
 use super::{Broken, Header};
@@ -66,6 +72,7 @@ pub(super) struct Ring {
     consumed: u32,
     /// The checked mark of the frame that `peek` gave, until it is consumed.
     next: Option<Mark>,
+    next_is_loan: bool,
     /// Small blocks, then large ones.
     pools: [Pool; 2],
     /// A bit for each block in `pools`.
@@ -83,7 +90,18 @@ impl Ring {
         };
         let pools = [pool(0, layout.small_blocks), pool(layout.small_blocks, layout.large_blocks)];
         let owned = pools.iter().flat_map(|pool| &pool.free).map(|block| 1 << block).sum();
-        Self { region, layout, side, sent: 0, known_consumed: 0, consumed: 0, next: None, pools, owned }
+        Self {
+            region,
+            layout,
+            side,
+            sent: 0,
+            known_consumed: 0,
+            consumed: 0,
+            next: None,
+            next_is_loan: false,
+            pools,
+            owned,
+        }
     }
 
     /// Gives `None` if there is no room, else whether to ring.
@@ -92,26 +110,33 @@ impl Ring {
         if !self.has_slot()? {
             return Ok(None);
         }
-        let slot = self.sent as usize & (self.layout.slots - 1);
+        let slot = self.slot_of(self.sent);
         let (place, block) = if header.len as usize <= INLINE_BYTES {
             (Place::Inline { side: self.side, slot }, INLINE)
         } else {
             let Some(block) = self.take_block(usize::from(header.len as usize > SMALL_BYTES))? else { return Ok(None) };
             (Place::Block(block.into()), block)
         };
-        // SAFETY: the peer has consumed this slot, or this side owns the block. The mark below hands either over.
+        // SAFETY: the peer has consumed this slot, or this side owns the block. `publish` hands either over.
         unsafe { self.region.write(place, parts) };
+        Ok(Some(self.publish(header, block, STAGED)))
+    }
+
+    /// Gives whether to ring.
+    #[inline(always)]
+    fn publish(&mut self, header: Header, block: u8, state: u32) -> bool {
+        let slot = self.slot_of(self.sent);
         self.sent = self.sent.wrapping_add(1);
         let [mark, channel, tag, credit] = self.region.slot_words(self.side, slot);
         channel.store(header.channel, Relaxed);
         tag.store(header.tag, Relaxed);
-        credit.store(header.credit.into(), Relaxed);
+        credit.store(u64::from(state) << 32 | u64::from(header.credit), Relaxed);
         mark.store(Mark { number: self.sent, len: header.len, block }.pack(), Release);
         // The fence that follows waits until this slot's line has come, so other lines may as well come with it: the
         // likely answer, and a slot to be written soon that the peer is not polling yet.
         self.region.prefetch(1 - self.side, self.next_slot(), false);
         self.region.prefetch(self.side, (slot + 3) & (self.layout.slots - 1), true);
-        Ok(Some(self.peer_sleeps_for(WANTS_FRAME)))
+        self.peer_sleeps_for(WANTS_FRAME)
     }
 
     #[inline(always)]
@@ -130,12 +155,21 @@ impl Ring {
         if mark.len as usize > room {
             return Err(Broken::Garbled("a frame is too long"));
         }
-        self.next = Some(mark);
-        let credit = credit.load(Relaxed) as u32;
+        let word = credit.load(Acquire);
+        let (credit, state) = (word as u32, (word >> 32) as u32);
+        match state {
+            STAGED => {}
+            _ if !(self.layout.small_blocks..self.blocks()).contains(&block) => {
+                return Err(Broken::Garbled("a loan has no block"));
+            }
+            REFUSED | STAGING => return Ok(None),
+            _ => {}
+        }
+        (self.next, self.next_is_loan) = (Some(mark), state != STAGED);
         Ok(Some(Header { channel: channel.load(Relaxed), tag: tag.load(Relaxed), credit, len: mark.len }))
     }
 
-    /// Lends and consumes the frame that `peek` has just given. Gives whether to ring.
+    /// Lends and consumes the frame that `peek` has just given, which is no loan. Gives whether to ring.
     #[inline]
     pub(super) fn lend(&mut self, take: impl FnOnce(&[u8])) -> Result<bool, Broken> {
         let Mark { len, block, .. } = self.next.take().expect("a frame is lent once, after it is peeked");
@@ -143,13 +177,23 @@ impl Ring {
         let place = if block == INLINE { inline } else { Place::Block(block.into()) };
         // SAFETY: the peer handed the place over with the mark that `peek` saw, and gets it back only below.
         unsafe { self.region.lend(place, len as usize, take) };
+        Ok(self.consume(block)? && self.peer_sleeps_for(WANTS_ROOM))
+    }
+
+    /// Gives whether that made room for the peer.
+    #[inline(always)]
+    fn consume(&mut self, block: u8) -> Result<bool, Broken> {
         self.consumed = self.consumed.wrapping_add(1);
         let mut made_room = block != INLINE && self.keep_block(block)?;
         if self.consumed as usize & (self.layout.slots.div_ceil(4) - 1) == 0 {
             self.word(CONSUMED).store(self.consumed.into(), Release);
             made_room = true;
         }
-        Ok(made_room && self.peer_sleeps_for(WANTS_ROOM))
+        Ok(made_room)
+    }
+
+    pub(super) fn max_piece(&self) -> usize {
+        self.layout.large_bytes
     }
 
     pub(super) fn frames(&self) -> [u32; 2] {
@@ -242,7 +286,12 @@ impl Ring {
     }
 
     fn next_slot(&self) -> usize {
-        self.consumed as usize & (self.layout.slots - 1)
+        self.slot_of(self.consumed)
+    }
+
+    /// The slot of the frame that has this many before it.
+    fn slot_of(&self, frames: u32) -> usize {
+        frames as usize & (self.layout.slots - 1)
     }
 
     fn word(&self, word: usize) -> &AtomicU64 {
@@ -255,8 +304,6 @@ impl Ring {
 }
 
 #[cfg(all(test, loom))]
-#[path = "ring_loom.rs"]
 mod loom_tests;
 #[cfg(all(test, not(loom)))]
-#[path = "ring_tests.rs"]
 mod tests;
