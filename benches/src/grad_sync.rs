@@ -4,6 +4,7 @@ use dist_collectives::Communicator;
 use dist_ddp::{Buffer, HostBuffer, Options, Parameter, Replica};
 
 use crate::Result;
+use crate::options::Buffers;
 use crate::report::Measurement;
 use crate::timing::seconds_a_call;
 
@@ -11,14 +12,21 @@ const W: usize = 768;
 const BLOCK: [&[usize]; 12] =
     [&[W], &[W], &[W, 3 * W], &[3 * W], &[W, W], &[W], &[W], &[W], &[W, 4 * W], &[4 * W], &[4 * W, W], &[W]];
 
-pub(crate) fn measure(comm: &Communicator) -> Result<Measurement> {
+pub(crate) fn measure(comm: &Communicator, buffers: Buffers) -> Result<Measurement> {
     let shapes = [&[&[50257, W][..], &[1024, W]][..], &BLOCK.repeat(6), &[&[W], &[W]]].concat();
     let filled = |shape: &[usize], value: f32| HostBuffer::from(vec![value; shape.iter().product()]);
     let parameter =
         |(index, shape): (usize, &&[usize])| Parameter::new(format!("{index:02}"), shape, filled(shape, 0.0));
     let mut replica = Replica::new(comm, shapes.iter().enumerate().map(parameter).collect(), Options::default())?;
 
-    let gradients: Vec<_> = shapes.iter().map(|shape| filled(shape, comm.rank() as f32)).collect();
+    let gradient = |shape: &&[usize]| match buffers {
+        Buffers::Plain => Ok(filled(shape, comm.rank() as f32)),
+        Buffers::Shared => comm.alloc(shape.iter().product()).map(|mut values| {
+            values.fill(comm.rank() as f32);
+            HostBuffer::from(values)
+        }),
+    };
+    let gradients = shapes.iter().map(gradient).collect::<dist_collectives::Result<Vec<_>>>()?;
     let mut step = || {
         replica.accumulate(gradients.iter().cloned().map(Some).collect(), 0.0, 1)?;
         replica.finish_step(0.0, |_, _| Ok(())).map(drop)

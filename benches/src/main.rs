@@ -49,7 +49,7 @@ fn run(options: &Options) -> Result<ExitCode> {
                     collectives::measure(&comm, op, bytes, options)?
                 }
                 Op::RpcSync | Op::RpcAsync => rpc::measure(&comm, op, bytes)?,
-                Op::GradSync => grad_sync::measure(&comm)?,
+                Op::GradSync => grad_sync::measure(&comm, options.buffers)?,
             };
             report.print(op, &measurement)?;
         }

@@ -3,7 +3,7 @@
 use std::fmt;
 use std::sync::Arc;
 
-use dist_collectives::{Element, ElementType};
+use dist_collectives::{Element, ElementType, SharedBuffer};
 use parking_lot::RwLock;
 
 use crate::{DdpError, Result};
@@ -18,11 +18,11 @@ pub trait Memory: Clone + Send + Sync + 'static {
     fn write<R>(&self, change: impl FnOnce(&mut [u8]) -> R) -> Result<R>;
 }
 
-/// The memory of a `Vec`. `HostBuffer::from(vec)` makes one without a copy.
+/// The memory of a `Vec` or a [`SharedBuffer`]. `HostBuffer::from` makes one without a copy.
 #[derive(Clone)]
 pub struct Heap(Arc<RwLock<dyn Bytes>>);
 
-trait Bytes: Send + Sync {
+pub(super) trait Bytes: Send + Sync {
     fn bytes(&self) -> &[u8];
     fn bytes_mut(&mut self) -> &mut [u8];
 }
@@ -37,8 +37,18 @@ impl<T: Element> Bytes for Vec<T> {
     }
 }
 
+impl<T: Element> Bytes for SharedBuffer<T> {
+    fn bytes(&self) -> &[u8] {
+        bytemuck::cast_slice(self)
+    }
+
+    fn bytes_mut(&mut self) -> &mut [u8] {
+        bytemuck::cast_slice_mut(self)
+    }
+}
+
 impl Heap {
-    pub(super) fn new<T: Element>(elements: Vec<T>) -> Self {
+    pub(super) fn new(elements: impl Bytes + 'static) -> Self {
         Self(Arc::new(RwLock::new(elements)))
     }
 }

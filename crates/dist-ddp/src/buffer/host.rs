@@ -2,24 +2,32 @@
 
 use std::ops::Range;
 
-use dist_collectives::{Communicator, Element, ElementType};
+use dist_collectives::{Communicator, Element, ElementType, SharedBuffer};
 
-use super::{Buffer, Heap, Memory, arithmetic};
+use super::{Buffer, Heap, Memory, Staging, arithmetic};
 use crate::{DdpError, Result};
 
-/// A [`Buffer`] in host memory, which a [`Communicator`] sends without a copy. Make one from a `Vec`.
+/// A [`Buffer`] in host memory, which a [`Communicator`] sends without a copy. Make one from a `Vec`, or
+/// from a [`SharedBuffer`], which is faster within a host.
 #[derive(Clone, Debug)]
 pub struct HostBuffer<M = Heap> {
-    memory: M,
+    store: Store<M>,
     element_type: ElementType,
     range: Range<usize>,
+}
+
+#[derive(Clone, Debug)]
+enum Store<M> {
+    Own(M),
+    /// It never leaves the transfer that it is for.
+    Staging(Heap),
 }
 
 impl<M: Memory> HostBuffer<M> {
     /// The first `len` elements of `memory`, which must hold that many, aligned for their type.
     #[doc(hidden)]
     pub fn new(memory: M, element_type: ElementType, len: usize) -> Self {
-        Self { memory, element_type, range: 0..len }
+        Self { store: Store::Own(memory), element_type, range: 0..len }
     }
 
     /// Zeros, in memory of their own.
@@ -30,7 +38,13 @@ impl<M: Memory> HostBuffer<M> {
     /// The memory, and which of its elements this buffer covers.
     #[doc(hidden)]
     pub fn parts(&self) -> (&M, Range<usize>) {
-        (&self.memory, self.range.clone())
+        let Store::Own(memory) = &self.store else { unreachable!("staged elements are only copied and sent") };
+        (memory, self.range.clone())
+    }
+
+    #[cfg(feature = "candle")]
+    pub(crate) fn is_staged(&self) -> bool {
+        matches!(self.store, Store::Staging(_))
     }
 
     /// A copy of the elements, which must be of type `T`.
@@ -64,6 +78,13 @@ impl<T: Element> From<Vec<T>> for HostBuffer {
     }
 }
 
+impl<T: Element> From<SharedBuffer<T>> for HostBuffer {
+    fn from(elements: SharedBuffer<T>) -> Self {
+        let len = elements.len();
+        Self::new(Heap::new(elements), T::TYPE, len)
+    }
+}
+
 impl<M: Memory> Buffer for HostBuffer<M> {
     type Comm = Communicator;
 
@@ -73,6 +94,11 @@ impl<M: Memory> Buffer for HostBuffer<M> {
 
     fn zeros(_: &Communicator, element_type: ElementType, shape: &[usize]) -> Result<Self> {
         Self::zeroed(element_type, shape)
+    }
+
+    fn staged(comm: &Communicator, staging: &Staging, element_type: ElementType, len: usize) -> Result<Option<Self>> {
+        let heap = staging.room(comm, element_type, len)?;
+        Ok(heap.map(|heap| Self { store: Store::Staging(heap), element_type, range: 0..len }))
     }
 
     fn len(&self) -> usize {
@@ -105,11 +131,19 @@ impl<M: Memory> Buffer for HostBuffer<M> {
     }
 
     fn read<R>(&self, look: impl FnOnce(&[u8]) -> R) -> Result<R> {
-        self.memory.read(|bytes| look(&bytes[self.byte_range()]))
+        let look = |bytes: &[u8]| look(&bytes[self.byte_range()]);
+        match &self.store {
+            Store::Own(memory) => memory.read(look),
+            Store::Staging(heap) => heap.read(look),
+        }
     }
 
     fn write<R>(&self, change: impl FnOnce(&mut [u8]) -> R) -> Result<R> {
-        self.memory.write(|bytes| change(&mut bytes[self.byte_range()]))
+        let change = |bytes: &mut [u8]| change(&mut bytes[self.byte_range()]);
+        match &self.store {
+            Store::Own(memory) => memory.write(change),
+            Store::Staging(heap) => heap.write(change),
+        }
     }
 
     fn lend<T: Element>(buffers: &[Self], mut call: impl FnMut(Vec<&mut [T]>) -> Result<()>) -> Result<()> {

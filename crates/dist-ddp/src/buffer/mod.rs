@@ -3,12 +3,14 @@
 pub(crate) mod arithmetic;
 mod heap;
 mod host;
+mod staging;
 
 use std::ops::Range;
 
 use dist_collectives::{Collectives, Communicator, Element, ElementType, ReduceOp};
 pub use heap::{Heap, Memory};
 pub use host::HostBuffer;
+pub(crate) use staging::Staging;
 
 use crate::{DdpError, Result};
 
@@ -31,6 +33,9 @@ pub trait Buffer: Clone + Send + Sync + 'static {
     /// Zeros where `comm` can reach them. The core ignores the shape, but a framework's tensor may want it.
     #[doc(hidden)]
     fn zeros(comm: &Self::Comm, element_type: ElementType, shape: &[usize]) -> Result<Self>;
+    /// Elements of any value in `staging`, for a collective to send from, or `None` if they are better elsewhere.
+    #[doc(hidden)]
+    fn staged(comm: &Self::Comm, staging: &Staging, element_type: ElementType, len: usize) -> Result<Option<Self>>;
     /// The number of elements.
     fn len(&self) -> usize;
     /// The elements' type.

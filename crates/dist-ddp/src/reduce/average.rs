@@ -6,7 +6,7 @@ use std::sync::Arc;
 use dist_collectives::{Collectives, ElementType, ReduceOp};
 
 use super::power_sgd::LowRank;
-use crate::buffer::{allreduce, converted, gradient_type};
+use crate::buffer::{Staging, allreduce, gradient_type};
 use crate::model::{Groups, Model};
 use crate::{Buffer, Hook, Result};
 
@@ -23,6 +23,7 @@ pub(super) struct Averager<B: Buffer> {
     hook: Hook,
     /// By parameter index.
     matrices: BTreeMap<usize, Matrix<B>>,
+    staging: Staging,
 }
 
 /// What PowerSGD carries from one step to the next.
@@ -47,7 +48,7 @@ impl<B: Buffer> Averager<B> {
                 matrices.insert(index, Matrix { rows: spec.shape[0], residual, right, next: None });
             }
         }
-        Ok(Self { groups: groups.clone(), hook, matrices })
+        Ok(Self { groups: groups.clone(), hook, matrices, staging: Staging::default() })
     }
 
     pub(super) fn compresses(&self, step: u64) -> bool {
@@ -82,14 +83,22 @@ impl<B: Buffer> Averager<B> {
 
     fn average_as(&self, wire_type: ElementType, gradients: &[Gradient<B>]) -> Result<()> {
         let comm = &self.groups.replicas;
-        let round = |gradient: &Gradient<B>| converted(comm, &gradient.values, wire_type);
-        let rounded = gradients.iter().map(round).collect::<Result<Vec<_>>>()?;
+        let len = gradients.iter().map(|gradient| gradient.values.len()).sum();
+        let staged = B::staged(comm, &self.staging, wire_type, len)?;
+        let rounded = [staged.map_or_else(|| B::zeros(comm, wire_type, &[len]), Ok)?];
+        let parts = || {
+            gradients.iter().scan(0, |end, Gradient { values, .. }| {
+                *end += values.len();
+                Some((values, rounded[0].slice(*end - values.len()..*end)))
+            })
+        };
+        parts().try_for_each(|(values, part)| part.copy_from(values))?;
         allreduce(comm, &rounded, ReduceOp::Mean)?;
         // All ranks have the same means, and so decide alike.
         if wire_type == ElementType::F16 && !B::total_of_squares(&rounded)?.is_finite() {
             return self.average_exactly(gradients);
         }
-        gradients.iter().zip(&rounded).try_for_each(|(gradient, mean)| gradient.values.copy_from(mean))
+        parts().try_for_each(|(values, mean)| values.copy_from(&mean))
     }
 
     fn average_low_rank(&mut self, gradients: &[Gradient<B>]) -> Result<()> {

@@ -17,7 +17,7 @@ use std::sync::Arc;
 use dist_collectives::{Collectives, ReduceOp, share};
 
 use super::samples::Samples;
-use crate::buffer::{all_gather, reduce_scatter_mean};
+use crate::buffer::{Staging, all_gather, reduce_scatter_mean};
 use crate::model::{Bucket, Groups, Model, Role, Spec, buckets, members_of_units};
 use crate::{Buffer, DdpError, Result};
 
@@ -64,6 +64,7 @@ pub(crate) struct Shards<B: Buffer> {
     /// For each gradient bucket, this rank's row of the reductions of this step.
     rows: Vec<Option<B>>,
     samples: Samples<B>,
+    staging: Staging,
 }
 
 impl<B: Buffer> Shards<B> {
@@ -81,6 +82,7 @@ impl<B: Buffer> Shards<B> {
         let is_refreshed = |&index: &usize| specs[index].resident && specs[index].role == Role::Trained;
         Ok(Some(Self {
             samples: Samples::new(comm, model)?,
+            staging: Staging::default(),
             groups: groups.clone(),
             specs: specs.clone(),
             values: model.shares.clone(),
@@ -168,7 +170,7 @@ impl<B: Buffer> Shards<B> {
         if self.needs_no_packing(bucket) {
             return all_gather(self.comm(), shares[0], &targets[0]);
         }
-        let (row, rows) = (self.new_rows(bucket, 1)?, self.new_rows(bucket, self.ranks())?);
+        let (row, rows) = (self.rows_to_send(bucket, 1, |_| true)?, self.new_rows(bucket, self.ranks())?);
         for (own, (_, in_row)) in shares.into_iter().zip(self.places(bucket, self.comm().host().rank())) {
             row.slice(in_row).copy_from(own)?;
         }
@@ -181,7 +183,8 @@ impl<B: Buffer> Shards<B> {
         let rows = match gradients {
             [Some(gradient)] if self.needs_no_packing(bucket) => gradient.clone(),
             _ => {
-                let rows = self.new_rows(bucket, self.ranks())?;
+                let rows =
+                    self.rows_to_send(bucket, self.ranks(), |member| matches!(gradients.get(member), Some(Some(_))))?;
                 self.for_each_piece(bucket, &rows, |member, in_whole, piece| match gradients.get(member) {
                     Some(Some(gradient)) => piece.copy_from(&gradient.slice(in_whole)),
                     _ => Ok(()),
@@ -208,8 +211,30 @@ impl<B: Buffer> Shards<B> {
     }
 
     fn new_rows(&self, bucket: &Bucket, count: usize) -> Result<B> {
-        let row_len: usize = bucket.members.iter().map(|&index| self.specs[index].len().div_ceil(self.ranks())).sum();
-        B::zeros(self.comm(), bucket.element_type, &[count * row_len])
+        B::zeros(self.comm(), bucket.element_type, &[count * self.row_len(bucket)])
+    }
+
+    /// Rows that are to be filled with the shares of the members that are `present`. All else in them is zero.
+    fn rows_to_send(&self, bucket: &Bucket, count: usize, present: impl Fn(usize) -> bool) -> Result<B> {
+        let (row_len, ranks) = (self.row_len(bucket), self.ranks());
+        let Some(rows) = B::staged(self.comm(), &self.staging, bucket.element_type, count * row_len)? else {
+            return self.new_rows(bucket, count);
+        };
+        let clear = |bytes: &mut [u8]| {
+            let (size, mut at) = (bucket.element_type.size(), 0);
+            for (member, &index) in (0..count).flat_map(|_| bucket.members.iter().enumerate()) {
+                // Only the last element of a member's room can be padding.
+                let len = self.specs[index].len();
+                let (filled, room) = (if present(member) { len / ranks } else { 0 }, len.div_ceil(ranks));
+                bytes[(at + filled) * size..(at + room) * size].fill(0);
+                at += room;
+            }
+        };
+        rows.write(clear).map(|()| rows)
+    }
+
+    fn row_len(&self, bucket: &Bucket) -> usize {
+        bucket.members.iter().map(|&index| self.specs[index].len().div_ceil(self.ranks())).sum()
     }
 
     /// For each member, where `rank`'s share lies in the whole tensor, and where in that rank's row.

@@ -17,10 +17,11 @@ pub(super) use comm::DeviceComm;
 use comm::{Exclusive, Shared};
 #[cfg(feature = "cuda")]
 pub use cuda::cuda;
-use dist_collectives::{Communicator, Element, ElementType};
+use dist_collectives::{Collectives, Communicator, Element, ElementType};
 
 pub(super) use memory::{dtype, element_type, fresh_variable};
 
+use crate::buffer::Staging;
 use crate::{Buffer, HostBuffer, Memory, Result};
 
 #[derive(Clone, Debug)]
@@ -45,7 +46,7 @@ impl TensorBuffer {
     }
 
     fn is_on_cpu(&self) -> bool {
-        self.parts().0.device().is_cpu()
+        self.0.is_staged() || self.parts().0.device().is_cpu()
     }
 
     pub(super) fn flat(&self) -> Result<Tensor> {
@@ -72,6 +73,13 @@ impl Buffer for TensorBuffer {
     fn zeros(comm: &DeviceComm, element_type: ElementType, shape: &[usize]) -> Result<Self> {
         let tensor = Var::zeros(shape, dtype(element_type)?, &comm.device)?.into_inner();
         Ok(Self(HostBuffer::new(tensor, element_type, shape.iter().product())))
+    }
+
+    fn staged(comm: &DeviceComm, staging: &Staging, element_type: ElementType, len: usize) -> Result<Option<Self>> {
+        match comm.device.is_cpu() {
+            true => Ok(HostBuffer::staged(comm.host(), staging, element_type, len)?.map(Self)),
+            false => Ok(None),
+        }
     }
 
     fn len(&self) -> usize {
