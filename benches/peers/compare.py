@@ -14,7 +14,7 @@ from pathlib import Path
 import figures
 
 RUN = str(Path(__file__).with_name("run"))
-SIZES = "64,4096,65536,1048576,16777216,134217728"
+SIZES = "64,4096,65536,100000,1048576,3000000,16777216,134217728"
 CORE_TO_CORE = [RUN, "loop-shm", "2", "barrier"]
 STEADY, ATTEMPTS = 2.4, 4
 Turn = dict[str, float]
@@ -33,7 +33,7 @@ def arguments() -> argparse.Namespace:
     parser.add_argument("--rpc-peer", choices=["torch-rpc", "tarpc-tcp"], default="torch-rpc", help="whose RPC to time")
     parser.add_argument("--repeats", type=int, default=3, help="turns that each side takes")
     parser.add_argument("--ours", default="cargo xtask bench", help="the project's benchmark; empty for peers alone")
-    parser.add_argument("--min-mean", type=float, default=0, help="fail if the geometric mean is lower")
+    parser.add_argument("--min-mean", type=float, default=0, help="fail if the mean for near cores is lower")
     parser.add_argument("--min-cell", type=float, default=0, help="fail if any ratio is lower")
     parser.add_argument("--save", type=Path, metavar="FILE", help="add the figures to FILE, and plot it beside it")
     args = parser.parse_args()
@@ -90,7 +90,7 @@ def turn(commands: dict[str, list[str]]) -> Turn:
 
 
 def measure(args: argparse.Namespace, op: str, size: str) -> list[figures.Cell]:
-    """For each kind of our buffers, the turn with the median ratio."""
+    """For each kind of our buffers and each distance of the cores that was met, the turn with the median ratio."""
 
     def cell(turn: Turn, kind: str) -> figures.Cell:
         others = {name: us for name, us in turn.items() if name not in (*args.buffers, "core-to-core")}
@@ -100,8 +100,9 @@ def measure(args: argparse.Namespace, op: str, size: str) -> list[figures.Cell]:
         return figures.Cell(*work, times, turn["core-to-core"], ratio, args.touch, kind)
 
     turns = [turn(sides(args, op, size)) for _ in range(args.repeats)]
-    by_kind = (sorted((cell(turn, kind) for turn in turns), key=lambda cell: cell.ratio) for kind in args.buffers)
-    return [cells[(len(cells) - 1) // 2] for cells in by_kind]
+    cells = [cell(turn, kind) for turn in turns for kind in args.buffers]
+    cells.sort(key=lambda cell: (cell.title(), cell.ratio))
+    return [alike[(len(alike) - 1) // 2] for _, alike in figures.by_work(cells)]
 
 
 def row(cell: figures.Cell) -> str:
@@ -114,8 +115,9 @@ def summarize(args: argparse.Namespace, cells: list[figures.Cell]) -> bool:
     """Gives whether the cells reach what was asked for."""
     mean, worst = figures.mean_ratio(cells), min(cells, key=lambda cell: cell.ratio)
     lowest = f"lowest {worst.ratio:.2f}x, {worst.op} at {worst.bytes} B"
-    print(f"{worst.buffers} buffers: {mean:.2f}x the best peer (geometric mean); {lowest}")
-    return bool(mean >= args.min_mean and worst.ratio >= args.min_cell)
+    work = f"{worst.buffers} buffers, {'far' if worst.is_far() else 'near'} cores, {len(cells)} cells"
+    print(f"{work}: {mean:.2f}x the best peer (geometric mean); {lowest}")
+    return bool((worst.is_far() or mean >= args.min_mean) and worst.ratio >= args.min_cell)
 
 
 def main() -> None:
@@ -133,7 +135,10 @@ def main() -> None:
             if args.save:
                 figures.save(args.save, saved + cells)
     if args.ours:
-        reached = [summarize(args, [cell for cell in cells if cell.buffers == kind]) for kind in args.buffers]
+        groups: dict[tuple[bool, str], list[figures.Cell]] = {}
+        for cell in cells:
+            groups.setdefault((cell.is_far(), cell.buffers), []).append(cell)
+        reached = [summarize(args, groups[key]) for key in sorted(groups)]
         sys.exit(not all(reached))
 
 

@@ -14,6 +14,8 @@ from pathlib import Path
 import plot
 
 HEADER = {"format": "dist-figures", "version": 1}
+FAR_US = 0.15
+"""Cores whose bare exchange takes longer than this share no cache."""
 BUFFERS = ("plain", "shared")
 
 
@@ -44,9 +46,12 @@ class Cell:
         if not sane:
             raise ValueError(f"this is no measurement: {self}")
 
+    def is_far(self) -> bool:
+        return self.core_to_core > FAR_US
+
     def title(self) -> str:
         carrier = "shared memory" if self.transport == "shm" else "TCP"
-        variant = ", alloc" * (self.buffers == "shared") + ", touched" * self.touch
+        variant = ", alloc" * (self.buffers == "shared") + ", touched" * self.touch + ", far cores" * self.is_far()
         return f"{self.op}, {self.ranks} ranks, {carrier}{variant}"
 
 
@@ -62,7 +67,7 @@ def load(path: Path) -> list[Cell]:
 
 def save(path: Path, cells: list[Cell]) -> None:
     """Writes the figures and their plot. Of two cells for the same work, the later one counts."""
-    latest = {(cell.op, cell.ranks, cell.transport, cell.touch, cell.buffers, cell.bytes): cell for cell in cells}
+    latest = {(cell.title(), cell.bytes): cell for cell in cells}
     cells = [latest[key] for key in sorted(latest)]
     lines = [HEADER, *({**asdict(cell), "ratio": round(cell.ratio, 3)} for cell in cells)]
     path.parent.mkdir(parents=True, exist_ok=True)
@@ -82,9 +87,10 @@ def mean_ratio(cells: list[Cell]) -> float:
 
 
 def draw(cells: list[Cell]) -> str:
-    """A panel for each kind of work that was measured at several sizes."""
+    """A panel for each kind of work that was measured at several sizes, on plain buffers and near cores."""
     panels = []
-    for title, group in by_work(cells):
+    usual = [cell for cell in cells if cell.buffers == "plain" and not cell.touch and not cell.is_far()]
+    for title, group in by_work(usual):
         names = dict.fromkeys(name for cell in group for name in cell.us)
         sized = [cell for cell in group if cell.bytes > 0]
         lines = {name: [(cell.bytes, cell.us[name]) for cell in sized if name in cell.us] for name in names}

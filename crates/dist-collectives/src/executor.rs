@@ -7,28 +7,19 @@ use dist_transport::TransportError;
 use crate::memory::{Elements, Memory};
 use crate::plan::{Outcome, Place, Plan, Source, Steps, Task};
 
-/// An answer is written over a loan this many bytes at a time, while both are in the first-level cache.
-const ANSWER_STEP: usize = 8 << 10;
-
-/// Runs a plan. With `lends`, its pieces travel by reference where they can.
-#[inline(always)]
-pub(crate) fn execute(
-    plan: &Plan<'_>,
-    task: &Task<'_>,
-    call: &mut Call<'_>,
-    memory: Memory<'_>,
-    lends: bool,
-) -> Result<(), TransportError> {
-    let mut executor = Executor { call, memory, lends };
-    plan.run(task, &mut executor)?;
-    executor.call.settle()
+/// Joins a call on the engine to the memory that it works on.
+pub(crate) struct Executor<'a, 'call> {
+    pub(crate) call: &'a mut Call<'call>,
+    pub(crate) memory: Memory<'a>,
+    /// Pieces travel by reference where they can.
+    pub(crate) lends: bool,
 }
 
-/// Joins a call on the engine to the memory that it works on.
-struct Executor<'a, 'call> {
-    call: &'a mut Call<'call>,
-    memory: Memory<'a>,
-    lends: bool,
+/// Where an answer is, beside this rank's output.
+enum Answer {
+    Unwritten,
+    InBlock(u32),
+    InPlace,
 }
 
 impl Drop for Executor<'_, '_> {
@@ -39,6 +30,12 @@ impl Drop for Executor<'_, '_> {
 }
 
 impl Executor<'_, '_> {
+    #[inline(always)]
+    pub(crate) fn run(&mut self, plan: &Plan<'_>, task: &Task<'_>) -> Outcome<Self> {
+        plan.run(task, self)?;
+        self.call.settle()
+    }
+
     /// Calls `step` with the elements of `source`, which a peer's piece lends from where it arrived.
     #[inline(always)]
     fn with(&mut self, source: Source, len: usize, step: impl FnOnce(&mut Memory<'_>, Elements<'_>)) -> Outcome<Self> {
@@ -114,25 +111,29 @@ impl Steps for Executor<'_, '_> {
     }
 
     fn answer(&mut self, peer: usize, is_left: bool, at: usize, len: usize) -> Outcome<Self> {
-        let (memory, mut is_answered) = (&mut self.memory, false);
-        let size = memory.bytes(1, false);
-        let fold = |memory: &mut Memory<'_>, into: Place, bytes: &[u8]| {
-            let (theirs, ours) = (Elements::Arrived { bytes, is_partial: false }, Elements::At(into));
-            let (left, right) = if is_left { (theirs, ours) } else { (ours, theirs) };
-            memory.fold(into, left, right, bytes.len() / size);
-        };
-        self.call.recv_with(peer, len * size, |piece| match piece {
-            Payload::ReadOnly(bytes) => fold(memory, Place::Output(at), bytes),
+        let (memory, into, mut answer) = (&mut self.memory, Place::Output(at), Answer::Unwritten);
+        let size = memory.bytes(len, false);
+        self.call.recv_with(peer, size, |piece| match piece {
+            Payload::ReadOnly(bytes) => {
+                let (theirs, ours) = (Elements::Arrived { bytes, is_partial: false }, Elements::At(into));
+                if is_left { memory.fold(into, theirs, ours, len) } else { memory.fold(into, ours, theirs, len) }
+            }
+            Payload::InBlock(bytes, frame) => {
+                memory.fold_to_both(at, bytes, is_left);
+                answer = Answer::InBlock(frame);
+            }
             Payload::Writable(bytes) => {
-                for (number, bytes) in bytes.chunks_mut(ANSWER_STEP).enumerate() {
-                    let into = Place::Output(at + number * ANSWER_STEP / size);
-                    fold(memory, into, bytes);
-                    memory.copy_out(into, bytes);
-                }
-                is_answered = true;
+                memory.fold_to_both(at, bytes, is_left);
+                answer = Answer::InPlace;
             }
         })?;
-        if is_answered { self.call.confirm_answer(peer, len * size) } else { self.send(peer, Place::Output(at), len) }
+        match answer {
+            Answer::Unwritten => self.send(peer, into, len),
+            Answer::InBlock(frame) => {
+                self.memory.with_parts(into, len, false, |parts| self.call.send_back(peer, frame, parts))
+            }
+            Answer::InPlace => self.call.confirm_answer(peer, size),
+        }
     }
 
     fn take_answer(&mut self, from: usize, at: usize, len: usize) -> Outcome<Self> {

@@ -172,16 +172,6 @@ impl<'a> Memory<'a> {
             .then(|| (std::ptr::slice_from_raw_parts(source.start, self.bytes(len, false)), buffer))
     }
 
-    /// Fills `target` with the caller's elements at `from`.
-    pub(crate) fn copy_out(&self, mut from: Place, mut target: &mut [u8]) {
-        while !target.is_empty() {
-            let (bytes, count) = self.view(from, target.len() / self.bytes(1, false));
-            let (filled, rest) = target.split_at_mut(bytes.len());
-            dist_engine::copy(bytes, filled);
-            (from, target) = (from.after(count), rest);
-        }
-    }
-
     /// Lists the separate runs that hold some elements. Too many of them, or any that need widening, are copied.
     #[inline(never)]
     fn gather<'s>(&'s mut self, from: Place, len: usize, as_partial: bool, parts: &mut [&'s [u8]]) -> usize {
@@ -266,6 +256,19 @@ impl<'a> Memory<'a> {
                 }
             }
             done += count;
+        }
+    }
+
+    /// Folds a peer's elements with those of the output at `at`, and leaves the result in both.
+    pub(crate) fn fold_to_both(&mut self, mut at: usize, mut theirs: &mut [u8], is_theirs_left: bool) {
+        while !theirs.is_empty() {
+            let (ours, count) = self.writable(Place::Output(at), theirs.len() / self.bytes(1, false));
+            let (part, rest) = theirs.split_at_mut(self.bytes(count, false));
+            let other = Operand { start: part.as_mut_ptr(), is_partial: false };
+            let (left, right) = if is_theirs_left { (other, ours) } else { (ours, other) };
+            // SAFETY: both hold `count` elements, and two unique borrows do not overlap.
+            unsafe { self.kernel.fold_to_both(left, right, count) };
+            (at, theirs) = (at + count, rest);
         }
     }
 

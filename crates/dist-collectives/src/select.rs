@@ -64,12 +64,14 @@ impl Rule {
 const RULES: &[Rule] = &[
     //   operations    group              ranks bytes      algorithm          piece      depth
 
-    rule(&[Allreduce], Group::Shm,        2,    16 * KIB - 1, Direct,            128 * KIB, 0),
-    rule(&[Allreduce], Group::Shm,        2,    ANY,       ScatterGather,     64 * KIB,  1),
-    // At 1 and 16 MiB: direct 298 and 5,822, or at depth 1, 331 and 7,887; scatter-gather 307 and 6,918. On a
-    // Zen 3 EPYC, direct takes 400 and 8,600, and scatter-gather 416 and 8,300, and 6% less than direct at 128 MiB.
+    // Two ranks, on a Zen 5 EPYC. At 16 KiB and 1 MiB, direct takes 0.5 and 33. Scatter-gather takes 0.7 and 29, with
+    // 0.5 and 14 on buffers from `alloc`, and a tenth more in pieces of 64 KiB.
+    rule(&[Allreduce], Group::Shm,        2,    32 * KIB,  Direct,            128 * KIB, 0),
+    rule(&[Allreduce], Group::Shm,        2,    ANY,       ScatterGather,     128 * KIB, 0),
+    // At 256 KiB, 1 and 16 MiB: direct 72, 277 and 5,551; scatter-gather 78, 274 and 5,055, or at depth 1, 71, 313 and
+    // 5,319.
     rule(&[Allreduce], Group::Loopback,   2,    512 * KIB, Direct,            256 * KIB, 0),
-    rule(&[Allreduce], Group::Loopback,   2,    ANY,       ScatterGather,     256 * KIB, 1),
+    rule(&[Allreduce], Group::Loopback,   2,    ANY,       ScatterGather,     256 * KIB, 0),
     // A real link has a delay to cover.
     rule(&[Allreduce], Group::Any,        2,    ANY,       Direct,            256 * KIB, 3),
 
@@ -81,12 +83,13 @@ const RULES: &[Rule] = &[
     //   tcp  star                    31      45      73     181      635
     //        recursive-doubling      32      29      60     127      478
     //        scatter-gather          87     106     129     186      474
+    // On the Zen 5, star takes 5.6 at 64 B and direct 4.4: a core switches between its ranks once a call, not twice.
+    rule(&[Allreduce], Group::OversubscribedShm, 4,    16 * KIB,  Direct,            64 * KIB,  0),
     rule(&[Allreduce], Group::OversubscribedShm, 16,   8 * KIB,   Star,              64 * KIB,  0),
-    rule(&[Allreduce], Group::OversubscribedShm, 4,    64 * KIB,  Direct,            64 * KIB,  0),
     rule(&[Allreduce], Group::OversubscribedTcp, 16,   KIB,       Star,              256 * KIB, 0),
     rule(&[Allreduce], Group::OversubscribedTcp, 4,    256 * KIB, RecursiveDoubling, 256 * KIB, 0),
-    // At 1 and 16 MiB: 449 and 10,230; in pieces of 128 KiB, 630 and 11,489, or at depth 1, 658 and 12,185.
-    rule(&[Allreduce], Group::OversubscribedShm, 16,   ANY,       ScatterGather,     32 * KIB,  0),
+    // On the Zen 5 at 256 KiB and 1 MiB: 60 and 210; in pieces of 32 KiB, 71 and 288.
+    rule(&[Allreduce], Group::OversubscribedShm, 16,   ANY,       ScatterGather,     64 * KIB,  0),
     // At 1 and 16 MiB: 1,460 and 29,166; at depth 1, 1,453 and 33,103.
     rule(&[Allreduce], Group::OversubscribedTcp, 4,    ANY,       ScatterGather,     256 * KIB, 0),
 
@@ -103,7 +106,8 @@ const RULES: &[Rule] = &[
     rule(&[Allreduce], Group::Any,        ANY,  4 * KIB,   Star,              256 * KIB, 0),
     rule(&[Allreduce], Group::Any,        ANY,  ANY,       ScatterGather,     256 * KIB, 1),
 
-    rule(&[Broadcast],         Group::Shm,   2,   ANY,       Direct,       64 * KIB,  0),
+    // On the Zen 5 at 256 KiB and 1 MiB, with `--touch`: 7.9 and 37; in pieces of 32 KiB, 8.8 and 39.
+    rule(&[Broadcast],         Group::Shm,   2,   ANY,       Direct,       128 * KIB,  0),
     // Model: a tree sends the buffer log n times, and a chain takes n steps to fill.
     rule(&[Reduce, Broadcast], Group::Any,   2,   ANY,       Direct,       256 * KIB, 0),
     rule(&[Reduce, Broadcast], Group::Hosts, 16,  256 * KIB, TwoLevelTree, 256 * KIB, 0),
@@ -116,7 +120,8 @@ const RULES: &[Rule] = &[
     rule(&[Reduce, Broadcast], Group::Any,   ANY, ANY,       Chain,        64 * KIB,  0),
     rule(&[Reduce],            Group::Any,   ANY, ANY,       Direct,       256 * KIB, 0),
 
-    rule(&[AllGather, AllToAll, ReduceScatter], Group::Shm, 2, ANY, Direct, 64 * KIB, 1),
+    // Two ranks, on the Zen 5. An all-gather at 1 and 4 MiB: 27 and 110; in pieces of 32 KiB at depth 1, 28 and 117.
+    rule(&[AllGather, ReduceScatter, AllToAll], Group::Shm, 2, ANY,  Direct,            128 * KIB, 0),
     // Model, as for allreduce.
     rule(&[AllGather, ReduceScatter],  Group::Any,   3,   32 * KIB,  Direct,            256 * KIB, 1),
     rule(&[AllGather],                 Group::Any,   ANY, 64 * KIB,  Dissemination,     256 * KIB, 0).growing(12 * KIB),

@@ -77,7 +77,7 @@ pub fn max_piece(sharing: usize) -> usize {
 
 /// How much memory two ranks share for one link. The engine's `Layout` divides it up.
 pub fn link_bytes(max_piece: usize) -> usize {
-    (260 << 10) + 16 * max_piece
+    (324 << 10) + 16 * max_piece
 }
 
 /// For each label, how often it came before.

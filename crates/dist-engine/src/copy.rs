@@ -39,7 +39,7 @@ unsafe fn in_steps(from: *const u8, into: *mut u8, len: usize) {
 
 /// Like `into.copy_from_slice(from)`.
 #[inline]
-pub fn copy(from: &[u8], into: &mut [u8]) {
+pub(crate) fn copy(from: &[u8], into: &mut [u8]) {
     assert_eq!(from.len(), into.len());
     // SAFETY: both have that length, and a unique borrow overlaps nothing.
     unsafe { copy_raw(from.as_ptr(), into.as_mut_ptr(), from.len()) };

@@ -27,7 +27,7 @@ const VERSIONS: &[(u32, [&str; 3])] = &[
     (2, ["da01d0b39be8a99f", "02d2bb6a860d3811", "b7d391a3ab15e8b8"]),
     (3, ["768ccb55e5d2b0ea", "02d2bb6a860d3811", "b7d391a3ab15e8b8"]),
     (4, ["b4d5fd2c18922536", "02d2bb6a860d3811", "b7d391a3ab15e8b8"]),
-    (5, ["b4d5fd2c18922536", "02d2bb6a860d3811", "4cde860def81b912"]),
+    (5, ["b4d5fd2c18922536", "02d2bb6a860d3811", "bbc88881368c6335"]),
 ];
 
 fn control_messages() -> Vec<u8> {
@@ -101,9 +101,11 @@ fn shared_memory() -> Vec<u8> {
         )
     };
     let (mut writer, mut reader) = UnixStream::pair().map(|(a, b)| (end(0, a), end(1, b))).unwrap();
+    let mut payload = arena.alloc(8192).unwrap();
     for (tag, len) in (0..140).zip([0, 224, 225, 4096, 4097].into_iter().cycle()) {
         let header = Header { channel: 1, tag, credit: 2, len };
-        let is_sent = writer.send(header, Outgoing::Parts(&[&vec![tag as u8; len as usize]])).unwrap();
+        payload.fill(tag as u8);
+        let is_sent = writer.send(header, Outgoing::Parts(&[&payload[20..][..len as usize]])).unwrap();
         assert!(is_sent && reader.peek() == Ok(Some(header)));
         reader.lend(header, |_| ()).unwrap();
     }

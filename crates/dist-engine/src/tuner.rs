@@ -16,6 +16,9 @@ const MOST_CALLS: usize = 32;
 /// The calls between two trials, as a multiple of those that one option takes: after the first trial, and at most.
 const FIRST_REST: usize = 16;
 const LONGEST_REST: usize = 256;
+/// An option with a score above this takes part only in one of so many trials, and the best runs in its place.
+const HOPELESS: f32 = 1.8;
+const HOPELESS_EVERY: usize = 4;
 /// Where a call leaves its buffers in the caches changes the time that the program takes over them. So the time until
 /// the next call counts too, up to this many nanoseconds a byte. A longer one is other work.
 const MOST_GAP: f32 = 0.25;
@@ -43,6 +46,7 @@ struct Class {
     /// Since the last trial began.
     calls: usize,
     rest: usize,
+    trials: usize,
     best: usize,
     /// Nanoseconds a byte: of each call of the current run, and of each option in the current trial.
     samples: [f32; MOST_CALLS],
@@ -76,7 +80,7 @@ impl Tuner {
         });
         let class = &mut self.classes[index];
         if class.calls == (class.options + class.rest) * class.run {
-            (class.calls, class.rest) = (0, LONGEST_REST.min(4 * class.rest));
+            (class.calls, class.rest, class.trials) = (0, LONGEST_REST.min(4 * class.rest), class.trials + 1);
         }
         class.calls += 1;
         if class.calls > class.options * class.run {
@@ -84,7 +88,7 @@ impl Tuner {
         }
         let began = now();
         self.sample = Some(Sample { class: index, bytes, began, ended: began });
-        (class.calls - 1) / class.run
+        Some((class.calls - 1) / class.run).filter(|&option| class.takes_part(option)).unwrap_or(class.best)
     }
 
     #[inline]
@@ -101,7 +105,12 @@ impl Class {
         assert!((1..=MOST_OPTIONS).contains(&options));
         let run = (TRIAL_BYTES >> key.1).clamp(FEWEST_CALLS, MOST_CALLS);
         let (samples, costs) = ([0.0; MOST_CALLS], [f32::INFINITY; MOST_OPTIONS]);
-        Self { key, options, run, calls: 0, rest: FIRST_REST, best: 0, samples, costs, scores: None }
+        Self { key, options, run, calls: 0, rest: FIRST_REST, trials: 0, best: 0, samples, costs, scores: None }
+    }
+
+    fn takes_part(&self, option: usize) -> bool {
+        // The first trial meets cold caches and unmapped pages, so the second has all options too.
+        self.scores.is_none_or(|scores| scores[option] <= HOPELESS) || self.trials % HOPELESS_EVERY == 1
     }
 
     /// Takes the cost of the last call.
@@ -117,7 +126,9 @@ impl Class {
             let lowest = self.costs.into_iter().fold(f32::INFINITY, f32::min);
             // One disturbed trial must not count against an option for long.
             let new = self.costs.map(|cost| (cost / lowest).min(2.0));
-            let scores = self.scores.map_or(new, |old| std::array::from_fn(|at| old[at].midpoint(new[at])));
+            let scores = self.scores.map_or(new, |old| {
+                std::array::from_fn(|at| if self.takes_part(at) { old[at].midpoint(new[at]) } else { old[at] })
+            });
             self.best = (0..self.options).min_by(|&a, &b| scores[a].total_cmp(&scores[b])).unwrap_or(0);
             self.scores = Some(scores);
         }
@@ -159,8 +170,8 @@ mod tests {
     fn it_follows_the_fastest_option_as_the_machine_changes() {
         let (mut tuner, clock) = (Tuner::default(), Cell::new(Instant::now()));
         for (fastest, costs) in [(1, [50, 30, 90]), (2, [50, 60, 40]), (0, [20, 60, 40])] {
-            let taken = run(&mut tuner, &clock, 6000, |_, option| [costs[option], 0]);
-            assert!(share_of(fastest, &taken[3000..]) > 0.99, "{costs:?}");
+            let taken = run(&mut tuner, &clock, 9000, |_, option| [costs[option], 0]);
+            assert!(share_of(fastest, &taken[6000..]) > 0.99, "{costs:?}");
         }
     }
 

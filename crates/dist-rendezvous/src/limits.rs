@@ -125,7 +125,7 @@ mod tests {
             ("sys/fs/epoll/max_user_watches", ["785664", "785663"], "785664 watched sockets"),
             ("sys/net/ipv4/ip_local_port_range", ["2001\t3280\n", "2001\t3279\n"], "1280 ports"),
             ("sys/vm/max_map_count", ["508", "507"], "508 mappings a rank"),
-            ("meminfo", [&meminfo(16_319), &meminfo(16_318)], "16319 MiB of shared memory"),
+            ("meminfo", [&meminfo(18_343), &meminfo(18_342)], "18343 MiB of shared memory"),
         ];
         let root = std::env::temp_dir().join(format!("dist-limits-{}", std::process::id()));
         for (file, texts, message) in limits {

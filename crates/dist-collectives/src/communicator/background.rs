@@ -7,7 +7,7 @@ use std::thread::{self, ThreadId};
 
 use dist_core::log::panic_message;
 use dist_core::process::{clock, spawn};
-use dist_engine::{Awaiting, CallSite};
+use dist_engine::{Awaiting, CallSite, LockGuard};
 use parking_lot::{Condvar, Mutex, MutexGuard};
 
 use super::claim::Claim;
@@ -163,7 +163,7 @@ impl Communicator {
     }
 
     #[cold]
-    pub(super) fn take_turn_after_queue(&self) -> Result<MutexGuard<'_, State>> {
+    pub(super) fn take_turn_after_queue(&self) -> Result<LockGuard<'_, State>> {
         self.backend().group().check_process()?;
         let mut inner = self.shared.queue.inner.lock();
         if !inner.is_in_job() {

@@ -2,12 +2,11 @@
 
 use std::sync::atomic::Ordering;
 
-use dist_engine::Call;
+use dist_engine::{Call, LockGuard};
 use dist_transport::TransportError;
-use parking_lot::MutexGuard;
 
 use super::{Communicator, Lists, Shared, State};
-use crate::executor::execute;
+use crate::executor::Executor;
 use crate::kernel::{DefaultEnvironment, Kernel, Reducer};
 use crate::memory::{Buffers, Memory, Scratch};
 use crate::path::Paths;
@@ -49,9 +48,9 @@ impl Running<'_, '_> {
         let piece = piece_bytes >> kernel.size(true).trailing_zeros();
         let _environment = kernel.is_float.then(DefaultEnvironment::enter);
         let path = self.paths.choose(task.operation(), &buffers);
-        let memory = Memory::new(&mut buffers, kernel, self.scratch, path.bypasses_cache);
         let plan = Plan { algorithm, layout, rank, ranks, piece, depth };
-        execute(&plan, task, self.call, memory, path.lends)?;
+        let memory = Memory::new(&mut buffers, kernel, self.scratch, path.bypasses_cache);
+        Executor { call: self.call, memory, lends: path.lends }.run(&plan, task)?;
         self.paths.end();
         Ok(())
     }
@@ -113,7 +112,7 @@ impl Communicator {
     }
 
     #[inline]
-    fn take_turn(&self) -> Result<MutexGuard<'_, State>> {
+    fn take_turn(&self) -> Result<LockGuard<'_, State>> {
         if !(self.shared.queue.is_empty() && self.shared.claims.is_empty()) {
             return self.take_turn_after_queue();
         }
@@ -121,7 +120,7 @@ impl Communicator {
     }
 
     #[inline]
-    pub(super) fn try_turn(&self) -> Result<MutexGuard<'_, State>> {
+    pub(super) fn try_turn(&self) -> Result<LockGuard<'_, State>> {
         match self.shared.state.try_lock() {
             Some(state) => Ok(state),
             None => Err(self.concurrent_use()),

@@ -21,9 +21,8 @@ use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 use std::time::Duration;
 
-use dist_engine::{Children, Messages, Origin, Sequence};
+use dist_engine::{Children, Lock, Messages, Origin, Sequence};
 use dist_transport::Backend;
-use parking_lot::Mutex;
 
 pub use call::calls_of_this_thread;
 pub use groups::Mesh;
@@ -70,7 +69,7 @@ struct Shared {
     selector: Selector,
     kernels: &'static Table,
     /// Held for the length of a call, and never waited for.
-    state: Mutex<State>,
+    state: Lock<State>,
     queue: background::Queue,
     claims: claim::Claims,
     /// The calls of two threads have overlapped.
@@ -129,7 +128,7 @@ impl Communicator {
             layout,
             selector,
             kernels: Table::best(),
-            state: Mutex::new(state),
+            state: Lock::new(state),
             queue: background::Queue::default(),
             claims: claim::Claims::default(),
             has_overlapped: AtomicBool::new(false),

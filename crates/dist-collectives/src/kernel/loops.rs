@@ -9,20 +9,23 @@ use super::format::{Format, LANES};
 /// `into = step(left, right)`, `N` elements at a time. Whole arrays are read before one is written, which shows the
 /// compiler that an output on top of an input is harmless.
 #[inline(always)]
-unsafe fn zip<A: Copy + Default, B: Copy, const N: usize>(
-    into: *mut u8,
+unsafe fn zip<A: Copy + Default, B: Copy, const N: usize, const OUTPUTS: usize>(
+    into: [*mut u8; OUTPUTS],
     [left, right]: [*const u8; 2],
     len: usize,
     step: impl Fn([A; N], [A; N]) -> [B; N],
 ) {
-    let (into, left, right) = (into.cast::<B>(), left.cast::<A>(), right.cast::<A>());
+    let (left, right) = (left.cast::<A>(), right.cast::<A>());
     let (whole, odd) = (len - len % N, len % N);
     // SAFETY: every access is unaligned, and ends at or before element `len`.
     unsafe {
         let mut at = 0;
         while at < whole {
             let (a, b) = (left.add(at).cast::<[A; N]>(), right.add(at).cast::<[A; N]>());
-            into.add(at).cast::<[B; N]>().write_unaligned(step(a.read_unaligned(), b.read_unaligned()));
+            let results = step(a.read_unaligned(), b.read_unaligned());
+            for output in into {
+                output.cast::<B>().add(at).cast::<[B; N]>().write_unaligned(results);
+            }
             at += N;
             // Or the compiler may vectorise across steps as well, with shuffles that make the loop five times slower.
             std::hint::black_box(());
@@ -31,7 +34,10 @@ unsafe fn zip<A: Copy + Default, B: Copy, const N: usize>(
             let (mut a, mut b) = ([A::default(); N], [A::default(); N]);
             a.as_mut_ptr().cast::<u8>().copy_from_nonoverlapping(left.add(at).cast(), odd * size_of::<A>());
             b.as_mut_ptr().cast::<u8>().copy_from_nonoverlapping(right.add(at).cast(), odd * size_of::<A>());
-            into.add(at).cast::<u8>().copy_from_nonoverlapping(step(a, b).as_ptr().cast(), odd * size_of::<B>());
+            let results = step(a, b);
+            for output in into {
+                output.add(at * size_of::<B>()).copy_from_nonoverlapping(results.as_ptr().cast(), odd * size_of::<B>());
+            }
         }
     }
 }
@@ -57,8 +63,9 @@ pub(super) struct Fold<C, const N: usize>(C);
 pub(super) struct Widen<F>(F);
 /// `into = left / divisor`, from the accumulator's type.
 pub(super) struct Finish<F>(F);
-/// `into = (left + right) / divisor`: a widening, a sum and a finish in one pass.
-pub(super) struct Average<F>(F);
+/// `into = (left + right) / divisor`: a widening, a sum and a finish in one pass. With `TO_BOTH`, the result goes to
+/// the two operands in place of `into`.
+pub(super) struct Average<F, const TO_BOTH: bool>(F);
 
 impl<C: Combine, const N: usize> Body for Fold<C, N> {
     #[inline(always)]
@@ -66,7 +73,7 @@ impl<C: Combine, const N: usize> Body for Fold<C, N> {
         // SAFETY: the caller's promise is passed on.
         unsafe {
             zip(
-                into,
+                [into],
                 from,
                 len,
                 #[inline(always)]
@@ -82,7 +89,7 @@ impl<F: Format> Body for Widen<F> {
         // SAFETY: the caller's promise is passed on.
         unsafe {
             zip(
-                into,
+                [into],
                 [from; 2],
                 len,
                 #[inline(always)]
@@ -98,7 +105,7 @@ impl<F: Format> Body for Finish<F> {
         // SAFETY: the caller's promise is passed on.
         unsafe {
             zip(
-                into,
+                [into],
                 [from; 2],
                 len,
                 #[inline(always)]
@@ -108,22 +115,25 @@ impl<F: Format> Body for Finish<F> {
     }
 }
 
-impl<F: Format> Body for Average<F>
+impl<F: Format, const TO_BOTH: bool> Body for Average<F, TO_BOTH>
 where
     Sum<F::Wide>: Combine<Item = F::Wide>,
 {
     #[inline(always)]
     unsafe fn run(into: *mut u8, from: [*const u8; 2], len: usize, divisor: usize) {
-        // SAFETY: the caller's promise is passed on.
-        unsafe {
-            zip(
-                into,
-                from,
-                len,
-                #[inline(always)]
-                |a, b| F::finish(combine::<Sum<F::Wide>, LANES>(F::widen(a), F::widen(b)), divisor),
-            )
+        macro_rules! average {
+            ($into:expr) => {
+                zip(
+                    $into,
+                    from,
+                    len,
+                    #[inline(always)]
+                    |a, b| F::finish(combine::<Sum<F::Wide>, LANES>(F::widen(a), F::widen(b)), divisor),
+                )
+            };
         }
+        // SAFETY: the caller's promise is passed on.
+        unsafe { if TO_BOTH { average!([from[0].cast_mut(), from[1].cast_mut()]) } else { average!([into]) } }
     }
 }
 

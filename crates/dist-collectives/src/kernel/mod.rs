@@ -38,13 +38,15 @@ struct Loops {
     finish: Option<Loop>,
     /// From two operands of the caller's type to a result, where speed matters most.
     all_in_one: Option<Loop>,
+    /// The same, with the result written over both operands.
+    to_both: Option<Loop>,
     partial_size: usize,
 }
 
 impl Loops {
     #[inline]
     fn plain(fold: Loop, size: usize) -> Self {
-        Self { fold, widen: None, finish: None, all_in_one: None, partial_size: size }
+        Self { fold, widen: None, finish: None, all_in_one: None, to_both: None, partial_size: size }
     }
 }
 
@@ -90,8 +92,6 @@ pub(crate) struct Kernel<'a> {
 
 /// Bytes that are converted at a time: small enough to stay in the first-level cache.
 const BLOCK: usize = 8192;
-
-const STREAM_STEP: usize = 8192;
 
 #[repr(align(64))]
 struct Block(MaybeUninit<[u8; BLOCK]>);
@@ -187,6 +187,31 @@ impl<'a> Kernel<'a> {
         }
     }
 
+    /// Like [`fold`](Self::fold) in the caller's type, with the result written over both operands.
+    ///
+    /// # Safety
+    /// Both are readable and writable for `len` elements, and do not overlap.
+    pub(crate) unsafe fn fold_to_both(&self, left: Operand, right: Operand, len: usize) {
+        if let Some(to_both) = self.loops.to_both {
+            // SAFETY: as the caller promises.
+            return unsafe { to_both(left.start, left.start, right.start, len, self.context) };
+        }
+        let step = BLOCK / self.size;
+        for done in (0..len).step_by(step) {
+            // SAFETY: the elements from `done` on are within each operand.
+            unsafe {
+                let (left, right, count) = (self.after(left, done), self.after(right, done), step.min(len - done));
+                self.fold(left, left, right, count);
+                self.set(right, left, count);
+            }
+        }
+    }
+
+    #[inline(always)]
+    fn after(&self, operand: Operand, elements: usize) -> Operand {
+        Operand { start: operand.start.wrapping_add(elements * self.size(operand.is_partial)), ..operand }
+    }
+
     /// Like [`fold`](Self::fold) into the caller's type, with stores that go around the cache.
     ///
     /// # Safety
@@ -195,18 +220,14 @@ impl<'a> Kernel<'a> {
     pub(crate) unsafe fn fold_around_cache(&self, into: Operand, left: Operand, right: Operand, len: usize) {
         let mut block = Block(MaybeUninit::uninit());
         let result = Operand { start: block.0.as_mut_ptr().cast(), is_partial: false };
-        let step = STREAM_STEP / self.size;
+        let step = BLOCK / self.size;
         for done in (0..len).step_by(step) {
             let count = step.min(len - done);
             // SAFETY: `done + count` elements are within each operand, and `count` results fit the block, which
             // overlaps nothing.
             unsafe {
-                let at = |operand: Operand| Operand {
-                    start: operand.start.add(done * self.size(operand.is_partial)),
-                    ..operand
-                };
-                self.fold(result, at(left), at(right), count);
-                copy_around_cache(result.start, at(into).start, count * self.size);
+                self.fold(result, self.after(left, done), self.after(right, done), count);
+                copy_around_cache(result.start, self.after(into, done).start, count * self.size);
             }
         }
     }

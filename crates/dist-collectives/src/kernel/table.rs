@@ -91,10 +91,11 @@ fn loops_for<T: Target>(element: ElementType, op: ReduceOp) -> Option<Loops> {
     macro_rules! float {
         ($type:ty) => {
             match op {
-                ReduceOp::Sum => plain!(Sum<$type>),
+                ReduceOp::Sum => Loops { to_both: Some(T::compile::<Average<$type, true>>()), ..plain!(Sum<$type>) },
                 ReduceOp::Mean => Loops {
                     finish: Some(T::compile::<Finish<$type>>()),
-                    all_in_one: Some(T::compile::<Average<$type>>()),
+                    all_in_one: Some(T::compile::<Average<$type, false>>()),
+                    to_both: Some(T::compile::<Average<$type, true>>()),
                     ..plain!(Sum<$type>)
                 },
                 ReduceOp::Prod => plain!(Prod<$type>),
@@ -109,7 +110,8 @@ fn loops_for<T: Target>(element: ElementType, op: ReduceOp) -> Option<Loops> {
             Loops {
                 widen: Some(T::compile::<Widen<$format>>()),
                 finish: Some(T::compile::<Finish<$format>>()),
-                all_in_one: matches!(op, ReduceOp::Sum | ReduceOp::Mean).then(T::compile::<Average<$format>>),
+                all_in_one: matches!(op, ReduceOp::Sum | ReduceOp::Mean).then(T::compile::<Average<$format, false>>),
+                to_both: matches!(op, ReduceOp::Sum | ReduceOp::Mean).then(T::compile::<Average<$format, true>>),
                 ..float!(f32)
             }
         };

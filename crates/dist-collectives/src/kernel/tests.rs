@@ -6,19 +6,25 @@ use proptest::test_runner::RngSeed;
 
 use super::*;
 
-/// Folds at odd addresses, into each operand in turn and into a third buffer, which must all agree.
+/// Folds at odd addresses, into each operand in turn, into a third buffer, into both and around the cache, which must all agree.
 fn fold<T: Element>(set: InstructionSet, op: ReduceOp, divisor: usize, left: &[T], right: &[T]) -> Vec<u8> {
     let kernel = Kernel::reducing(set.table(), T::TYPE, Reducer::BuiltIn(op), divisor).unwrap();
-    let results = [0, 1, 2].map(|target| {
+    let results = [(0, 0), (1, 1), (2, 2), (3, 0), (3, 1), (4, 2)].map(|(way, target)| {
         let mut buffers =
             [left, right, right].map(|values| [&[7], bytemuck::cast_slice::<T, u8>(values), &[7]].concat());
         let operands = buffers.each_mut().map(|bytes| Operand { start: bytes[1..].as_mut_ptr(), is_partial: false });
         // SAFETY: each buffer holds `left.len()` elements after its first byte, and they are separate.
-        unsafe { kernel.fold(operands[target], operands[0], operands[1], left.len()) };
+        unsafe {
+            match way {
+                3 => kernel.fold_to_both(operands[0], operands[1], left.len()),
+                4 => kernel.fold_around_cache(operands[target], operands[0], operands[1], left.len()),
+                _ => kernel.fold(operands[target], operands[0], operands[1], left.len()),
+            }
+        }
         let [7, result @ .., 7] = &buffers[target][..] else { panic!("a write outside the buffer") };
         result.to_vec()
     });
-    assert!(results[0] == results[1] && results[1] == results[2]);
+    assert!(results.iter().all(|result| *result == results[0]));
     results[0].clone()
 }
 

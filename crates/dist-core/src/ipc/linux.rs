@@ -119,8 +119,8 @@ pub fn read_process<const N: usize>(process: i32, mut reads: [(u64, &mut [u8]); 
 
 /// Whether a call of [`read_process`] returns. A seccomp filter may kill its caller, so under one a child tries first.
 pub fn survives_reading() -> bool {
-    static SURVIVES: LazyLock<bool> = LazyLock::new(|| !has_seccomp_filter() || child_survives_reading());
-    *SURVIVES
+    static CHILD_SURVIVES: LazyLock<bool> = LazyLock::new(child_survives_reading);
+    !has_seccomp_filter() || *CHILD_SURVIVES
 }
 
 fn has_seccomp_filter() -> bool {
@@ -134,7 +134,8 @@ fn child_survives_reading() -> bool {
     unsafe {
         let child = libc::syscall(libc::SYS_clone, 0usize, 0usize, 0usize, 0usize, 0usize) as libc::pid_t;
         if child == 0 {
-            // Or its death would leave a core file.
+            // Or its death would run the program's handler, or leave a core file.
+            libc::signal(libc::SIGSYS, libc::SIG_DFL);
             libc::prctl(libc::PR_SET_DUMPABLE, 0usize);
             libc::process_vm_readv(libc::getpid(), std::ptr::null(), 0, std::ptr::null(), 0, 0);
             libc::_exit(0);

@@ -55,6 +55,8 @@ pub enum Broken {
 pub(crate) enum Outgoing<'a> {
     /// These slices, end to end.
     Parts(&'a [&'a [u8]]),
+    /// The same, where the block of the frame with this number has been overwritten with them.
+    Answer(&'a [&'a [u8]], u32),
     Loan(&'a Loan),
 }
 
@@ -62,7 +64,7 @@ impl Outgoing<'_> {
     #[inline]
     pub(crate) fn len(self) -> usize {
         match self {
-            Self::Parts(parts) => parts.iter().map(|part| part.len()).sum(),
+            Self::Parts(parts) | Self::Answer(parts, _) => parts.iter().map(|part| part.len()).sum(),
             Self::Loan(loan) => loan.len(),
         }
     }
@@ -71,6 +73,8 @@ impl Outgoing<'_> {
 /// A payload where it has arrived, or where its sender has it.
 pub enum Payload<'a> {
     ReadOnly(&'a [u8]),
+    /// In a block of shared memory that came with the frame of this number, and that can take an answer back.
+    InBlock(&'a mut [u8], u32),
     /// In the sender's buffer, which is where it wants the answer.
     Writable(&'a mut [u8]),
 }
@@ -82,7 +86,7 @@ impl Deref for Payload<'_> {
     fn deref(&self) -> &[u8] {
         match self {
             Self::ReadOnly(bytes) => bytes,
-            Self::Writable(bytes) => bytes,
+            Self::InBlock(bytes, _) | Self::Writable(bytes) => bytes,
         }
     }
 }
@@ -113,12 +117,15 @@ pub enum Carrier {
 
 impl Carrier {
     /// Takes the whole frame, or gives `false` and takes nothing. The payload has `header.len` bytes.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn send(&mut self, header: Header, payload: Outgoing<'_>) -> Result<bool, Broken> {
         match (self, payload) {
             (Self::Shared(shared), Outgoing::Parts(parts)) => shared.send(header, parts),
+            (Self::Shared(shared), Outgoing::Answer(parts, frame)) => shared.send_back(header, frame, parts),
             (Self::Shared(shared), Outgoing::Loan(loan)) => shared.send_loan(header, loan),
-            (Self::Stream(stream), Outgoing::Parts(parts)) => Ok(stream.send(header, parts)),
+            (Self::Stream(stream), Outgoing::Parts(parts) | Outgoing::Answer(parts, _)) => {
+                Ok(stream.send(header, parts))
+            }
             (Self::Stream(stream), Outgoing::Loan(loan)) => Ok(stream.send(header, &[loan.bytes()])),
         }
     }
@@ -131,8 +138,13 @@ impl Carrier {
         }
     }
 
-    /// Ends the loans of one lender, or all, without waiting for the peer.
-    pub(crate) fn revoke(&mut self, lender: Option<Lender>) {
+    /// Whether some lender has yet to end a loan.
+    pub(crate) fn has_open_loans(&self) -> bool {
+        matches!(self, Self::Shared(shared) if shared.has_open_loans())
+    }
+
+    /// Ends the lender's loans without waiting for the peer.
+    pub(crate) fn revoke(&mut self, lender: Lender) {
         if let Self::Shared(shared) = self {
             shared.revoke(lender);
         }
@@ -157,7 +169,7 @@ impl Carrier {
     }
 
     /// Lends the payload of the peeked frame to `take` and consumes it, if all of it is here.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn lend(&mut self, header: Header, take: impl FnOnce(Payload<'_>)) -> Result<Delivery, Broken> {
         match self {
             Self::Shared(shared) => shared.lend(header, take),
@@ -167,10 +179,10 @@ impl Carrier {
 
     /// Like `lend` with a copy into `dst`, which can spare a buffer in between. May write to `dst` and still not
     /// deliver.
-    #[inline]
-    pub(crate) fn copy_to(&mut self, dst: &mut [u8]) -> Result<Delivery, Broken> {
+    #[inline(always)]
+    pub(crate) fn copy_to(&mut self, header: Header, dst: &mut [u8]) -> Result<Delivery, Broken> {
         match self {
-            Self::Shared(shared) => shared.copy_to(dst),
+            Self::Shared(shared) => shared.copy_to(header, dst),
             Self::Stream(stream) => stream.copy_to(dst).map(Delivery::whole_if),
         }
     }

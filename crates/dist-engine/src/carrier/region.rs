@@ -49,17 +49,25 @@ impl Layout {
         if block < self.small_blocks { SMALL_BYTES } else { self.large_bytes }
     }
 
+    /// A large block has a page to spare, for its skew.
     fn block_offset(&self, block: usize) -> usize {
         let small = block.min(self.small_blocks);
-        PAGE + 2 * self.slots * SLOT_BYTES + small * SMALL_BYTES + (block - small) * self.large_bytes
+        PAGE + 2 * self.slots * SLOT_BYTES + small * SMALL_BYTES + (block - small) * (self.large_bytes + PAGE)
     }
 }
 
 /// Where a payload lies.
 #[derive(Clone, Copy, Debug)]
 pub(super) enum Place {
-    Inline { side: usize, slot: usize },
-    Block(usize),
+    Inline {
+        side: usize,
+        slot: usize,
+    },
+    /// The payload starts `skew` bytes in, which for a small block is 0.
+    Block {
+        block: usize,
+        skew: usize,
+    },
 }
 
 #[cfg(not(loom))]
@@ -115,19 +123,9 @@ mod real {
         }
 
         /// # Safety
-        /// No other mapping writes to the place until this returns.
-        #[inline]
-        pub(in crate::carrier) unsafe fn lend(&self, place: Place, len: usize, take: impl FnOnce(&[u8])) {
-            let (offset, room) = self.locate(place);
-            assert!(len <= room);
-            // SAFETY: the range lies inside the place, this mapping writes only through `&mut self`, and the
-            // caller answers for other mappings.
-            take(unsafe { std::slice::from_raw_parts(self.map.as_ptr().add(offset), len) });
-        }
-
-        /// # Safety
         /// No other mapping reads or writes the place until this returns.
-        pub(in crate::carrier) unsafe fn lend_mut<R>(
+        #[inline]
+        pub(in crate::carrier) unsafe fn lend<R>(
             &mut self,
             place: Place,
             len: usize,
@@ -170,9 +168,12 @@ mod real {
         fn locate(&self, place: Place) -> (usize, usize) {
             match place {
                 Place::Inline { side, slot } => (self.slot_offset(side, slot) + SLOT_WORDS * 8, INLINE_BYTES),
-                Place::Block(block) => {
-                    assert!(block < self.layout.small_blocks + self.layout.large_blocks);
-                    (self.layout.block_offset(block), self.layout.block_bytes(block))
+                Place::Block { block, skew } => {
+                    let Layout { small_blocks, large_blocks, .. } = self.layout;
+                    assert!(
+                        block < small_blocks + large_blocks && (skew == 0 || block >= small_blocks && skew <= PAGE)
+                    );
+                    (self.layout.block_offset(block) + skew, self.layout.block_bytes(block))
                 }
             }
         }
@@ -232,12 +233,7 @@ mod model {
             self.cell(place).with_mut(|bytes| unsafe { *bytes = parts.concat() });
         }
 
-        pub(in crate::carrier) unsafe fn lend(&self, place: Place, len: usize, take: impl FnOnce(&[u8])) {
-            // SAFETY: loom checks that no write overlaps the access.
-            self.cell(place).with(|bytes| take(&unsafe { &*bytes }[..len]));
-        }
-
-        pub(in crate::carrier) unsafe fn lend_mut<R>(
+        pub(in crate::carrier) unsafe fn lend<R>(
             &mut self,
             place: Place,
             len: usize,
@@ -257,7 +253,7 @@ mod model {
             let slots = self.0.layout.slots;
             match place {
                 Place::Inline { side, slot } => &self.0.places[side * slots + slot],
-                Place::Block(block) => &self.0.places[2 * slots + block],
+                Place::Block { block, .. } => &self.0.places[2 * slots + block],
             }
         }
     }

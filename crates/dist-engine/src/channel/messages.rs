@@ -333,14 +333,14 @@ impl Messages {
         };
         let Some(first) = transfers.iter().find_map(lendable) else { return self.drive(transfers, progress, deadline) };
         let (is_shared, bytes) = (endpoint.arena.contains(first), transfers.iter().map(Transfer::len).sum());
-        let lends = endpoint
-            .config
-            .single_copy
-            .unwrap_or_else(|| is_shared == (tuner.lock().choose(is_shared.into(), bytes, 2) == 0));
+        // Only one thread's exchange is timed at a time.
+        let mut tuner = tuner.try_lock();
+        let option = tuner.as_mut().map_or(0, |tuner| tuner.choose(is_shared.into(), bytes, 2));
+        let lends = endpoint.config.single_copy.unwrap_or(is_shared == (option == 0));
         transfers.iter_mut().for_each(|transfer| transfer.lends = lends && lendable(transfer).is_some());
         let guard = Revoke(channel, transfers);
         let result = self.drive(guard.1, progress, deadline);
-        tuner.lock().end();
+        tuner.iter_mut().for_each(|tuner| tuner.end());
         result
     }
 

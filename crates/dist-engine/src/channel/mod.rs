@@ -59,7 +59,10 @@ impl Channel {
     /// Sends one piece if that can be done now, and otherwise does what helps it along.
     #[inline]
     pub(crate) fn try_send(&self, peer: usize, turn: Turn, tag: u64, payload: Outgoing<'_>, effort: Effort) -> Sent {
-        let (len, is_scattered) = (payload.len(), matches!(payload, Outgoing::Parts(parts) if parts.len() > MAX_PARTS));
+        let (len, is_scattered) = (
+            payload.len(),
+            matches!(payload, Outgoing::Parts(parts) | Outgoing::Answer(parts, _) if parts.len() > MAX_PARTS),
+        );
         assert!(len <= self.endpoint.max_piece && !is_scattered, "a piece is over the engine's limits");
         let sent = self.endpoint.link(peer, self.lane).try_send(turn, tag, payload, len as u32, effort);
         match sent {

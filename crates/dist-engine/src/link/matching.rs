@@ -156,7 +156,7 @@ impl State {
                     return Ok(Received::Other { tag: header.tag, len: header.len as usize });
                 }
                 let delivery = match sink.buffer() {
-                    Some(buffer) => carrier.copy_to(buffer)?,
+                    Some(buffer) => carrier.copy_to(header, buffer)?,
                     None => carrier.lend(header, |bytes| sink.take(header.tag, bytes))?,
                 };
                 if matches!(delivery, Delivery::NotYet | Delivery::Revoked) {

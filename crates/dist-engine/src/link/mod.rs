@@ -11,8 +11,6 @@ use std::sync::atomic::Ordering::SeqCst;
 use std::task::{Wake, Waker};
 use std::time::Duration;
 
-use parking_lot::{Mutex, MutexGuard};
-
 use self::flow::Flow;
 use self::matching::{Received, Sent, Sink, State, Turn};
 use crate::backoff::Effort;
@@ -20,6 +18,7 @@ use crate::carrier::pipe::Readiness;
 use crate::carrier::{Broken, Carrier, Lender, Outgoing};
 use crate::event_count::EventCount;
 use crate::ids::ClosedChannels;
+use crate::lock::{Lock, LockGuard};
 use crate::wait_graph::LinkState;
 
 /// How long the background work waits for the lock, under which a user's reduction may run for any time.
@@ -38,7 +37,7 @@ pub(crate) enum Condition {
 }
 
 pub(crate) struct Link {
-    state: Mutex<State>,
+    state: Lock<State>,
     link_waker: Arc<LinkWaker>,
     /// `link_waker` as a waker.
     waker: Waker,
@@ -75,7 +74,7 @@ impl Link {
     ) -> Self {
         let link_waker = Arc::new(LinkWaker { signal, monitor, needs_monitor: false.into() });
         Self {
-            state: Mutex::new(State { frees_buffers, closed_channels, ..State::default() }),
+            state: Lock::new(State { frees_buffers, closed_channels, ..State::default() }),
             waker: Arc::clone(&link_waker).into(),
             link_waker,
         }
@@ -166,7 +165,7 @@ impl Link {
 
     /// Ends the lender's loans at once.
     pub(crate) fn revoke(&self, lender: Lender) {
-        self.state.lock().carrier.iter_mut().for_each(|carrier| carrier.revoke(Some(lender)));
+        self.state.lock().carrier.iter_mut().for_each(|carrier| carrier.revoke(lender));
     }
 
     /// Why this rank cannot read the peer's plain buffers, if they share memory and it cannot.
@@ -240,7 +239,7 @@ impl Link {
         LinkState { peer, sent, consumed, is_busy, is_full: state.is_full() }
     }
 
-    fn lock_briefly(&self) -> Option<MutexGuard<'_, State>> {
+    fn lock_briefly(&self) -> Option<LockGuard<'_, State>> {
         self.state.try_lock_for(LOCK_TIME)
     }
 
@@ -262,18 +261,17 @@ impl Link {
     }
 
     /// Gives up the carrier, with its descriptors and memory, after parking what has arrived. Gives `false`, and has
-    /// the monitor woken, if a caller holds the link for too long.
+    /// the monitor woken, if a caller holds the link for too long or has yet to revoke its loans.
     pub(crate) fn retire(&self) -> bool {
-        let Some(mut state) = self.lock_briefly() else {
+        let is_free = |state: &LockGuard<'_, State>| !state.carrier.as_ref().is_some_and(Carrier::has_open_loans);
+        let Some(mut state) = self.lock_briefly().filter(is_free) else {
             self.wake_monitor();
             return false;
         };
         self.park_until(&mut state, None);
         let end = if state.has_ended() { Broken::Ended } else { Broken::Closed };
         state.broken.get_or_insert(end);
-        let mut carrier = state.carrier.take();
-        // Under the lock, since a lender that finds no carrier takes its buffer to be free.
-        carrier.iter_mut().for_each(|carrier| carrier.revoke(None));
+        let carrier = state.carrier.take();
         drop(state);
         drop(carrier);
         true

@@ -73,6 +73,10 @@ fn start(mut config: Config) -> Result<LeaveGuard> {
     if config.world_size == 1 && !is_late {
         return Endpoint::start(config, Topology::apart(1), View::first(1), |_, _| Ok(None));
     }
+    if config.transport != Transport::Tcp && config.single_copy != Some(false) {
+        // The first answer may take a fork, which is cheapest before the program has loaded its model.
+        dist_core::ipc::survives_reading();
+    }
     let _ticking = TickerThread::start().map_err(|error| TransportError::io("start a thread", error))?;
     let rendezvous = if is_late {
         dist_rendezvous::join(&mut config)

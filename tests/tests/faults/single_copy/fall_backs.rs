@@ -136,7 +136,9 @@ mod pid_namespaces {
 fn a_rank_may_lack_what_it_takes_to_share_or_map_a_buffer() {
     ranks_run(|comm| {
         let (mut data, lacking) = (buffer(comm, true, LEN), std::env::var("LACKING").unwrap());
-        comm.allreduce(&mut vec![0u32; LEN], ReduceOp::Sum)?;
+        // So only mapping is left.
+        forbid_reading(libc::SECCOMP_RET_ERRNO | libc::EPERM as u32);
+        comm.barrier()?;
         let statm = std::fs::read_to_string("/proc/self/statm").unwrap();
         let mapped = statm.split(' ').next().unwrap().parse::<u64>().unwrap() * rustix::param::page_size() as u64;
         let (resource, limit) = match &*lacking {
@@ -147,12 +149,16 @@ fn a_rank_may_lack_what_it_takes_to_share_or_map_a_buffer() {
         let before = getrlimit(resource);
         setrlimit(resource, Rlimit { current: Some(limit), ..before }).unwrap();
         comm.barrier()?;
-        for data in [&mut data, &mut buffer(comm, true, LEN)] {
+        let mut later = buffer(comm, true, LEN);
+        for data in [&mut data, &mut later] {
             fill(data, 4);
             comm.allreduce(data, ReduceOp::Sum)?;
             assert!(holds_only(data, 8));
         }
         setrlimit(resource, before).unwrap();
+        let arena = &comm.backend().group().endpoint().arena;
+        assert_eq!(arena.contains(later.as_ptr().addr()), lacking != "file size");
+        assert!(lacking == "file size" || comm.backend().counters().bytes_by_reference == 0);
         Ok(())
     });
     for lacking in ["files", "addresses", "file size"] {

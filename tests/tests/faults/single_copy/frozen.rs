@@ -1,17 +1,24 @@
 //! A rank that stops while it holds a loan, and goes on after the lender's call has failed.
 
 use std::cell::Cell;
+use std::path::PathBuf;
 use std::time::Duration;
 
-use dist::{CustomOp, ReduceOp};
+use dist::{Communicator, CustomOp, ReduceOp};
 use rustix::process::Signal;
 
 use super::{buffer, by_reference, fill, holds_only, stay_unchanged};
-use crate::harness::{folder, mark, ranks_run, report};
+use crate::harness::{Job, folder, mark, ranks_run, report};
 
 const LEN: usize = 1 << 18;
 /// The call takes a part of the buffer that neither starts nor ends on a page.
 const MARGIN: usize = 100;
+
+/// Whether some pages of a buffer from `alloc` are now private.
+fn is_taken_back(comm: &Communicator, buffer: &[u32]) -> bool {
+    let arena = &comm.backend().group().endpoint().arena;
+    !buffer.iter().step_by(1024).all(|element| arena.contains(std::ptr::from_ref(element).addr()))
+}
 
 #[test]
 fn it_neither_writes_to_the_buffer_nor_gets_a_result_from_it() {
@@ -36,32 +43,42 @@ fn it_neither_writes_to_the_buffer_nor_gets_a_result_from_it() {
         assert!(outcome.is_err() || holds_only(if is_in_place { data } else { &part }, 2), "a wrong result");
         assert!(holds_only(&whole[..MARGIN], 1) && holds_only(&whole[MARGIN + LEN..], 1), "the rest has changed");
         if comm.rank() == 0 {
+            if is_shared && is_taken_back(comm, &whole) {
+                mark("taken back");
+            }
             stay_unchanged(&mut [&mut whole]);
         }
         Ok(())
     });
-    let cases = [(true, true), (true, false), (false, true), (false, false)];
-    let cases = cases.into_iter().flat_map(|case| [0, LEN / 4, LEN / 2 - 9000].map(|stop_at| (case, stop_at)));
-    let jobs = Vec::from_iter(cases.map(|((is_shared, is_in_place), stop_at)| {
+    let start = |(is_shared, is_in_place, stop_at): (bool, bool, usize)| {
         let done = folder(&format!("frozen-{is_shared}-{is_in_place}-{stop_at}")).join("done");
         let spec = by_reference(2).env("SHARED", is_shared).env("IN_PLACE", is_in_place).env("STOP_AT", stop_at);
-        (spec.env("DONE", done.display()).env("DIST_HEARTBEAT_TIMEOUT", 3).start(), done)
-    }));
-    for (mut job, done) in jobs {
+        let mut job = spec.env("DONE", done.display()).env("DIST_HEARTBEAT_TIMEOUT", 3).start();
         job.event(1, "fault");
+        (job, done)
+    };
+    let finish = |(mut job, done): (Job, PathBuf)| {
         job.event(0, "returned");
         job.signal(1, Signal::CONT);
         job.succeeds(1, "end");
         std::fs::write(done, "").unwrap();
         job.succeeds(0, "end");
-    }
+        job.transcript().contains("@taken back")
+    };
+    let kinds = [(true, true), (true, false), (false, true), (false, false)];
+    let cases = [0, LEN / 4, LEN / 2 - 9000].map(|stop_at| kinds.map(|(shared, in_place)| (shared, in_place, stop_at)));
+    // On a busy machine a rank may be so late that its pieces are copied.
+    let takes_one_back =
+        |_| Vec::from_iter(cases.concat().into_iter().map(start)).into_iter().map(finish).max() == Some(true);
+    assert!((0..20).any(takes_one_back));
 }
 
 #[test]
 fn a_buffer_that_was_taken_back_serves_the_next_generation() {
     ranks_run(|comm| {
         let mut data = comm.alloc::<u32>(LEN)?;
-        if let Some(pair) = Some(comm.split(comm.rank() / 2, 0)?).filter(|_| comm.rank() < 2) {
+        let pair = comm.split(comm.rank() / 2, 0)?;
+        if comm.rank() < 2 {
             let folded = Cell::new(0);
             let dies = CustomOp::new("sum", |a: u32, _| {
                 if comm.rank() == 1 && folded.replace(folded.get() + 1) == LEN / 4 {
@@ -70,6 +87,9 @@ fn a_buffer_that_was_taken_back_serves_the_next_generation() {
                 a
             });
             pair.allreduce(&mut data, &dies).unwrap_err();
+        }
+        if is_taken_back(comm, &data) {
+            mark("taken back");
         }
         comm.with_timeout(Duration::from_secs(20)).barrier().unwrap_err();
         let comm = comm.regroup()?;
@@ -80,8 +100,11 @@ fn a_buffer_that_was_taken_back_serves_the_next_generation() {
         }
         Ok(())
     });
-    let mut job = by_reference(3).start();
-    [0, 2].into_iter().for_each(|rank| drop(job.succeeds(rank, "end")));
+    assert!((0..50).any(|_| {
+        let mut job = by_reference(3).start();
+        [0, 2].into_iter().for_each(|rank| drop(job.succeeds(rank, "end")));
+        job.transcript().contains("@taken back")
+    }));
 }
 
 #[test]

@@ -147,8 +147,8 @@ fn run(seed: u64) -> Result<(), String> {
     let mut judge = || {
         survivors.clone().try_for_each(|rank| job.try_event(rank, "returned").map(drop))?;
         job.signal(plan.victim, Signal::CONT);
-        if job.try_exit(plan.victim)?.0.is_some_and(|code| code != 0) {
-            return Err("the victim has found a fault".to_owned());
+        if job.try_exit(plan.victim)?.0.map_or(!plan.is_killed, |code| code != 0) {
+            return Err("the victim has crashed, or found a fault".to_owned());
         }
         std::fs::write(&done, "").unwrap();
         survivors.clone().try_for_each(|rank| job.try_event(rank, "end").map(drop))

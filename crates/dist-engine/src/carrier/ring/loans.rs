@@ -9,7 +9,7 @@
 //! LENT ------------> CLAIMED --------> RELEASED     the payload was used
 //!   |                 |   '----------> REVOKED      by a sender whose call has failed; what was read is worthless
 //!   |     receiver    v
-//!   |              REFUSED                          the receiver cannot reach the buffer
+//!   |       REFUSED, DECLINED                       the receiver cannot reach the buffer: ever, or this once
 //!   v     sender      |
 //! STAGING <-----------'
 //!   '---------------> STAGED                        the payload is in the block
@@ -19,7 +19,7 @@ use std::sync::atomic::Ordering::{AcqRel, Acquire, Release};
 
 use super::super::region::{AtomicU64, Place};
 use super::super::{Broken, Header};
-use super::{Ring, WANTS_FRAME, WANTS_ROOM};
+use super::{Mark, Ring, WANTS_FRAME, WANTS_ROOM, skew_for};
 
 pub(super) const STAGED: u32 = 0;
 const LENT: u32 = 1;
@@ -27,22 +27,20 @@ const CLAIMED: u32 = 2;
 const RELEASED: u32 = 3;
 const REVOKED: u32 = 4;
 pub(super) const REFUSED: u32 = 5;
-pub(super) const STAGING: u32 = 6;
+pub(super) const DECLINED: u32 = 6;
+pub(super) const STAGING: u32 = 7;
 
 /// Where a payload lies, in the words of the layer above.
 pub(in crate::carrier) type Reference = [u64; 4];
 
 /// The sender's handle on a loan.
 #[derive(Clone, Copy)]
-pub(in crate::carrier) struct Ticket {
-    number: u32,
-    block: u8,
-}
+pub(in crate::carrier) struct Ticket(Mark);
 
 impl Ticket {
     /// Its place among the large blocks. No two open loans have the same.
     pub(in crate::carrier) fn index(self, ring: &Ring) -> usize {
-        usize::from(self.block) - ring.layout.small_blocks
+        usize::from(self.0.block) - ring.layout.small_blocks
     }
 }
 
@@ -51,6 +49,7 @@ impl Ticket {
 pub(in crate::carrier) enum Status {
     Unclaimed,
     Refused,
+    Declined,
     InUse,
     /// The receiver has no more need of the buffer.
     Over,
@@ -73,10 +72,11 @@ fn change(word: &AtomicU64, from: u32, to: u32) -> bool {
 
 /// The sender's moves.
 impl Ring {
-    /// Like `send`, for a payload that needs a large block.
+    /// Like `send`, for a payload at `address` that needs a large block.
     pub(in crate::carrier) fn send_loan(
         &mut self,
         header: Header,
+        address: usize,
         reference: Reference,
     ) -> Result<Option<(Ticket, bool)>, Broken> {
         if !self.has_slot()? {
@@ -86,24 +86,26 @@ impl Ring {
         let place = Place::Inline { side: self.side, slot: self.slot_of(self.sent) };
         // SAFETY: the peer has consumed this slot, and `publish` hands it over.
         unsafe { self.region.write(place, &[reference.map(u64::to_ne_bytes).as_flattened()]) };
-        let ticket = Ticket { number: self.sent, block };
-        Ok(Some((ticket, self.publish(header, block, LENT))))
+        let mark = self.next_mark(header, block, skew_for(address));
+        Ok(Some((Ticket(mark), self.publish(header, mark, LENT))))
     }
 
     pub(in crate::carrier) fn status(&self, ticket: Ticket) -> Status {
         match self.state_of(ticket).map(|word| (word.load(Acquire) >> 32) as u32) {
             Some(LENT) => Status::Unclaimed,
             Some(REFUSED) => Status::Refused,
+            Some(DECLINED) => Status::Declined,
             Some(CLAIMED) => Status::InUse,
             _ => Status::Over,
         }
     }
 
-    /// Ends an unclaimed or refused loan by copying its payload. Gives whether to ring, or `None` if it is neither.
+    /// Ends a loan by copying its payload. Gives whether to ring, or `None` if it is in use or over.
     pub(in crate::carrier) fn stage(&mut self, ticket: Ticket, payload: &[u8]) -> Option<bool> {
-        self.state_of(ticket).filter(|word| change(word, LENT, STAGING) || change(word, REFUSED, STAGING))?;
+        self.state_of(ticket)
+            .filter(|word| [LENT, REFUSED, DECLINED].into_iter().any(|from| change(word, from, STAGING)))?;
         // SAFETY: the receiver leaves the block alone until it sees the next state.
-        unsafe { self.region.write(Place::Block(ticket.block.into()), &[payload]) };
+        unsafe { self.region.write(self.place(self.side, ticket.0), &[payload]) };
         self.state_of(ticket)?.fetch_and(u32::MAX.into(), Release);
         Some(self.peer_sleeps_for(WANTS_FRAME))
     }
@@ -120,8 +122,9 @@ impl Ring {
 
     /// `None` once the slot holds a later frame.
     fn state_of(&self, ticket: Ticket) -> Option<&AtomicU64> {
-        let is_current = self.sent.wrapping_sub(ticket.number) as usize <= self.layout.slots;
-        is_current.then(|| &self.region.slot_words(self.side, self.slot_of(ticket.number))[3])
+        let before = ticket.0.number.wrapping_sub(1);
+        let is_current = self.sent.wrapping_sub(before) as usize <= self.layout.slots;
+        is_current.then(|| &self.region.slot_words(self.side, self.slot_of(before))[3])
     }
 }
 
@@ -144,7 +147,7 @@ impl Ring {
         // The next frame is likely another loan, whose slot has to be claimed too.
         self.region.prefetch(1 - self.side, self.slot_of(self.consumed.wrapping_add(1)), false);
         let (place, mut reference) = (Place::Inline { side: 1 - self.side, slot: self.next_slot() }, [0; 4]);
-        let read = |bytes: &[u8]| reference = std::array::from_fn(|at| u64::from_ne_bytes(bytes.as_chunks().0[at]));
+        let read = |bytes: &mut [u8]| reference = std::array::from_fn(|at| u64::from_ne_bytes(bytes.as_chunks().0[at]));
         // SAFETY: the peer handed the slot over with the mark that `peek` saw.
         unsafe { self.region.lend(place, size_of::<Reference>(), read) };
         Claim::Granted(reference)
@@ -154,13 +157,14 @@ impl Ring {
     pub(in crate::carrier) fn with_block<R>(&mut self, work: impl FnOnce(&mut [u8]) -> R) -> R {
         let mark = self.next.expect("a loan is claimed after it is peeked");
         // SAFETY: `peek` has checked that the block is the sender's to give, and it stages no loan that is claimed.
-        unsafe { self.region.lend_mut(Place::Block(mark.block.into()), mark.len as usize, work) }
+        unsafe { self.region.lend(self.place(1 - self.side, mark), mark.len as usize, work) }
     }
 
     /// Gives up a claim, and leaves it to the sender to stage the payload. Gives whether to ring, or `None` if the
     /// loan has been revoked.
-    pub(in crate::carrier) fn refuse(&mut self) -> Option<bool> {
-        change(self.next_state(), CLAIMED, REFUSED).then(|| self.peer_sleeps_for(WANTS_ROOM))
+    pub(in crate::carrier) fn refuse(&mut self, is_for_ever: bool) -> Option<bool> {
+        change(self.next_state(), CLAIMED, if is_for_ever { REFUSED } else { DECLINED })
+            .then(|| self.peer_sleeps_for(WANTS_ROOM))
     }
 
     /// Ends a claim and consumes the frame. Gives whether the loan stood until now, and whether to ring.

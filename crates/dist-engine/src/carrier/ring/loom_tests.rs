@@ -43,12 +43,12 @@ impl Side {
                 None => self.sleep(Readiness::Readable),
             }
         }
-        let ring = self.ring.lend(|bytes| assert_eq!(bytes, vec![byte; len])).unwrap();
+        let ring = self.ring.lend(|bytes| assert_eq!(*bytes, vec![byte; len])).unwrap();
         self.ring_if(ring);
     }
 
     fn lend(&mut self) -> Ticket {
-        let (ticket, ring) = self.ring.send_loan(LOAN, [7; 4]).unwrap().unwrap();
+        let (ticket, ring) = self.ring.send_loan(LOAN, 0, [7; 4]).unwrap().unwrap();
         self.ring_if(ring);
         ticket
     }
@@ -82,7 +82,7 @@ impl Side {
             } else if let Claim::Granted(reference) = self.ring.claim() {
                 assert_eq!(reference, [7; 4]);
                 self.ring.with_block(|block| block.fill(0));
-                if let Some(ring) = (!can_read).then(|| self.ring.refuse()).flatten() {
+                if let Some(ring) = (!can_read).then(|| self.ring.refuse(true)).flatten() {
                     self.ring_if(ring);
                     continue;
                 }

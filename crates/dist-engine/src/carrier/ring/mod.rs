@@ -17,10 +17,10 @@ mod loans;
 use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release, SeqCst};
 
 pub(super) use self::loans::{Claim, Reference, Status, Ticket};
-use self::loans::{REFUSED, STAGED, STAGING};
+use self::loans::{DECLINED, REFUSED, STAGED, STAGING};
 use super::pipe::Readiness;
 use super::region::{AtomicU64, INLINE_BYTES, Layout, Place, Region, SMALL_BYTES, fence};
-use super::{Broken, Header};
+use super::{Broken, Header, Payload};
 
 /// A side's word: how many frames it has consumed, published every quarter of a ring.
 const CONSUMED: usize = 0;
@@ -38,20 +38,32 @@ const INLINE: u8 = u8::MAX;
 struct Mark {
     /// Bits 0 to 31: the frame's number, from 1.
     number: u32,
-    /// Bits 32 to 55.
+    /// Bits 32 to 51.
     len: u32,
+    /// Bits 52 to 55, in fours: how far into a large block the payload starts.
+    skew: u8,
     /// Bits 56 to 63.
     block: u8,
 }
 
 impl Mark {
     fn pack(self) -> u64 {
-        u64::from(self.number) | u64::from(self.len) << 32 | u64::from(self.block) << 56
+        u64::from(self.number)
+            | u64::from(self.len) << 32
+            | u64::from(self.skew / 4) << 52
+            | u64::from(self.block) << 56
     }
 
     fn unpack(word: u64) -> Self {
-        Self { number: word as u32, len: (word >> 32) as u32 & 0xff_ffff, block: (word >> 56) as u8 }
+        let (len, skew) = ((word >> 32) as u32 & 0xf_ffff, (word >> 52 & 15) as u8 * 4);
+        Self { number: word as u32, len, skew, block: (word >> 56) as u8 }
     }
+}
+
+/// A copy is a fifth faster between the same places in a cache line, and most large buffers start at the same place.
+#[inline]
+fn skew_for(address: usize) -> u8 {
+    address as u8 & 60
 }
 
 /// The blocks of one size that this side owns, the most recently read one last.
@@ -73,6 +85,8 @@ pub(super) struct Ring {
     /// The checked mark of the frame that `peek` gave, until it is consumed.
     next: Option<Mark>,
     next_is_loan: bool,
+    /// The mark of the last frame that was lent, while its block still has what the reader left in it.
+    last_read: Option<Mark>,
     /// Small blocks, then large ones.
     pools: [Pool; 2],
     /// A bit for each block in `pools`.
@@ -99,39 +113,68 @@ impl Ring {
             consumed: 0,
             next: None,
             next_is_loan: false,
+            last_read: None,
             pools,
             owned,
         }
     }
 
     /// Gives `None` if there is no room, else whether to ring.
-    #[inline]
+    #[inline(always)]
     pub(super) fn send(&mut self, header: Header, parts: &[&[u8]]) -> Result<Option<bool>, Broken> {
         if !self.has_slot()? {
             return Ok(None);
         }
-        let slot = self.slot_of(self.sent);
-        let (place, block) = if header.len as usize <= INLINE_BYTES {
-            (Place::Inline { side: self.side, slot }, INLINE)
-        } else {
-            let Some(block) = self.take_block(usize::from(header.len as usize > SMALL_BYTES))? else { return Ok(None) };
-            (Place::Block(block.into()), block)
+        let (block, skew) = match header.len as usize {
+            ..=INLINE_BYTES => (Some(INLINE), 0),
+            len if len <= SMALL_BYTES => (self.take_block(0)?, 0),
+            _ => (self.take_block(1)?, skew_for(parts[0].as_ptr().addr())),
         };
+        let Some(block) = block else { return Ok(None) };
+        let mark = self.next_mark(header, block, skew);
         // SAFETY: the peer has consumed this slot, or this side owns the block. `publish` hands either over.
-        unsafe { self.region.write(place, parts) };
-        Ok(Some(self.publish(header, block, STAGED)))
+        unsafe { self.region.write(self.place(self.side, mark), parts) };
+        Ok(Some(self.publish(header, mark, STAGED)))
+    }
+
+    #[inline(always)]
+    fn next_mark(&self, header: Header, block: u8, skew: u8) -> Mark {
+        Mark { number: self.sent.wrapping_add(1), len: header.len, skew, block }
+    }
+
+    /// Where the payload of a frame of `side`'s lies.
+    #[inline(always)]
+    fn place(&self, side: usize, Mark { number, skew, block, .. }: Mark) -> Place {
+        match block {
+            INLINE => Place::Inline { side, slot: self.slot_of(number.wrapping_sub(1)) },
+            _ => Place::Block { block: block.into(), skew: skew.into() },
+        }
+    }
+
+    /// Sends the block that came with `frame`, as it is. Gives `None` if it is gone or there is no room.
+    pub(super) fn send_back(&mut self, header: Header, frame: u32) -> Result<Option<bool>, Broken> {
+        let Some(Mark { block, skew, .. }) =
+            self.last_read.filter(|mark| mark.number == frame && mark.len == header.len)
+        else {
+            return Ok(None);
+        };
+        if !self.has_slot()? || self.pool_of(block).free.pop_if(|last| *last == block).is_none() {
+            return Ok(None);
+        }
+        (self.owned, self.last_read) = (self.owned & !(1 << block), None);
+        Ok(Some(self.publish(header, self.next_mark(header, block, skew), STAGED)))
     }
 
     /// Gives whether to ring.
     #[inline(always)]
-    fn publish(&mut self, header: Header, block: u8, state: u32) -> bool {
+    fn publish(&mut self, header: Header, frame: Mark, state: u32) -> bool {
         let slot = self.slot_of(self.sent);
         self.sent = self.sent.wrapping_add(1);
         let [mark, channel, tag, credit] = self.region.slot_words(self.side, slot);
         channel.store(header.channel, Relaxed);
         tag.store(header.tag, Relaxed);
         credit.store(u64::from(state) << 32 | u64::from(header.credit), Relaxed);
-        mark.store(Mark { number: self.sent, len: header.len, block }.pack(), Release);
+        mark.store(frame.pack(), Release);
         // The fence that follows waits until this slot's line has come, so other lines may as well come with it: the
         // likely answer, and a slot to be written soon that the peer is not polling yet.
         self.region.prefetch(1 - self.side, self.next_slot(), false);
@@ -152,7 +195,7 @@ impl Ring {
             _ if block < self.blocks() && self.owned & 1 << block == 0 => self.layout.block_bytes(block),
             _ => return Err(Broken::Garbled("a frame is in a block that is not its sender's")),
         };
-        if mark.len as usize > room {
+        if mark.len as usize > room || mark.skew > 0 && block < self.layout.small_blocks {
             return Err(Broken::Garbled("a frame is too long"));
         }
         let word = credit.load(Acquire);
@@ -162,7 +205,7 @@ impl Ring {
             _ if !(self.layout.small_blocks..self.blocks()).contains(&block) => {
                 return Err(Broken::Garbled("a loan has no block"));
             }
-            REFUSED | STAGING => return Ok(None),
+            REFUSED | DECLINED | STAGING => return Ok(None),
             _ => {}
         }
         (self.next, self.next_is_loan) = (Some(mark), state != STAGED);
@@ -171,10 +214,14 @@ impl Ring {
 
     /// Lends and consumes the frame that `peek` has just given, which is no loan. Gives whether to ring.
     #[inline]
-    pub(super) fn lend(&mut self, take: impl FnOnce(&[u8])) -> Result<bool, Broken> {
-        let Mark { len, block, .. } = self.next.take().expect("a frame is lent once, after it is peeked");
-        let inline = Place::Inline { side: 1 - self.side, slot: self.next_slot() };
-        let place = if block == INLINE { inline } else { Place::Block(block.into()) };
+    pub(super) fn lend(&mut self, take: impl FnOnce(Payload<'_>)) -> Result<bool, Broken> {
+        let mark @ Mark { number, len, block, .. } =
+            self.next.take().expect("a frame is lent once, after it is peeked");
+        let place = self.place(1 - self.side, mark);
+        self.last_read = (block != INLINE).then_some(mark);
+        let take = |bytes: &mut [u8]| {
+            take(if block == INLINE { Payload::ReadOnly(bytes) } else { Payload::InBlock(bytes, number) })
+        };
         // SAFETY: the peer handed the place over with the mark that `peek` saw, and gets it back only below.
         unsafe { self.region.lend(place, len as usize, take) };
         Ok(self.consume(block)? && self.peer_sleeps_for(WANTS_ROOM))
@@ -238,6 +285,7 @@ impl Ring {
     }
 
     fn take_block(&mut self, pool: usize) -> Result<Option<u8>, Broken> {
+        self.last_read = None;
         if self.pools[pool].free.is_empty() {
             self.collect_returned()?;
         }
@@ -255,7 +303,7 @@ impl Ring {
             return Ok(false);
         }
         let surplus: u64 = pool.free.drain(pool.keep..).map(|block| 1 << block).sum();
-        self.owned &= !surplus;
+        (self.owned, self.last_read) = (self.owned & !surplus, None);
         self.peer_word(RETURNED).fetch_or(surplus, AcqRel);
         Ok(true)
     }

@@ -53,7 +53,7 @@ proptest! {
                     let (got, expected) = (rings[side].peek().unwrap(), queues[1 - side].pop_front());
                     prop_assert_eq!(got.map(|header| (header.tag, header.len as usize)), expected);
                     if let Some((tag, len)) = expected {
-                        rings[side].lend(|bytes| assert!(bytes == vec![tag as u8; len])).unwrap();
+                        rings[side].lend(|bytes| assert!(*bytes == vec![tag as u8; len])).unwrap();
                     }
                 }
             }
@@ -88,7 +88,7 @@ fn a_frame_cannot_claim_a_block_or_a_length_that_it_lacks() {
     let (own_block, foreign_block) = (24, 0);
     for (len, block) in [(1, own_block), (1, 64), (SMALL_BYTES + 1, foreign_block), (INLINE_BYTES + 1, INLINE)] {
         let ([_, mut reader], memory) = rings();
-        memory.write_at(&Mark { number: 1, len: len as u32, block }.pack().to_ne_bytes(), 4096).unwrap();
+        memory.write_at(&Mark { number: 1, len: len as u32, skew: 0, block }.pack().to_ne_bytes(), 4096).unwrap();
         assert!(matches!(reader.peek(), Err(Broken::Garbled(_))), "{len} bytes in block {block}");
     }
 }
@@ -99,6 +99,26 @@ fn a_frame_that_has_gone_back_to_its_sender_cannot_be_lent() {
     let ([mut writer, mut reader], _) = rings();
     assert!(send(&mut writer, 1, 1).unwrap() && reader.peek().unwrap().is_some());
     (0..2).for_each(|_| _ = reader.lend(|_| ()));
+}
+
+#[test]
+fn a_block_goes_back_as_its_reader_left_it_unless_it_has_been_used_since() {
+    for is_used in [false, true] {
+        let ([mut asker, mut answerer], _) = rings();
+        assert!(send(&mut asker, 1, LARGE).unwrap());
+        let (header, mut frame) = (answerer.peek().unwrap().unwrap(), 0);
+        let answer = |payload: Payload<'_>| {
+            let Payload::InBlock(bytes, number) = payload else { panic!("it is in no block") };
+            bytes.fill(9);
+            frame = number;
+        };
+        answerer.lend(answer).unwrap();
+        assert!(!is_used || send(&mut answerer, 2, LARGE).unwrap());
+        assert_eq!(answerer.send_back(header, frame + 1), Ok(None));
+        assert_eq!(answerer.send_back(header, frame).unwrap().is_none(), is_used);
+        assert!(asker.peek().unwrap().is_some());
+        asker.lend(|bytes| assert!(*bytes == [if is_used { 2 } else { 9 }; LARGE])).unwrap();
+    }
 }
 
 #[test]

@@ -1,13 +1,14 @@
 //! The receiver's side of loans: following a reference into the peer's memory.
 
 use std::io;
-use std::os::fd::{AsFd, OwnedFd};
+use std::os::fd::OwnedFd;
 
 use dist_core::ipc;
+use dist_core::process::is_service_thread;
 use memmap2::{MmapOptions, MmapRaw};
 
 use super::super::ring::Claim;
-use super::super::{Broken, Delivery, Payload};
+use super::super::{Broken, Delivery, Header, Payload};
 use super::{SharedMemory, Source};
 use crate::copy::copy;
 
@@ -65,25 +66,36 @@ pub(super) enum Target<'a> {
 }
 
 impl SharedMemory {
-    /// Delivers the loan that `peek` has just given, of `len` bytes.
+    /// Delivers the loan that `peek` has just given.
     #[inline(never)]
-    pub(super) fn borrow(&mut self, len: usize, target: Target<'_>) -> Result<Delivery, Broken> {
-        let is_read = match self.ring.claim() {
+    pub(super) fn borrow(&mut self, header: Header, target: Target<'_>) -> Result<Delivery, Broken> {
+        let source = match self.ring.claim() {
             Claim::Lost => return Ok(Delivery::NotYet),
-            Claim::Spent => None,
-            Claim::Granted(reference) => Some(match Source::decode(reference)? {
-                _ if !self.arena.is_enabled() => false,
-                Source::Arena { offset, is_writable } => self.read_arena(offset, len, is_writable, target)?,
-                Source::Process { address, token } => self.read_process(address, token, target),
-            }),
+            Claim::Spent => return self.release(false),
+            Claim::Granted(reference) => Source::decode(reference, header)?,
         };
-        if let Some(ring) = (is_read == Some(false)).then(|| self.ring.refuse()).flatten() {
-            self.ring_if(ring);
-            return Ok(Delivery::NotYet);
-        }
+        let is_read = match source {
+            _ if !self.arena.is_enabled() => false,
+            Source::Arena { offset, is_writable } => {
+                self.read_arena(offset, header.len as usize, is_writable, target)?
+            }
+            // The read may wait for the peer's disk, and heartbeats must not.
+            Source::Process { .. } if is_service_thread() => return self.refuse(false),
+            Source::Process { address, token } => self.read_process(address, token, target),
+        };
+        if is_read { self.release(true) } else { self.refuse(true) }
+    }
+
+    fn refuse(&mut self, is_for_ever: bool) -> Result<Delivery, Broken> {
+        let Some(ring) = self.ring.refuse(is_for_ever) else { return self.release(false) };
+        self.ring_if(ring);
+        Ok(Delivery::NotYet)
+    }
+
+    fn release(&mut self, is_read: bool) -> Result<Delivery, Broken> {
         let (has_stood, ring) = self.ring.release()?;
         self.ring_if(ring);
-        Ok(if has_stood && is_read == Some(true) { Delivery::ByReference } else { Delivery::Revoked })
+        Ok(if has_stood && is_read { Delivery::ByReference } else { Delivery::Revoked })
     }
 
     fn read_arena(&mut self, offset: u64, len: usize, is_writable: bool, target: Target<'_>) -> Result<bool, Broken> {
@@ -109,7 +121,7 @@ impl SharedMemory {
     }
 
     fn read_process(&mut self, address: u64, [token_address, token]: [u64; 2], target: Target<'_>) -> bool {
-        let Some(process) = self.peer_process else { return false };
+        let Some(process) = self.peer_process.filter(|_| ipc::survives_reading()) else { return false };
         let read = |into: &mut [u8]| {
             let mut found = [0; 8];
             ipc::read_process(process, [(token_address, &mut found), (address, into)]).is_ok()
@@ -128,8 +140,7 @@ impl SharedMemory {
         if !self.arena.is_enabled() {
             return Some("DIST_SINGLE_COPY is 0".into());
         }
-        let peer = ipc::peer_credentials(self.doorbell.socket().as_fd()).ok().and_then(|peer| peer.process);
-        let Some(process) = peer else { return Some("the ranks are in different PID namespaces".into()) };
+        let Some(process) = self.peer_process else { return Some("the ranks are in different PID namespaces".into()) };
         // The kernel checks for permission before it finds that nothing is at this address.
         let error = match ipc::survives_reading() {
             true => ipc::read_process(process, [(0, &mut [0])]).err()?,

@@ -58,7 +58,9 @@ impl SharedMemory {
     /// Like `send`, but by reference if the peer may be able to follow one.
     pub(in crate::carrier) fn send_loan(&mut self, header: Header, loan: &Loan) -> Result<bool, Broken> {
         let Some(source) = self.source_of(loan) else { return self.send(header, &[loan.bytes()]) };
-        let Some((ticket, ring)) = self.ring.send_loan(header, source.encode())? else { return Ok(false) };
+        let Some((ticket, ring)) = self.ring.send_loan(header, loan.addresses.start, source.encode(header))? else {
+            return Ok(false);
+        };
         self.ring_if(ring);
         // The loan that had this block before is over, or the block would not have come back.
         let loan = Loan { addresses: loan.addresses.clone(), lender: loan.lender, writable_within: None };
@@ -107,12 +109,16 @@ impl SharedMemory {
         Ok(is_settled)
     }
 
-    /// Ends the loans of one lender or of all, at once, whatever the peer is doing with them.
-    pub(in crate::carrier) fn revoke(&mut self, lender: Option<Lender>) {
+    /// Whether some lender has yet to end a loan.
+    pub(in crate::carrier) fn has_open_loans(&self) -> bool {
+        self.open_loans.iter().any(Option::is_some)
+    }
+
+    /// Ends the lender's loans at once, whatever the peer is doing with them.
+    pub(in crate::carrier) fn revoke(&mut self, lender: Lender) {
         let mut written = Vec::new();
         for index in 0..self.open_loans.len() {
-            let is_meant = |open: &mut OpenLoan| lender.is_none_or(|lender| lender == open.loan.lender);
-            let Some(open) = self.open_loans[index].take_if(is_meant) else { continue };
+            let Some(open) = self.open_loans[index].take_if(|open| open.loan.lender == lender) else { continue };
             // A claim can be made and given up in between, but then the loan is refused or over. A peer that garbles
             // the state gets no more tries.
             let is_over = self.try_end(&open, true) || !self.ring.revoke(open.ticket) && self.try_end(&open, true);
@@ -129,7 +135,7 @@ impl SharedMemory {
             (Status::Over, _) => return true,
             (Status::InUse, _) => return false,
             (Status::Unclaimed, _) if !recalls => return false,
-            (Status::Unclaimed, _) => {}
+            (Status::Unclaimed | Status::Declined, _) => {}
             (Status::Refused, Source::Arena { .. }) => self.refused.arena = true,
             (Status::Refused, Source::Process { .. }) => self.refused.process = true,
         }

@@ -25,6 +25,7 @@ use super::ring::{Reference, Ring};
 use super::{Broken, Delivery, Header, Payload};
 use crate::arena::Arena;
 use crate::copy::copy;
+use crate::mix;
 
 pub struct SharedMemory {
     ring: Ring,
@@ -35,7 +36,7 @@ pub struct SharedMemory {
     open_loans: Box<[Option<OpenLoan>; LARGE_BLOCKS]>,
     refused: Refused,
     peer_arena: PeerArena,
-    /// `None` if this process must not try to read the peer's memory.
+    /// `None` if this process's PID namespace does not show the peer.
     peer_process: Option<i32>,
 }
 
@@ -54,19 +55,22 @@ enum Source {
 }
 
 impl Source {
-    fn encode(self) -> Reference {
-        match self {
+    /// The first word has the kind in its low byte, and in the rest a hash of all that says what is lent.
+    fn encode(self, header: Header) -> Reference {
+        let [kind, rest @ ..] = match self {
             Self::Arena { offset, is_writable } => [is_writable.into(), offset, 0, 0],
             Self::Process { address, token } => [2, address, token[0], token[1]],
-        }
+        };
+        let hash = rest.into_iter().chain([header.len.into(), header.tag]).fold(kind, mix);
+        [hash << 8 | kind, rest[0], rest[1], rest[2]]
     }
 
-    fn decode(reference: Reference) -> Result<Self, Broken> {
-        match reference {
-            [kind @ (0 | 1), offset, ..] => Ok(Self::Arena { offset, is_writable: kind == 1 }),
-            [2, address, token @ ..] => Ok(Self::Process { address, token }),
-            _ => Err(Broken::Garbled("a loan is of no known kind")),
-        }
+    fn decode(reference: Reference, header: Header) -> Result<Self, Broken> {
+        let source = match reference {
+            [first, address, token @ ..] if first as u8 == 2 => Self::Process { address, token },
+            [first, offset, ..] => Self::Arena { offset, is_writable: first as u8 == 1 },
+        };
+        if source.encode(header) == reference { Ok(source) } else { Err(Broken::Garbled("a reference is damaged")) }
     }
 }
 
@@ -84,8 +88,7 @@ impl SharedMemory {
     ) -> io::Result<Self> {
         // SAFETY: the caller's promise is passed on.
         let ring = unsafe { Ring::new(Region::map(memory, layout)?, layout, side) };
-        let peer =
-            ipc::peer_credentials(doorbell.as_fd()).ok().filter(|_| arena.is_enabled() && ipc::survives_reading());
+        let peer = ipc::peer_credentials(doorbell.as_fd()).ok();
         Ok(Self {
             ring,
             doorbell: reactor.register(doorbell)?,
@@ -98,11 +101,17 @@ impl SharedMemory {
         })
     }
 
-    #[inline]
+    #[inline(always)]
     pub(super) fn send(&mut self, header: Header, parts: &[&[u8]]) -> Result<bool, Broken> {
         let sent = self.ring.send(header, parts)?;
         self.ring_if(sent == Some(true));
         Ok(sent.is_some())
+    }
+
+    pub(super) fn send_back(&mut self, header: Header, frame: u32, parts: &[&[u8]]) -> Result<bool, Broken> {
+        let Some(ring) = self.ring.send_back(header, frame)? else { return self.send(header, parts) };
+        self.ring_if(ring);
+        Ok(true)
     }
 
     #[inline(always)]
@@ -110,24 +119,24 @@ impl SharedMemory {
         self.ring.peek()
     }
 
-    #[inline]
+    #[inline(always)]
     pub(super) fn lend(&mut self, header: Header, take: impl FnOnce(Payload<'_>)) -> Result<Delivery, Broken> {
         if self.ring.is_loan() {
             let mut take = Some(take);
             let take = &mut |payload: Payload<'_>| take.take().map_or((), |take| take(payload));
-            return self.borrow(header.len as usize, Target::Closure(take));
+            return self.borrow(header, Target::Closure(take));
         }
-        let ring = self.ring.lend(|bytes| take(Payload::ReadOnly(bytes)))?;
+        let ring = self.ring.lend(take)?;
         self.ring_if(ring);
         Ok(Delivery::Whole)
     }
 
-    #[inline]
-    pub(super) fn copy_to(&mut self, dst: &mut [u8]) -> Result<Delivery, Broken> {
+    #[inline(always)]
+    pub(super) fn copy_to(&mut self, header: Header, dst: &mut [u8]) -> Result<Delivery, Broken> {
         if self.ring.is_loan() {
-            return self.borrow(dst.len(), Target::Buffer(dst));
+            return self.borrow(header, Target::Buffer(dst));
         }
-        let ring = self.ring.lend(|bytes| copy(bytes, dst))?;
+        let ring = self.ring.lend(|bytes| copy(&bytes, dst))?;
         self.ring_if(ring);
         Ok(Delivery::Whole)
     }

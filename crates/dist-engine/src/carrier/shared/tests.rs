@@ -40,6 +40,10 @@ impl Pair {
         assert_eq!(self.lender.send_loan(HEADER, &loan), Ok(true));
     }
 
+    fn replace(&self, reference: Reference) {
+        self.memory.write_at(reference.map(u64::to_ne_bytes).as_flattened(), REFERENCE).unwrap();
+    }
+
     fn receive(&mut self, take: impl FnOnce(Payload<'_>)) -> Result<Delivery, Broken> {
         assert_eq!(self.borrower.peek(), Ok(Some(HEADER)));
         self.borrower.lend(HEADER, take)
@@ -47,27 +51,44 @@ impl Pair {
 }
 
 #[test]
-fn a_reference_beyond_the_arena_or_of_no_kind_is_an_error() {
+fn a_reference_that_is_damaged_or_beyond_the_arena_is_an_error() {
     let size = 1 << 20;
-    for (word, value) in [(0, 3), (1, size - LEN as u64 + 1), (1, size), (1, 1 << 40), (1, u64::MAX)] {
+    let at = |offset| Source::Arena { offset, is_writable: true }.encode(HEADER);
+    let beyond = [size - LEN as u64 + 1, size, 1 << 40, u64::MAX].map(at);
+    let damaged = [0, 1, 2].map(|word| std::array::from_fn(|other| at(0)[other] ^ (64 * u64::from(word == other))));
+    let of_another_length = Source::Arena { offset: 0, is_writable: true }.encode(Header { len: 5000, ..HEADER });
+    for reference in beyond.into_iter().chain(damaged).chain([of_another_length]) {
         let mut pair = Pair::new();
         let buffer = pair.lender.arena.alloc(size as usize).unwrap();
         pair.lend(&buffer[..LEN], &buffer);
-        pair.memory.write_at(&value.to_ne_bytes(), REFERENCE + 8 * word).unwrap();
-        assert!(matches!(pair.receive(|_| panic!("it was followed")), Err(Broken::Garbled(_))), "{value}");
+        pair.replace(reference);
+        assert!(matches!(pair.receive(|_| panic!("it was followed")), Err(Broken::Garbled(_))), "{reference:?}");
     }
 }
 
 #[test]
-fn a_bad_address_or_another_process_with_the_same_id_is_refused_and_the_piece_is_staged() {
-    for (word, value) in [(1, 8), (1, u64::MAX), (3, 12_344)] {
-        let (mut pair, buffer) = (Pair::new(), vec![7; LEN]);
+fn an_unreadable_address_or_another_process_with_the_same_id_is_refused_and_the_piece_is_staged() {
+    let (buffer, token) = (vec![7; LEN], dist_core::process::process_token());
+    for (address, token) in [(8, token), (u64::MAX, token), (buffer.as_ptr().addr() as u64, [token[0], 2])] {
+        let mut pair = Pair::new();
         pair.lend(&buffer, &buffer);
-        pair.memory.write_at(&u64::to_ne_bytes(value), REFERENCE + 8 * word).unwrap();
+        pair.replace(Source::Process { address, token }.encode(HEADER));
         assert_eq!(pair.receive(|_| panic!("it was followed")), Ok(Delivery::NotYet));
         assert_eq!((pair.borrower.peek(), pair.lender.settle(LENDER, false)), (Ok(None), Ok(true)));
         assert_eq!(pair.receive(|bytes| assert_eq!(*bytes, buffer)), Ok(Delivery::Whole));
     }
+}
+
+#[test]
+fn a_background_thread_leaves_a_plain_buffer_for_its_lender_to_copy() {
+    let (mut pair, buffer) = (Pair::new(), vec![7; LEN]);
+    pair.lend(&buffer, &buffer);
+    let park = move || (pair.receive(|_| panic!("it was followed")), pair);
+    let (delivery, mut pair) = dist_core::process::spawn_service("test", park).unwrap().join().unwrap();
+    assert_eq!((delivery, pair.lender.settle(LENDER, false)), (Ok(Delivery::NotYet), Ok(true)));
+    assert_eq!(pair.receive(|bytes| assert_eq!(*bytes, buffer)), Ok(Delivery::Whole));
+    pair.lend(&buffer, &buffer);
+    assert!(pair.lender.has_open_loans());
 }
 
 #[test]
@@ -100,7 +121,7 @@ fn a_write_after_the_loan_is_revoked_reaches_nothing_and_the_rest_of_its_pages_s
     let delivery = borrower.lend(HEADER, |payload| {
         let Payload::Writable(bytes) = payload else { panic!("it is not writable") };
         assert_eq!(lender.settle(LENDER, true), Ok(false));
-        lender.revoke(Some(LENDER));
+        lender.revoke(LENDER);
         bytes.fill(9);
     });
     assert_eq!(delivery, Ok(Delivery::Revoked));

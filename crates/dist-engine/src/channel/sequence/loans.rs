@@ -86,7 +86,7 @@ impl Call<'_> {
 /// A stalled call may be waiting for a rank that has refused a loan, and one that sleeps would not see that in time.
 #[cold]
 pub(super) fn stage_while_waiting(channel: &Channel, borrowers: &[usize], effort: Effort) {
-    let effort = if effort == Effort::Arm { Effort::Drain } else { Effort::Poll };
+    let effort = if effort == Effort::Arm { effort } else { Effort::Poll };
     borrowers
         .iter()
         .for_each(|&peer| _ = channel.endpoint.link(peer, channel.lane).try_settle((channel.id, 0), effort));

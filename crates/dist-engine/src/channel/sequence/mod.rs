@@ -161,6 +161,11 @@ impl Call<'_> {
         self.send_to_peer(self.sequence.channel.members.peer(to)?, Outgoing::Parts(parts))
     }
 
+    /// Like `send`, for bytes that have also been written over the [`InBlock`](Payload::InBlock) payload of `frame`.
+    pub fn send_back(&mut self, to: usize, frame: u32, parts: &[&[u8]]) -> Result<()> {
+        self.send_to_peer(self.sequence.channel.members.peer(to)?, Outgoing::Answer(parts, frame))
+    }
+
     #[inline(always)]
     fn send_to_peer(&mut self, peer: usize, payload: Outgoing<'_>) -> Result<()> {
         let stamp = self.sequence.stamp;
@@ -226,11 +231,11 @@ impl Call<'_> {
         let Sequence { channel, number, deadline, borrowers, .. } = &mut *self.sequence;
         let mut wait = Wait::new(channel, *number, deadline);
         loop {
-            if let Some(done) = attempt(channel, wait.effort()) {
-                return Ok(done);
-            }
             if wait.effort() > Effort::Poll {
                 loans::stage_while_waiting(channel, borrowers, wait.effort());
+            }
+            if let Some(done) = attempt(channel, wait.effort()) {
+                return Ok(done);
             }
             if !wait.pause(once(blocked))? {
                 return Err(wait.give_up());
