@@ -67,15 +67,13 @@ pub(crate) fn control_messages(channel: u64) -> Vec<ControlMessage> {
     failures.chain(others).chain(Message::samples().map(|message| ControlMessage::Agreement { message })).collect()
 }
 
-proptest! {
-    #![proptest_config(seeded(400))]
-
-    #[test]
-    fn damaged_control_messages_cause_no_panic(
+fn handle_damaged_messages(seed: u64) {
+    let config = ProptestConfig { rng_seed: prop::test_runner::RngSeed::Fixed(seed), ..seeded(25) };
+    proptest!(config, |(
         which in any::<Index>(),
         changes in prop::collection::vec((any::<Index>(), prop_oneof![0..4_u8, Just(0xff), any::<u8>()]), 0..4),
         cut in prop::option::weighted(0.2, any::<Index>()),
-    ) {
+    )| {
         let group = rank_0_after(0, &[]);
         let (endpoint, mut sequence) = (group.endpoint(), group.sequence(|_| String::new()));
         let channel = *endpoint.call_logs.lock().tails().0.iter().map(|tail| &tail.channel).max().unwrap();
@@ -89,7 +87,13 @@ proptest! {
             let call = sequence.begin(Signature([0; 3]), Some(Duration::ZERO));
             prop_assert!(call.and_then(|mut call| call.recv_into(1, &mut [])).is_err());
         }
-    }
+    });
+}
+
+#[test]
+fn damaged_control_messages_cause_no_panic() {
+    // A case mostly sleeps, waiting to hear why its peer is late.
+    std::thread::scope(|scope| (0..16).for_each(|seed| _ = scope.spawn(move || handle_damaged_messages(seed))));
 }
 
 /// A pipe from a peer that has sent fixed bytes, and reads whatever comes.
