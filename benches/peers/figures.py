@@ -87,9 +87,9 @@ def mean_ratio(cells: list[Cell]) -> float:
 
 
 def draw(cells: list[Cell]) -> str:
-    """A panel for each kind of work that was measured at several sizes, on plain buffers and near cores."""
+    """A panel for each kind of work that was measured at several sizes, on plain buffers without `--touch`."""
     panels = []
-    usual = [cell for cell in cells if cell.buffers == "plain" and not cell.touch and not cell.is_far()]
+    usual = [cell for cell in cells if cell.buffers == "plain" and not cell.touch]
     for title, group in by_work(usual):
         names = dict.fromkeys(name for cell in group for name in cell.us)
         sized = [cell for cell in group if cell.bytes > 0]

@@ -54,7 +54,10 @@ impl Paths {
         let options = if only_writes && bytes >= LEAST_STREAMED { 2 * ways } else { ways };
         let option = self.tuner.choose(2 * operation as u8 + u8::from(is_shared), bytes, options);
         // Reading through the kernel is seldom the faster way, and reading a mapped buffer mostly is.
-        Path { lends: self.single_copy.unwrap_or(is_shared == (option % 2 == 0)), bypasses_cache: option >= ways }
+        Path {
+            lends: self.single_copy.unwrap_or(is_shared == option.is_multiple_of(2)),
+            bypasses_cache: option >= ways,
+        }
     }
 
     /// Is called when the plan has been run.
