@@ -40,7 +40,7 @@ pub use buffer::SharedBuffer;
 pub use communicator::EncodedValue;
 #[doc(hidden)]
 pub use communicator::calls_of_this_thread;
-pub use communicator::{Batch, Communicator, Mesh, Pending};
+pub use communicator::{Any, Batch, Communicator, Mesh, Pending, Request, Source, Status, Tag, wait_all, wait_any};
 pub use element::{Element, ElementType};
 pub use error::{CollectiveError, Result};
 pub use half::{bf16, f16};

@@ -47,6 +47,11 @@ impl SpinPolicy {
     /// Simulated ranks are threads among those of other tests, and may be a thousand.
     pub const SIMULATED: Self = Self { spin: Duration::ZERO, sleep_after: Duration::from_micros(20) };
 
+    /// For a thread that shares its core with the program's work.
+    pub(crate) fn for_background(self) -> Self {
+        Self { spin: Duration::ZERO, sleep_after: self.sleep_after.min(STALLED) }
+    }
+
     /// For a thread that waits for work which may never come, and so should soon leave the core to others.
     pub(crate) fn for_idling(self) -> Self {
         Self { sleep_after: self.sleep_after.min(Duration::from_micros(300)), ..self }

@@ -43,7 +43,7 @@ pub use call_log::Signature;
 pub use call_site::{CallScope, CallSite};
 pub use carrier::{MAX_PARTS, Payload};
 pub use channel::mailbox::Mailbox;
-pub use channel::messages::{Messages, Transfer};
+pub use channel::messages::{Envelope, Messages, Request, Resize, Transfer};
 pub use channel::sequence::{Call, Children, IN_FLIGHT, Sequence};
 pub use control::message::ExclusionAddress;
 pub use copy::{append, copy_raw};

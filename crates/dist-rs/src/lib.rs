@@ -27,8 +27,8 @@ mod error;
 
 #[cfg(feature = "collectives")]
 pub use dist_collectives::{
-    Algorithm, Batch, CollectiveError, Collectives, Communicator, CustomOp, Element, ElementType, Mesh, Operation,
-    Pending, ReduceOp, Reduction, SharedBuffer, bf16, f16, share,
+    Algorithm, Any, Batch, CollectiveError, Collectives, Communicator, CustomOp, Element, ElementType, Mesh, Operation,
+    Pending, ReduceOp, Reduction, Request, SharedBuffer, Source, Status, Tag, bf16, f16, share, wait_all, wait_any,
 };
 #[cfg(feature = "ddp")]
 #[doc(inline)]

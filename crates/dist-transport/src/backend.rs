@@ -19,8 +19,9 @@ use dist_engine::{Changes, Counters, Group, Transfer};
 ///   unreceived, where an empty message counts as a byte. Beyond that it may wait for `recv`, as it may once 256 MiB to
 ///   that rank are unreceived on all channels together.
 /// - **Threads.** Any number may call at once, also for the same peer.
-/// - **Failure.** A rank that is lost, an abort, or a call that passes [`Config::timeout`](crate::Config::timeout)
-///   fails every call on the group, on every rank, with the first cause. A rank that ends cleanly fails only the
+/// - **Failure.** An abort, or a call that passes [`Config::timeout`](crate::Config::timeout), fails every call on the
+///   group, on every rank, with the first cause. So does a rank that is lost, but for the sends and receives between
+///   the others, which go on until one of them regroups. A rank that ends cleanly fails only the
 ///   calls that it never made. After an error, a receive's buffer holds unspecified bytes. The survivors can go on
 ///   with [`regroup`](Self::regroup).
 pub trait Backend: Any + Send + Sync {

@@ -5,12 +5,14 @@ mod background;
 mod call;
 mod claim;
 mod collectives;
+mod envelope;
 mod groups;
 mod messages;
 #[cfg(feature = "serde")]
 mod nested_options;
 mod pending;
 mod regroup;
+mod requests;
 mod uneven_collectives;
 #[cfg(feature = "serde")]
 mod values;
@@ -25,9 +27,11 @@ use dist_engine::{Children, Lock, Messages, Origin, Sequence};
 use dist_transport::Backend;
 
 pub use call::calls_of_this_thread;
+pub use envelope::{Any, Source, Status, Tag};
 pub use groups::Mesh;
 pub use messages::Batch;
 pub use pending::Pending;
+pub use requests::{Request, wait_all, wait_any};
 
 #[cfg(feature = "serde")]
 pub use values::EncodedValue;
@@ -37,7 +41,7 @@ use crate::layout::Layout;
 use crate::memory::{Scratch, Segments};
 use crate::path::Paths;
 use crate::select::{Facts, Selector};
-use crate::signature::{Request, describe};
+use crate::signature::{self, describe};
 use crate::{Algorithm, CollectiveError, Element, Operation, Result, SharedBuffer};
 
 /// Collective operations among the ranks of a [`Backend`].
@@ -251,7 +255,7 @@ impl Communicator {
     /// The algorithm that `operation` would run on a whole buffer of `len` elements, with a
     /// [`ReduceOp`](crate::ReduceOp) if it reduces. Does not communicate.
     pub fn algorithm_for<T: Element>(&self, operation: Operation, len: usize) -> Result<Algorithm> {
-        let request = Request::new(operation, T::TYPE, len);
+        let request = signature::Request::new(operation, T::TYPE, len);
         self.choose(&request).map(|choice| choice.algorithm).ok_or_else(|| self.refusal(&request))
     }
 }

@@ -10,6 +10,7 @@ mod messages;
 mod mismatch;
 mod naive;
 mod reference;
+mod requests;
 mod resources;
 #[cfg(feature = "serde")]
 mod values;

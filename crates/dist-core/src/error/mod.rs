@@ -32,7 +32,7 @@ pub enum TransportError {
     #[error("rank {rank} is not one of the members of the sub-group that it tried to make")]
     NotAMember { rank: usize },
 
-    /// A rank named itself as the other end of a message.
+    /// A rank named itself as the other end of a transfer on GPUs.
     #[error("rank {rank} cannot send to or receive from itself")]
     SelfSend { rank: usize },
 
@@ -44,6 +44,10 @@ pub enum TransportError {
     #[doc(hidden)]
     #[error("the message from rank {rank} was sent as another type of element than it is received as")]
     TypeMismatch { rank: usize, expected: u8, actual: u8 },
+
+    /// A send or receive is over one of the limits on messages. Nothing of it has moved.
+    #[error("rank {rank} {what}")]
+    MessageLimit { rank: usize, what: String },
 
     /// A variable or a field of the configuration has a value that cannot be used.
     #[error("{name}: {reason}")]
@@ -137,6 +141,7 @@ impl TransportError {
             | Self::CannotRegroup { rank, .. }
             | Self::NotAMember { rank }
             | Self::SelfSend { rank }
+            | Self::MessageLimit { rank, .. }
             | Self::SizeMismatch { rank, .. }
             | Self::TypeMismatch { rank, .. }
             | Self::NoConnection { rank, .. }

@@ -12,7 +12,7 @@ use crate::backoff::{Backoff, Effort};
 use crate::carrier::{Outgoing, Payload};
 use crate::endpoint::waits::MAILBOXES;
 use crate::failure::Scope;
-use crate::link::matching::{Received, Sent, Sink, Turn};
+use crate::link::matching::{Received, Sent, Sink};
 
 thread_local! {
     /// How far the `wait` that this thread is polling for has come.
@@ -50,7 +50,7 @@ impl Mailbox {
         self.check(peer, true)?;
         // The caller may not be receiving, so credit has to be dug out from behind the peer's pieces.
         let effort = EFFORT.get().max(Effort::Drain);
-        let sent = channel.try_send(peer, Turn::single(channel.id), tag, Outgoing::Parts(parts), effort);
+        let sent = channel.try_send(peer, tag, Outgoing::Parts(parts), effort);
         if sent == Sent::Unflushed {
             channel.endpoint.link(peer, channel.lane).wake_monitor();
         }
@@ -63,9 +63,8 @@ impl Mailbox {
     pub fn try_recv(&self, from: usize, take: impl FnOnce(u64, &[u8])) -> Result<bool> {
         let (channel, peer) = (&self.0, self.0.members.peer(from)?);
         channel.endpoint.check_process()?;
-        let turn = Turn::single(channel.id);
         if !channel.is_closed()
-            && channel.try_recv(peer, turn, &mut AnyPiece(Some(take)), EFFORT.get()) == Received::Taken
+            && channel.try_recv(peer, &mut AnyPiece(Some(take)), EFFORT.get()) == Received::Taken
         {
             return Ok(true);
         }

@@ -22,7 +22,7 @@ use crate::endpoint::Endpoint;
 use crate::failure::{Cause, Failure, Scope};
 use crate::lane::Lane;
 use crate::link::Link;
-use crate::link::matching::{Received, Sent, Sink, Turn};
+use crate::link::matching::{Received, Sent, Sink};
 use crate::members::Members;
 use crate::status::Answers;
 
@@ -58,13 +58,13 @@ impl Channel {
 
     /// Sends one piece if that can be done now, and otherwise does what helps it along.
     #[inline]
-    pub(crate) fn try_send(&self, peer: usize, turn: Turn, tag: u64, payload: Outgoing<'_>, effort: Effort) -> Sent {
+    pub(crate) fn try_send(&self, peer: usize, tag: u64, payload: Outgoing<'_>, effort: Effort) -> Sent {
         let (len, is_scattered) = (
             payload.len(),
             matches!(payload, Outgoing::Parts(parts) | Outgoing::Answer(parts, _) if parts.len() > MAX_PARTS),
         );
         assert!(len <= self.endpoint.max_piece && !is_scattered, "a piece is over the engine's limits");
-        let sent = self.endpoint.link(peer, self.lane).try_send(turn, tag, payload, len as u32, effort);
+        let sent = self.endpoint.link(peer, self.lane).try_send(self.id, tag, payload, len as u32, effort);
         match sent {
             Sent::NoCarrier => self.endpoint.request_link(peer, self.lane),
             Sent::NoRoom if effort == Effort::Arm => self.ask_to_drain(peer),
@@ -82,8 +82,8 @@ impl Channel {
     }
 
     #[inline(always)]
-    pub(crate) fn try_recv(&self, peer: usize, turn: Turn, sink: &mut impl Sink, effort: Effort) -> Received {
-        self.endpoint.existing_link(peer, self.lane).map_or(Received::NotYet, |link| link.try_recv(turn, sink, effort))
+    pub(crate) fn try_recv(&self, peer: usize, sink: &mut impl Sink, effort: Effort) -> Received {
+        self.endpoint.existing_link(peer, self.lane).map_or(Received::NotYet, |link| link.try_recv(self.id, sink, effort))
     }
 
     /// A full carrier must not hold up a send that has credit, even if the peer's program is busy.
@@ -95,6 +95,17 @@ impl Channel {
     #[inline]
     pub(crate) fn check(&self, number: u64) -> Result<()> {
         if self.must_fail(number) { Err(self.explain(number)) } else { Ok(()) }
+    }
+
+    /// Fails if all sends and receives must. After a loss that is once the job regroups, since peers then make no more.
+    #[inline]
+    pub(crate) fn check_messages(&self) -> Result<()> {
+        if !self.must_fail(1) {
+            return Ok(());
+        }
+        let generations = &self.endpoint.generations;
+        let is_regrouping = generations.has_begun() || self.endpoint.view().generation != self.members.membership.generation;
+        if is_regrouping || self.must_fail(0) { Err(self.explain(1)) } else { Ok(()) }
     }
 
     #[inline]
@@ -119,7 +130,8 @@ impl Channel {
     fn first_failed(&self, scope: Scope) -> Option<u64> {
         match scope {
             Scope::Job => Some(0),
-            Scope::Rank { rank } => self.members.contains(rank).then_some(0),
+            // Sends and receives between the other ranks go on.
+            Scope::Rank { rank } => self.members.contains(rank).then_some((rank != self.endpoint.rank()).into()),
             Scope::Group { group } => (group == self.members.id).then_some(0),
             Scope::Calls { channel, from } => (channel == self.id).then_some(from),
         }
@@ -178,6 +190,10 @@ impl Channel {
     pub(crate) fn why_gone(&self, peer: usize) -> Cause {
         let goodbye = self.endpoint.peers[peer].goodbye.get();
         goodbye.and_then(|goodbye| goodbye.history.cause.clone()).unwrap_or(Cause::Left { rank: peer })
+    }
+
+    pub(crate) fn why_lost(&self, peer: usize) -> Cause {
+        self.endpoint.failure_log.lock().cause_of_loss(peer).unwrap_or(Cause::Left { rank: peer })
     }
 
     /// Compares this rank's calls with what a peer has said of its own. If they differ, tells every rank.

@@ -67,6 +67,8 @@ impl Deadline {
 pub(crate) struct Blocked {
     pub peer: usize,
     pub sending: bool,
+    /// Another peer could end the wait as well.
+    pub is_one_of_many: bool,
 }
 
 /// One wait, from a failed attempt to the next progress.
@@ -97,13 +99,19 @@ impl<'a> Wait<'a> {
     #[inline]
     pub(crate) fn new(channel: &'a Channel, number: u64, deadline: &'a mut Deadline) -> Self {
         let backoff = Backoff::new(channel.endpoint.signal(channel.lane), channel.endpoint.spin_policy);
-        let blocked = Blocked { peer: 0, sending: false };
+        let blocked = Blocked { peer: usize::MAX, sending: false, is_one_of_many: false };
         Self { channel, deadline, number, backoff, blocked, probed_at: None, asleep: None, saw_peer_gone: false }
     }
 
     #[inline]
     pub(crate) fn effort(&self) -> Effort {
         self.backoff.effort()
+    }
+
+    /// Whether the next pause must be told whom it is for. A caller for whom that costs time may leave it out otherwise.
+    #[inline]
+    pub(crate) fn needs_names(&self) -> bool {
+        self.effort() == Effort::Arm || self.blocked.peer == usize::MAX && self.backoff.clock().is_some()
     }
 
     /// Lets time pass after a failed attempt. Gives `false` once the deadline has passed, and fails if the wait is in
@@ -140,8 +148,9 @@ impl<'a> Wait<'a> {
             None => stalled_at + FIRST_PROBE,
         };
         let probe = now >= next_probe(self.probed_at);
-        for Blocked { peer, sending } in blocked.clone() {
-            let is_gone = channel.is_gone(peer, sending);
+        for Blocked { peer, sending, .. } in blocked.clone() {
+            // Sends and receives fail one by one, which their channel sees to.
+            let is_gone = number > 0 && channel.is_gone(peer, sending);
             // Another thread may have written the send's last bytes since the last attempt, so there is one more.
             if is_gone && sending && !std::mem::replace(&mut self.saw_peer_gone, true) {
                 return Ok(now);
@@ -180,7 +189,8 @@ impl<'a> Wait<'a> {
             calls_before: endpoint.call_logs.lock().collective_calls(),
             next_search: FIRST_SEARCH,
         });
-        let blocked_call = |Blocked { peer, sending }| BlockedCall {
+        let blocked_call = |Blocked { peer, sending, is_one_of_many }| BlockedCall {
+ is_one_of_many,
             thread,
             id,
             location: self.deadline.location,
@@ -205,11 +215,7 @@ impl<'a> Wait<'a> {
         let Self { channel, number, .. } = *self;
         // A peer that gave up on a failure told of it first, so the failure is known by now if there is one.
         let cause = channel.known_cause(number).unwrap_or_else(|| channel.why_gone(peer));
-        if number == 0 {
-            cause
-        } else {
-            channel.declare(number, Scope::Calls { channel: channel.id, from: number }, cause)
-        }
+        channel.declare(number, Scope::Calls { channel: channel.id, from: number }, cause)
     }
 
     fn warn_of_lateness(&self) {
@@ -257,7 +263,9 @@ impl Drop for Wait<'_> {
         let Some((stalled_at, now)) = self.backoff.clock() else { return };
         let (endpoint, waited) = (&self.channel.endpoint, now - stalled_at);
         endpoint.waited_nanos.fetch_add(waited.as_nanos() as u64, Relaxed);
-        self.deadline.longest_wait = self.deadline.longest_wait.max(Some((waited, self.blocked.peer)));
+        if self.blocked.peer != usize::MAX {
+            self.deadline.longest_wait = self.deadline.longest_wait.max(Some((waited, self.blocked.peer)));
+        }
         if let Some(asleep) = self.asleep {
             endpoint.waits.set(asleep.thread, []);
         }

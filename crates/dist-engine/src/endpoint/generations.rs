@@ -61,6 +61,11 @@ impl Generations {
         !state.join_requests.is_empty() || state.agreement.has_begun()
     }
 
+    /// Whether a member is regrouping.
+    pub(crate) fn has_begun(&self) -> bool {
+        self.state.lock().agreement.has_begun()
+    }
+
     pub(crate) fn has_entered(&self, rank: usize) -> bool {
         self.state.lock().agreement.has_entered(rank)
     }

@@ -360,7 +360,7 @@ impl Endpoint {
             ControlMessage::Cycle { cycle } => self.print_cycle_once(cycle),
             ControlMessage::Agreement { message } => {
                 self.agree(|agreement| agreement.receive(peer, message));
-                self.control_events.notify();
+                self.wake_all();
             }
             ControlMessage::Table { channel, text } => self.status_queries.print_once(channel, &text),
             ControlMessage::Events { json } => self.timeline.iter().for_each(|timeline| timeline.write(json.clone())),

@@ -29,6 +29,7 @@ pub(crate) struct BlockedCall {
     pub number: u64,
     pub peer: usize,
     pub sending: bool,
+    pub is_one_of_many: bool,
     /// The caller gave a timeout of its own.
     pub timed: bool,
     /// The lane's signal count that it sleeps at; with any other, it is about to wake.
@@ -51,8 +52,9 @@ impl BlockedCall {
     }
 
     /// A receive that has slept through the rank's collective calls is a thread that listens, and holds nothing up.
+    /// Nor does a wait that any of several peers can end.
     pub(crate) fn is_listener(&self, collective_calls: u64) -> bool {
-        !self.call_log.is_collective() && self.calls_before != collective_calls
+        self.is_one_of_many || !self.call_log.is_collective() && self.calls_before != collective_calls
     }
 }
 

@@ -4,7 +4,7 @@ pub(crate) mod changes;
 mod regroup;
 
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, SystemTime};
 
 use dist_core::config::{Config, MAX_RANKS};
 use dist_core::error::{Result, TransportError};
@@ -23,6 +23,7 @@ use crate::endpoint::{Counters, Endpoint};
 use crate::failure::{Cause, Failure, Scope};
 use crate::lane::Lane;
 use crate::members::{Kind, Members};
+use crate::timeline::Event;
 use crate::{Changes, mix};
 
 impl Members {
@@ -130,7 +131,7 @@ impl Group {
     }
 
     pub(crate) fn has_failed(&self) -> bool {
-        self.0.messages.channel().must_fail(0)
+        self.0.messages.channel().must_fail(1)
     }
 
     pub fn changes(&self) -> Changes {
@@ -235,7 +236,7 @@ impl Group {
     #[inline]
     pub fn check(&self) -> Result<()> {
         self.check_process()?;
-        self.0.messages.channel().check(0)
+        self.0.messages.channel().check(1)
     }
 
     /// Fails in a forked child, which must not touch what the parent's other threads may have locked.
@@ -250,8 +251,9 @@ impl Group {
         if let Err(forked) = self.check_process() {
             return forked;
         }
-        let cause = Cause::of(error, self.endpoint().rank());
-        self.endpoint().fail(self.0.messages.channel().declare(0, Scope::Group { group: self.members().id }, cause))
+        let channel = self.0.messages.channel();
+        let cause = channel.known_cause(1).unwrap_or_else(|| Cause::of(error, self.endpoint().rank()));
+        self.endpoint().fail(channel.declare(0, Scope::Group { group: self.members().id }, cause))
     }
 
     /// Fails all calls of the sequence with this id on every rank, since two threads of this one have made calls on it.
@@ -280,6 +282,15 @@ impl Group {
         call.barrier()?;
         call.finish();
         Ok(())
+    }
+
+    /// Runs `work`, and shows it in the job's timeline under `name`, if there is one.
+    pub fn span<R>(&self, name: impl FnOnce() -> String, work: impl FnOnce() -> R) -> R {
+        let (began, outcome) = (self.endpoint().timeline.is_some().then(SystemTime::now), work());
+        if let Some(began) = began {
+            self.endpoint().add_event(&Event { name: &name(), number: 0, channel: 0, began, longest_wait: None });
+        }
+        outcome
     }
 
     pub fn abort(&self, reason: &str) {

@@ -35,9 +35,6 @@ pub(crate) struct Flow {
     parked_start: usize,
     /// A piece was revoked, so none that follow it count.
     pub is_cut_off: bool,
-    /// The transfers that are in the middle of a message, or 0.
-    pub sender: usize,
-    pub receiver: usize,
 }
 
 impl Flow {

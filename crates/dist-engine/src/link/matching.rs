@@ -14,27 +14,6 @@ const END: Header = Header { channel: CREDIT_ONLY, tag: 0, credit: 0, len: 0 };
 /// on, since what it waits for may lie behind.
 const MAX_PARKED: usize = 256 << 20;
 
-/// Which channel a piece is on, and which transfer it is part of. Pieces of two transfers never interleave.
-#[derive(Clone, Copy)]
-pub(crate) struct Turn {
-    pub channel: u64,
-    /// Tells concurrent transfers apart; 0 for a piece that stands alone.
-    pub transfer: usize,
-    pub last: bool,
-}
-
-impl Turn {
-    #[inline]
-    pub(crate) fn single(channel: u64) -> Self {
-        Self { channel, transfer: 0, last: true }
-    }
-
-    #[inline]
-    fn holder_afterwards(self) -> usize {
-        if self.last { 0 } else { self.transfer }
-    }
-}
-
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Sent {
     Whole,
@@ -42,7 +21,7 @@ pub(crate) enum Sent {
     Unflushed,
     /// The carrier is full. The peer's engine can cure that without its program.
     NoRoom,
-    /// There is no credit, or another transfer has the turn.
+    /// There is no credit.
     NotYet,
     NoCarrier,
 }
@@ -95,28 +74,20 @@ pub(crate) struct State {
     pub bytes_by_reference: u64,
 }
 
-impl Flow {
-    #[inline]
-    pub(crate) fn is_turn_of(&self, turn: Turn) -> bool {
-        self.receiver == 0 || self.receiver == turn.transfer
-    }
-}
-
 impl State {
     #[inline]
-    pub(crate) fn send(&mut self, turn: Turn, tag: u64, payload: Outgoing<'_>, len: u32) -> Result<Sent, Broken> {
+    pub(crate) fn send(&mut self, channel: u64, tag: u64, payload: Outgoing<'_>, len: u32) -> Result<Sent, Broken> {
         let (Some(carrier), None, false) = (&mut self.carrier, &self.broken, self.closing) else {
             return Ok(Sent::NoCarrier);
         };
-        let flow = self.flows.entry(turn.channel).or_default();
-        if !flow.has_credit(len) || flow.sender != 0 && flow.sender != turn.transfer {
+        let flow = self.flows.entry(channel).or_default();
+        if !flow.has_credit(len) {
             return Ok(Sent::NotYet);
         }
-        if !carrier.send(Header { channel: turn.channel, tag, credit: flow.credit(), len }, payload)? {
+        if !carrier.send(Header { channel: channel, tag, credit: flow.credit(), len }, payload)? {
             return Ok(Sent::NoRoom);
         }
         flow.note_sent(len);
-        flow.sender = turn.holder_afterwards();
         self.bytes_sent += u64::from(len);
         Ok(if carrier.flush() { Sent::Whole } else { Sent::Unflushed })
     }
@@ -124,15 +95,12 @@ impl State {
     #[inline]
     pub(crate) fn recv(
         &mut self,
-        turn: Turn,
+        channel: u64,
         sink: &mut impl Sink,
         parked_some: &mut bool,
     ) -> Result<Received, Broken> {
         loop {
-            let flow = self.flows.entry(turn.channel).or_default();
-            if !flow.is_turn_of(turn) {
-                return Ok(Received::NotYet);
-            }
+            let flow = self.flows.entry(channel).or_default();
             let len = if let Some((tag, len)) = flow.first_parked() {
                 if !sink.accepts(tag, len as usize) {
                     return Ok(Received::Other { tag, len: len as usize });
@@ -146,8 +114,8 @@ impl State {
                     return Ok(Received::NotYet);
                 };
                 let Some(header) = carrier.peek()? else { return Ok(Received::NotYet) };
-                if header.channel != turn.channel {
-                    match self.advance_to(Some(turn.channel), usize::MAX, parked_some)? {
+                if header.channel != channel {
+                    match self.advance_to(Some(channel), usize::MAX, parked_some)? {
                         Some(_) => continue,
                         None => return Ok(Received::NotYet),
                     }
@@ -171,7 +139,6 @@ impl State {
                 flow.note_received(header.len);
                 header.len
             };
-            flow.receiver = turn.holder_afterwards();
             self.owes_credit |= flow.owes_credit();
             self.bytes_received += u64::from(len);
             return Ok(Received::Taken);

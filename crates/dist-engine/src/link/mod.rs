@@ -12,7 +12,7 @@ use std::task::{Wake, Waker};
 use std::time::Duration;
 
 use self::flow::Flow;
-use self::matching::{Received, Sent, Sink, State, Turn};
+use self::matching::{Received, Sent, Sink, State};
 use crate::backoff::Effort;
 use crate::carrier::pipe::Readiness;
 use crate::carrier::{Broken, Carrier, Lender, Outgoing};
@@ -102,14 +102,11 @@ impl Link {
     }
 
     #[inline]
-    pub(crate) fn try_send(&self, turn: Turn, tag: u64, payload: Outgoing<'_>, len: u32, effort: Effort) -> Sent {
+    pub(crate) fn try_send(&self, channel: u64, tag: u64, payload: Outgoing<'_>, len: u32, effort: Effort) -> Sent {
         let state = &mut *self.state.lock();
-        let mut sent = self.or_break(state, Sent::NotYet, |state| state.send(turn, tag, payload, len));
+        let mut sent = self.or_break(state, Sent::NotYet, |state| state.send(channel, tag, payload, len));
         if matches!(sent, Sent::NoRoom | Sent::NotYet) {
-            sent = self.send_harder(state, turn, tag, payload, len, effort);
-        }
-        if matches!(sent, Sent::Whole | Sent::Unflushed) && turn.transfer != 0 {
-            self.progressed(state);
+            sent = self.send_harder(state, channel, tag, payload, len, effort);
         }
         sent
     }
@@ -119,15 +116,15 @@ impl Link {
     fn send_harder(
         &self,
         state: &mut State,
-        turn: Turn,
+        channel: u64,
         tag: u64,
         payload: Outgoing<'_>,
         len: u32,
         effort: Effort,
     ) -> Sent {
         // A thread that sends and receives in turn will take its own pieces sooner than they could be parked.
-        self.park_until(state, (effort == Effort::Poll).then_some(turn.channel));
-        let sent = self.or_break(state, Sent::NotYet, |state| state.send(turn, tag, payload, len));
+        self.park_until(state, (effort == Effort::Poll).then_some(channel));
+        let sent = self.or_break(state, Sent::NotYet, |state| state.send(channel, tag, payload, len));
         if effort == Effort::Arm && matches!(sent, Sent::NoRoom | Sent::NotYet) {
             self.arm(state, sent == Sent::NoRoom);
         }
@@ -175,10 +172,10 @@ impl Link {
     }
 
     #[inline]
-    pub(crate) fn try_recv(&self, turn: Turn, sink: &mut impl Sink, effort: Effort) -> Received {
+    pub(crate) fn try_recv(&self, channel: u64, sink: &mut impl Sink, effort: Effort) -> Received {
         let state = &mut *self.state.lock();
         let mut parked_some = false;
-        let received = self.or_break(state, Received::NotYet, |state| state.recv(turn, sink, &mut parked_some));
+        let received = self.or_break(state, Received::NotYet, |state| state.recv(channel, sink, &mut parked_some));
         if received == Received::Taken || parked_some {
             self.progressed(state);
         }
@@ -188,7 +185,7 @@ impl Link {
         if received == Received::NotYet && effort == Effort::Arm {
             // What another transfer has yet to receive would keep the carrier ready, and this thread awake.
             self.park_until(state, None);
-            if state.flows.get(&turn.channel).is_some_and(|flow| flow.first_parked().is_some() && flow.is_turn_of(turn))
+            if state.flows.get(&channel).is_some_and(|flow| flow.first_parked().is_some())
             {
                 self.link_waker.signal.notify();
             }

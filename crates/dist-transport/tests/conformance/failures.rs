@@ -46,15 +46,18 @@ pub(crate) fn an_abort_wakes_every_call(backend: Arc<dyn Backend>) {
     });
 }
 
-/// Ranks 0 and 2 wait only for each other.
 pub(crate) fn a_panic_reaches_every_rank(backend: Arc<dyn Backend>) {
     report_to(&*backend, 1);
     if backend.rank() == 1 {
         return die(backend);
     }
-    let error = backend.recv(&mut [], 2 - backend.rank()).unwrap_err();
-    assert_eq!(error.to_string(), "rank 1 was lost: it panicked");
-    assert!(matches!(backend.send(&[], 2 - backend.rank()), Err(TransportError::RankLost { rank: 1, .. })));
+    assert_eq!(backend.recv(&mut [], 1).unwrap_err().to_string(), "rank 1 was lost: it panicked");
+    assert!(matches!(backend.send(&[], 1), Err(TransportError::RankLost { rank: 1, .. })));
+    // Messages between the others go on, and their collective calls do not.
+    let peer = 2 - backend.rank();
+    backend.send(&pattern(1, 10), peer).unwrap();
+    expect(&*backend, peer, 1, 10);
+    assert!(matches!(backend.barrier(), Err(TransportError::RankLost { rank: 1, .. })));
 }
 
 pub(crate) fn what_was_sent_before_an_exit_arrives(backend: Arc<dyn Backend>) {

@@ -136,7 +136,7 @@ fn a_panic_that_does_not_drop_the_backend_is_no_goodbye() {
             // How the runtime ends a program whose `main` has panicked.
             std::process::exit(101);
         }
-        backend.recv(&mut [], 3 - backend.rank()).unwrap_err().to_string()
+        backend.recv(&mut [], 0).unwrap_err().to_string()
     });
     assert_eq!(results[1..], vec![Ok("rank 0 was lost: it panicked".to_owned()); 2]);
 }

@@ -34,8 +34,6 @@ pub(crate) fn bad_ranks_are_refused(backend: Arc<dyn Backend>) {
     let me = backend.rank();
     assert!(matches!(backend.send(&[], 2), Err(TransportError::InvalidRank { rank: 2, world_size: 2 })));
     assert!(matches!(backend.recv(&mut [], usize::MAX), Err(TransportError::InvalidRank { .. })));
-    assert!(matches!(backend.send(&[], me), Err(TransportError::SelfSend { rank }) if rank == me));
-    assert!(matches!(backend.recv(&mut [], me), Err(TransportError::SelfSend { .. })));
     let sub = |members| SubBackend::new(Arc::clone(&backend), members).unwrap_err();
     assert!(matches!(sub(vec![]), TransportError::InvalidWorldSize { world_size: 0, .. }));
     assert!(matches!(sub(vec![me, 2]), TransportError::InvalidRank { rank: 2, .. }));

@@ -69,7 +69,7 @@ impl Call<'_> {
         };
         match attempt(&self.sequence.channel, Effort::Poll) {
             Some(()) => Ok(()),
-            None => self.wait(Blocked { peer, sending: true }, attempt),
+            None => self.wait(Blocked { peer, sending: true, is_one_of_many: false }, attempt),
         }
     }
 

@@ -21,7 +21,7 @@ use crate::control::message::ControlMessage;
 use crate::copy::copy;
 use crate::creation::{CreationOrder, Origin};
 use crate::failure::{Cause, Scope};
-use crate::link::matching::{Received, Sent, Sink, Turn};
+use crate::link::matching::{Received, Sent, Sink};
 use crate::mix;
 use crate::timeline::Event;
 
@@ -170,12 +170,12 @@ impl Call<'_> {
     fn send_to_peer(&mut self, peer: usize, payload: Outgoing<'_>) -> Result<()> {
         let stamp = self.sequence.stamp;
         let attempt =
-            |channel: &Channel, effort| channel.try_send(peer, Turn::single(channel.id), stamp, payload, effort);
+            |channel: &Channel, effort| channel.try_send(peer, stamp, payload, effort);
         let mut sent = attempt(&self.sequence.channel, Effort::Poll);
         if sent == Sent::Whole {
             return Ok(());
         }
-        self.wait(Blocked { peer, sending: true }, |channel, effort| {
+        self.wait(Blocked { peer, sending: true, is_one_of_many: false }, |channel, effort| {
             if sent != Sent::Unflushed {
                 sent = attempt(channel, effort);
             }
@@ -212,12 +212,12 @@ impl Call<'_> {
     fn recv<F: FnOnce(Payload<'_>)>(&mut self, from: usize, mut piece: Piece<'_, F>) -> Result<()> {
         let peer = self.sequence.channel.members.peer(from)?;
         let mut attempt = |channel: &Channel, effort| {
-            Some(channel.try_recv(peer, Turn::single(channel.id), &mut piece, effort))
+            Some(channel.try_recv(peer, &mut piece, effort))
                 .filter(|received| *received != Received::NotYet)
         };
         let received = match attempt(&self.sequence.channel, Effort::Poll) {
             Some(received) => received,
-            None => self.wait(Blocked { peer, sending: false }, attempt)?,
+            None => self.wait(Blocked { peer, sending: false, is_one_of_many: false }, attempt)?,
         };
         match received {
             Received::Other { len, .. } => Err(self.wrong_piece(peer, piece.len, len)),
