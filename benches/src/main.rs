@@ -49,7 +49,9 @@ fn run(options: &Options) -> Result<ExitCode> {
                 Op::Allreduce | Op::Broadcast | Op::AllGather | Op::ReduceScatter | Op::AllToAll | Op::Barrier => {
                     collectives::measure(&comm, op, bytes, options)?
                 }
-                Op::PingPong | Op::Window | Op::Unmatched | Op::Threads | Op::OneThread => messages::measure(&comm, op, bytes)?,
+                Op::PingPong | Op::Window | Op::Unmatched | Op::Threads | Op::OneThread => {
+                    messages::measure(&comm, op, bytes)?
+                }
                 Op::RpcSync | Op::RpcAsync => rpc::measure(&comm, op, bytes)?,
                 Op::GradSync => grad_sync::measure(&comm, options.buffers)?,
             };

@@ -73,7 +73,8 @@ fn unmatched(comm: &Communicator, count: u32) -> Result<f64> {
 /// The allreduces of many communicators, each on its own thread if they run `apart`.
 fn threads(comm: &Communicator, len: usize, apart: bool) -> Result<f64> {
     let mut jobs = Vec::from_iter((0..MANY).map(|_| (comm.duplicate(), vec![comm.rank() as f32; len])));
-    let run = |(comm, data): &mut (Communicator, Vec<f32>)| (0..CALLS).try_for_each(|_| comm.allreduce(data, ReduceOp::Max));
+    let run =
+        |(comm, data): &mut (Communicator, Vec<f32>)| (0..CALLS).try_for_each(|_| comm.allreduce(data, ReduceOp::Max));
     let seconds = seconds_a_call(comm, || match apart {
         true => std::thread::scope(|scope| {
             let threads = Vec::from_iter(jobs.iter_mut().map(|job| scope.spawn(|| run(job))));
@@ -81,5 +82,6 @@ fn threads(comm: &Communicator, len: usize, apart: bool) -> Result<f64> {
         }),
         false => jobs.iter_mut().try_for_each(run),
     })?;
-    check(jobs.iter().flat_map(|(_, data)| data).all(|value| *value == (comm.world_size() - 1) as f32)).map(|()| seconds)
+    check(jobs.iter().flat_map(|(_, data)| data).all(|value| *value == (comm.world_size() - 1) as f32))
+        .map(|()| seconds)
 }

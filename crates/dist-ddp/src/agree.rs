@@ -87,15 +87,32 @@ pub(crate) fn difference(comm: &Communicator, own: &Settings, root: usize) -> Re
     Ok(name.map(|name| [name.clone(), value(own, name), value(&reference, name)]))
 }
 
-/// The lowest rank whose settings are not rank 0's, and their [`difference`].
-pub(crate) fn first_difference(comm: &Communicator, own: &Settings) -> Result<Option<(usize, [String; 3])>> {
-    let differences = comm.all_gather_values(&difference(comm, own, 0)?)?;
+/// The [`difference`] from one of the `roots`: that for this rank's `part` of the model, if it has one.
+pub(crate) fn difference_within(
+    comm: &Communicator,
+    own: &Settings,
+    roots: impl Iterator<Item = Option<usize>>,
+    part: usize,
+) -> Result<Option<[String; 3]>> {
+    let all =
+        roots.map(|root| root.map_or(Ok(None), |root| difference(comm, own, root))).collect::<Result<Vec<_>>>()?;
+    Ok(all.into_iter().nth(part).flatten())
+}
+
+/// The lowest rank whose settings are not those of the first with the same of `parts` parts, and their [`difference`].
+pub(crate) fn first_difference(
+    comm: &Communicator,
+    own: &Settings,
+    parts: usize,
+) -> Result<Option<(usize, [String; 3])>> {
+    let differences =
+        comm.all_gather_values(&difference_within(comm, own, (0..parts).map(Some), comm.rank() % parts)?)?;
     Ok(differences.into_iter().enumerate().find_map(|(rank, difference)| Some((rank, difference?))))
 }
 
-/// Fails on every rank unless all have rank 0's settings.
-pub(crate) fn check_same(comm: &Communicator, own: &Settings) -> Result<()> {
-    first_difference(comm, own)?.map_or(Ok(()), |(rank, [what, found, expected])| {
-        Err(suspect(comm, DdpError::Disagreement { what, rank, found, other_rank: 0, expected }))
+/// Fails on every rank if there is a [`first_difference`].
+pub(crate) fn check_same(comm: &Communicator, own: &Settings, parts: usize) -> Result<()> {
+    first_difference(comm, own, parts)?.map_or(Ok(()), |(rank, [what, found, expected])| {
+        Err(suspect(comm, DdpError::Disagreement { what, rank, found, other_rank: rank % parts, expected }))
     })
 }

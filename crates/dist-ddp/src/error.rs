@@ -99,6 +99,14 @@ pub enum DdpError {
     )]
     ShardLost { lost: Vec<usize> },
 
+    /// No rank is left for one part of a model that is split by tensor or pipeline parallelism, and none has come.
+    #[error(
+        "no rank is left for a part of the model after the loss of {}: start the job again, or have lost ranks replaced \
+         with --elastic",
+        name_ranks(lost)
+    )]
+    PartLost { lost: Vec<usize> },
+
     /// A checkpoint is damaged, or belongs to another model. Nothing was loaded from it.
     #[error("cannot load {}: {reason}", path.display())]
     BadCheckpoint { path: PathBuf, reason: String },
@@ -127,7 +135,7 @@ impl DdpError {
             | Self::Disagreement { rank, .. }
             | Self::Diverged { rank, .. }
             | Self::OtherRank { rank, .. } => Some(*rank),
-            Self::ShardLost { lost } => lost.last().copied(),
+            Self::ShardLost { lost } | Self::PartLost { lost } => lost.last().copied(),
             _ => None,
         }
     }

@@ -45,6 +45,7 @@ mod coordination;
 mod error;
 #[cfg(feature = "candle")]
 mod gradient_check;
+mod layout;
 mod model;
 mod optim;
 mod options;

@@ -5,6 +5,7 @@ use std::collections::{BTreeSet, HashSet};
 use serde::Serialize;
 
 use crate::agree::Settings;
+use crate::layout::Layout;
 use crate::{DdpError, Result};
 
 /// What each rank keeps of the model. All strategies take the same steps, up to rounding.
@@ -96,6 +97,8 @@ impl Hook {
 #[must_use]
 pub struct Options {
     pub(crate) strategy: Strategy,
+    tensor: usize,
+    pipeline: usize,
     pub(crate) hook: Hook,
     pub(crate) max_grad_norm: Option<f64>,
     skip_non_finite: bool,
@@ -114,6 +117,8 @@ impl Default for Options {
     fn default() -> Self {
         Self {
             strategy: Strategy::NoShard,
+            tensor: 1,
+            pipeline: 1,
             hook: Hook::None,
             max_grad_norm: None,
             skip_non_finite: false,
@@ -134,6 +139,23 @@ impl Options {
     /// What each rank keeps of the model. By default, everything.
     pub fn strategy(self, strategy: Strategy) -> Self {
         Self { strategy, ..self }
+    }
+
+    /// How many neighbouring ranks share each of the split layers of `dist::parallel`. They get the same examples.
+    pub fn tensor(self, ranks: usize) -> Self {
+        Self { tensor: ranks, ..self }
+    }
+
+    /// Among how many ranks the model's stages are dealt out, for a pipeline of `dist::parallel`.
+    ///
+    /// One copy of the model then takes `tensor * pipeline` ranks, and the [`strategy`](Self::strategy) works across
+    /// the copies.
+    pub fn pipeline(self, ranks: usize) -> Self {
+        Self { pipeline: ranks, ..self }
+    }
+
+    pub(crate) fn layout(&self) -> Layout {
+        Layout { tensor: self.tensor, pipeline: self.pipeline }
     }
 
     /// What travels between replicas. By default, whole gradients.
@@ -236,7 +258,7 @@ impl Options {
         fields.into_iter().map(|(name, value)| (format!("Options::{name}"), value.to_string())).collect()
     }
 
-    /// Refuses what cannot work on `ranks` ranks and a model with these parameters.
+    /// Refuses what cannot work on `ranks` copies of a model with these parameters.
     pub(crate) fn check(&self, ranks: usize, names: &HashSet<&str>) -> Result<()> {
         let refuse = |reason: String| Err(DdpError::invalid(reason));
         if let Some(pattern) = [&self.freeze, &self.train_only, &self.buffer].iter().find_map(|it| it.unmatched(names))
@@ -261,6 +283,11 @@ impl Options {
                 if !(learning_rate > 0.0 && learning_rate.is_finite() && (0.0..1.0).contains(&momentum)) =>
             {
                 refuse(format!("{:?} needs a positive learning rate and a momentum from 0 to below 1", self.hook))
+            }
+            (_, hook @ (Hook::PowerSgd { .. } | Hook::LocalSgd { .. } | Hook::DiLoCo { .. }))
+                if self.layout().is_split() =>
+            {
+                refuse(format!("the hook {hook:?} does not work with tensor or pipeline parallelism"))
             }
             (Strategy::NoShard, _) | (_, Hook::None) | (Strategy::HybridShard { .. }, Hook::F16 | Hook::Bf16) => Ok(()),
             (strategy, hook) => refuse(format!("the hook {hook:?} does not work with {strategy:?}")),

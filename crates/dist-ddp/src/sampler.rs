@@ -66,16 +66,19 @@ impl Sampler {
                 None => (comm.rank(), comm.world_size()),
             };
             model.evaluators = ranks;
+            (rank, ranks) = (rank / model.parts, ranks.div_ceil(model.parts));
         });
         let Range { start, end } = share(examples, rank, ranks);
         Ok((start..end).step_by(batch).map(move |first| first..end.min(first.saturating_add(batch))))
     }
 
     /// This rank's [`share`](dist_collectives::share) of the next global batch. It does not communicate.
+    ///
+    /// Once a model has been built on `comm`, the ranks that share a copy of it get the same examples.
     pub fn next_batch(&mut self, comm: &Communicator) -> Vec<usize> {
         let mut own = comm.share(self.global_batch.get());
         context::for_each_model(comm, |comm, model| {
-            own = comm.share(self.global_batch.get());
+            own = share(self.global_batch.get(), comm.rank() / model.parts, comm.world_size().div_ceil(model.parts));
             model.batches.deal(self.order(), self.position);
         });
         let batch = own.map(|offset| self.example_at(self.position + offset as u64)).collect();

@@ -20,8 +20,8 @@ thread_local! {
 /// ```
 #[derive(Clone, Copy, Debug)]
 pub struct CallSite {
-    pub(crate) name: &'static str,
-    pub(crate) location: &'static Location<'static>,
+    pub name: &'static str,
+    pub location: &'static Location<'static>,
 }
 
 impl CallSite {

@@ -177,7 +177,8 @@ mod tests {
 
     #[test]
     fn the_work_right_after_a_call_counts_but_long_work_and_late_ranks_do_not() {
-        let cases: [(usize, fn(usize, usize) -> [u64; 2]); 3] = [
+        type Times = fn(usize, usize) -> [u64; 2];
+        let cases: [(usize, Times); 3] = [
             (2, |_, option| [[10, 60], [30, 30], [40, 10]][option]),
             (1, |number, option| [[30, 20, 40][option], 5000 + 3000 * u64::from(option == 1) + number as u64]),
             (1, |number, option| [[30, 20, 40][option] + 9000 * u64::from(option == 1 && number % 2 == 0), 0]),

@@ -37,6 +37,25 @@ pub(crate) struct Common {
 }
 
 #[derive(Args)]
+pub(crate) struct Layout {
+    /// Processes to start [default: tensor times pipeline, or this is one rank of its launcher's job]
+    #[arg(long, value_name = "N", help_heading = "Ranks and memory")]
+    pub(crate) ranks: Option<NonZeroUsize>,
+
+    /// The ranks that share each layer
+    #[arg(long, value_name = "T", default_value = "1", help_heading = "Ranks and memory")]
+    pub(crate) tensor: NonZeroUsize,
+
+    /// The ranks among which the blocks are dealt out
+    #[arg(long, value_name = "P", default_value = "1", help_heading = "Ranks and memory")]
+    pub(crate) pipeline: NonZeroUsize,
+
+    /// What each of the N / (T * P) copies of the model keeps of it in training
+    #[arg(long, default_value = "no-shard", help_heading = "Ranks and memory")]
+    pub(crate) strategy: StrategyName,
+}
+
+#[derive(Args)]
 #[command(allow_negative_numbers = true)]
 pub(crate) struct Finetune {
     #[command(flatten)]
@@ -106,16 +125,15 @@ pub(crate) struct Finetune {
     #[arg(long, requires = "checkpoint", help_heading = "Checkpoints")]
     pub(crate) restart_epoch: bool,
 
-    /// Processes to start [default: this is the only one, or one rank of its launcher's job]
-    #[arg(long, value_name = "N", help_heading = "Ranks and memory")]
-    pub(crate) ranks: Option<NonZeroUsize>,
+    #[command(flatten)]
+    pub(crate) layout: Layout,
 
-    /// What each rank keeps of the model
-    #[arg(long, default_value = "no-shard", help_heading = "Ranks and memory")]
-    pub(crate) strategy: StrategyName,
+    /// The order of a pipeline's passes
+    #[arg(long, default_value = "1f1b", help_heading = "Ranks and memory")]
+    pub(crate) pipeline_schedule: PipelineSchedule,
 
     /// Replace lost ranks with new processes
-    #[arg(long, requires = "ranks", help_heading = "Ranks and memory")]
+    #[arg(long, help_heading = "Ranks and memory")]
     pub(crate) elastic: bool,
 
     /// Keep no activations within a block, and take a third longer
@@ -157,9 +175,12 @@ pub(crate) struct Generate {
     #[arg(long, value_name = "X", default_value_t = 0.0, value_parser = at_least_zero)]
     pub(crate) temperature: f64,
 
-    /// It runs on one rank, with all cores
-    #[arg(long, value_name = "1", value_parser = ["1"], hide_possible_values = true)]
-    ranks: Option<String>,
+    #[command(flatten)]
+    pub(crate) layout: Layout,
+
+    /// Be one of the ranks that this command starts, with the model's folder.
+    #[arg(long, hide = true)]
+    pub(crate) prepared: Option<PathBuf>,
 }
 
 #[derive(Clone)]
@@ -199,6 +220,26 @@ impl From<Precision> for DType {
 pub(crate) enum ScheduleName {
     Constant,
     Cosine,
+}
+
+#[derive(Clone, Copy, ValueEnum)]
+pub(crate) enum PipelineSchedule {
+    /// One forward and one backward pass in turn
+    #[value(name = "1f1b")]
+    OneForwardOneBackward,
+    /// The same with two stages on each rank: less idle time, more memory and traffic
+    Interleaved,
+    /// All forward passes first, which takes the most memory
+    Gpipe,
+}
+
+impl Finetune {
+    /// The stages on each pipeline rank.
+    pub(crate) fn chunks(&self) -> usize {
+        1 + usize::from(
+            matches!(self.pipeline_schedule, PipelineSchedule::Interleaved) && self.layout.pipeline.get() > 1,
+        )
+    }
 }
 
 #[derive(Clone, Copy, ValueEnum)]

@@ -5,6 +5,7 @@ mod data;
 mod files;
 mod finetune;
 mod generate;
+mod layout;
 mod model;
 mod tokenizer;
 
@@ -17,7 +18,7 @@ fn main() -> ExitCode {
     dist::nn::keep_freed_memory();
     let outcome = match Command::parse() {
         Command::Finetune(args) => finetune::run(&args),
-        Command::Generate(args) => generate::run(&args).map(|()| ExitCode::SUCCESS),
+        Command::Generate(args) => generate::run(&args),
     };
     outcome.unwrap_or_else(|error| {
         eprintln!("error: {}", describe(&error));

@@ -44,6 +44,7 @@ pub use ops::Dropout;
 pub use random::set_seed;
 #[doc(hidden)]
 pub use {
+    fused::cross_entropy::{Classes, Combine, linear_cross_entropy_of_part},
     kernel::matmul_for_benchmark,
     random::Generator,
     weight::{Manager, with_frozen, with_manager},

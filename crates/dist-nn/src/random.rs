@@ -44,6 +44,11 @@ impl Generator {
         GENERATOR.set(Self { stream, draws: 0, ..GENERATOR.get() });
     }
 
+    /// Runs `work` with masks that differ for each `branch`, and goes on alike for all.
+    pub fn branch<R>(branch: u64, work: impl FnOnce() -> R) -> R {
+        Self { stream: mix(Self::next_key() ^ branch), draws: 0, ..GENERATOR.get() }.replay(work)
+    }
+
     /// The key of the calling thread's next mask.
     pub(crate) fn next_key() -> u64 {
         let Self { seed, stream, draws } = GENERATOR.get();

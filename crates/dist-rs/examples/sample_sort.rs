@@ -7,7 +7,9 @@ use dist::{Any, Communicator, wait_all};
 const KEYS: u32 = 1;
 
 fn keys_of(rank: usize) -> Vec<u64> {
-    (0..100_000 + 999 * rank as u64).map(|at| (at + ((rank as u64) << 32)).wrapping_mul(0x9e37_79b9_7f4a_7c15)).collect()
+    (0..100_000 + 999 * rank as u64)
+        .map(|at| (at + ((rank as u64) << 32)).wrapping_mul(0x9e37_79b9_7f4a_7c15))
+        .collect()
 }
 
 /// This rank's stretch of all ranks' sorted keys.

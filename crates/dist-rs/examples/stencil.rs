@@ -21,7 +21,8 @@ fn simulate(comm: &Communicator) -> dist::Result<Vec<f64>> {
         let (mut before, mut after) = ([0.0], [0.0]);
         let leftwards = comm.batch().tag(1).send(&heat[..1], left).recv(&mut after, right);
         let edges = leftwards.tag(2).send(&heat[last..], right).recv(&mut before, left);
-        let inside: Vec<f64> = edges.run_during(|| heat.windows(3).map(|cells| cells.iter().sum::<f64>() / 3.0).collect())?;
+        let inside: Vec<f64> =
+            edges.run_during(|| heat.windows(3).map(|cells| cells.iter().sum::<f64>() / 3.0).collect())?;
         let ends = [before[0] + heat[0] + heat[1], heat[last - 1] + heat[last] + after[0]].map(|sum| sum / 3.0);
         heat = [&ends[..1], &inside, &ends[1..]].concat();
     }
@@ -36,7 +37,9 @@ fn main() -> dist::Result<()> {
 
 #[test]
 fn any_number_of_ranks_agrees_with_a_plain_loop() {
-    let step = |heat: Vec<f64>, _| (0..CELLS).map(|at| [CELLS - 1, 0, 1].iter().map(|to| heat[(at + to) % CELLS]).sum::<f64>() / 3.0).collect();
+    let step = |heat: Vec<f64>, _| {
+        (0..CELLS).map(|at| [CELLS - 1, 0, 1].iter().map(|to| heat[(at + to) % CELLS]).sum::<f64>() / 3.0).collect()
+    };
     let expected = (0..STEPS).fold((0..CELLS).map(first_heat).collect(), step);
     for ranks in 1..=3 {
         let parts = dist::testing::Simulation::new(ranks).run(|backend| simulate(&Communicator::new(backend)).unwrap());

@@ -69,7 +69,7 @@ fn the_farm_outlives_a_killed_worker() {
     let ends = dist::testing::Processes::new(4).run(|backend| {
         let comm = Communicator::new(backend);
         match comm.rank() {
-            0 => assert_eq!(manage(&comm).unwrap(), (0..TASKS).map(|task| task * task).sum()),
+            0 => assert_eq!(manage(&comm).unwrap(), (0..TASKS).map(|task| task * task).sum::<u64>()),
             2 => work(&comm, |_| std::process::abort()).unwrap(),
             _ => work(&comm, |task| task * task).unwrap(),
         }

@@ -18,6 +18,7 @@
 //! | run collectives | `Communicator` | `collectives`, on by default |
 //! | train a model | `ddp` | `ddp`, on by default; `candle`, `burn` or `cuda` for a framework |
 //! | build it of fast layers that train | `nn` | `nn`, which `candle` turns on |
+//! | split a model that no rank can hold | `parallel` | `parallel` |
 //! | call functions on other ranks | `RpcAgent` | `rpc`, on by default |
 //! | run collectives on GPUs | `NcclBackend` | `nccl` |
 //! | go on without a lost rank | [`Backend::regroup`] | |
@@ -43,6 +44,9 @@ pub use dist_nccl::{
 #[cfg(feature = "nn")]
 #[doc(inline)]
 pub use dist_nn as nn;
+#[cfg(feature = "parallel")]
+#[doc(inline)]
+pub use dist_parallel as parallel;
 #[cfg(feature = "rpc")]
 pub use dist_rpc::{
     CallContext, Callee, Callees, Function, Method, PendingCall, Procedure, RemoteRef, Responder, RpcAgent, RpcBuffer,

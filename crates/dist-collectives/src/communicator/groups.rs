@@ -49,11 +49,11 @@ impl Communicator {
         Ok(Mesh { axes: axes.collect::<Result<_>>()? })
     }
 
-    /// The communicator of `members`, which only they make, without communicating. It keeps this handle's settings, and
+    /// The communicator of `members`, in that order, which only they make, without communicating. It keeps this handle's settings, and
     /// pairs up as a [`SubBackend`] does, whatever else the ranks have made from this communicator.
     #[doc(hidden)]
     pub fn sub_group(&self, members: Vec<usize>) -> Result<Self> {
-        let backend = SubBackend::new(Arc::clone(self.backend()), members)?;
+        let backend = SubBackend::in_order(Arc::clone(self.backend()), members, None)?;
         Ok(Self { settings: self.settings, ..Self::new(Arc::new(backend)) })
     }
 

@@ -39,7 +39,12 @@ impl Communicator {
     ///
     /// Of several senders, each gets its turn. A receive from any rank fails once for each rank that is lost.
     #[track_caller]
-    pub fn recv_tagged<T: Element>(&self, data: &mut [T], from: impl Into<Source>, tag: impl Into<Tag>) -> Result<Status> {
+    pub fn recv_tagged<T: Element>(
+        &self,
+        data: &mut [T],
+        from: impl Into<Source>,
+        tag: impl Into<Tag>,
+    ) -> Result<Status> {
         self.transfer(incoming(data, from.into(), tag.into()))
     }
 
@@ -139,7 +144,8 @@ impl<'a> Batch<'a> {
     #[track_caller]
     pub fn run_during<R>(mut self, work: impl FnOnce() -> R) -> Result<R> {
         let Communicator { shared, settings } = self.communicator;
-        let result = shared.messages.exchange_during(&mut self.transfers, settings.timeout, Some(work)).map_err(typed)?;
+        let result =
+            shared.messages.exchange_during(&mut self.transfers, settings.timeout, Some(work)).map_err(typed)?;
         Ok(result.expect("there was work"))
     }
 }

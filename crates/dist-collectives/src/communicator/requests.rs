@@ -29,7 +29,12 @@ impl Communicator {
     }
 
     /// Like [`irecv`](Self::irecv), but resizes `data` to the message's length.
-    pub fn irecv_uneven<T: Element>(&self, data: Vec<T>, from: impl Into<Source>, tag: impl Into<Tag>) -> Request<Vec<T>> {
+    pub fn irecv_uneven<T: Element>(
+        &self,
+        data: Vec<T>,
+        from: impl Into<Source>,
+        tag: impl Into<Tag>,
+    ) -> Request<Vec<T>> {
         let (from, tag) = (from.into(), tag.into());
         self.request(self.shared.messages.start(data, |data| incoming_uneven(data, from, tag)))
     }

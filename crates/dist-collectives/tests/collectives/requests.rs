@@ -38,7 +38,8 @@ fn message(tag: u32, number: u64, len: usize) -> Vec<u64> {
 fn tags_in_reverse(comm: Communicator) {
     let (peer, lengths) = (1 - comm.rank(), [0, 1, 5000, LARGE]);
     let all = (0..3).flat_map(|number| (0..4).map(move |tag| (tag, number)));
-    let sends: Vec<_> = all.map(|(tag, n)| comm.isend(message(tag, n, lengths[(tag as usize + n as usize) % 4]), peer, tag)).collect();
+    let sends: Vec<_> =
+        all.map(|(tag, n)| comm.isend(message(tag, n, lengths[(tag as usize + n as usize) % 4]), peer, tag)).collect();
     for (tag, number) in (1..4).rev().flat_map(|tag| (0..3).map(move |number| (tag, number))) {
         let (mut got, len) = (Vec::<u64>::new(), lengths[(tag as usize + number as usize) % 4]);
         let status = comm.recv_uneven_tagged(&mut got, Any, tag).unwrap();
@@ -152,10 +153,15 @@ fn wait_any_gives_the_one_that_is_done_also_across_communicators() {
     simulate(2, |comm| {
         for other in [comm.clone(), comm.duplicate()] {
             if comm.rank() == 1 {
-                other.send_tagged(&[2u8], 0, 2).and_then(|()| comm.barrier()).and_then(|()| comm.send_tagged(&[1u8], 0, 1)).unwrap();
+                other
+                    .send_tagged(&[2u8], 0, 2)
+                    .and_then(|()| comm.barrier())
+                    .and_then(|()| comm.send_tagged(&[1u8], 0, 1))
+                    .unwrap();
                 continue;
             }
-            let mut requests = vec![comm.with_timeout(Duration::from_secs(60)).irecv([0u8], 1, 1), other.irecv([0u8], 1, 2)];
+            let mut requests =
+                vec![comm.with_timeout(Duration::from_secs(60)).irecv([0u8], 1, 1), other.irecv([0u8], 1, 2)];
             assert_eq!(wait_any(&mut requests).unwrap(), Some(1));
             assert_eq!(requests.remove(1).wait().unwrap().0, [2]);
             comm.barrier().unwrap();
@@ -179,7 +185,9 @@ fn dropped_leaked_and_late_requests_harm_nothing() {
         let hurried = comm.with_timeout(Duration::from_millis(10));
         let waited = hurried.irecv(vec![0u64; LARGE], 0, 0).wait();
         for outcome in [waited, block_on(hurried.irecv(vec![0u64; LARGE], 0, 0))] {
-            assert!(matches!(outcome, Err(CollectiveError::Transport(TransportError::Timeout { late, .. })) if late == [0]));
+            assert!(
+                matches!(outcome, Err(CollectiveError::Transport(TransportError::Timeout { late, .. })) if late == [0])
+            );
         }
         std::mem::forget(comm.irecv(vec![0u64; LARGE], 0, 0));
         comm.barrier().unwrap();

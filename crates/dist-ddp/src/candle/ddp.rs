@@ -15,7 +15,7 @@ use parking_lot::MutexGuard;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
-use super::backward::backward;
+use super::backward::{Batch, backward};
 use super::device::{DeviceComm, TensorBuffer, buffer_of, element_type};
 use super::graph::Graph;
 use super::optim::Resumable;
@@ -25,6 +25,7 @@ use crate::announce::Call;
 use crate::coordination::mean_of;
 use crate::error::BoxedError;
 use crate::gradient_check::Verdict;
+use crate::layout::Position;
 use crate::model::Spec;
 use crate::reduce::Purpose;
 use crate::replica::{HasReplica, builders, check_gradients};
@@ -69,9 +70,11 @@ impl Ddp {
             (&builders(comm, &options)?, vars.into_iter().map(described).collect::<Result<Vec<_>>>());
         let (parameters, wholes) = if_all_succeed(builders, tensors.and_then(untie))?;
         let among = DeviceComm::open(builders, if_all_succeed(builders, device_of(&wholes))?, &options)?;
-        let replica = Replica::build(comm, &among, parameters, options, &|_| unreachable!("all are whole"))?;
+        let replica = Replica::build(comm, &among, parameters, (options, Position::default()), &|_| {
+            unreachable!("all are whole")
+        })?;
         Self::from_graph(
-            Arc::new(Graph { varmap: Some(varmap.clone()), ..Graph::new(replica, wholes, 0) }),
+            Arc::new(Graph { varmap: Some(varmap.clone()), ..Graph::new(replica, wholes, Vec::new()) }),
             Arc::new([]),
         )
     }
@@ -86,14 +89,26 @@ impl Ddp {
         Ok(ddp)
     }
 
-    /// Turns this thread's dropout to the masks of this model, rank and step.
+    /// Turns this thread's dropout to the masks of this model, rank and step. Tensor ranks get the same.
     pub(super) fn begin_dropout(&self) {
-        Generator::begin_stream(seed_for(self.digest, self.comm.rank(), self.steps()));
+        Generator::begin_stream(seed_for(
+            self.digest,
+            self.comm.rank() / self.graph.position.layout.tensor,
+            self.steps(),
+        ));
     }
 
     /// The ranks that train, for calls of your own. Under a [`Trainer`](super::Trainer) they change between steps.
     pub fn comm(&self) -> &Communicator {
         &self.comm
+    }
+
+    /// Which copy of the model this rank works on, and how many there are. The ranks of one copy need the same examples.
+    ///
+    /// Without tensor or pipeline parallelism, these are its rank and the world size.
+    pub fn data_rank(&self) -> (usize, usize) {
+        let parts = self.graph.position.layout.parts();
+        (self.comm.rank() / parts, self.comm.world_size().div_ceil(parts))
     }
 
     /// The variables for this rank's optimizer: the model's own, or its flat shares of those that no rank keeps whole.
@@ -104,7 +119,7 @@ impl Ddp {
     /// Those of the [`parameters`](Self::parameters) whose name and whole shape pass a test. A tied one passes if any
     /// of its names does.
     pub fn parameters_where(&self, mut test: impl FnMut(&str, &[usize]) -> bool) -> Vec<Var> {
-        let mut passes = |spec: &Spec| spec.names().any(|name| test(name, &spec.shape));
+        let mut passes = |spec: &Spec| spec.names().any(|name| test(name, &spec.whole_shape));
         self.variables
             .all()
             .filter(|(index, _)| passes(&self.graph.specs[*index]))
@@ -153,14 +168,14 @@ impl Ddp {
     #[track_caller]
     pub fn accumulate(&mut self, loss: &Tensor, weight: usize) -> Result<()> {
         let _call = CallSite::enter("Ddp::accumulate");
-        backward(&self.graph, loss, weight, false)
+        backward(&self.graph, loss, weight, Batch::Further)
     }
 
     /// Adds this rank's last micro-batch of a step. Its gradients travel while the backward pass is still running.
     #[track_caller]
     pub fn accumulate_last(&mut self, loss: &Tensor, weight: usize) -> Result<()> {
         let _call = CallSite::enter("Ddp::accumulate_last");
-        backward(&self.graph, loss, weight, true)
+        backward(&self.graph, loss, weight, Batch::Last)
     }
 
     /// A [`step`](Self::step) with only what has been accumulated, which may be nothing. Collective.
@@ -332,7 +347,7 @@ pub(super) fn untie(tensors: impl IntoIterator<Item = (Spec, Option<Tensor>)>) -
             _ => {
                 let values = whole.as_ref().map(buffer_of).transpose();
                 let values = values.map_err(|error| DdpError::invalid(format!("`{}`: {error}", spec.name)))?;
-                parameters.push(Parameter { spec: Spec { resident: whole.is_some(), ..spec }, values });
+                parameters.push(Parameter { spec, values });
                 wholes.push(whole);
             }
         }

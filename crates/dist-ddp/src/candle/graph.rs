@@ -11,6 +11,7 @@ use parking_lot::Mutex;
 use super::device::TensorBuffer;
 use super::live_calls::LiveCalls;
 use crate::Replica;
+use crate::layout::Position;
 use crate::model::{Role, Spec, members_of_units};
 
 /// No lock is held while candle computes.
@@ -25,6 +26,9 @@ pub(super) struct Graph {
     pub(super) shares: Mutex<HashMap<TensorId, usize>>,
     /// Each unit's parameters, and whether any of them must be gathered.
     pub(super) units: Vec<(Vec<usize>, bool)>,
+    /// Each unit's stage.
+    pub(super) stages: Vec<usize>,
+    pub(super) position: Position,
     /// Variables that are in this step's losses and not in the model, each as an error would name it.
     pub(super) strangers: Mutex<HashMap<TensorId, String>>,
     /// Where the model's variables came from, for the names of those that were added later.
@@ -41,15 +45,17 @@ pub(super) struct Graph {
 }
 
 impl Graph {
-    pub(super) fn new(mut replica: Replica<TensorBuffer>, wholes: Vec<Option<Tensor>>, unit_count: usize) -> Self {
+    pub(super) fn new(mut replica: Replica<TensorBuffer>, wholes: Vec<Option<Tensor>>, stages: Vec<usize>) -> Self {
         replica.verifier.distrust_optimizer(replica.options.check_gradients);
         let specs = replica.model.specs.to_vec();
         let mut members = members_of_units(&specs);
-        members.resize(unit_count, Vec::new());
+        members.resize(stages.len(), Vec::new());
         let is_sharded = |members: &[usize]| members.iter().any(|&index| !specs[index].resident);
         let frozen = specs.iter().zip(&wholes).filter(|(spec, _)| spec.role == Role::Frozen);
         Self {
             frozen: Arc::new(frozen.flat_map(|(_, whole)| whole).map(Tensor::id).collect()),
+            position: replica.model.position,
+            stages,
             has_f16: replica.model.trains_f16().into(),
             replica: Mutex::new(replica),
             units: members.into_iter().map(|members| (members.clone(), is_sharded(&members))).collect(),
@@ -64,6 +70,10 @@ impl Graph {
             specs,
             wholes,
         }
+    }
+
+    pub(super) fn stage_count(&self) -> usize {
+        self.stages.iter().max().map_or(1, |last| last + 1)
     }
 
     pub(super) fn is_sharded(&self, unit: usize) -> bool {

@@ -4,6 +4,7 @@
 //! overlap with the backward pass, and lets `FullShard` keep only a share of the weights. A [`Trainer`] keeps either
 //! kind training when ranks are lost or join.
 
+mod axes;
 mod backward;
 mod batch_norm;
 mod build;
@@ -29,5 +30,10 @@ pub use init::{seeded, with_new_tensors};
 pub use optim::{AdamW, Resumable, Sgd};
 pub use trainer::Trainer;
 pub use unit::Unit;
+#[doc(hidden)]
+pub use {
+    crate::layout::Split,
+    axes::{GraphAnchor, TensorAxis, requested_part},
+};
 
 pub use crate::optim::ParamsSgd;

@@ -51,7 +51,7 @@ impl Replaced {
         let Some((values, first)) = self.values.lock().take() else { return Ok(()) };
         if checksum(&values)? != first {
             return Err(DdpError::invalid(format!(
-                "`{}` has been written to in a VarMap that the sharded model no longer reads: load the weights before \
+                "`{}` has been written to in a VarMap that the sharded or split model no longer reads: load the weights before \
                  Ddp::build, or give it the file as its source",
                 self.name
             )));

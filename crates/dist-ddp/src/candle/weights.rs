@@ -1,10 +1,11 @@
-//! Taking a model's weights out, however it is sharded.
+//! Taking a model's weights out, however it is sharded or split.
 
 use std::cmp::Reverse;
 use std::collections::HashMap;
 use std::path::Path;
 
 use candle_core::Tensor;
+use dist_collectives::ReduceOp;
 use dist_engine::CallSite;
 use dist_nn::Lora;
 
@@ -15,7 +16,7 @@ use crate::agree::from_rank_zero;
 use crate::announce::Call;
 use crate::checkpoint::{TensorEntry, write_weights};
 use crate::model::{Role, Spec};
-use crate::{Buffer, DdpError, Result};
+use crate::{Buffer, DdpError, Memory, Result};
 
 impl Ddp {
     /// A copy of the whole model on every rank, however it is sharded. Collective.
@@ -54,7 +55,9 @@ impl Ddp {
         let _call = CallSite::enter("Ddp::export");
         self.replica().begin_call(Call::Export)?;
         let comm = self.replica().groups.host().clone();
-        let written = if comm.rank() == 0 { export(&self.graph, file.as_ref()) } else { Ok(()) };
+        let takes_part = comm.rank() == 0 || self.graph.position.layout.is_split();
+        let written =
+            if takes_part { export(&self.graph, (comm.rank() == 0).then_some(file.as_ref())) } else { Ok(()) };
         if written.as_ref().is_err_and(|error| error.transport_error().is_some()) {
             return written;
         }
@@ -63,7 +66,8 @@ impl Ddp {
     }
 }
 
-fn export(graph: &Graph, file: &Path) -> Result<()> {
+/// Without a `file`, it only brings its parts.
+fn export(graph: &Graph, file: Option<&Path>) -> Result<()> {
     let named = graph.specs.iter().enumerate().flat_map(|(index, spec)| spec.names().map(move |name| (name, index)));
     let index_of: HashMap<_, _> = named.collect();
     let adapters: HashMap<_, _> = index_of.keys().filter_map(|name| Lora::tensors_beside(name)).collect();
@@ -72,7 +76,7 @@ fn export(graph: &Graph, file: &Path) -> Result<()> {
     let mut tensors = Vec::new();
     for (&name, &index) in index_of.iter().filter(|(name, _)| !is_merged(name)) {
         let spec = &graph.specs[index];
-        tensors.push((name, TensorEntry::new(spec.element_type, spec.shape.clone(), Vec::new())?, spec));
+        tensors.push((name, TensorEntry::new(spec.element_type, spec.whole_shape.clone(), Vec::new())?, spec));
     }
     tensors.sort_by_key(|(name, _, spec)| (Reverse(spec.element_type.size()), spec.units.first(), *name));
 
@@ -81,15 +85,20 @@ fn export(graph: &Graph, file: &Path) -> Result<()> {
         Some(&index) => reader.get(index),
         None => Err(DdpError::invalid(format!("an adapter cannot be merged without `{name}`"))),
     };
-    write_weights(file, tensors.iter().map(|(name, entry, _)| (*name, entry)), |writer| {
-        tensors.iter().try_for_each(|(name, ..)| {
-            let mut weight = get(name)?;
-            if let Some([a, b, scale]) = adapter_of(name) {
-                weight = Lora::merged(&weight, [&get(a)?, &get(b)?, &get(scale)?])?;
-            }
-            buffer_of(&weight)?.read(|bytes| writer.write(bytes))?
+    let mut merged = tensors.iter().map(|(name, ..)| match (get(name)?, adapter_of(name)) {
+        (weight, Some([a, b, scale])) => Ok(Lora::merged(&weight, [&get(a)?, &get(b)?, &get(scale)?])?),
+        (weight, None) => Ok::<_, DdpError>(weight),
+    });
+    let written = file.map_or(Ok(()), |file| {
+        write_weights(file, tensors.iter().map(|(name, entry, _)| (*name, entry)), |writer| {
+            merged.try_for_each(|weight| buffer_of(&weight?)?.read(|bytes| writer.write(bytes))?)
         })
-    })
+    });
+    // The other ranks go through all tensors, also if the disk is full.
+    if graph.position.layout.is_split() && matches!(written, Ok(()) | Err(DdpError::Io { .. })) {
+        merged.try_for_each(|weight| weight.map(drop))?;
+    }
+    written
 }
 
 /// Gives whole parameters, and keeps the last unit that it has gathered for one.
@@ -103,7 +112,29 @@ impl<'a> Reader<'a> {
         Self { graph, gathered: HashMap::new() }
     }
 
+    /// Where the model is split, all ranks must ask for the same parameters in the same order.
     fn get(&mut self, index: usize) -> Result<Tensor> {
+        let (graph, spec) = (self.graph, &self.graph.specs[index]);
+        if !graph.position.layout.is_split() {
+            return self.part(index);
+        }
+        let (whole, size) =
+            (<Tensor as Memory>::zeros(spec.element_type, &spec.whole_shape)?, spec.element_type.size());
+        let part = spec.is_here().then(|| buffer_of(&self.part(index)?)).transpose()?;
+        let (groups, region) = (graph.replica.lock().groups.clone(), spec.region());
+        whole.write(|whole| {
+            let mut place = |part: &[u8]| {
+                for (at, run) in region.runs(&spec.whole_shape, spec.owned()) {
+                    whole[at * size..][..run.len() * size].copy_from_slice(&part[run.start * size..run.end * size]);
+                }
+            };
+            part.iter().try_for_each(|part| part.read(&mut place))?;
+            Ok::<_, DdpError>(groups.other_parts().try_for_each(|comm| comm.allreduce(whole, ReduceOp::BitOr))?)
+        })??;
+        Ok(whole.detach().to_device(groups.world.device())?)
+    }
+
+    fn part(&mut self, index: usize) -> Result<Tensor> {
         if let Some(known) = self.graph.wholes[index].as_ref().or(self.gathered.get(&index)) {
             return Ok(known.detach());
         }

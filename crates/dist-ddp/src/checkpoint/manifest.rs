@@ -10,6 +10,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::value::RawValue;
 
 use super::state::Requested;
+use crate::layout::Region;
 use crate::{DdpError, Result};
 
 pub(super) const MANIFEST: &str = "manifest.json";
@@ -82,8 +83,11 @@ pub(crate) struct Digest {
 pub(super) struct ShardEntry {
     pub(super) bytes: u64,
     pub(super) crc32: u32,
-    /// For each piece in the file, the index of its first element in the flattened tensor.
+    /// For each piece in the file, the index of its first element in its flattened box.
     pub(super) starts: BTreeMap<String, usize>,
+    /// The boxes that are not their whole tensor.
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub(super) boxes: BTreeMap<String, Region>,
 }
 
 /// The file's outer layer, which every version keeps. All but `checkpoint` is on the first line.

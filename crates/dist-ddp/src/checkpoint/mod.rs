@@ -34,13 +34,16 @@ pub(crate) use tensors::Tensors;
 pub(crate) use {export::write_weights, manifest::TensorEntry};
 
 use crate::agree::{all_succeed, from_rank_zero, if_all_succeed};
+use crate::layout::Region;
 use crate::{Buffer, DdpError, HostBuffer, Result};
 
 const _: () = assert!(cfg!(target_endian = "little"), "tensors are saved as they lie in memory");
 
-/// Consecutive elements of a flattened tensor, from `start`.
+/// Consecutive elements of a flattened box of a tensor, from `start`.
 pub(crate) struct Piece<B> {
     name: String,
+    /// `None` if the box is the whole tensor.
+    region: Option<Region>,
     start: usize,
     values: B,
 }
@@ -202,8 +205,8 @@ impl Save {
     }
 }
 
-fn copy_to_heap<B: Buffer>(Piece { name, start, values }: Piece<B>) -> Result<Piece<HostBuffer>> {
+fn copy_to_heap<B: Buffer>(Piece { name, region, start, values }: Piece<B>) -> Result<Piece<HostBuffer>> {
     let copy = HostBuffer::zeroed(values.element_type(), &[values.len()])?;
     values.read(|bytes| copy.write(|target| target.copy_from_slice(bytes)))??;
-    Ok(Piece { name, start, values: copy })
+    Ok(Piece { name, region, start, values: copy })
 }

@@ -14,6 +14,7 @@ use serde::Deserialize;
 use super::Piece;
 use super::manifest::{Contents, MANIFEST, Manifest, ShardEntry, shard_file};
 use super::storage::{Source, Storage};
+use crate::layout::Region;
 use crate::{Buffer, DdpError, Result};
 
 /// A checkpoint may have more shards than a process may have open files.
@@ -137,9 +138,16 @@ impl Checkpoint {
                     let (tensor, stretches) = found.get_mut(name)?;
                     let (from, to) =
                         header.get(&Name(name.into())).filter(|it| it.dtype == Some(tensor.dtype))?.data_offsets;
-                    let start = start.checked_mul(tensor.dtype.bitsize() / 8)?;
-                    let in_tensor = start..start.checked_add(to.checked_sub(from)?)?;
-                    stretches.push(Stretch { in_tensor, shard, offset: data_start + from as u64 });
+                    let (size, bytes) =
+                        (Some(tensor.dtype.bitsize() / 8).filter(|size| *size > 0)?, to.checked_sub(from)?);
+                    let (all, end) = (Region::all(&tensor.shape), start.checked_add(bytes / size)?);
+                    let region = entry.boxes.get(name).unwrap_or(&all);
+                    tensor.bytes().filter(|_| bytes.is_multiple_of(size) && region.fits(&tensor.shape, end))?;
+                    stretches.extend(region.runs(&tensor.shape, *start..end).map(|(place, run)| Stretch {
+                        in_tensor: place * size..(place + run.len()) * size,
+                        shard,
+                        offset: data_start + (from + (run.start - start) * size) as u64,
+                    }));
                     Some(())
                 };
                 add().ok_or_else(|| {
@@ -173,8 +181,14 @@ impl Checkpoint {
 
     /// Fills pieces of tensors that the checkpoint has, with the same type and shape.
     pub(crate) fn read<B: Buffer>(&self, pieces: &[Piece<B>]) -> Result<()> {
-        pieces.iter().try_for_each(|Piece { name, start, values }| {
-            values.write(|bytes| self.read_bytes(name, start * values.element_type().size(), bytes))?
+        pieces.iter().try_for_each(|Piece { name, region, start, values }| {
+            let (whole, size) = (&self.contents.tensors[name].shape, values.element_type().size());
+            let region = region.clone().unwrap_or_else(|| Region::all(whole));
+            values.write(|bytes| {
+                region.runs(whole, *start..start + values.len()).try_for_each(|(place, run)| {
+                    self.read_bytes(name, place * size, &mut bytes[(run.start - start) * size..][..run.len() * size])
+                })
+            })?
         })
     }
 

@@ -8,9 +8,10 @@ use super::Piece;
 use super::manifest::{Digests, TensorEntry, WEIGHTS};
 use super::read::Checkpoint;
 use crate::agree::check_equal;
-use crate::model::{Groups, Model, Role, Spec};
+use crate::layout::overlap;
+use crate::model::{Groups, Model, Spec};
 use crate::optim::OptimizerState;
-use crate::{Buffer, Result};
+use crate::{Buffer, DdpError, Result};
 
 type Entries = BTreeMap<String, TensorEntry>;
 
@@ -83,12 +84,25 @@ impl<'a, B: Buffer> Tensors<'a, B> {
             } else {
                 // Ranks that have the same elements each write a part of them.
                 let holders = self.groups.holders(held.kind == Kind::Share);
-                let part = share(piece.values.len(), holders.rank(), holders.world_size());
-                (piece.start, piece.values) = (piece.start + part.start, piece.values.slice(part));
+                let all = piece.start..piece.start + piece.values.len();
+                let owned = if self.model.position.layout.is_split() { overlap(&all, &held.spec.owned()) } else { all };
+                let part = share(owned.len(), holders.rank(), holders.world_size());
+                let skipped = owned.start - piece.start + part.start;
+                (piece.start, piece.values) =
+                    (piece.start + skipped, piece.values.slice(skipped..skipped + part.len()));
             }
             pieces.push(piece);
         }
         let mut entries = BTreeMap::from_iter(entries);
+        if let Some(pipeline) = &self.groups.pipeline {
+            // Their JSON leaves fields out, which the ranks' own encoding cannot.
+            let own = serde_json::to_string(&entries).expect("names and numbers are JSON");
+            for theirs in pipeline.all_gather_values(&own)? {
+                entries.extend(
+                    serde_json::from_str::<Entries>(&theirs).map_err(|error| DdpError::invalid(error.to_string()))?,
+                );
+            }
+        }
         check_same_tensors(comm, &entries)?;
         for held in self.held.iter().filter(|held| held.kind == Kind::PerRank && comm.rank() == 0) {
             let entry = held.entry()?;
@@ -116,12 +130,14 @@ impl<'a, B: Buffer> Tensors<'a, B> {
         }
         let held: HashSet<_> = self.held.iter().map(|held| held.name.as_str()).collect();
         for name in found.keys().filter(|name| !held.contains(name.as_str())) {
-            if let Some(extra) = name.strip_prefix(WEIGHTS) {
+            let is_elsewhere =
+                |name: &&str| self.model.index_of(name).is_some_and(|index| !self.model.specs[index].is_here());
+            if let Some(extra) = name.strip_prefix(WEIGHTS).filter(|name| !is_elsewhere(name)) {
                 return refuse(format!("it has a parameter `{extra}`, which this model lacks"));
             }
             let parameter =
                 name.strip_prefix("optimizer/").and_then(|rest| self.model.index_of(rest.split_once('/')?.1));
-            if parameter.is_some_and(|index| self.model.specs[index].role == Role::Trained) {
+            if parameter.is_some_and(|index| self.model.trained(index).is_some()) {
                 return refuse(format!("it has `{name}`, which this optimizer would drop"));
             }
         }
@@ -130,7 +146,7 @@ impl<'a, B: Buffer> Tensors<'a, B> {
 
     fn piece(&self, held: &Held<B>, name: String) -> Piece<B> {
         let start = if held.kind == Kind::Share { self.model.shard.share(held.spec.len()).start } else { 0 };
-        Piece { name, start, values: held.values.clone() }
+        Piece { name, region: held.spec.split.as_ref().map(|_| held.spec.region()), start, values: held.values.clone() }
     }
 }
 
@@ -138,7 +154,7 @@ impl<B: Buffer> Held<'_, B> {
     fn entry(&self) -> Result<TensorEntry> {
         let aliases = if self.name.starts_with(WEIGHTS) { self.spec.aliases.clone() } else { Vec::new() };
         let is_factor = self.kind == Kind::Optional && self.values.len() != self.spec.len();
-        let shape = if is_factor { vec![self.values.len()] } else { self.spec.shape.clone() };
+        let shape = if is_factor { vec![self.values.len()] } else { self.spec.whole_shape.clone() };
         TensorEntry::new(self.values.element_type(), shape, aliases)
     }
 }

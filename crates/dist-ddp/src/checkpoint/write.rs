@@ -86,5 +86,6 @@ pub(super) fn write_shard<B: Buffer>(
     let mut writer = TensorWriter::new(sink, path, pieces.iter().map(|piece| piece.name.as_str()).zip(&entries), None)?;
     pieces.iter().try_for_each(|piece| piece.values.read(|bytes| writer.write(bytes))?)?;
     let (bytes, crc32) = writer.finish()?;
-    Ok(ShardEntry { bytes, crc32, starts: pieces.into_iter().map(|piece| (piece.name, piece.start)).collect() })
+    let boxes = pieces.iter().filter_map(|piece| Some((piece.name.clone(), piece.region.clone()?))).collect();
+    Ok(ShardEntry { bytes, crc32, boxes, starts: pieces.into_iter().map(|piece| (piece.name, piece.start)).collect() })
 }

@@ -28,6 +28,8 @@ pub(crate) struct State {
     comm: Communicator,
     /// The groups that `comm` has replaced.
     earlier: Vec<Weak<dyn Backend>>,
+    /// How many consecutive ranks make one copy of the model, and so get the same examples.
+    pub(crate) parts: usize,
     /// Whether ranks may call `join`.
     may_join: bool,
     pub(crate) announcer: Option<Arc<Announcer>>,
@@ -41,10 +43,19 @@ pub(crate) struct State {
 }
 
 impl Context {
-    pub(crate) fn new(comm: &Communicator, may_join: bool) -> Arc<Self> {
+    pub(crate) fn new(comm: &Communicator, parts: usize, may_join: bool) -> Arc<Self> {
         let (comm, earlier, batches) = (comm.clone(), Vec::new(), BatchLog::default());
-        let state =
-            State { comm, earlier, may_join, announcer: None, active: None, evaluators: 0, other_calls: 0, batches };
+        let state = State {
+            comm,
+            earlier,
+            parts,
+            may_join,
+            announcer: None,
+            active: None,
+            evaluators: 0,
+            other_calls: 0,
+            batches,
+        };
         let context = Arc::new(Self(Mutex::new(state)));
         let mut all = CONTEXTS.lock();
         all.retain(|context| context.strong_count() > 0);

@@ -31,7 +31,8 @@ pub(crate) fn buckets(
     let (mut buckets, mut room) = (Vec::<Bucket>::new(), 0);
     for index in indices {
         let element_type = kind(index).1;
-        let bytes = specs[index].len() * element_type.size();
+        // All tensor ranks must have the same buckets, to ask for the same transfers.
+        let bytes = specs[index].largest_len() * element_type.size();
         let fits = |bucket: &&mut Bucket| {
             bytes <= room && bucket.members.len() < MAX_BUCKET_MEMBERS && kind(bucket.members[0]) == kind(index)
         };

@@ -1,11 +1,13 @@
 //! A model as named buffers, and the part of it that this rank holds.
 
 mod bucket;
+mod copies;
 mod drift;
 mod placement;
 mod snapshot;
 mod spec;
 
+use std::ops::Range;
 use std::sync::Arc;
 
 pub(crate) use bucket::{Bucket, buckets};
@@ -17,11 +19,13 @@ pub(crate) use spec::{Role, Spec, members_of_units};
 
 use crate::agree::{check_same, if_all_succeed};
 use crate::buffer::{broadcast, converted};
+use crate::layout::{Layout, Position, overlap};
 use crate::{Buffer, DdpError, Options, Result, Strategy};
 
 /// This rank's tensors. Each list goes by parameter index, which is the order of the names.
 pub(crate) struct Model<B> {
     pub(crate) specs: Arc<[Spec]>,
+    pub(crate) position: Position,
     pub(crate) shard: Shard,
     /// The parameters that this rank keeps whole.
     pub(crate) wholes: Vec<Option<B>>,
@@ -31,41 +35,58 @@ pub(crate) struct Model<B> {
     pub(crate) wholes_are_stale: bool,
 }
 
-/// Gives rank 0 the first values of a parameter that no rank keeps whole.
+/// Gives a rank of the first copy its part of the first values of a parameter that is sharded.
 pub(crate) type Loader<'a, B> = dyn Fn(&Spec) -> Result<B> + 'a;
 
 impl<B: Buffer> Model<B> {
     /// Checks that all ranks have the same parameters and options, and gives them rank 0's values. Collective.
     ///
-    /// Without `load`, its shares are empty: a joiner gets them later, from its peers.
+    /// Without `load`, it is alone and its shares are empty: a joiner gets them later, from its peers.
     pub(crate) fn distribute(
         comm: &B::Comm,
         mut parameters: Vec<Parameter<B>>,
-        options: &Options,
+        (options, position): (&Options, Position),
         load: Option<&Loader<B>>,
-    ) -> Result<Self> {
+    ) -> Result<(Self, Groups<B::Comm>)> {
         let host = comm.host();
         parameters.sort_by(|a, b| a.spec.name.cmp(&b.spec.name));
         let with_role = |Parameter { spec, values }| (Spec { role: spec.role_under(options), ..spec }, values);
         let (specs, wholes): (Vec<_>, Vec<_>) = parameters.into_iter().map(with_role).unzip();
-        check_same(host, &options.settings())?;
+        check_same(host, &options.settings(), 1)?;
         spec::check_same_everywhere(host, &specs)?;
-        if_all_succeed(host, check(host.world_size(), &specs, &wholes, options))?;
+        let layout = if load.is_some() { position.layout } else { Layout::default() };
+        if_all_succeed(host, check(host.world_size() / layout.parts(), &specs, &wholes, options))?;
 
-        let shard = Shard::new(options.strategy, host.rank(), host.world_size());
+        let groups = Groups::new(comm, options.strategy, layout, &specs)?;
+        let data = groups.data();
+        let shard = Shard::new(options.strategy, data.host().rank(), data.host().world_size());
         let share = |(spec, whole): (&Spec, &Option<B>)| {
-            let needed = !spec.resident || (options.strategy != Strategy::NoShard && spec.role == Role::Trained);
+            let is_sharded = !spec.resident || (options.strategy != Strategy::NoShard && spec.role == Role::Trained);
+            let needed = is_sharded && spec.is_here();
             let Some(load) = load else { return needed.then(|| B::zeros(comm, spec.element_type, &[0])).transpose() };
-            let whole = match whole {
-                Some(whole) => whole.clone(),
-                None if host.rank() == 0 => if_all_succeed(host, load(spec))?,
-                None => if_all_succeed(host, B::zeros(comm, spec.element_type, &spec.shape))?,
-            };
-            broadcast(comm, &whole, 0)?;
+            let first =
+                || if data.host().rank() == 0 { load(spec) } else { B::zeros(comm, spec.element_type, &spec.shape) };
+            let whole =
+                if spec.resident { whole.clone() } else { if_all_succeed(host, needed.then(first).transpose())? };
+            let Some(whole) = whole else { return Ok(None) };
+            broadcast(data, &whole, 0)?;
+            copies::equalize(&groups, spec, &whole)?;
             needed.then(|| converted(comm, &whole.slice(shard.share(spec.len())), spec.element_type)).transpose()
         };
         let shares = specs.iter().zip(&wholes).map(share).collect::<Result<_>>()?;
-        Ok(Self { specs: specs.into(), shard, wholes, shares, wholes_are_stale: false })
+        Ok((Self { specs: specs.into(), position, shard, wholes, shares, wholes_are_stale: false }, groups))
+    }
+
+    /// The elements of its part of a trained parameter that this rank updates.
+    pub(crate) fn held(&self, index: usize) -> Range<usize> {
+        self.shard.share(self.specs[index].len())
+    }
+
+    /// Those of them that it [owns](Spec::owned), counted from the first that it updates.
+    pub(crate) fn owned(&self, index: usize) -> Range<usize> {
+        let held = self.held(index);
+        let owned = overlap(&held, &self.specs[index].owned());
+        owned.start - held.start..owned.end - held.start
     }
 
     pub(crate) fn index_of(&self, name: &str) -> Option<usize> {

@@ -2,6 +2,8 @@
 
 use std::sync::Arc;
 
+use dist_collectives::Collectives;
+
 use super::average::{Averager, Gradient};
 use super::{Progress, Purpose};
 use crate::announce::{Announced, Call, Numbers, announce};
@@ -25,7 +27,7 @@ pub(super) struct Exchange<B: Buffer> {
     means: Vec<Option<B>>,
 }
 
-/// What each rank has brought to the step in progress.
+/// What each copy of the model has brought to the step in progress.
 enum Weights {
     Unannounced,
     Known(Arc<[u64]>),
@@ -46,7 +48,7 @@ pub(crate) struct Means<B> {
     pub(crate) gradients: Vec<Option<B>>,
     /// What makes the mean over all examples of them, since the losses were scaled for a step of the expected weight.
     pub(crate) scale: f64,
-    /// By rank.
+    /// By copy of the model.
     pub(crate) weights: Arc<[u64]>,
 }
 
@@ -76,6 +78,11 @@ impl<B: Buffer> Exchange<B> {
         self.shards.as_mut().map_or(Ok(()), |shards| shards.serve(!matches!(call, Some(Call::Step | Call::Join))))
     }
 
+    #[cfg(feature = "candle")]
+    pub(super) fn serve_once(&mut self) -> Result<()> {
+        self.shards.as_mut().map_or(Ok(()), Shards::serve_once)
+    }
+
     /// Is called once the optimizer has run, or the step has been skipped.
     pub(super) fn end_step(&mut self, is_taken: bool) -> Result<()> {
         self.shards.as_ref().map_or(Ok(()), Shards::note_values)?;
@@ -98,8 +105,9 @@ impl<B: Buffer> Exchange<B> {
         let is_split = announced.any_joined() && announced.call != Call::Join;
         self.context.lock().active = is_split.then(|| announced.active().collect());
         if announced.call == Call::Step {
+            let parts = self.groups.host().world_size() / self.groups.data().host().world_size();
             let weight = |numbers: &Option<Numbers>| numbers.map_or(0, |[weight, _]| weight);
-            self.weights = Weights::Known(announced.numbers.iter().map(weight).collect());
+            self.weights = Weights::Known(announced.numbers.iter().step_by(parts).map(weight).collect());
         }
         Ok(announced)
     }

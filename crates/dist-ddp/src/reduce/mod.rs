@@ -16,6 +16,7 @@ use std::time::Duration;
 use accumulator::Accumulator;
 pub(crate) use accumulator::Contribution;
 use background::{Background, Job};
+use dist_collectives::Collectives;
 pub(crate) use exchange::Means;
 use exchange::{Exchange, StepInfo};
 pub(crate) use local_sgd::{Average, LocalSgd};
@@ -87,7 +88,7 @@ impl<B: Buffer> Reducer<B> {
             });
             Ok(outcome?.flatten())
         }));
-        let first = Progress { steps: 0, expected_weight: groups.host().world_size() as u64 };
+        let first = Progress { steps: 0, expected_weight: groups.data().host().world_size() as u64 };
         Ok(Self {
             groups: groups.clone(),
             strategy: options.strategy,
@@ -105,7 +106,7 @@ impl<B: Buffer> Reducer<B> {
 
     /// See [`Replica::loss_scale`](crate::Replica::loss_scale).
     pub(crate) fn loss_scale(&self, weight: usize) -> f64 {
-        weight as f64 * self.groups.host().world_size() as f64 / self.progress.expected_weight as f64
+        weight as f64 * self.groups.data().host().world_size() as f64 / self.progress.expected_weight as f64
     }
 
     /// Counts a micro-batch, and tells whether its gradients are needed. None may follow the step's `last`.
@@ -202,6 +203,12 @@ impl<B: Buffer> Reducer<B> {
     /// Tells all ranks of the next call. Until all have come, it gives them this rank's shares. Collective.
     pub(crate) fn announce(&mut self, call: Call, numbers: Numbers) -> Result<Announced> {
         self.run(|exchange| exchange.announce(call, numbers))
+    }
+
+    /// Takes part in the transfers that other ranks are asking for now. Collective.
+    #[cfg(feature = "candle")]
+    pub(crate) fn serve_once(&mut self) -> Result<()> {
+        self.run(Exchange::serve_once)
     }
 
     /// The parameters of `unit` that no rank keeps whole. Starts to gather those of `next`.

@@ -137,7 +137,10 @@ impl<B: Buffer> Replica<B> {
         let (tensors, pieces) = tensors.without(&frozen).to_write()?;
         let (state, states_by_rank) = gather_states(comm, state, announced, &mut self.states_differ)?;
         let name = |of: &OptimizerState<B>| (self.model.specs[of.index].name.clone(), of.steps);
-        let optimizer_steps: BTreeMap<_, _> = optimizer.iter().map(name).collect();
+        let mut optimizer_steps: BTreeMap<_, _> = optimizer.iter().map(name).collect();
+        if let Some(pipeline) = &self.groups.pipeline {
+            optimizer_steps = pipeline.all_gather_values(&optimizer_steps)?.into_iter().flatten().collect();
+        }
         let mut optimizer_steps_by_rank = if is_alone { comm.all_gather_values(&optimizer_steps)? } else { Vec::new() };
         if optimizer_steps_by_rank.iter().all(|own| *own == optimizer_steps) {
             optimizer_steps_by_rank.clear();

@@ -1,6 +1,8 @@
 //! The gradient check of a whole model, whose loss is that of all ranks together.
 
-use dist_collectives::ReduceOp;
+use std::collections::BTreeSet;
+
+use dist_collectives::{Collectives, ReduceOp};
 
 use super::{HasReplica, Prepared, Replica};
 use crate::announce::Call;
@@ -78,12 +80,20 @@ impl<M> Loss<'_, M> {
         if first.is_nan() {
             return Ok(Verdict::Unclear);
         }
-        let tensors: Vec<_> = self.holder.with_replica(|Replica { model, .. }| {
+        let tensors = self.holder.with_replica(|Replica { model, groups, .. }| {
+            // All stages go through the parameters of all.
+            if let Some(pipeline) = &groups.pipeline {
+                let all = pipeline.all_gather_values(&self.indices)?;
+                self.indices = Vec::from_iter(BTreeSet::from_iter(all.into_iter().flatten()));
+            }
+            self.indices.retain(|&index| index < model.specs.len());
             let own = |&index: &usize| {
-                Some((model.trained(index)?.clone(), model.shard.share(model.specs[index].len()).start))
+                let (spec, nothing) = (&model.specs[index], |of| B::zeros(&groups.world, of, &[0]));
+                let values = model.trained(index).cloned().map_or_else(|| nothing(spec.element_type), Ok)?;
+                Ok((values, spec.start_in_whole() + model.held(index).start))
             };
-            self.indices.iter().filter_map(own).collect()
-        });
+            self.indices.iter().map(own).collect::<Result<Vec<_>>>()
+        })?;
         let verdict = check(self, &tensors, first)?;
         // What a trainer's work writes down is then of the true weights.
         if prepared.is_some() && verdict != Verdict::Varies {
@@ -115,6 +125,11 @@ impl<M> Loss<'_, M> {
             let is_fit = is_smooth && checksums(replica)? == before;
             let is_fit = replica.groups.host().allreduce_scalar(u8::from(is_fit), ReduceOp::Min)? == 1;
             let value = if is_fit { reduced.loss() } else { f64::NAN };
+            // What several ranks of a copy have counts once.
+            for update in &reduced.updates {
+                update.gradient.slice(0..replica.model.owned(update.index).start).scale(0.0)?;
+                update.gradient.slice(replica.model.owned(update.index).end..update.gradient.len()).scale(0.0)?;
+            }
             let gradients = reduced.updates.into_iter().map(|update| (update.index, update.gradient)).collect();
             Ok(Evaluated { value: Value { value, magnitude: value.abs() }, gradients, scale: reduced.scale })
         })
@@ -137,9 +152,9 @@ impl<B: Buffer, M: HasReplica<B>> Function<B> for Loss<'_, M> {
 
     /// Each replica has found the same sums, but for ranks that train alone and so have weights of their own.
     fn sum(&mut self, numbers: &mut [f64]) -> Result<()> {
-        self.holder.with_replica(|Replica { groups, model, .. }| {
+        self.holder.with_replica(|Replica { groups, .. }| {
             groups.host().allreduce(numbers, ReduceOp::Sum)?;
-            let replicas = (groups.host().world_size() / model.shard.count) as f64;
+            let replicas = groups.replicas.host().world_size() as f64;
             numbers.iter_mut().for_each(|number| *number /= replicas);
             Ok(())
         })

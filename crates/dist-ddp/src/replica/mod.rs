@@ -20,6 +20,7 @@ pub(crate) use step::Prepared;
 use crate::announce::Call;
 use crate::checkpoint::{Locks, Requested};
 use crate::context::Context;
+use crate::layout::{Layout, Position};
 use crate::model::{Groups, Loader, Model, Snapshot, Spec};
 use crate::reduce::{LocalSgd, Reducer};
 use crate::step::{Skips, Verifier};
@@ -89,6 +90,34 @@ pub(crate) fn builders(comm: &Communicator, options: &Options) -> Result<Communi
     Ok(if options.fault_tolerant && is_joiner(comm) { comm.sub_group(vec![comm.rank()])? } else { comm.clone() })
 }
 
+/// This rank's part of a model that is made on `comm`. A joiner is told by the ranks that train. Collective.
+#[cfg(feature = "candle")]
+pub(crate) fn position(comm: &Communicator, options: &Options) -> Result<Position> {
+    let layout = options.layout();
+    if options.fault_tolerant && is_joiner(comm) {
+        layout.check(layout.parts().max(1))?;
+        return Ok(Position { layout, part: assign_parts(comm, layout, None)?[comm.rank()] });
+    }
+    crate::agree::if_all_succeed(comm, layout.check(comm.world_size()))?;
+    Ok(Position { layout, part: comm.rank() % layout.parts() })
+}
+
+/// Each rank's part of the model in a new generation. Joiners get those that the fewest have. Collective.
+pub(crate) fn assign_parts(job: &Communicator, layout: Layout, own: Option<usize>) -> Result<Vec<usize>> {
+    if !layout.is_split() {
+        return Ok(vec![0; job.world_size()]);
+    }
+    let (mut all, mut counts) = (vec![0; job.world_size()], vec![0; layout.parts().min(dist_core::config::MAX_RANKS)]);
+    job.sub_group((0..job.world_size()).collect())?
+        .all_gather(&[own.map_or(u64::MAX, |part| part as u64)], &mut all)?;
+    all.iter().for_each(|&part| counts.get_mut(part as usize).into_iter().for_each(|count| *count += 1));
+    let assign = |part: u64| {
+        let rarest = (0..counts.len()).min_by_key(|&part| counts[part]).unwrap_or(0);
+        if (part as usize) < counts.len() { part as usize } else { (counts[rarest] += 1, rarest).1 }
+    };
+    Ok(all.into_iter().map(assign).collect())
+}
+
 impl<B: Buffer> Replica<B> {
     /// Checks that all ranks have the same parameters and options, and gives them rank 0's values. Collective.
     #[track_caller]
@@ -96,9 +125,13 @@ impl<B: Buffer> Replica<B> {
         let _call = CallSite::enter("Replica::new");
         let builders = builders(comm.host(), &options)?;
         let alone = (builders.world_size() < comm.host().world_size()).then(|| B::reconnect(comm, &builders));
-        Self::build(comm.host(), alone.transpose()?.as_ref().unwrap_or(comm), parameters, options, &|spec| {
-            Err(DdpError::invalid(format!("parameter `{}` has no values", spec.name)))
-        })
+        Self::build(
+            comm.host(),
+            alone.transpose()?.as_ref().unwrap_or(comm),
+            parameters,
+            (options, Position::default()),
+            &|spec| Err(DdpError::invalid(format!("parameter `{}` has no values", spec.name))),
+        )
     }
 
     /// As [`new`](Self::new), where `among` joins the [`builders`] of `comm` on the model's device.
@@ -106,13 +139,16 @@ impl<B: Buffer> Replica<B> {
         comm: &Communicator,
         among: &B::Comm,
         parameters: Vec<Parameter<B>>,
-        options: Options,
+        (options, position): (Options, Position),
         load: &Loader<B>,
     ) -> Result<Self> {
+        if options.layout() != position.layout {
+            return Err(DdpError::invalid("Options::tensor and Options::pipeline need a model that Ddp::build makes"));
+        }
         let has_values = !(options.fault_tolerant && is_joiner(comm));
-        let model = Model::distribute(among, parameters, &options, has_values.then_some(load))?;
-        let groups = Arc::new(Groups::new(among, options.strategy)?);
-        let context = Context::new(comm, !options.fault_tolerant);
+        let (model, groups) = Model::distribute(among, parameters, (&options, position), has_values.then_some(load))?;
+        let (groups, context) =
+            (Arc::new(groups), Context::new(comm, position.layout.parts(), !options.fault_tolerant));
         let whole_weights = model.all_trained().map(|(index, values)| (index, values.clone()));
         Ok(Self {
             comm: comm.clone(),
@@ -136,7 +172,8 @@ impl<B: Buffer> Replica<B> {
     pub(crate) fn reconnect(&mut self, comm: &Communicator) -> Result<()> {
         self.comm = comm.clone();
         self.context.regroup(comm);
-        self.groups = Arc::new(Groups::new(&B::reconnect(&self.groups.world, comm)?, self.options.strategy)?);
+        let world = B::reconnect(&self.groups.world, comm)?;
+        self.groups = Arc::new(Groups::new(&world, self.options.strategy, self.options.layout(), &self.model.specs)?);
         self.reducer = Reducer::new(&self.model, &self.groups, &self.options, &self.context, Some(&self.reducer))?;
         Ok(())
     }
@@ -174,6 +211,28 @@ impl<B: Buffer> Replica<B> {
         let _call = CallSite::enter("Replica::check_replicas");
         self.begin_call(Call::CheckReplicas)?;
         self.model.check_replicas(&self.groups, |_| true)
+    }
+
+    /// Where weights are sharded, gives the other ranks this one's shares until `is_done`, or until the timeout.
+    ///
+    /// A rank that waits for another stage must: that stage may be waiting for a rank that needs those shares.
+    #[cfg(feature = "candle")]
+    pub(crate) fn serve_until(&mut self, is_done: &mut dyn FnMut() -> bool) -> Result<()> {
+        use dist_core::process::clock;
+        if !self.options.strategy.shards_weights() || self.model.shard.count == 1 {
+            return Ok(());
+        }
+        let deadline = clock::after(self.comm.backend().group().config().timeout);
+        loop {
+            // The tensor ranks must take part in the same transfers, or one could wait in a layer for another.
+            let own = u8::from(is_done() || clock::now() >= deadline);
+            let agree = |tensor: &Communicator| tensor.allreduce_scalar(own, dist_collectives::ReduceOp::Min);
+            if self.groups.tensor.as_ref().map_or(Ok(own), agree)? == 1 {
+                return Ok(());
+            }
+            self.reducer.serve_once()?;
+            std::thread::sleep(Duration::from_micros(200));
+        }
     }
 
     /// Waits until all ranks are in `call`, and all their transfers have ended well.

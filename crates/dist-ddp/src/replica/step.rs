@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 
+use dist_collectives::Collectives;
 use dist_engine::CallSite;
 
 use super::Replica;
@@ -157,13 +158,15 @@ impl<B: Buffer> Replica<B> {
     pub(super) fn reduce(&mut self, learning_rate: Option<f64>) -> Result<Reduced<B>> {
         let (own, Means { gradients, scale, weights }) = self.reducer.finish()?;
         let checks = self.verifier.wishes(&self.model);
-        let tally =
-            self.reducer.communicate(|| Tally::new(self.groups.host(), &self.context, own, learning_rate, checks))?;
+        let tally = self.reducer.communicate(|| {
+            Tally::new((self.groups.host(), self.options.layout()), &self.context, own, learning_rate, checks)
+        })?;
         let update = |(index, mean): (usize, Option<B>)| {
             let (gradient, values) = (mean.filter(|_| tally.used[index] == 1)?, self.model.trained(index)?.clone());
             Some(Update { index, values, gradient })
         };
-        let updates = gradients.into_iter().enumerate().filter_map(update).collect();
+        let updates: Vec<_> = gradients.into_iter().enumerate().filter_map(update).collect();
+        self.reducer.communicate(|| self.model.add_up_gradients(&self.groups, &updates))?;
         Ok(Reduced { tally, updates, scale, weights })
     }
 
@@ -177,7 +180,7 @@ impl<B: Buffer> Replica<B> {
             tally.check_all_used(&model.specs)?;
         }
 
-        let (own_weight, is_alone) = (weights[groups.host().rank()], options.hook.trains_alone());
+        let (own_weight, is_alone) = (weights[groups.data().host().rank()], options.hook.trains_alone());
         let has_examples = if is_alone { own_weight > 0 } else { weight > 0 };
         let (norm, skips) = self.reducer.communicate(|| {
             let norm = has_examples.then(|| Norm::new(model, groups, options, &updates, scale)).transpose()?;
@@ -268,7 +271,7 @@ impl<B: Buffer> Replica<B> {
 
     /// The buffers of the lowest rank that had examples are the freshest.
     fn share_buffers(&mut self, first_with_data: Option<usize>) -> Result<()> {
-        let (world, root) = (&self.groups.world, first_with_data.unwrap_or(0));
-        self.reducer.communicate(|| self.model.buffers().try_for_each(|buffer| broadcast(world, buffer, root)))
+        let (data, root) = (self.groups.data(), first_with_data.unwrap_or(0));
+        self.reducer.communicate(|| self.model.buffers().try_for_each(|buffer| broadcast(data, buffer, root)))
     }
 }

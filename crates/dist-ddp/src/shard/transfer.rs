@@ -26,18 +26,26 @@ pub(crate) type Gathered<B> = Vec<(usize, B)>;
 
 #[derive(Clone, Copy, PartialEq)]
 enum Request {
-    Gather { unit: usize },
-    Reduce { bucket: usize },
+    Gather {
+        unit: usize,
+    },
+    Reduce {
+        bucket: usize,
+    },
+    /// Nothing now, but the rank is not done.
+    Later,
     Nothing,
 }
 
 impl Request {
     const REDUCE: u64 = 1 << 32;
+    const LATER: u64 = u64::MAX - 1;
 
     fn encode(self) -> u64 {
         match self {
             Self::Gather { unit } => unit as u64,
             Self::Reduce { bucket } => Self::REDUCE + bucket as u64,
+            Self::Later => Self::LATER,
             Self::Nothing => u64::MAX,
         }
     }
@@ -45,6 +53,7 @@ impl Request {
     fn decode(code: u64) -> Self {
         match code {
             u64::MAX => Self::Nothing,
+            Self::LATER => Self::Later,
             Self::REDUCE.. => Self::Reduce { bucket: (code - Self::REDUCE) as usize },
             _ => Self::Gather { unit: code as usize },
         }
@@ -77,7 +86,9 @@ impl<B: Buffer> Shards<B> {
     ) -> Result<Option<Self>> {
         let Some(comm) = &groups.shards else { return Ok(None) };
         let specs = &model.specs;
-        let pack = |members: &mut dyn Iterator<Item = usize>| buckets(specs, members, |same| same, bucket_bytes);
+        let pack = |members: &mut dyn Iterator<Item = usize>| {
+            buckets(specs, members.filter(|&index| specs[index].is_here()), |same| same, bucket_bytes)
+        };
         let gathered = |members: Vec<usize>| pack(&mut members.into_iter().filter(|&index| !specs[index].resident));
         let is_refreshed = |&index: &usize| specs[index].resident && specs[index].role == Role::Trained;
         Ok(Some(Self {
@@ -115,6 +126,12 @@ impl<B: Buffer> Shards<B> {
         if between_steps { self.note_values() } else { Ok(()) }
     }
 
+    /// Takes part in the transfers that other ranks are asking for now.
+    #[cfg(feature = "candle")]
+    pub(crate) fn serve_once(&mut self) -> Result<()> {
+        self.serve_until(Request::Later, false)
+    }
+
     /// For when all ranks are at the same point of the program.
     pub(crate) fn note_values(&self) -> Result<()> {
         (0..self.units.len()).try_for_each(|unit| self.samples.note(unit))
@@ -146,6 +163,7 @@ impl<B: Buffer> Shards<B> {
             }
             match request {
                 request if request == own => return Ok(()),
+                Request::Later => {}
                 Request::Gather { unit } if unit < self.units.len() => drop(self.gather_unit(unit)?),
                 Request::Reduce { bucket } if bucket < self.rows.len() => self.reduce_bucket(bucket, &[])?,
                 _ => return Err(DdpError::invalid("another rank asked for a part that this model does not have")),

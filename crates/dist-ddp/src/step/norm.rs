@@ -33,7 +33,8 @@ impl Norm {
     ) -> Result<Self> {
         let (is_alone, holders) = (options.hook.trains_alone(), groups.replicas.host());
         let (rank, ranks) = if is_alone { (0, 1) } else { (holders.rank(), holders.world_size()) };
-        let parts: Vec<_> = updates.iter().map(|it| it.gradient.slice(share(it.gradient.len(), rank, ranks))).collect();
+        let owned = updates.iter().map(|it| it.gradient.slice(model.owned(it.index)));
+        let parts: Vec<_> = owned.map(|owned| owned.slice(share(owned.len(), rank, ranks))).collect();
         let squares = B::total_of_squares(&parts)?;
         let squares = if is_alone { squares } else { groups.host().allreduce_scalar(squares, ReduceOp::Sum)? };
         let value = scale * squares.sqrt();

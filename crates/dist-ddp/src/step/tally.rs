@@ -4,6 +4,7 @@ use dist_collectives::{Communicator, ReduceOp};
 
 use crate::agree::{check_equal, if_all_succeed};
 use crate::context::{BatchLog, BatchReport, Context};
+use crate::layout::Layout;
 use crate::model::{Role, Spec};
 use crate::reduce::Contribution;
 use crate::{DdpError, Result};
@@ -32,7 +33,7 @@ pub(crate) struct Tally {
 impl Tally {
     /// Fails on every rank if any has a fault, or if their learning rates or samplers differ. Collective.
     pub(crate) fn new(
-        comm: &Communicator,
+        (comm, layout): (&Communicator, Layout),
         context: &Context,
         own: Contribution,
         learning_rate: Option<f64>,
@@ -42,9 +43,16 @@ impl Tally {
             let batches = &mut context.lock().batches;
             (batches.check_regroup(), batches.report())
         };
-        let report =
-            [a, b, c, own.loss.to_bits(), learning_rate.is_some().into(), learning_rate.map_or(0, f64::to_bits)];
-        let mut reports = vec![[0; 6]; comm.world_size()];
+        let report = [
+            a,
+            b,
+            c,
+            own.loss.to_bits(),
+            own.weight,
+            learning_rate.is_some().into(),
+            learning_rate.map_or(0, f64::to_bits),
+        ];
+        let mut reports = vec![[0; 7]; comm.world_size()];
         comm.all_gather(&report, reports.as_flattened_mut())?;
 
         let (fault, mut used) = (regrouped.and(own.fault.map_or(Ok(()), Err)), own.used);
@@ -55,6 +63,7 @@ impl Tally {
             if_all_succeed(comm, fault)?;
         }
 
+        check_copies(layout, &reports)?;
         let batches: Vec<BatchReport> = reports.iter().map(|&[a, b, c, ..]| [a, b, c]).collect();
         BatchLog::compare(comm, &batches, || context.lock().batches.take_news())?;
         let rates = reports.iter().enumerate().filter(|(_, [.., has_rate, _])| *has_rate == 1);
@@ -64,7 +73,7 @@ impl Tally {
         }
         check_equal("the learning rate", rates.clone())?;
         Ok(Self {
-            loss: reports.iter().map(|[_, _, _, loss, ..]| f64::from_bits(*loss)).sum(),
+            loss: reports.iter().step_by(layout.tensor).map(|[_, _, _, loss, ..]| f64::from_bits(*loss)).sum(),
             learning_rate: rates.next().map(|(_, rate)| rate),
             used,
             any_discarded,
@@ -81,4 +90,19 @@ impl Tally {
             Err(DdpError::NoGradient { parameters, trainable: trained().count() })
         }
     }
+}
+
+/// Fails unless the ranks of each copy of the model have had the same examples, as far as their reports tell.
+fn check_copies(layout: Layout, reports: &[[u64; 7]]) -> Result<()> {
+    for (rank, &[_, _, _, loss, weight, ..]) in reports.iter().enumerate().filter(|_| layout.is_split()) {
+        let (first, neighbour) = (rank - rank % layout.parts(), rank - rank % layout.tensor);
+        let what = "the weight of their examples, which all ranks of a copy of the model must share";
+        check_equal(what, [(first, reports[first][4]), (rank, weight)])?;
+        let [loss, expected] = [loss, reports[neighbour][3]].map(f64::from_bits);
+        if (loss - expected).abs() > 1e-3 * expected.abs() + 1e-6 * weight as f64 {
+            let what = "the loss, which tensor ranks compute from the same examples and from whole tensors";
+            check_equal(what, [(neighbour, expected / weight as f64), (rank, loss / weight as f64)])?;
+        }
+    }
+    Ok(())
 }

@@ -63,9 +63,7 @@ impl Mailbox {
     pub fn try_recv(&self, from: usize, take: impl FnOnce(u64, &[u8])) -> Result<bool> {
         let (channel, peer) = (&self.0, self.0.members.peer(from)?);
         channel.endpoint.check_process()?;
-        if !channel.is_closed()
-            && channel.try_recv(peer, &mut AnyPiece(Some(take)), EFFORT.get()) == Received::Taken
-        {
+        if !channel.is_closed() && channel.try_recv(peer, &mut AnyPiece(Some(take)), EFFORT.get()) == Received::Taken {
             return Ok(true);
         }
         self.check(peer, false).map(|()| false)

@@ -83,7 +83,9 @@ impl Channel {
 
     #[inline(always)]
     pub(crate) fn try_recv(&self, peer: usize, sink: &mut impl Sink, effort: Effort) -> Received {
-        self.endpoint.existing_link(peer, self.lane).map_or(Received::NotYet, |link| link.try_recv(self.id, sink, effort))
+        self.endpoint
+            .existing_link(peer, self.lane)
+            .map_or(Received::NotYet, |link| link.try_recv(self.id, sink, effort))
     }
 
     /// A full carrier must not hold up a send that has credit, even if the peer's program is busy.
@@ -104,7 +106,8 @@ impl Channel {
             return Ok(());
         }
         let generations = &self.endpoint.generations;
-        let is_regrouping = generations.has_begun() || self.endpoint.view().generation != self.members.membership.generation;
+        let is_regrouping =
+            generations.has_begun() || self.endpoint.view().generation != self.members.membership.generation;
         if is_regrouping || self.must_fail(0) { Err(self.explain(1)) } else { Ok(()) }
     }
 

@@ -190,7 +190,7 @@ impl<'a> Wait<'a> {
             next_search: FIRST_SEARCH,
         });
         let blocked_call = |Blocked { peer, sending, is_one_of_many }| BlockedCall {
- is_one_of_many,
+            is_one_of_many,
             thread,
             id,
             location: self.deadline.location,

@@ -84,7 +84,7 @@ impl State {
         if !flow.has_credit(len) {
             return Ok(Sent::NotYet);
         }
-        if !carrier.send(Header { channel: channel, tag, credit: flow.credit(), len }, payload)? {
+        if !carrier.send(Header { channel, tag, credit: flow.credit(), len }, payload)? {
             return Ok(Sent::NoRoom);
         }
         flow.note_sent(len);

@@ -185,8 +185,7 @@ impl Link {
         if received == Received::NotYet && effort == Effort::Arm {
             // What another transfer has yet to receive would keep the carrier ready, and this thread awake.
             self.park_until(state, None);
-            if state.flows.get(&channel).is_some_and(|flow| flow.first_parked().is_some())
-            {
+            if state.flows.get(&channel).is_some_and(|flow| flow.first_parked().is_some()) {
                 self.link_waker.signal.notify();
             }
             self.arm(state, false);

@@ -6,7 +6,6 @@ mod progress;
 mod state;
 mod train;
 
-use std::ffi::OsString;
 use std::path::Path;
 use std::process::ExitCode;
 
@@ -15,7 +14,8 @@ use train::Job;
 
 use crate::args::Finetune;
 use crate::data::{self, Encoder, Examples};
-use crate::files::{Folder, Weights};
+use crate::files::Folder;
+use crate::layout::launch;
 use crate::model::{Config, check_weights};
 use crate::tokenizer::Tokenizer;
 
@@ -27,34 +27,35 @@ pub(crate) fn run(args: &Finetune) -> Result<ExitCode> {
         return Job::new(args, Folder(model.clone()), Examples::open(tokens)?)?.run(&dist::init()?);
     }
     let tokens = tempfile::tempdir().context("cannot make a temporary folder, which TMPDIR chooses")?;
-    let Some(ranks) = args.ranks else {
+    let Some(ranks) = args.layout.ranks_to_start()? else {
         let comm = dist::init()?;
-        let job = prepare(args, tokens.path(), comm.rank() == 0)?;
+        // A rank that joins is one of any number.
+        let ranks = if comm.membership().generation == 0 { comm.world_size() } else { args.layout.parts() };
+        ensure!(!args.elastic, "--elastic is for ranks that this command starts: give --ranks, or give it to distrun");
+        let job = prepare(args, ranks, tokens.path(), comm.rank() == 0)?;
         drop(tokens);
         return job.run(&comm);
     };
-    let others = dist::Config::from_env()?.world_size;
-    ensure!(others == 1, "a launcher has started {others} ranks already: leave out --ranks");
-    let model = prepare(args, tokens.path(), true)?.folder.0;
-    let flags = ["--raw", "--quiet", "--min-ranks", "1", "--grace-period", GRACE_PERIOD, "-n", &ranks.to_string()];
-    let mut line: Vec<_> = flags.into_iter().chain(args.elastic.then_some("--elastic")).map(OsString::from).collect();
-    line.push(std::env::current_exe()?.into());
-    line.extend(std::env::args_os().skip(1));
-    line.extend(["--prepared".into(), std::path::absolute(model)?.into(), tokens.path().into()]);
-    Ok(dist_launch::run(line))
+    let model = prepare(args, ranks, tokens.path(), true)?.folder.0;
+    let flags =
+        ["--min-ranks", "1", "--grace-period", GRACE_PERIOD].into_iter().chain(args.elastic.then_some("--elastic"));
+    launch(ranks, &Vec::from_iter(flags), &[&model, tokens.path()])
 }
 
 /// Finds every fault that can be found before training, and leaves the examples in the folder `tokens`.
-fn prepare<'a>(args: &'a Finetune, tokens: &Path, speaks: bool) -> Result<Job<'a>> {
+fn prepare<'a>(args: &'a Finetune, ranks: usize, tokens: &Path, speaks: bool) -> Result<Job<'a>> {
     let name = args.data.display();
     std::fs::metadata(&args.data).with_context(|| format!("cannot read {name}"))?;
     let folder = Folder::find(&args.common.model, |folder| {
-        let dropout = Config::read(folder)?.attention_dropout;
-        ensure!(dropout == 0.0, "`attention_dropout` is {dropout}, which is not supported: set it to 0 in config.json");
-        Ok(())
+        let config @ Config { attention_dropout: dropout, .. } = &Config::read(folder)?;
+        ensure!(
+            *dropout == 0.0,
+            "`attention_dropout` is {dropout}, which is not supported: set it to 0 in config.json"
+        );
+        args.layout.check(config, ranks, args.chunks())
     })?;
     let config = Config::read(&folder)?;
-    check_weights(&config, &Weights::open(&folder)?)?;
+    check_weights(&config, &folder.weights()?)?;
     args.export.iter().filter(|_| speaks).try_for_each(|target| export::check(target, &folder))?;
 
     let tokenizer = Tokenizer::read(&folder)?;

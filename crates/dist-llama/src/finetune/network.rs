@@ -4,9 +4,11 @@ use std::sync::Arc;
 
 use candle_core::{Device, Module, Result, Tensor};
 use dist::ddp::candle::{Unit, Units};
-use dist::nn::loss::{IGNORED, linear_cross_entropy};
-use dist::nn::{Embedding, VarBuilder};
+use dist::nn::VarBuilder;
+use dist::nn::loss::IGNORED;
+use dist::parallel::{TensorGroup, VocabularyEmbedding};
 
+use crate::layout::stages_of_blocks;
 use crate::model::{Block, Config, Context, Head, Positions, embedding};
 use crate::tokenizer::Token;
 
@@ -16,62 +18,74 @@ pub(super) struct MicroBatch {
     pub(super) inputs: Vec<u32>,
     targets: Vec<u32>,
     lengths: Vec<usize>,
-    /// The tokens that its loss is the mean of.
-    pub(super) weight: usize,
 }
 
-/// As few as hold `examples` with at most `limit` tokens each, or one example.
-pub(super) fn micro_batches(examples: &[Vec<Token>], limit: usize) -> Vec<MicroBatch> {
-    let mut all = Vec::<MicroBatch>::new();
+/// As few as hold `examples` with at most `limit` tokens each, or one example. Each comes with the tokens that its loss is the mean of.
+pub(super) fn micro_batches(examples: &[Vec<Token>], limit: usize) -> Vec<(MicroBatch, usize)> {
+    let mut all = Vec::<(MicroBatch, usize)>::new();
     for example in examples {
         // What follows the last token that counts has no effect on the loss.
         let Some(len) = example.iter().rposition(|(_, counts)| *counts).filter(|len| *len > 0) else { continue };
-        let has_room = all.last().is_some_and(|last| last.inputs.len() + len <= limit);
-        let mut batch = all.pop_if(|_| has_room).unwrap_or_default();
+        let has_room = all.last().is_some_and(|(last, _)| last.inputs.len() + len <= limit);
+        let (mut batch, weight) = all.pop_if(|_| has_room).unwrap_or_default();
         batch.inputs.extend(example[..len].iter().map(|(id, _)| id));
         batch.targets.extend(example[1..=len].iter().map(|&(id, counts)| if counts { id } else { IGNORED }));
-        batch.weight += example[1..].iter().filter(|(_, counts)| *counts).count();
         batch.lengths.push(len);
-        all.push(batch);
+        all.push((batch, weight + example[1..].iter().filter(|(_, counts)| *counts).count()));
     }
     all
 }
 
 pub(super) struct Network {
     config: Arc<Config>,
-    embedding: Unit<Embedding>,
+    embedding: Unit<VocabularyEmbedding>,
     blocks: Vec<Unit<Block>>,
     head: Unit<Head>,
 }
 
 impl Network {
-    pub(super) fn new(config: &Config, vb: VarBuilder, units: &Units) -> Result<Self> {
+    pub(super) fn new(config: &Config, stages: usize, vb: VarBuilder, units: &Units) -> Result<Self> {
         let config = Arc::new(config.clone());
-        let block = |index| {
-            let config = config.clone();
-            units.wrap(vb.clone(), move |vb| Block::new(&config, index, vb))
+        let shared = || (config.clone(), TensorGroup::of(units));
+        let block = |(index, stage)| {
+            let (config, group) = shared();
+            units.stage(stage).wrap(vb.clone(), move |vb| Block::new(&config, index, &group, vb))
         };
-        let (of_embedding, of_head) = (config.clone(), config.clone());
+        let (first, last) = (shared(), shared());
         Ok(Self {
-            embedding: units.wrap(vb.clone(), move |vb| embedding(&of_embedding, vb))?,
-            blocks: (0..config.windows.len()).map(block).collect::<Result<_>>()?,
-            head: units.wrap(vb.clone(), move |vb| Head::new(&of_head, vb))?,
+            embedding: units.wrap(vb.clone(), move |vb| embedding(&first.0, &first.1, vb))?,
+            blocks: stages_of_blocks(&config, stages).into_iter().enumerate().map(block).collect::<Result<_>>()?,
+            head: units.stage(stages - 1).wrap(vb.clone(), move |vb| Head::new(&last.0, &last.1, vb, None))?,
             config,
         })
     }
 
-    pub(super) fn loss(&self, MicroBatch { inputs, targets, lengths, .. }: &MicroBatch) -> Result<Tensor> {
-        let row = |ids: &[u32]| Tensor::from_slice(ids, (1, ids.len()), &Device::Cpu);
-        let (ids, targets) = (row(inputs)?, row(targets)?);
-        let mut x = self.embedding.forward(&ids)?;
-        if let Some(padding) = self.config.padding.filter(|padding| inputs.contains(padding)) {
-            x = ids.eq(padding)?.unsqueeze(2)?.broadcast_as(x.shape())?.where_cond(&x.detach(), &x)?;
-        }
+    /// What a stage makes of that which has `arrived` from the one before. The last gives the loss.
+    pub(super) fn forward(&self, stage: usize, batch: &MicroBatch, mut arrived: Vec<Tensor>) -> Result<Tensor> {
+        let MicroBatch { inputs, targets, lengths } = batch;
+        let mut x = arrived.pop().map_or_else(|| self.embed(inputs), Ok)?;
         let positions = Positions::new(&self.config, lengths.iter().flat_map(|len| 0..*len))?;
-        for block in &self.blocks {
+        for block in self.blocks.iter().filter(|block| block.stage() == stage) {
             let (positions, lengths) = (positions.clone(), lengths.clone());
             x = block.call(&x, move |block, x| block.forward(x, &positions, Context::Packed(&lengths)))?;
         }
-        self.head.call(&x, move |head, x| linear_cross_entropy(&x.apply(&head.norm)?, &head.output, &targets))
+        if stage < self.head.stage() {
+            return Ok(x);
+        }
+        let targets = row(targets)?;
+        self.head.call(&x, move |head, x| head.output.cross_entropy(&x.apply(&head.norm)?, &targets))
     }
+
+    fn embed(&self, inputs: &[u32]) -> Result<Tensor> {
+        let ids = row(inputs)?;
+        let x = self.embedding.forward(&ids)?;
+        match self.config.padding.filter(|padding| inputs.contains(padding)) {
+            Some(padding) => ids.eq(padding)?.unsqueeze(2)?.broadcast_as(x.shape())?.where_cond(&x.detach(), &x),
+            None => Ok(x),
+        }
+    }
+}
+
+fn row(ids: &[u32]) -> Result<Tensor> {
+    Tensor::from_slice(ids, (1, ids.len()), &Device::Cpu)
 }

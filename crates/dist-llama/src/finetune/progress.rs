@@ -5,8 +5,8 @@ use std::path::PathBuf;
 use std::time::{Duration, Instant};
 
 use anyhow::Result;
-use dist::ddp::Step;
 use dist::ddp::candle::{AdamW, Ddp, Trainer};
+use dist::ddp::{Ending, Step};
 use dist::{CollectiveError, ReduceOp};
 use indicatif::{HumanDuration, ProgressBar, ProgressDrawTarget, ProgressStyle};
 use serde::Serialize;
@@ -137,6 +137,9 @@ impl Progress {
         let (ddp, steps) = (trainer.ddp(), trainer.ddp().steps());
         self.bar.abandon();
         self.bar.set_draw_target(ProgressDrawTarget::hidden());
+        if trainer.ending() == Some(Ending::Left) {
+            return Ok(());
+        }
         if steps < self.last_step {
             let saved = args.checkpoint.as_ref().map(|it| format!(": the same command resumes from {}", it.display()));
             self.say(ddp, &format!("Stopped after step {steps}{}", saved.unwrap_or_default()));

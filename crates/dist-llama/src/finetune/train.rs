@@ -6,19 +6,22 @@ use anyhow::{Result, ensure};
 use candle_core::DType;
 use dist::ddp::candle::{AdamW, Ddp, Trainer, seeded};
 use dist::ddp::{Checkpoints, DdpError, Next, Options, Sampler, Schedule, StopSignal};
-use dist::nn::{Lora, Optimizer, ParamsAdamW, no_grad};
+use dist::nn::{Lora, Optimizer, ParamsAdamW};
+use dist::parallel::Pipeline;
 use dist::{Communicator, ReduceOp};
 
 use super::export;
 use super::network::{MicroBatch, Network, micro_batches};
 use super::progress::Progress;
 use super::state::{CannotResume, State};
-use crate::args::{Finetune, ScheduleName};
+use crate::args::{Finetune, PipelineSchedule, ScheduleName};
 use crate::data::Examples;
-use crate::files::{Folder, WEIGHTS, Weights};
+use crate::files::{Folder, WEIGHTS};
 use crate::model::{Config, LINEAR_LAYERS};
 
 const EPOCHS: usize = 3;
+/// With so many micro-batches for each of its ranks, a pipeline is idle for less than a fifth of its time.
+const MICRO_BATCHES_A_RANK: usize = 4;
 
 pub(super) struct Job<'a> {
     args: &'a Finetune,
@@ -72,7 +75,7 @@ impl<'a> Job<'a> {
             true => Sampler::in_order(len, args.batch.get())?,
             false => Sampler::new(len, args.batch.get(), args.common.seed)?,
         };
-        let model = Weights::open(&self.folder)?.fingerprint()?;
+        let model = self.folder.fingerprint()?;
         Ok(State { sampler, model, data: self.examples.checksum, first_step: 0 })
     }
 
@@ -98,17 +101,19 @@ impl<'a> Job<'a> {
         }
         // The tests hold this model's gradients to those of transformers, so no run needs to check them.
         let mut options = Options::default().fault_tolerant(true).check_gradients(false).skip_non_finite(true);
-        options = options.strategy(args.strategy.into()).recompute(args.recompute);
+        options = options.strategy(args.layout.strategy.into()).recompute(args.recompute);
+        options = options.tensor(args.layout.tensor.get()).pipeline(args.layout.pipeline.get());
         if args.max_grad_norm > 0.0 {
             options = options.max_grad_norm(args.max_grad_norm);
         }
         let (config, mut source) =
-            (Config::read(&self.folder)?, Weights::open(&self.folder)?.source(args.common.dtype.into()));
+            (Config::read(&self.folder)?, self.folder.weights()?.source(args.common.dtype.into()));
         if let Some(lora) = &self.lora {
             (source, options) = (lora.adapt(source, seeded(seed, DType::F32)), options.train_only(Lora::PARAMETERS));
         }
-        let (mut ddp, network) =
-            Ddp::build(comm, source.clone(), options, |vb, units| Network::new(&config, vb, units))?;
+        let (mut ddp, network) = Ddp::build(comm, source.clone(), options, |vb, units| {
+            Network::new(&config, args.layout.pipeline.get() * args.chunks(), vb, units)
+        })?;
         ddp.keep_source(source);
 
         let settings = ParamsAdamW { weight_decay: args.weight_decay, ..ParamsAdamW::default() };
@@ -159,12 +164,10 @@ impl<'a> Job<'a> {
             }
             optimizer.set_learning_rate(self.schedule(state).rate(ddp.steps() - state.first_step));
             let batches = self.read(state.sampler.next_batch(ddp.comm()))?;
-            let tokens: usize = batches.iter().map(|batch| batch.inputs.len()).sum();
-            progress.begin_step(ddp.comm().allreduce_scalar(tokens as u64, ReduceOp::Sum)?);
-            for (number, batch) in (1..).zip(&batches) {
-                let accumulate = if number == batches.len() { Ddp::accumulate_last } else { Ddp::accumulate };
-                accumulate(ddp, &network.loss(batch)?, batch.weight)?;
-            }
+            let tokens: usize = batches.iter().map(|(batch, _)| batch.inputs.len()).sum();
+            progress
+                .begin_step(ddp.comm().allreduce_scalar(tokens as u64, ReduceOp::Sum)? / args.layout.parts() as u64);
+            self.accumulate(ddp, &network, &batches)?;
             Ok(Next::Step)
         })? {
             progress.end_step(trainer.ddp(), &step);
@@ -182,20 +185,38 @@ impl<'a> Job<'a> {
         schedule.warmup(self.args.warmup)
     }
 
-    fn read(&self, indices: impl IntoIterator<Item = usize>) -> std::io::Result<Vec<MicroBatch>> {
+    fn read(&self, indices: impl IntoIterator<Item = usize>) -> std::io::Result<Vec<(MicroBatch, usize)>> {
         let examples = indices.into_iter().map(|index| self.examples.get(index)).collect::<Result<Vec<_>, _>>()?;
-        Ok(micro_batches(&examples, self.args.micro_batch_tokens))
+        let wanted = match self.args.layout.pipeline.get() {
+            1 => 1,
+            ranks => MICRO_BATCHES_A_RANK * ranks,
+        };
+        let tokens: usize = examples.iter().map(Vec::len).sum();
+        Ok(micro_batches(&examples, self.args.micro_batch_tokens.min(tokens / wanted)))
+    }
+
+    fn accumulate(&self, ddp: &mut Ddp, network: &Network, batches: &[(MicroBatch, usize)]) -> Result<(), DdpError> {
+        if self.args.layout.pipeline.get() > 1 {
+            let is_gpipe = matches!(self.args.pipeline_schedule, PipelineSchedule::Gpipe);
+            let pipeline = if is_gpipe { Pipeline::GPipe } else { Pipeline::OneForwardOneBackward };
+            return pipeline
+                .accumulate(ddp, batches, |stage, batch, arrived| Ok(vec![network.forward(stage, batch, arrived)?]));
+        }
+        // Without a pipeline, gradients can leave during the last pass.
+        (1..).zip(batches).try_for_each(|(number, (batch, weight))| {
+            let accumulate = if number == batches.len() { Ddp::accumulate_last } else { Ddp::accumulate };
+            accumulate(ddp, &network.forward(0, batch, Vec::new())?, *weight)
+        })
     }
 
     /// The loss on the examples that are held out. Collective.
     fn evaluate(&self, ddp: &mut Ddp, network: &Network) -> Result<f64, Box<dyn std::error::Error + Send + Sync>> {
-        let (first, mut sum, mut weight) = (self.examples.len - self.held_out, 0.0, 0);
+        let (first, mut sum, mut total) = (self.examples.len - self.held_out, 0.0, 0);
         for own in Sampler::evaluation(ddp.comm(), self.held_out, self.args.batch.get())? {
-            for batch in self.read(own.map(|at| first + at))? {
-                sum += f64::from(no_grad(|| network.loss(&batch))?.to_scalar::<f32>()?) * batch.weight as f64;
-                weight += batch.weight;
-            }
+            let forward = |stage, batch: &MicroBatch, arrived| Ok(vec![network.forward(stage, batch, arrived)?]);
+            let (loss, weight) = Pipeline::default().evaluate(ddp, &self.read(own.map(|at| first + at))?, forward)?;
+            (sum, total) = (if weight > 0 { sum + loss * weight as f64 } else { sum }, total + weight);
         }
-        Ok(ddp.weighted_mean(sum / weight as f64, weight)?)
+        Ok(ddp.weighted_mean(sum / total as f64, total)?)
     }
 }

@@ -1,23 +1,32 @@
 //! `generate`: continuing a prompt, token by token.
 
+mod decoder;
 mod sampling;
 
 use std::io::{self, Write};
+use std::process::ExitCode;
 use std::time::Instant;
 
 use anyhow::{Context as _, Result, bail, ensure};
-use candle_core::{DType, Device, Module, Tensor};
-use dist::nn::{Embedding, VarBuilder};
+use decoder::Decoder;
 use sampling::Sampling;
 use serde_json::json;
 
 use crate::args::{Generate, Ids};
-use crate::files::{Folder, Weights};
-use crate::model::{Block, Cache, Config, Context, Head, Positions, check_weights, embedding};
+use crate::files::Folder;
+use crate::layout::launch;
+use crate::model::{Config, check_weights};
 use crate::tokenizer::Tokenizer;
 
-pub(crate) fn run(args: &Generate) -> Result<()> {
-    let folder = Folder::find(&args.common.model, |folder| Config::read(folder).map(drop))?;
+pub(crate) fn run(args: &Generate) -> Result<ExitCode> {
+    let to_start = if args.prepared.is_some() {
+        None
+    } else {
+        args.layout.ranks_to_start()?.filter(|ranks| *ranks > 1 || args.layout.parts() > 1)
+    };
+    let ranks = to_start.unwrap_or(dist::Config::from_env()?.world_size);
+    let model = args.prepared.as_ref().unwrap_or(&args.common.model);
+    let folder = Folder::find(model, |folder| args.layout.check(&Config::read(folder)?, ranks, 1))?;
     let (config, tokenizer) = (Config::read(&folder)?, Tokenizer::read(&folder)?);
     let mut sampling = Sampling::read(&folder, args)?;
     let mut tokens = match (&args.prompt_ids, args.prompt.as_deref().unwrap_or_default()) {
@@ -34,13 +43,26 @@ pub(crate) fn run(args: &Generate) -> Result<()> {
         bail!("the prompt has the token {id}, but the model has only {}", config.vocabulary);
     }
 
-    let mut decoder = Decoder::load(config, &Weights::open(&folder)?, args.common.dtype.into())?;
-    let (first, started, mut stdout) = (tokens.len(), Instant::now(), io::stdout());
+    let weights = folder.weights()?;
+    check_weights(&config, &weights)?;
+    if to_start.is_some() {
+        return launch(ranks, &[], &[&folder.0]);
+    }
+
+    let comm = dist::init()?;
+    let mut decoder = Decoder::load(&comm, &args.layout, config, weights.source(args.common.dtype.into()))?;
+    let mut stdout: Box<dyn Write> = if comm.rank() == 0 { Box::new(io::stdout()) } else { Box::new(io::sink()) };
+    let (first, started) = (tokens.len(), Instant::now());
     let text_of = |ids: &[u32]| tokenizer.as_ref().map(|tokenizer| tokenizer.decode(ids)).transpose();
     let mut shown = String::new();
     while tokens.len() - first < args.max_tokens && !tokens[first..].last().is_some_and(|it| sampling.ends.contains(it))
     {
-        tokens.push(sampling.next(decoder.logits_after(&tokens)?, &tokens)?);
+        // One rank draws for all, which would otherwise part ways over a difference in rounding.
+        let (logits, last) = (decoder.logits_after(&tokens)?, comm.world_size() - 1);
+        let mut token =
+            [logits.filter(|_| comm.rank() == last).map_or(Ok(0), |logits| sampling.next(logits, &tokens))?];
+        comm.broadcast(&mut token, last)?;
+        tokens.extend(token);
         // A token may be only a part of a character.
         let text = text_of(&tokens[first..])?.unwrap_or_default();
         if let Some(new) = text.trim_end_matches(char::REPLACEMENT_CHARACTER).strip_prefix(&shown) {
@@ -59,37 +81,5 @@ pub(crate) fn run(args: &Generate) -> Result<()> {
     if args.common.json {
         writeln!(stdout, "{}", json!({"ids": ids, "text": text, "tokens_per_second": ids.len() as f64 / seconds}))?;
     }
-    Ok(())
-}
-
-/// The model, with what it remembers of the tokens so far.
-struct Decoder {
-    config: Config,
-    embedding: Embedding,
-    blocks: Vec<(Block, Cache)>,
-    head: Head,
-    seen: usize,
-}
-
-impl Decoder {
-    fn load(config: Config, weights: &Weights, dtype: DType) -> Result<Self> {
-        let read = |name: String| Ok((name.clone(), weights.read(&name)?.to_dtype(dtype)?));
-        let tensors = check_weights(&config, weights)?.into_iter().map(read).collect::<Result<_>>()?;
-        let vb = VarBuilder::from_tensors(tensors, dtype, &Device::Cpu);
-        let block = |index| Ok((Block::new(&config, index, vb.clone())?, None));
-        let blocks = (0..config.windows.len()).map(block).collect::<Result<_>>()?;
-        Ok(Self { embedding: embedding(&config, vb.clone())?, head: Head::new(&config, vb)?, blocks, config, seen: 0 })
-    }
-
-    /// `tokens` begin with those of the last call.
-    fn logits_after(&mut self, tokens: &[u32]) -> candle_core::Result<Vec<f32>> {
-        let new = std::mem::replace(&mut self.seen, tokens.len())..tokens.len();
-        let positions = Positions::new(&self.config, new.clone())?;
-        let mut x = self.embedding.forward(&Tensor::new(&tokens[new.clone()], &Device::Cpu)?.unsqueeze(0)?)?;
-        for (block, cache) in &mut self.blocks {
-            x = block.forward(&x, &positions, Context::Cached(cache))?;
-        }
-        let last = x.narrow(1, new.len() - 1, 1)?;
-        last.apply(&self.head.norm)?.apply(&self.head.output)?.flatten_all()?.to_dtype(DType::F32)?.to_vec1()
-    }
+    Ok(ExitCode::SUCCESS)
 }

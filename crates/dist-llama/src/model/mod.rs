@@ -6,7 +6,8 @@ mod tensors;
 use candle_core::{D, Device, Module, Result, Tensor};
 pub(crate) use config::{Config, refuse_others, setting};
 use dist::nn::rotary_emb::rope_thd;
-use dist::nn::{Attention, Embedding, Linear, RmsNorm, SwiGlu, VarBuilder, linear_b, linear_no_bias, rms_norm};
+use dist::nn::{Attention, RmsNorm, VarBuilder, rms_norm};
+use dist::parallel::{ColumnLinear, Heads, RowLinear, SwiGlu, TensorGroup, VocabularyEmbedding, VocabularyLinear};
 pub(crate) use tensors::check_weights;
 
 /// The layers that get adapters.
@@ -40,57 +41,58 @@ pub(crate) enum Context<'a> {
 }
 
 /// All constructors take the `VarBuilder` of the whole model.
-pub(crate) fn embedding(config: &Config, vb: VarBuilder) -> Result<Embedding> {
-    dist::nn::embedding(config.vocabulary, config.width, vb.pp(EMBEDDING))
+pub(crate) fn embedding(config: &Config, group: &TensorGroup, vb: VarBuilder) -> Result<VocabularyEmbedding> {
+    VocabularyEmbedding::new(group, config.vocabulary, config.width, vb.pp(EMBEDDING))
 }
 
 pub(crate) struct Block {
     norms: [RmsNorm; 2],
-    query: Linear,
-    key: Linear,
-    value: Linear,
+    query: ColumnLinear,
+    key: ColumnLinear,
+    value: ColumnLinear,
     head_norms: Option<[RmsNorm; 2]>,
     attention: Attention,
-    output: Linear,
+    output: RowLinear,
     mlp: SwiGlu,
 }
 
 impl Block {
-    pub(crate) fn new(config: &Config, index: usize, vb: VarBuilder) -> Result<Self> {
+    pub(crate) fn new(config: &Config, index: usize, group: &TensorGroup, vb: VarBuilder) -> Result<Self> {
         let (&Config { width, mlp_width, head_width, .. }, vb) = (config, vb.pp("model.layers").pp(index));
-        let norm = |size, name| rms_norm(size, config.epsilon, vb.pp(name));
-        let head_norms = || Ok([norm(head_width, "self_attn.q_norm")?, norm(head_width, "self_attn.k_norm")?]);
-        let to_heads = |heads, name| linear_b(width, heads * head_width, config.has_query_bias, vb.pp(name));
-        let mlp = |inputs, outputs, name| linear_b(inputs, outputs, config.has_mlp_bias, vb.pp("mlp").pp(name));
-        let causal = Attention::new(head_width).causal(true);
+        let (heads, attention, mlp) =
+            (Heads::new(group, config.heads, config.key_heads, head_width)?, vb.pp("self_attn"), vb.pp("mlp"));
+        let norm = |name| rms_norm(width, config.epsilon, vb.pp(name));
+        let head_norm = |name| rms_norm(head_width, config.epsilon, group.summed(attention.pp(name)));
+        let widen = |name| ColumnLinear::new(group, width, mlp_width, config.has_mlp_bias, mlp.pp(name));
         Ok(Self {
-            norms: [norm(width, "input_layernorm")?, norm(width, "post_attention_layernorm")?],
-            query: to_heads(config.heads, "self_attn.q_proj")?,
-            key: to_heads(config.key_heads, "self_attn.k_proj")?,
-            value: to_heads(config.key_heads, "self_attn.v_proj")?,
-            head_norms: config.has_head_norms.then(|| -> Result<_> { head_norms() }).transpose()?,
-            attention: config.windows[index].into_iter().fold(causal, Attention::sliding_window),
-            output: linear_b(config.heads * head_width, width, config.has_output_bias, vb.pp("self_attn.o_proj"))?,
+            norms: [norm("input_layernorm")?, norm("post_attention_layernorm")?],
+            query: heads.queries(width, config.has_query_bias, attention.pp("q_proj"))?,
+            key: heads.keys(width, config.has_query_bias, attention.pp("k_proj"))?,
+            value: heads.keys(width, config.has_query_bias, attention.pp("v_proj"))?,
+            head_norms: if config.has_head_norms { Some([head_norm("q_norm")?, head_norm("k_norm")?]) } else { None },
+            attention: config.windows[index]
+                .into_iter()
+                .fold(heads.attention().causal(true), Attention::sliding_window),
+            output: heads.output(width, config.has_output_bias, attention.pp("o_proj"))?,
             mlp: SwiGlu::new(
-                mlp(width, mlp_width, "gate_proj")?,
-                mlp(width, mlp_width, "up_proj")?,
-                mlp(mlp_width, width, "down_proj")?,
+                widen("gate_proj")?,
+                widen("up_proj")?,
+                RowLinear::new(group, mlp_width, width, config.has_mlp_bias, mlp.pp("down_proj"))?,
             ),
         })
     }
 
     /// `x` is `(1, tokens, width)`.
     pub(crate) fn forward(&self, x: &Tensor, Positions { cos, sin }: &Positions, context: Context) -> Result<Tensor> {
-        let normed = self.norms[0].forward(x)?;
-        let rotated = |layer: &Linear, which: usize| {
-            let mut heads = layer.forward(&normed)?;
+        let rotated = |mut heads: Tensor, which: usize| {
             if let Some(norm) = self.head_norms.as_ref().map(|norms| &norms[which]) {
                 heads = heads.reshape(((), 2 * cos.dim(D::Minus1)?))?.apply(norm)?.reshape(heads.shape())?;
             }
             rope_thd(&heads, cos, sin)
         };
-        let (query, mut key, mut value) =
-            (rotated(&self.query, 0)?, rotated(&self.key, 1)?, self.value.forward(&normed)?);
+        let layers = [&self.query, &self.key, &self.value];
+        let [query, key, mut value] = ColumnLinear::forward_together(layers, &self.norms[0].forward(x)?)?;
+        let (query, mut key) = (rotated(query, 0)?, rotated(key, 1)?);
         let mixed = match context {
             Context::Packed(lengths) => self.attention.clone().packed(lengths).forward(&query, &key, &value)?,
             Context::Cached(cache) => {
@@ -108,18 +110,22 @@ impl Block {
 
 pub(crate) struct Head {
     pub(crate) norm: RmsNorm,
-    pub(crate) output: Linear,
+    pub(crate) output: VocabularyLinear,
 }
 
 impl Head {
-    pub(crate) fn new(config: &Config, vb: VarBuilder) -> Result<Self> {
+    /// If it is tied, it takes the table of the `embedding` in place of reading another.
+    pub(crate) fn new(
+        config: &Config,
+        group: &TensorGroup,
+        vb: VarBuilder,
+        embedding: Option<&VocabularyEmbedding>,
+    ) -> Result<Self> {
+        let name = if config.is_tied { EMBEDDING } else { "lm_head" };
+        let read = || VocabularyLinear::new(group, config.width, config.vocabulary, false, vb.pp(name));
         Ok(Self {
             norm: rms_norm(config.width, config.epsilon, vb.pp("model.norm"))?,
-            output: linear_no_bias(
-                config.width,
-                config.vocabulary,
-                vb.pp(if config.is_tied { EMBEDDING } else { "lm_head" }),
-            )?,
+            output: embedding.filter(|_| config.is_tied).map_or_else(read, |embedding| Ok(embedding.tied()))?,
         })
     }
 }

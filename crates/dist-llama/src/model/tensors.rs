@@ -7,19 +7,21 @@ use anyhow::{Result, bail, ensure};
 use candle_core::{DType, Device, Shape, Tensor};
 use dist::nn::var_builder::SimpleBackend;
 use dist::nn::{Init, VarBuilder};
+use dist::parallel::{SafetensorsFiles, TensorGroup};
 
 use super::{Block, Config, EMBEDDING, Head, embedding};
-use crate::files::{CONFIG, Weights};
+use crate::files::CONFIG;
 
 const HEAD: &str = "lm_head.weight";
 
-/// Fails unless the files have just the tensors that the model uses, in their shapes. Gives their names.
-pub(crate) fn check_weights(config: &Config, weights: &Weights) -> Result<Vec<String>> {
+/// Fails unless the files have just the tensors that the model uses, in their shapes.
+pub(crate) fn check_weights(config: &Config, weights: &SafetensorsFiles) -> Result<()> {
     let asked = Mutex::default();
     let vb = VarBuilder::from_backend(Box::new(Shapes(&asked)), DType::F32, Device::Cpu);
-    embedding(config, vb.clone())?;
-    (0..config.windows.len()).try_for_each(|index| Block::new(config, index, vb.clone()).map(drop))?;
-    Head::new(config, vb)?;
+    let group = &TensorGroup::alone();
+    embedding(config, group, vb.clone())?;
+    (0..config.windows.len()).try_for_each(|index| Block::new(config, index, group, vb.clone()).map(drop))?;
+    Head::new(config, group, vb, None)?;
 
     let (asked, mut found) = (asked.into_inner()?, weights.shapes().collect::<BTreeMap<_, _>>());
     for (name, shape) in &asked {
@@ -39,7 +41,7 @@ pub(crate) fn check_weights(config: &Config, weights: &Weights) -> Result<Vec<St
     if let Some(unused) = found.keys().find(|name| !name.ends_with("rotary_emb.inv_freq")) {
         bail!("the model's files have `{unused}`, which the model of this {CONFIG} would ignore");
     }
-    Ok(asked.into_keys().collect())
+    Ok(())
 }
 
 struct Shapes<'a>(&'a Mutex<BTreeMap<String, Shape>>);

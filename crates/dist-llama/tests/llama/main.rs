@@ -2,6 +2,7 @@
 
 mod common;
 mod data;
+mod layouts;
 mod models;
 mod oracle;
 mod runs;

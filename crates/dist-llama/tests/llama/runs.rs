@@ -71,20 +71,44 @@ fn ctrl_c_saves_and_the_run_resumes_on_other_ranks() {
     }
 }
 
+#[cfg(target_os = "linux")]
+fn kill_rank(launcher: &Child, rank: usize) {
+    let children = fs::read_to_string(format!("/proc/{0}/task/{0}/children", launcher.id())).unwrap();
+    let variable = format!("RANK={rank}");
+    let is_it = |id: &&str| {
+        fs::read(format!("/proc/{id}/environ")).unwrap().split(|it| *it == 0).any(|it| it == variable.as_bytes())
+    };
+    kill_process(
+        Pid::from_raw(children.split_whitespace().find(is_it).unwrap().parse().unwrap()).unwrap(),
+        Signal::KILL,
+    )
+    .unwrap();
+}
+
+#[test]
+#[cfg(target_os = "linux")]
+fn a_split_run_replaces_a_lost_rank_from_another_copy_or_else_from_its_checkpoint() {
+    for (layout, goes_back) in [("--ranks 4 --pipeline 2", false), ("--tensor 2 --pipeline 2", true)] {
+        let (model, flags) = (Model::plain().with_ids(), "--data data.jsonl --batch 3 --lr 1e-4");
+        let (child, mut lines) = start(&model, &format!("{flags} {layout} --elastic --checkpoint saved"));
+        kill_rank(&child, 1);
+        let said: Vec<_> = lines.by_ref().take_while(|line| !line.starts_with("Training on 4 ranks")).collect();
+        assert_eq!(
+            said.iter().any(|line| line.contains("after the loss of rank 1: going back")),
+            goes_back,
+            "{said:?}"
+        );
+        assert_resumes(&model, flags, stop(child, lines));
+    }
+}
+
 #[test]
 #[cfg(target_os = "linux")]
 fn a_sharded_run_of_adapters_survives_a_lost_rank_and_refuses_another_base() {
     let (model, flags) = (Model::plain().with_ids(), "--data data.jsonl --batch 3 --lr 1e-4 --lora 2");
     let (child, mut lines) =
         start(&model, &format!("{flags} --ranks 3 --strategy full-shard --checkpoint saved --save-every 5"));
-    let children = fs::read_to_string(format!("/proc/{0}/task/{0}/children", child.id())).unwrap();
-    let is_first =
-        |id: &&str| fs::read(format!("/proc/{id}/environ")).unwrap().split(|it| *it == 0).any(|it| it == b"RANK=0");
-    kill_process(
-        Pid::from_raw(children.split_whitespace().find(is_first).unwrap().parse().unwrap()).unwrap(),
-        Signal::KILL,
-    )
-    .unwrap();
+    kill_rank(&child, 0);
     assert!(lines.any(|line| line.starts_with("Training on 2 ranks")));
     assert_resumes(&model, flags, stop(child, lines));
 

@@ -24,6 +24,8 @@ use crate::storage::{Locked, have_kernels, plain, tensor, tensor_like};
 #[must_use]
 pub struct Attention {
     head_width: usize,
+    /// See [`Self::part_of_groups`].
+    groups: Option<(usize, usize)>,
     scale: f32,
     is_causal: bool,
     window: Option<usize>,
@@ -57,7 +59,7 @@ impl Attention {
     /// Of every query to every key, with scores that are divided by the root of `head_width`.
     pub fn new(head_width: usize) -> Self {
         let scale = (head_width as f64).sqrt().recip() as f32;
-        Self { head_width, scale, is_causal: false, window: None, lengths: None, bias: None, cap: None }
+        Self { head_width, groups: None, scale, is_causal: false, window: None, lengths: None, bias: None, cap: None }
     }
 
     /// Whether no query sees a later key.
@@ -85,13 +87,24 @@ impl Attention {
         Self { lengths: Some(lengths.to_vec()), ..self }
     }
 
+    /// For some of a model's heads: `size` heads of queries share one of keys, and the first group lacks `missing`.
+    #[doc(hidden)]
+    pub fn part_of_groups(self, size: usize, missing: usize) -> Self {
+        Self { groups: Some((size, missing)), ..self }
+    }
+
+    fn groups(&self, heads: usize, key_heads: usize) -> (usize, usize) {
+        self.groups.unwrap_or((heads / key_heads.max(1), 0))
+    }
+
     /// The mixed values. All tensors are `(batch, tokens, heads * width)`, as linear layers give and take them.
     pub fn forward(&self, q: &Tensor, k: &Tensor, v: &Tensor) -> Result<Tensor> {
         let ((batch, queries, q_width), (_, keys, k_width), v_width) = (q.dims3()?, k.dims3()?, v.dims3()?.2);
         let (heads, key_heads) = (q_width / self.head_width.max(1), k_width / self.head_width.max(1));
         let are_whole = [q_width, k_width].iter().all(|width| *width > 0 && width.is_multiple_of(self.head_width));
-        let are_grouped =
-            are_whole && heads.is_multiple_of(key_heads) && v_width > 0 && v_width.is_multiple_of(key_heads);
+        let groups @ (group, missing) = self.groups(heads, key_heads);
+        let has_keys = group > 0 && (missing + heads).div_ceil(group) == key_heads;
+        let are_grouped = are_whole && has_keys && v_width > 0 && v_width.is_multiple_of(key_heads);
         if !are_grouped || k.dims()[0] != batch || v.dims()[..2] != [batch, keys] {
             let (q, k, v, width) = (q.dims(), k.dims(), v.dims(), self.head_width);
             bail!("queries {q:?}, keys {k:?} and values {v:?} do not fit each other, with heads of {width}")
@@ -115,6 +128,7 @@ impl Attention {
             let problem = Problem {
                 operands: locked.each_ref().map(Locked::matrix),
                 head_width,
+                groups,
                 scale,
                 sequences,
                 is_causal,
@@ -171,14 +185,18 @@ impl Attention {
         }
         let ((batch, queries, _), keys, key_heads) = (q.dims3()?, k.dim(1)?, k.dim(2)? / self.head_width);
         let wide = if q.dtype() == DType::F64 { DType::F64 } else { DType::F32 };
-        let by_head = |it: &Tensor, own: usize| {
+        let by_head = |it: &Tensor, own: usize, (group, missing): (usize, usize)| {
             let (tokens, width) = (it.dim(1)?, it.dim(2)? / own);
-            let grouped =
-                it.reshape((batch, tokens, own, 1, width))?.expand((batch, tokens, own, heads / own, width))?;
-            grouped.reshape((batch, tokens, heads, width))?.transpose(1, 2)?.contiguous()
+            let grouped = it.reshape((batch, tokens, own, 1, width))?.expand((batch, tokens, own, group, width))?;
+            grouped
+                .reshape((batch, tokens, own * group, width))?
+                .narrow(2, missing, heads)?
+                .transpose(1, 2)?
+                .contiguous()
         };
-        let scores =
-            (by_head(q, heads)?.matmul(&by_head(k, key_heads)?.t()?)?.to_dtype(wide)? * f64::from(self.scale))?;
+        let groups = self.groups(heads, key_heads);
+        let scores = (by_head(q, heads, (1, 0))?.matmul(&by_head(k, key_heads, groups)?.t()?)?.to_dtype(wide)?
+            * f64::from(self.scale))?;
         let scores = self.cap.map(f64::from).map_or(Ok(scores.clone()), |cap| (scores / cap)?.tanh()? * cap)?;
         let hides = |query: usize, key: usize| {
             let (query, key) = (query + keys, key + queries);
@@ -191,6 +209,6 @@ impl Attention {
         let powers = scores.broadcast_sub(&scores.detach().max_keepdim(D::Minus1)?.maximum(f32::MIN)?)?.exp()?;
         // The sum is at least 1, unless no key is seen.
         let weights = powers.broadcast_div(&powers.sum_keepdim(D::Minus1)?.maximum(0.5)?)?.to_dtype(v.dtype())?;
-        weights.matmul(&by_head(v, key_heads)?)?.transpose(1, 2)?.flatten_from(2)
+        weights.matmul(&by_head(v, key_heads, groups)?)?.transpose(1, 2)?.flatten_from(2)
     }
 }

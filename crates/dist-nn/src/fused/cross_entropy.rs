@@ -22,8 +22,35 @@ const MOST_LOGITS: usize = 1 << 24;
 /// `targets` are `u32`, in the shape of `hidden` without its last dimension. The result is an `f32`, unless `hidden` is
 /// `f64`, and NaN if no token counts. Within [`no_grad`](crate::no_grad) it takes a third of the time.
 pub fn linear_cross_entropy(hidden: &Tensor, head: &Linear, targets: &Tensor) -> Result<Tensor> {
+    linear_cross_entropy_of_part(hidden, head, targets, None)
+}
+
+/// Some of the classes, where others have the layer's other rows.
+pub struct Classes {
+    /// The first that this layer has.
+    pub first: usize,
+    /// How many there are in all.
+    pub total: usize,
+    /// How many the largest part has.
+    pub most: usize,
+    /// See [`Combine`].
+    pub combine: Box<Combine>,
+}
+
+/// Is given for each token the logarithm of the sum of this part's exponentials, and the target's logit or else 0.
+/// Replaces them by those over all parts.
+pub type Combine = dyn Fn(&mut [[f32; 2]]) -> Result<()> + Send + Sync;
+
+/// The same for a `head` that has a kernel, and only a `part` of the classes. The input gets that part's term of its gradient.
+pub fn linear_cross_entropy_of_part(
+    hidden: &Tensor,
+    head: &Linear,
+    targets: &Tensor,
+    part: Option<Classes>,
+) -> Result<Tensor> {
     let (shape, width) = (head.result_shape(hidden.dims())?, hidden.dim(D::Minus1)?);
-    let (classes, tokens) = (shape[shape.len() - 1], &shape[..shape.len() - 1]);
+    let (own_classes, tokens) = (shape[shape.len() - 1], &shape[..shape.len() - 1]);
+    let classes = part.as_ref().map_or(own_classes, |part| part.total);
     if targets.dims() != tokens {
         bail!("targets of shape {:?} do not fit the tokens {tokens:?}", targets.dims())
     }
@@ -42,8 +69,8 @@ pub fn linear_cross_entropy(hidden: &Tensor, head: &Linear, targets: &Tensor) ->
     }
 
     let inputs = Linear::operands(hidden, &[head]);
-    let loss =
-        Loss { x: plain(hidden)?, weights: Weights::new(head)?, counted, classes, has_input: needs_gradient(hidden) };
+    let (x, weights, has_input) = (plain(hidden)?, Weights::new(head)?, needs_gradient(hidden));
+    let loss = Loss { x, weights, counted, classes: own_classes, part, has_input };
     let (value, gradients) = loss.compute(inputs.iter().any(needs_gradient))?;
     let first = Mutex::new(Some(gradients));
     unary_function(
@@ -69,6 +96,7 @@ struct Loss {
     /// Each token that counts, with its target.
     counted: Vec<(usize, usize)>,
     classes: usize,
+    part: Option<Classes>,
     has_input: bool,
 }
 
@@ -81,7 +109,8 @@ impl Loss {
         let (input, width) = (Locked::new(x)?, x.dim(D::Minus1)?);
         let (mut of_x, mut sums) = (self.has_input.then(|| vec![0.0; x.elem_count()]), Gradients::default());
         let (share, mut total) = (1.0 / counted.len() as f32, 0.0);
-        let chunks = counted.len().div_ceil((MOST_LOGITS / classes).max(64));
+        let chunks =
+            counted.len().div_ceil((MOST_LOGITS / self.part.as_ref().map_or(classes, |part| part.most)).max(64));
         for chunk in counted.chunks(counted.len().div_ceil(chunks)) {
             let mut rows = vec![0.0; chunk.len() * width];
             for ((token, _), row) in chunk.iter().zip(rows.chunks_mut(width.max(1))) {
@@ -89,7 +118,7 @@ impl Loss {
             }
             let rows = Matrix::new(&rows, chunk.len(), width);
             let (mut logits, low) = weights.forward(rows)?;
-            total += to_gradients(&mut logits, classes, chunk, share);
+            total += to_gradients(&mut logits, (classes, self.part.as_ref()), chunk, share)?;
             if with_gradients {
                 let (mut of_rows, of_y) = (Vec::new(), (&logits[..], Matrix::new(&logits, chunk.len(), classes)));
                 weights.backward(rows, &low, of_y, of_x.is_some().then_some(&mut of_rows), &mut sums)?;
@@ -103,22 +132,39 @@ impl Loss {
 }
 
 /// Replaces the logits of `tokens`, each of which has a `share` in the loss, by their gradients. Gives the losses' sum.
-fn to_gradients(logits: &mut [f32], classes: usize, tokens: &[(usize, usize)], share: f32) -> f64 {
-    let losses = in_rows(logits, classes, |first, logits| {
+fn to_gradients(
+    logits: &mut [f32],
+    (classes, part): (usize, Option<&Classes>),
+    tokens: &[(usize, usize)],
+    share: f32,
+) -> Result<f64> {
+    let place =
+        |token: usize| tokens[token].1.checked_sub(part.map_or(0, |part| part.first)).filter(|at| *at < classes);
+    let own = in_rows(logits, classes, |first, logits| {
         vectorized(
             #[inline(always)]
             || {
-                let mut sum = 0.0;
-                for (logits, &(_, target)) in logits.chunks_exact_mut(classes).zip(&tokens[first..]) {
-                    let own = logits[target];
-                    sum += f64::from(vector::softmax(logits, share) - own);
-                    logits[target] -= share;
+                let mut found = Vec::new();
+                for (token, logits) in (first..).zip(logits.chunks_exact_mut(classes)) {
+                    let target = place(token).map_or(0.0, |at| logits[at]);
+                    found.push([vector::softmax(logits, share), target]);
                 }
-                sum
+                found
             },
         )
     });
-    losses.iter().sum()
+    let (own, mut all) = (own.concat(), own.concat());
+    if let Some(part) = part {
+        (part.combine)(&mut all)?;
+        in_rows(logits, classes, |first, logits| {
+            for (token, logits) in (first..).zip(logits.chunks_exact_mut(classes)) {
+                let factor = vector::exp(own[token][0] - all[token][0]);
+                logits.iter_mut().for_each(|it| *it *= factor);
+            }
+        });
+    }
+    (0..tokens.len()).filter_map(|token| Some(token * classes + place(token)?)).for_each(|at| logits[at] -= share);
+    Ok(all.iter().map(|[sum, target]| f64::from(sum - target)).sum())
 }
 
 /// `counted` has each token that counts, with its target.

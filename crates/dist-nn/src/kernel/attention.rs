@@ -13,6 +13,8 @@ const BLOCK: usize = 96;
 pub(crate) struct Problem<'a> {
     pub(crate) operands: [Matrix<'a>; 3],
     pub(crate) head_width: usize,
+    /// How many heads of queries share one of keys, and how many of the first group's are missing.
+    pub(crate) groups: (usize, usize),
     pub(crate) scale: f32,
     /// Each one's queries, and its keys.
     pub(crate) sequences: &'a [(Range<usize>, Range<usize>)],
@@ -43,10 +45,10 @@ impl Problem<'_> {
     }
 
     fn heads(&self) -> impl Iterator<Item = Head<'_>> {
-        let (heads, key_heads) = self.head_counts();
+        let (heads, (group, missing)) = (self.head_counts().0, self.groups);
         (0..self.sequences.len() * heads).map(move |task| {
             let (sequence, index) = (task / heads, task % heads);
-            let ((queries, keys), shared) = (self.sequences[sequence].clone(), index / (heads / key_heads));
+            let ((queries, keys), shared) = (self.sequences[sequence].clone(), (missing + index) / group);
             let columns = |head: usize, width: usize| head * width..(head + 1) * width;
             let places = [
                 (queries, columns(index, self.head_width)),

@@ -23,12 +23,21 @@ pub(super) use seed::{backward_from, seeded};
 use super::graph::Graph;
 use crate::{DdpError, Result};
 
-/// Adds the gradients of `loss` to the step in progress.
-pub(super) fn backward(graph: &Arc<Graph>, loss: &Tensor, weight: usize, last: bool) -> Result<()> {
-    dist_nn::autograd::with_grad(|| run_passes(graph, loss, weight, last))
+/// Which of a step's micro-batches a pass is for.
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Batch {
+    Further,
+    Last,
+    /// One that a pass through a later stage has counted.
+    Counted,
 }
 
-fn run_passes(graph: &Arc<Graph>, loss: &Tensor, weight: usize, last: bool) -> Result<()> {
+/// Adds the gradients of `loss` to the step in progress.
+pub(super) fn backward(graph: &Arc<Graph>, loss: &Tensor, weight: usize, batch: Batch) -> Result<()> {
+    dist_nn::autograd::with_grad(|| run_passes(graph, loss, weight, batch))
+}
+
+fn run_passes(graph: &Arc<Graph>, loss: &Tensor, weight: usize, batch: Batch) -> Result<()> {
     if loss.elem_count() != 1 {
         return Err(DdpError::invalid(format!("the loss must be one number, not of shape {:?}", loss.dims())));
     }
@@ -36,7 +45,7 @@ fn run_passes(graph: &Arc<Graph>, loss: &Tensor, weight: usize, last: bool) -> R
     let survey = Survey::new(graph, loss)?;
     let scale = {
         let reducer = &mut graph.replica.lock().reducer;
-        if !reducer.count(value, weight, last)? {
+        if !reducer.count(value, if batch == Batch::Counted { 0 } else { weight }, batch == Batch::Last)? {
             return Ok(());
         }
         reducer.loss_scale(weight)
@@ -56,7 +65,7 @@ fn run_passes(graph: &Arc<Graph>, loss: &Tensor, weight: usize, last: bool) -> R
         cut.into_iter().for_each(|what| pass.fail_step(DdpError::CutGradient { what }));
     }
     // A bucket that has left for good could not be corrected.
-    let is_final = last && !graph.has_f16.load(Ordering::Relaxed);
+    let is_final = batch == Batch::Last && !graph.has_f16.load(Ordering::Relaxed);
     while let Some(seed) = pass.next_attempt(&survey.calls, is_final)? {
         graph.replica.lock().reducer.begin_backward(survey.awaited(graph), is_final);
         let seed = loss.ones_like()?.affine(seed, 0.0)?;

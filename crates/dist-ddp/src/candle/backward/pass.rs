@@ -97,7 +97,7 @@ impl Pass {
             is_check: replica.reducer.purpose != Purpose::Training,
             upcoming: RefCell::default(),
             deliveries: RefCell::default(),
-            groups: RefCell::default(),
+            groups: RefCell::new(replica.groups.tensor.iter().cloned().collect()),
         });
         Running { outer: CURRENT.replace(Some(pass.clone())), pass }
     }

@@ -37,6 +37,10 @@ impl DeviceComm {
         if_all_succeed(comm, if options.fault_tolerant { Self::start(comm, device) } else { Self::new(comm, device) })
     }
 
+    pub(in crate::candle) fn device(&self) -> &Device {
+        &self.device
+    }
+
     /// Starts NCCL itself where the device needs it, as a trainer must after each regroup. Collective.
     pub(super) fn start(host: &Communicator, device: &Device) -> Result<Self> {
         #[cfg(feature = "cuda")]

@@ -34,6 +34,7 @@ pub struct Unit<M>(pub(super) Arc<Inner<M>>);
 
 pub(super) struct Inner<M> {
     pub(super) definition: Definition<M>,
+    pub(super) stage: usize,
     pub(super) recomputes: bool,
     /// Whether nothing is gained by a graph of its own, so that it is part of the caller's once it has been checked.
     pub(super) is_inline: bool,
@@ -70,7 +71,14 @@ impl<M: Send + Sync + 'static> Unit<M> {
             return Ok(if is_recording() { outputs } else { outputs.iter().map(Tensor::detach).collect() });
         }
         let graph = unit.graph()?;
-        let mut later = (unit.index + 1..graph.units.len()).take_while(|_| unit.module.is_none());
+        let (stage, position) = (self.0.stage, graph.position);
+        if stage % position.layout.pipeline != position.pipeline_rank() {
+            let reason =
+                format!("is in stage {stage}, which another rank holds: run each stage's units through a Pipeline");
+            return Err(unit.refuse(&reason).into());
+        }
+        let mut later = (unit.index + 1..graph.units.len())
+            .take_while(|&next| unit.module.is_none() && graph.stages[next] == stage);
         let latest = unit.shared.latest.lock().upgrade();
         drop(latest.map(|kept| kept.lock().take()));
         let generator = Generator::current();
@@ -94,6 +102,11 @@ impl<M: Send + Sync + 'static> Unit<M> {
         let call = Call { unit: self.0.clone(), forward, inputs, generator, serial, leaves, kept, anchor };
         let operands: Vec<_> = call.inputs.iter().chain([&call.anchor.0]).cloned().collect();
         function(&operands, outputs, move |gradients| call.backward(&gradients))
+    }
+
+    /// The stage that it is in.
+    pub fn stage(&self) -> usize {
+        self.0.stage
     }
 
     /// Runs a module that behaves differently in training and in evaluation.

@@ -5,11 +5,12 @@
 //! After a failure the survivors compare how many changes they have applied: if one is ahead, the others apply what
 //! they have prepared, and otherwise all drop it.
 
+mod members;
 mod recovery;
 
 use std::time::Duration;
 
-use dist_collectives::{Collectives, Communicator, ReduceOp};
+use dist_collectives::{Communicator, ReduceOp};
 use dist_transport::TransportError;
 use recovery::{Handover, History};
 use serde::Serialize;
@@ -153,31 +154,36 @@ impl<B: Buffer, S: Clone + PartialEq + Serialize + DeserializeOwned> Driver<B, S
         }
         (self.checkpoints, self.save_every) = (Some(checkpoints), every);
         if self.has_state {
-            check_same(parts.replica.groups.host(), &self.settings(parts)?)?;
+            self.compare_settings(parts)?;
             self.load(parts)?.into_iter().for_each(|state| self.state = state);
         }
         Ok(())
     }
 
-    /// All that ranks must have in common, besides the model and its options, to take the same steps.
-    fn settings(&self, Parts { replica, optimizer }: &Parts<B>) -> Result<Settings> {
-        let mut settings = optimizer.settings(&replica.model);
+    fn compare_settings(&self, parts: &Parts<B>) -> Result<()> {
+        let (comm, [of_part, of_all]) = (parts.replica.groups.host(), self.settings(parts)?);
+        check_same(comm, &of_all, 1).and_then(|()| check_same(comm, &of_part, parts.replica.options.layout().parts()))
+    }
+
+    /// What ranks must have in common, besides the model and its options: those with one part of it, and all.
+    fn settings(&self, Parts { replica, optimizer }: &Parts<B>) -> Result<[Settings; 2]> {
+        let mut of_part = optimizer.settings(&replica.model);
         for state in optimizer.states()? {
             let kinds: Vec<_> =
                 state.buffers.iter().map(|(kind, it)| format!("{} {kind}", it.element_type())).collect();
-            settings.insert(
+            of_part.insert(
                 format!("the optimizer's state of `{}`", replica.model.specs[state.index].name),
                 kinds.join(", "),
             );
         }
-        let Requested { learning_rate, samplers } = &replica.requested;
+        let (Requested { learning_rate, samplers }, mut settings) = (&replica.requested, Settings::new());
         settings.extend(learning_rate.map(|rate| ("the first learning rate".into(), rate.to_string())));
         settings.extend(
             samplers.iter().map(|(path, order)| (format!("the Sampler in the state{path}"), order.to_string())),
         );
         settings
             .extend(self.checkpoints.iter().map(|_| ("the steps between saves".into(), self.save_every.to_string())));
-        Ok(settings)
+        Ok([of_part, settings])
     }
 
     /// Does all that is due between two runs of the user's work.
@@ -199,7 +205,9 @@ impl<B: Buffer, S: Clone + PartialEq + Serialize + DeserializeOwned> Driver<B, S
             Phase::New => self.compare_states(parts)?,
             Phase::Training | Phase::Closing | Phase::Ended(_) => {}
         }
-        if self.phase == Phase::Closing {
+        if self.phase == Phase::MustRegroup {
+            return Ok(None);
+        } else if self.phase == Phase::Closing {
             self.finish(parts, Ending::TooFewRanks)?;
         }
         // Going back to a checkpoint may have undone it.
@@ -256,7 +264,7 @@ impl<B: Buffer, S: Clone + PartialEq + Serialize + DeserializeOwned> Driver<B, S
     /// Samplers with different seeds, say, would repeat and skip examples in silence.
     fn compare_states(&mut self, parts: &mut Parts<B>) -> Result<()> {
         let (comm, mut of_rank_zero) = (parts.replica.groups.host(), self.state.clone());
-        check_same(comm, &self.settings(parts)?)?;
+        self.compare_settings(parts)?;
         comm.broadcast_value(&mut of_rank_zero, 0)?;
         // A state with a NaN equals nothing, not even its clone.
         let differs = of_rank_zero != self.state && self.state.clone() == self.state;
@@ -409,5 +417,5 @@ impl<B: Buffer, S: Clone + PartialEq + Serialize + DeserializeOwned> Driver<B, S
 
 /// A handle on each group that a replica communicates in.
 fn groups_of<B: Buffer>(replica: &Replica<B>) -> impl Iterator<Item = Communicator> {
-    replica.groups.all().map(|comm| comm.host().clone())
+    replica.groups.hosts().cloned()
 }

@@ -12,11 +12,13 @@ use dist_transport::{Membership, TransportError};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
+use super::members::{Candidate, whole_copies};
 use super::{Change, Driver, Parts, Phase, groups_of};
-use crate::agree::difference;
+use crate::agree::{difference, difference_within};
 use crate::model::Shard;
 use crate::optim::check_fits;
 use crate::reduce::Progress;
+use crate::replica::assign_parts;
 use crate::shard::{Resharding, Shares};
 use crate::step::Skips;
 use crate::trainer::Ending;
@@ -24,6 +26,8 @@ use crate::{Buffer, DdpError, OptimizerState, Replica, Result, Strategy};
 
 /// A failure that comes back this often without a rank being lost, such as ranks that wait for each other, is final.
 const MAX_FRUITLESS_REGROUPS: u32 = 3;
+/// How long the ranks of a copy that has lost one wait for its replacement, while other copies could go on.
+const REPLACEMENT_TIME: Duration = Duration::from_secs(60);
 
 /// What has happened to the job. Of two histories, the later is the greater.
 #[derive(Clone, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
@@ -53,6 +57,7 @@ impl History {
 struct Report {
     /// `None` unless it has the job's state.
     shard: Option<Shard>,
+    part: usize,
     steps: u64,
     leaving: bool,
     saved: Option<u64>,
@@ -60,7 +65,7 @@ struct Report {
 }
 
 /// All of the job's state but its tensors.
-#[derive(Serialize, Deserialize)]
+#[derive(Clone, Serialize, Deserialize)]
 struct Counters<S> {
     progress: Progress,
     skips: Skips,
@@ -106,6 +111,16 @@ impl<B: Buffer, S> Handover<B, S> {
         }
         Ok(stays)
     }
+}
+
+/// Leaves out the shards of the ranks that have another part of the model.
+fn of_part(reports: &[Report], part: usize, shards: &[Option<Shard>]) -> Vec<Option<Shard>> {
+    reports.iter().zip(shards).map(|(report, shard)| shard.filter(|_| report.part == part)).collect()
+}
+
+/// For each part of the model, the first rank that has the job's state of it.
+fn firsts(reports: &[Report], parts: usize) -> impl Iterator<Item = Option<usize>> {
+    (0..parts).map(|part| reports.iter().position(|report| report.part == part && report.shard.is_some()))
 }
 
 fn take_shard<B: Buffer>(parts: &mut Parts<B>, shares: Shares<B>) -> Result<()> {
@@ -170,9 +185,12 @@ impl<B: Buffer, S: Clone + PartialEq + Serialize + DeserializeOwned> Driver<B, S
 
     pub(super) fn recover(&mut self, parts: &mut Parts<B>) -> Result<()> {
         self.is_first_step = false;
+        let position = parts.replica.model.position;
         if self.phase == Phase::MustRegroup {
             self.wait_for_save()?;
             self.regroup(parts).inspect_err(|_| self.phase = Phase::Failed)?;
+            // A rank that has just been admitted did this when it made its model.
+            assign_parts(&self.job, position.layout, Some(position.part))?;
         }
         // Sub-groups pair up whatever a joiner's program has made of its first communicator.
         let all = self.job.sub_group((0..self.job.world_size()).collect())?;
@@ -180,22 +198,24 @@ impl<B: Buffer, S: Clone + PartialEq + Serialize + DeserializeOwned> Driver<B, S
         self.settle(parts, &all)?;
         let reports = self.exchange_reports(parts, &all)?;
 
-        let stay = |&rank: &usize| !reports[rank].leaving;
-        let closing = (0..reports.len()).filter(stay).count() < self.min_ranks();
-        let members: Vec<_> = (0..reports.len()).filter(|rank| closing || stay(rank)).collect();
         self.update_history(&reports);
-        if closing && all.rank() == 0 {
-            warn("too few ranks would remain after those that leave, so all end the training here");
+        let count = position.layout.parts();
+        let Some((members, closing)) = self.choose_members(&all, &reports, count)? else {
+            self.phase = Phase::MustRegroup;
+            return Ok(());
+        };
+        let (before, mut after) =
+            (Vec::from_iter(reports.iter().map(|report| report.shard)), vec![None; reports.len()]);
+        for (place, &rank) in members.iter().enumerate() {
+            after[rank] = Some(Shard::new(parts.replica.options.strategy, place / count, members.len() / count));
         }
-        let strategy = parts.replica.options.strategy;
-        let shard = |rank| Some(Shard::new(strategy, members.binary_search(&rank).ok()?, members.len()));
-        let (before, after): (Vec<_>, Vec<_>) =
-            reports.iter().enumerate().map(|(r, own)| (own.shard, shard(r))).unzip();
         // Made before the vote, so that a rank which fails in that can wake those that have passed it.
         let comm = after[all.rank()].map(|_| self.job.sub_group(members)).transpose()?;
         self.groups.extend(comm.clone());
 
-        let whole = before.iter().flatten().next().is_some_and(|one| one.all().all(|s| before.contains(&Some(s))));
+        let whole = (0..count).map(|part| of_part(&reports, part, &before)).all(|before| {
+            before.iter().flatten().next().is_some_and(|one| one.all().all(|shard| before.contains(&Some(shard))))
+        });
         let model = &mut parts.replica.model;
         let is_usable = self.has_state && !model.wholes_are_stale;
         if is_usable {
@@ -204,7 +224,7 @@ impl<B: Buffer, S: Clone + PartialEq + Serialize + DeserializeOwned> Driver<B, S
         // A rank that stays makes its whole copies again from the shares.
         model.wholes_are_stale |= comm.is_some();
         if whole {
-            self.hand_over(parts, &all, &before, &after)?;
+            self.hand_over(parts, &all, &reports, &before, &after)?;
         } else {
             self.history.members = self.with_shards(&after);
             self.history.reached = reports.iter().map(|report| report.steps).fold(self.history.reached, u64::max);
@@ -223,6 +243,52 @@ impl<B: Buffer, S: Clone + PartialEq + Serialize + DeserializeOwned> Driver<B, S
         parts.replica.refresh_wholes()?;
         self.phase = if closing { Phase::Closing } else { Phase::Training };
         Ok(())
+    }
+
+    /// The ranks that train next, and whether they only end the training. `None` if a replacement has come, to regroup for.
+    fn choose_members(
+        &self,
+        all: &Communicator,
+        reports: &[Report],
+        parts: usize,
+    ) -> Result<Option<(Vec<usize>, bool)>> {
+        let among = |stays: fn(&Report) -> bool| {
+            let candidate =
+                |it: &Report| Candidate { part: it.part % parts, has_state: it.shard.is_some(), stays: stays(it) };
+            whole_copies(&Vec::from_iter(reports.iter().map(candidate)), parts)
+        };
+        let (staying, present) = (among(|report| !report.leaving), among(|_| true));
+        if present.len() < reports.len() && self.replacement_comes(all, present.is_empty())? {
+            return Ok(None);
+        } else if present.is_empty() {
+            return Err(DdpError::PartLost { lost: self.history.ranks_lost.clone() });
+        }
+        let closing = staying.len() < self.min_ranks();
+        let spare =
+            Vec::from_iter((0..reports.len()).filter(|rank| !reports[*rank].leaving && !staying.contains(rank)));
+        if closing && all.rank() == 0 {
+            warn("too few ranks would remain after those that leave, so all end the training here");
+        } else if !spare.is_empty() && all.rank() == 0 {
+            let spare = Vec::from_iter(spare.iter().map(|&rank| self.job.membership().ranks[rank]));
+            warn(&format!("the training goes on without {}, whose copy of the model lacks a part", name_ranks(&spare)));
+        }
+        Ok(Some((if closing { present } else { staying }, closing)))
+    }
+
+    /// Waits for a process to ask to join, if the launcher replaces ranks. Collective.
+    fn replacement_comes(&self, all: &Communicator, is_needed: bool) -> Result<bool> {
+        let config = self.job.backend().group().config();
+        let deadline = clock::after(if is_needed { config.timeout } else { config.timeout.min(REPLACEMENT_TIME) });
+        if !config.elastic {
+            return Ok(false);
+        }
+        loop {
+            let mut news = [self.job.regroup_due(Duration::from_millis(50)), clock::now() >= deadline].map(u8::from);
+            all.allreduce(&mut news, ReduceOp::Max)?;
+            if news != [0, 0] {
+                return Ok(news[0] == 1);
+            }
+        }
     }
 
     fn min_ranks(&self) -> usize {
@@ -270,21 +336,30 @@ impl<B: Buffer, S: Clone + PartialEq + Serialize + DeserializeOwned> Driver<B, S
     fn exchange_reports(&mut self, parts: &mut Parts<B>, all: &Communicator) -> Result<Vec<Report>> {
         let (shard, steps) = (self.has_state.then_some(parts.replica.model.shard), parts.replica.steps());
         let (leaving, saved, history) = (self.leaving, self.saved, self.history.clone());
-        let reports = all.all_gather_values(&Report { shard, steps, leaving, saved, history })?;
+        let reports = all.all_gather_values(&Report {
+            shard,
+            part: parts.replica.model.position.part,
+            steps,
+            leaving,
+            saved,
+            history,
+        })?;
         let first = reports.iter().position(|report| report.shard.is_some()).unwrap_or(0);
         if !self.job.membership().joined.is_empty() || reports.iter().any(|report| report.shard.is_none()) {
-            self.check_like(parts, all, first)?;
+            self.check_like(parts, all, &reports, first)?;
         }
         self.saved = reports.iter().filter(|report| report.shard.is_some()).map(|report| report.saved).min().flatten();
         Ok(reports)
     }
 
     /// A joiner that is not like rank `first` fails alone. To the others, it is one more rank that has left.
-    fn check_like(&self, parts: &Parts<B>, all: &Communicator, first: usize) -> Result<()> {
-        let mut settings = self.settings(parts)?;
+    fn check_like(&self, parts: &Parts<B>, all: &Communicator, reports: &[Report], first: usize) -> Result<()> {
+        let ([of_part, mut settings], position) = (self.settings(parts)?, parts.replica.model.position);
         settings.extend(parts.replica.options.settings());
         settings.extend(parts.replica.model.specs.iter().map(|spec| (format!("`{}`", spec.name), spec.describe())));
         let difference = difference(all, &settings, first)?;
+        let difference =
+            difference.or(difference_within(all, &of_part, firsts(reports, position.layout.parts()), position.part)?);
 
         // Encoded, so that a state of another type spoils no call for the others.
         let mut state = if all.rank() == first { all.encode_value(&self.state)? } else { EncodedValue::default() };
@@ -321,6 +396,7 @@ impl<B: Buffer, S: Clone + PartialEq + Serialize + DeserializeOwned> Driver<B, S
         &mut self,
         parts: &mut Parts<B>,
         all: &Communicator,
+        reports: &[Report],
         before: &[Option<Shard>],
         after: &[Option<Shard>],
     ) -> Result<()> {
@@ -333,8 +409,13 @@ impl<B: Buffer, S: Clone + PartialEq + Serialize + DeserializeOwned> Driver<B, S
             optimizer_steps: states.iter().map(|of| of.steps).collect(),
             state: self.state.clone(),
         };
-        all.broadcast_value(&mut counters, before.iter().position(Option::is_some).unwrap_or(0))?;
-        let shares = resharding(parts.replica, &states).run(all, before, after)?;
+        let position = parts.replica.model.position;
+        for (part, first) in firsts(reports, position.layout.parts()).enumerate() {
+            let mut theirs = counters.clone();
+            all.broadcast_value(if part == position.part { &mut counters } else { &mut theirs }, first.unwrap_or(0))?;
+        }
+        let [from, to] = [before, after].map(|shards| of_part(reports, position.part, shards));
+        let shares = resharding(parts.replica, &states).run(all, &from, &to)?;
         drop(states);
         let handover =
             Handover { stays: after[all.rank()].is_some(), members: self.with_shards(after), counters, shares };

@@ -99,7 +99,10 @@ impl Messages {
             for transfer in posted.transfers.iter_mut() {
                 match state.send_now(channel, &transfer.wish) {
                     Some(envelope) => transfer.envelope = envelope,
-                    None => (transfer.slot, is_done) = (Some(state.post(channel, transfer.wish, batch, work.is_none())), false),
+                    None => {
+                        (transfer.slot, is_done) =
+                            (Some(state.post(channel, transfer.wish, batch, work.is_none())), false)
+                    }
                 }
             }
             if work.is_some() {
@@ -245,7 +248,11 @@ impl Shared {
                         (state.waiters, state.waits) = (state.waiters + 1, state.waits + 1);
                     }
                     let before = state.moves;
-                    if is_late { state.advance_and_review(channel, effort) } else { state.advance(channel, effort) }
+                    if is_late {
+                        state.advance_and_review(channel, effort)
+                    } else {
+                        state.advance(channel, effort)
+                    }
                     let change = progress.look(state, state.moves != before);
                     if change == Some(Change::Done) {
                         self.leave(state);
@@ -331,12 +338,16 @@ impl<I: Iterator<Item = usize> + Clone> Progress<I> {
             return Some(Change::Done);
         }
         if state.has_failures {
-            let error_of = |slot: usize| if let Stage::Done(Err(error)) = &state.slots[slot].stage { Some(error) } else { None };
+            let error_of =
+                |slot: usize| if let Stage::Done(Err(error)) = &state.slots[slot].stage { Some(error) } else { None };
             let is_news = self.error.is_none();
-            self.error = self.error.take().or_else(|| self.all.clone().find_map(error_of).map(|error| (**error).clone()));
+            self.error =
+                self.error.take().or_else(|| self.all.clone().find_map(error_of).map(|error| (**error).clone()));
             let is_moving = |slot: usize| state.has_begun(slot) && !state.is_done(slot);
             match &self.error {
-                Some(error) if error.is_survivable() && !self.all.clone().any(is_moving) => return Some(Change::Hopeless),
+                Some(error) if error.is_survivable() && !self.all.clone().any(is_moving) => {
+                    return Some(Change::Hopeless);
+                }
                 Some(_) if is_news => return Some(Change::Moved),
                 _ => {}
             }

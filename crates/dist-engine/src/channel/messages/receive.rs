@@ -233,11 +233,15 @@ impl State {
                     if wish.rank.is_none() {
                         self.next_source = (rank + 1) % channel.members.job_ranks().len();
                     }
-                    self.finish(slot, Ok(Envelope { rank, tag: wish.tag.unwrap_or(0), kind: wish.kind, len: wish.len() }));
+                    self.finish(
+                        slot,
+                        Ok(Envelope { rank, tag: wish.tag.unwrap_or(0), kind: wish.kind, len: wish.len() }),
+                    );
                 }
                 Received::Other { tag: label, len } => {
                     let Label { tag, kind, further } = Label::decode(label);
-                    let envelope = Envelope { rank, tag, kind, len: further.saturating_mul(max_piece).saturating_add(len) };
+                    let envelope =
+                        Envelope { rank, tag, kind, len: further.saturating_mul(max_piece).saturating_add(len) };
                     if let Some(target) = self.place(channel, envelope) {
                         self.peer(rank).incoming = Some(Incoming { envelope, moved: 0, target });
                         self.moves += 1;

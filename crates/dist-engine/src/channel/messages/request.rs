@@ -55,7 +55,8 @@ impl Messages {
         }
         let wish = describe(&mut buffer).wish;
         if wish.is_send() {
-            match shared.with_state(false, |state| state.admit(channel, &wish).map(|()| state.send_now(channel, &wish))) {
+            match shared.with_state(false, |state| state.admit(channel, &wish).map(|()| state.send_now(channel, &wish)))
+            {
                 Ok(Some(envelope)) => return done(Ok((buffer, envelope))),
                 Ok(None) => {}
                 Err(error) => return done(Err(error)),
@@ -141,7 +142,8 @@ impl<B: Send + 'static> Request<B> {
                 return (Poll::Pending, std::mem::replace(earlier, waker));
             }
             let timeout = timeout.unwrap_or(channel.endpoint.config.timeout);
-            (state.slots[slot].watcher, state.futures) = (Watcher::Future(waker, clock::now(), timeout), state.futures + 1);
+            (state.slots[slot].watcher, state.futures) =
+                (Watcher::Future(waker, clock::now(), timeout), state.futures + 1);
             (Poll::Pending, Waker::noop().clone())
         });
         poll

@@ -24,7 +24,10 @@ impl State {
     #[inline]
     pub(super) fn send_now(&mut self, channel: &Channel, wish: &Wish) -> Option<Envelope> {
         let (Buffer::Send(data), Some(to)) = (wish.buffer, wish.rank) else { return None };
-        if data.len() > COPIED || to == channel.members.rank || self.known_peer(to).is_some_and(|it| !it.sends.is_empty()) {
+        if data.len() > COPIED
+            || to == channel.members.rank
+            || self.known_peer(to).is_some_and(|it| !it.sends.is_empty())
+        {
             return None;
         }
         let (envelope @ Envelope { tag, kind, len, .. }, peer) = (envelope(wish, to), channel.members.job_ranks()[to]);

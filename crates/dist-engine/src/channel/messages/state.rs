@@ -158,7 +158,11 @@ impl State {
         let [lends, is_timed, has_asked_to_drain] = [false; 3];
         let new = Slot { wish, stage, serial, batch, moved: 0, lends, is_timed, has_asked_to_drain, watcher };
         let slot = self.free.pop().unwrap_or(self.slots.len());
-        if slot == self.slots.len() { self.slots.push(new) } else { self.slots[slot] = new }
+        if slot == self.slots.len() {
+            self.slots.push(new)
+        } else {
+            self.slots[slot] = new
+        }
         match wish.rank.filter(|_| wish.is_send()) {
             Some(to) => self.post_send(channel, slot, to, is_blocking),
             None => self.post_receive(channel, slot),
@@ -185,7 +189,8 @@ impl State {
             }
             let peer = self.peer(rank);
             let is_receiving = peer.incoming.as_ref().is_some_and(|incoming| incoming.slot().is_some());
-            peer.is_active = !(peer.sends.is_empty() && peer.flushing.is_empty() && peer.receives.is_empty()) || is_receiving;
+            peer.is_active =
+                !(peer.sends.is_empty() && peer.flushing.is_empty() && peer.receives.is_empty()) || is_receiving;
             if peer.is_active { at += 1 } else { _ = self.active.swap_remove(at) }
         }
         if !self.from_any.is_empty() {
@@ -330,9 +335,11 @@ impl State {
             let is_source = |peer: &&usize| (**peer != own || ranks.len() == 1) && channel.endpoint.is_present(**peer);
             match wish.rank {
                 Some(rank) => all.push(Blocked { peer: ranks[rank], sending: wish.is_send(), is_one_of_many: any }),
-                None => all.extend(
-                    ranks.iter().filter(is_source).map(|&peer| Blocked { peer, sending: false, is_one_of_many: true }),
-                ),
+                None => all.extend(ranks.iter().filter(is_source).map(|&peer| Blocked {
+                    peer,
+                    sending: false,
+                    is_one_of_many: true,
+                })),
             }
         }
         // Receives first: a send waits only because its receiver waits for something.

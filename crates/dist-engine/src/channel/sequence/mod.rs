@@ -169,8 +169,7 @@ impl Call<'_> {
     #[inline(always)]
     fn send_to_peer(&mut self, peer: usize, payload: Outgoing<'_>) -> Result<()> {
         let stamp = self.sequence.stamp;
-        let attempt =
-            |channel: &Channel, effort| channel.try_send(peer, stamp, payload, effort);
+        let attempt = |channel: &Channel, effort| channel.try_send(peer, stamp, payload, effort);
         let mut sent = attempt(&self.sequence.channel, Effort::Poll);
         if sent == Sent::Whole {
             return Ok(());
@@ -212,8 +211,7 @@ impl Call<'_> {
     fn recv<F: FnOnce(Payload<'_>)>(&mut self, from: usize, mut piece: Piece<'_, F>) -> Result<()> {
         let peer = self.sequence.channel.members.peer(from)?;
         let mut attempt = |channel: &Channel, effort| {
-            Some(channel.try_recv(peer, &mut piece, effort))
-                .filter(|received| *received != Received::NotYet)
+            Some(channel.try_recv(peer, &mut piece, effort)).filter(|received| *received != Received::NotYet)
         };
         let received = match attempt(&self.sequence.channel, Effort::Poll) {
             Some(received) => received,

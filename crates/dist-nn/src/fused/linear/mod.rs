@@ -58,6 +58,13 @@ impl Linear {
         self.bias.as_ref()
     }
 
+    /// The layer without its bias, and that.
+    #[doc(hidden)]
+    pub fn without_bias(mut self) -> (Self, Option<Tensor>) {
+        let bias = self.bias.take();
+        (self, bias)
+    }
+
     /// All that may be trained, in the order of [`Gradients`].
     fn tensors(&self) -> impl Iterator<Item = &Tensor> {
         [&self.weight].into_iter().chain(&self.bias).chain(self.adapter.iter().flat_map(|it| [&it.a, &it.b]))
@@ -79,7 +86,8 @@ impl Linear {
         }
     }
 
-    pub(crate) fn has_kernel(&self, xs: &Tensor) -> bool {
+    #[doc(hidden)]
+    pub fn has_kernel(&self, xs: &Tensor) -> bool {
         have_kernels(self.tensors().chain([xs])) && self.weight.rank() == 2 && self.bias.iter().all(|it| it.rank() == 1)
     }
 
