@@ -79,10 +79,14 @@ fn a_manifest_with_a_right_checksum_and_wrong_contents_is_refused() -> Result {
     };
     let load = |change| load_changed(1, "manifest.json", forge(change)).map(|mut outcomes| outcomes.remove(0));
     load(|_| ())??;
-    assert_says(load(|m| m["shards"][1]["starts"]["model/a.bias"] = 3.into())?, "do not add up to `model/a.bias`");
+    assert_says(load(|m| m["shards"][1]["starts"]["model/a.bias"] = 1.into())?, "do not add up to `model/a.bias`");
     assert_says(load(|m| m["shards"][1]["starts"]["model/a.bias"] = u64::MAX.into())?, "does not fit the manifest");
     assert_says(load(|m| m["contents"]["tensors"]["model/a.bias"]["dtype"] = "F64".into())?, "does not fit");
-    assert_says(load(|m| m["contents"]["tensors"]["model/a.bias"]["shape"][0] = u64::MAX.into())?, "do not add up");
+    assert_says(load(|m| m["contents"]["tensors"]["model/a.bias"]["shape"][0] = u64::MAX.into())?, "does not fit");
+    let outside = |m: &mut serde_json::Value| {
+        m["shards"][1]["boxes"] = serde_json::json!({"model/a.bias": {"offset": [1], "shape": [u64::MAX]}})
+    };
+    assert_says(load(outside)?, "does not fit the manifest");
     Ok(())
 }
 

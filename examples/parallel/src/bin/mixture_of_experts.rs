@@ -40,7 +40,7 @@ impl Mixture {
         let send = |whole: &Tensor| group.all_to_all(&group.split(whole, 0)?.index_select(&order, 0)?, &counts);
         let ((arrived, senders), (experts, _)) = (send(tokens)?, send(&chosen)?);
 
-        let experts = (experts.flatten_all()? - group.share(EXPERTS).start as f64)?;
+        let experts = (experts.flatten_all()?.to_dtype(DType::I64)? - group.share(EXPERTS).start as f64)?;
         let results = self.experts.index_select(&experts, 0)?.broadcast_mul(&arrived.unsqueeze(1)?)?.sum(2)?;
         let results = group.all_to_all(&results, &senders)?.0.index_select(&order.arg_sort_last_dim(true)?, 0)?;
         group.gather(&results, 0)?.broadcast_mul(&scores.gather(&chosen, 1)?)
