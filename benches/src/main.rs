@@ -52,7 +52,7 @@ fn run(options: &Options) -> Result<ExitCode> {
                 Op::PingPong | Op::Window | Op::Unmatched | Op::Threads | Op::OneThread => {
                     messages::measure(&comm, op, bytes)?
                 }
-                Op::RpcSync | Op::RpcAsync => rpc::measure(&comm, op, bytes)?,
+                Op::RpcSync | Op::RpcAsync | Op::RpcVec | Op::RpcBuffer => rpc::measure(&comm, op, bytes)?,
                 Op::GradSync => grad_sync::measure(&comm, options.buffers)?,
             };
             report.print(op, &measurement)?;

@@ -91,6 +91,8 @@ pub(crate) enum Op {
     OneThread,
     RpcSync,
     RpcAsync,
+    RpcVec,
+    RpcBuffer,
     GradSync,
 }
 

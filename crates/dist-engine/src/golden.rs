@@ -28,7 +28,7 @@ const VERSIONS: &[(u32, [&str; 3])] = &[
     (3, ["768ccb55e5d2b0ea", "02d2bb6a860d3811", "b7d391a3ab15e8b8"]),
     (4, ["b4d5fd2c18922536", "02d2bb6a860d3811", "b7d391a3ab15e8b8"]),
     (5, ["b4d5fd2c18922536", "02d2bb6a860d3811", "bbc88881368c6335"]),
-    (6, ["b4d5fd2c18922536", "FRAMES", "bbc88881368c6335"]),
+    (6, ["b4d5fd2c18922536", "3617e5c0177d61b8", "bbc88881368c6335"]),
 ];
 
 fn control_messages() -> Vec<u8> {

@@ -16,7 +16,8 @@ use crate::state::{Answer, Handler, Invocation, Object};
 use crate::typed::codec;
 use crate::typed::function::{Decode, answer_with};
 use crate::{
-    CallContext, Callee, Callees, Function, Method, PendingCall, Procedure, Responder, Result, RpcClient, RpcOptions,
+    CallContext, Callee, Callees, Function, HandlerTask, Method, PendingCall, Procedure, Responder, Result, RpcClient,
+    RpcOptions,
 };
 
 /// Serves this rank's functions in the background, and calls those of any rank. Any number of threads may share it.
@@ -79,14 +80,36 @@ impl RpcAgent {
         function: P,
         handler: impl Fn(P::Input, Responder<P::Output>) + Send + Sync + 'static,
     ) {
-        let (decode, answer) = (P::CODEC.decode_args, P::CODEC.answer);
+        let (decode, answer, is_plain) = (P::CODEC.decode_args, P::CODEC.answer, (P::CODEC.digest)() == 0);
         self.install(function.name(), (P::CODEC.digest)(), (P::CODEC.describe)(), move |mut call| {
             let context = CallContext::current()?;
             let args = decode_args(&mut call, decode);
             args.map(|args| {
-                handler(args, Responder { reply_handle: (call.defer)(), context, wants: call.wants, answer })
+                handler(args, Responder { reply_handle: (call.defer)(), context, wants: call.wants, is_plain, answer })
             })
             .err()
+        });
+    }
+
+    /// Serves a function, typed or of plain bytes, whose handler is `async`. `spawn` hands each call to a runtime, as
+    /// `move |task| drop(tokio_handle.spawn(task))` does.
+    ///
+    /// At most [`pool_size`](RpcOptions::pool_size) handlers of any kind are under way, not counting those that await
+    /// calls of their own. One whose call is cancelled or times out is dropped.
+    pub fn register_async<P: Procedure, F: Future<Output = Result<P::Output, String>> + Send + 'static>(
+        &self,
+        function: P,
+        spawn: impl Fn(HandlerTask) + Send + Sync + 'static,
+        handler: impl Fn(P::Input) -> F + Send + Sync + 'static,
+    ) {
+        let (core, decode, answer) = (Arc::downgrade(&self.client.core), P::CODEC.decode_args, P::CODEC.answer);
+        self.install(function.name(), (P::CODEC.digest)(), (P::CODEC.describe)(), move |call| {
+            let (core, context, wants) = (core.upgrade()?, CallContext::current()?, call.wants);
+            let start = |result: F| {
+                let work = async move { result.await.map_or_else(Answer::failed, |value| answer(value, wants)) };
+                spawn(HandlerTask::new(core, context, (call.defer)(), work));
+            };
+            decode(take(call.args)).map_err(undecodable).map(&handler).map(start).err()
         });
     }
 
@@ -206,10 +229,30 @@ impl RpcAgent {
 
     /// [`shutdown`](Self::shutdown) with its own deadline. A rank that only serves may pass `Duration::MAX`.
     ///
-    /// The first deadline to pass ends the shutdown on all ranks, with a `Timeout` that names the late ones.
+    /// When it passes, this rank alone stops, with a `Timeout` that names the late ones.
     #[track_caller]
     pub fn shutdown_timeout(&self, timeout: Duration) -> Result<()> {
         self.client.core.shutdown(timeout, Location::caller())
+    }
+
+    /// [`shutdown_timeout`](Self::shutdown_timeout) for `async` code. It begins at once, and goes on if it is dropped.
+    #[track_caller]
+    pub fn shutdown_async(&self, timeout: Duration) -> impl Future<Output = Result<()>> + Send + 'static {
+        let site = Location::caller();
+        self.client.core.in_background(move |core| core.shutdown(timeout, site))
+    }
+
+    /// Takes no new calls, finishes those that it has taken and made, and stops this agent alone.
+    ///
+    /// New calls get [`Draining`](crate::RpcError::Draining). The other ranks go on, and to their shutdown this one is
+    /// no loss. So this is how a client leaves a server, and how a server ends whatever has become of its clients.
+    pub fn drain(&self, timeout: Duration) -> Result<()> {
+        self.client.core.drain(timeout)
+    }
+
+    /// [`drain`](Self::drain) for `async` code. It begins at once, and goes on if it is dropped.
+    pub fn drain_async(&self, timeout: Duration) -> impl Future<Output = Result<()>> + Send + 'static {
+        self.client.core.in_background(move |core| core.drain(timeout))
     }
 }
 
@@ -220,6 +263,9 @@ impl Drop for RpcAgent {
 }
 
 fn decode_args<A>(call: &mut Invocation<'_>, decode: Decode<A>) -> Result<A, Answer> {
-    let refuse = |reason| Answer::error(Status::TypeMismatch, format!("the arguments cannot be decoded: {reason}"));
-    decode(take(call.args)).map_err(refuse)
+    decode(take(call.args)).map_err(undecodable)
+}
+
+fn undecodable(reason: String) -> Answer {
+    Answer::error(Status::TypeMismatch, format!("the arguments cannot be decoded: {reason}"))
 }

@@ -48,7 +48,8 @@ impl RpcClient {
 
 /// One rank to call, and the time that each call may take. It can be kept, and shared among threads.
 ///
-/// Outside a handler, a call first waits for room in this rank's window, within its timeout.
+/// Outside a handler, a call first waits for room in this rank's window, within its timeout. All but
+/// [`call_async`](Self::call_async) block for that.
 #[derive(Clone)]
 #[must_use]
 pub struct Callee {
@@ -75,6 +76,16 @@ impl Callee {
     pub fn start<P: Procedure>(&self, function: P, args: &P::Args) -> PendingCall<P::Output> {
         let args = encode_args(&self.core, &function, args);
         self.launch(&self.describe(&function, Action::Call), args, P::CODEC.decode_result)
+    }
+
+    /// Makes a call from `async` code. It never blocks: while the window is full, the call waits in its future.
+    ///
+    /// Dropping the future cancels the call.
+    #[track_caller]
+    pub fn call_async<P: Procedure>(&self, function: P, args: &P::Args) -> PendingCall<P::Output> {
+        let call = self.describe(&function, Action::Call);
+        let sent = encode_args(&self.core, &function, args).and_then(|args| self.core.queue_call(&call, args));
+        PendingCall::new(&self.core, call.name, sent, P::CODEC.decode_result).cancel_on_drop()
     }
 
     /// Makes a one-way call. `Ok` means only that it is on its way; a later failure is logged as a warning.

@@ -46,6 +46,10 @@ pub enum RpcError {
     #[error("rank {rank} is overloaded: {reason}")]
     Overloaded { rank: usize, reason: String },
 
+    /// The callee is [draining](crate::RpcAgent::drain). The function has not run, so another rank may be asked.
+    #[error("rank {rank} is draining, and takes no new call of `{function}`")]
+    Draining { rank: usize, function: String },
+
     /// Arguments or a result are larger than the rank allows.
     #[error("a message of {size} bytes is over the limit of {limit} bytes on rank {rank}")]
     MessageTooLarge { rank: usize, size: usize, limit: usize },
@@ -84,6 +88,7 @@ impl RpcError {
             | Self::TypeMismatch { rank, .. }
             | Self::NoConnection { rank, .. }
             | Self::Overloaded { rank, .. }
+            | Self::Draining { rank, .. }
             | Self::MessageTooLarge { rank, .. }
             | Self::InvalidMessage { rank, .. } => Some(*rank),
         }
@@ -91,7 +96,7 @@ impl RpcError {
 
     /// Whether the callee was lost, left or was late. Calls to other ranks still work.
     pub fn is_survivable(&self) -> bool {
-        matches!(self, Self::NoConnection { .. } | Self::Timeout { .. })
+        matches!(self, Self::NoConnection { .. } | Self::Timeout { .. } | Self::Draining { .. })
     }
 
     /// Sorts a transport failure into the variant that a caller would match on.

@@ -33,6 +33,7 @@ mod remote;
 mod responder;
 mod runtime;
 mod state;
+mod task;
 mod typed;
 
 pub use agent::RpcAgent;
@@ -44,4 +45,5 @@ pub use options::RpcOptions;
 pub use pending::PendingCall;
 pub use remote::RemoteRef;
 pub use responder::Responder;
+pub use task::HandlerTask;
 pub use typed::{Function, Method, Procedure, RpcBuffer};

@@ -17,12 +17,13 @@ use crate::{Result, RpcError};
 
 /// The result of a call, to come: wait for it, or await it under any runtime.
 ///
-/// Dropping it lets the call run on and discards the result.
+/// Dropping it lets the call run on and discards the result, unless it is to [cancel on drop](Self::cancel_on_drop).
 #[must_use = "the result tells whether the call succeeded; use `notify` for a one-way call"]
 pub struct PendingCall<T = Vec<u8>> {
     /// An error if the call was refused, or once its result is taken.
     call: Result<UnderWay, Option<RpcError>>,
     decode: Decode<T>,
+    cancels_on_drop: bool,
 }
 
 struct UnderWay {
@@ -35,7 +36,7 @@ struct UnderWay {
 impl<T> PendingCall<T> {
     pub(crate) fn new(core: &Arc<Core>, function: &str, sent: Result<Sent>, decode: Decode<T>) -> Self {
         let call = sent.map(|sent| UnderWay { core: Arc::clone(core), sent, function: function.into(), wait: None });
-        Self { call: call.map_err(Some), decode }
+        Self { call: call.map_err(Some), decode, cancels_on_drop: false }
     }
 
     /// Waits for the result, at most until the call's deadline.
@@ -61,11 +62,17 @@ impl<T> PendingCall<T> {
         self.call.as_ref().map_or(true, |call| call.core.has_ended(&call.sent))
     }
 
-    /// Gives the call up. The callee skips it unless its handler has started, and any reply is discarded.
+    /// Gives the call up. The callee skips it or tells its handler, and any reply is discarded.
     pub fn cancel(mut self) {
         if let Ok(call) = std::mem::replace(&mut self.call, Err(None)) {
             call.core.give_up(call.sent.id);
         }
+    }
+
+    /// The same call, which dropping it [cancels](Self::cancel).
+    pub fn cancel_on_drop(mut self) -> Self {
+        self.cancels_on_drop = true;
+        self
     }
 
     fn finish(&mut self, outcome: Option<Outcome>) -> Result<T> {
@@ -114,8 +121,10 @@ impl<T> Future for PendingCall<T> {
 
 impl<T> Drop for PendingCall<T> {
     fn drop(&mut self) {
-        if let Ok(call) = &self.call {
-            call.core.update(|state| state.calls.detach(call.sent.id, &mut state.effects));
+        match &self.call {
+            Ok(call) if self.cancels_on_drop => drop(call.core.give_up(call.sent.id)),
+            Ok(call) => call.core.update(|state| state.calls.detach(call.sent.id, &mut state.effects)),
+            Err(_) => {}
         }
     }
 }

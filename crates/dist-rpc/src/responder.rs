@@ -8,17 +8,19 @@ use crate::state::{Answer, Respond, Wants};
 
 /// Answers one call, at any time and from any thread. Dropping it fails the call.
 ///
-/// Until then the call takes no permit of the pool, but counts in its caller's window, and a
-/// [`shutdown`](crate::RpcAgent::shutdown) waits for it even if the caller has given up.
+/// Until then the call takes no permit of the pool. It counts in its caller's window until it is
+/// [cancelled](CallContext::is_cancelled), and a [`shutdown`](crate::RpcAgent::shutdown) waits for it even then.
 pub struct Responder<T = Vec<u8>> {
     pub(crate) reply_handle: Arc<dyn Respond>,
     pub(crate) context: CallContext,
     pub(crate) wants: Wants,
+    /// The function is not typed.
+    pub(crate) is_plain: bool,
     pub(crate) answer: fn(T, Wants) -> Answer,
 }
 
 impl<T> Responder<T> {
-    /// The call's caller and deadline.
+    /// The call's caller and deadline, and whether it is cancelled.
     pub fn context(&self) -> CallContext {
         self.context
     }
@@ -26,6 +28,17 @@ impl<T> Responder<T> {
     /// Sends what a handler would have returned. It never waits, and does nothing if the caller is gone.
     pub fn reply(self, result: Result<T, String>) {
         self.reply_handle.respond(result.map_or_else(Answer::failed, |value| (self.answer)(value, self.wants)));
+    }
+}
+
+impl Responder {
+    /// Replies to a call of plain bytes from where they lie. It returns once they have left, or at the call's deadline.
+    pub fn reply_slice(self, bytes: &[u8]) {
+        if self.is_plain {
+            self.reply_handle.respond_borrowed(bytes, self.context.deadline);
+        } else {
+            self.reply(Ok(bytes.to_vec()));
+        }
     }
 }
 

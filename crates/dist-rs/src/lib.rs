@@ -49,8 +49,8 @@ pub use dist_nn as nn;
 pub use dist_parallel as parallel;
 #[cfg(feature = "rpc")]
 pub use dist_rpc::{
-    CallContext, Callee, Callees, Function, Method, PendingCall, Procedure, RemoteRef, Responder, RpcAgent, RpcBuffer,
-    RpcClient, RpcError, RpcOptions, TcpRpcBackend,
+    CallContext, Callee, Callees, Function, HandlerTask, Method, PendingCall, Procedure, RemoteRef, Responder,
+    RpcAgent, RpcBuffer, RpcClient, RpcError, RpcOptions, TcpRpcBackend,
 };
 pub use dist_transport::{
     Backend, BlockingTransport, Change, Changes, Config, Counters, Membership, Pipe, PipeBackend, Readiness,

@@ -1,4 +1,4 @@
-//! Lets whichever thread drives a link read a blocked caller's arguments in place.
+//! Lets whichever thread drives a link read a blocked caller's arguments, or a blocked handler's reply, in place.
 #![allow(unsafe_code)]
 
 use std::sync::Arc;
@@ -35,6 +35,11 @@ pub(crate) fn lend<T>(bytes: &[u8], during: impl FnOnce(Loan) -> T) -> T {
 impl Loan {
     pub(crate) fn len(&self) -> usize {
         self.len
+    }
+
+    /// Whether anything holds it but its lender and one more.
+    pub(crate) fn is_shared(&self) -> bool {
+        Arc::strong_count(&self.bytes) > 2
     }
 
     /// Reads the bytes, or gives `None` once they are taken back.

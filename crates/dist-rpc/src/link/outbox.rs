@@ -121,8 +121,13 @@ impl Outbox {
                     return Ok(true);
                 }
             }
-            // The call was cancelled, or its caller took its arguments back.
-            None => self.add_frame(|out| wire::put_abort(out, number)),
+            // The call was cancelled, or what was lent has been taken back.
+            None => {
+                if stream.request.is_none() {
+                    self.streamed_replies -= stream.parts.iter().map(Body::len).sum::<usize>() - stream.sent;
+                }
+                self.add_frame(|out| wire::put_abort(out, number))
+            }
         }
         self.active.pop_front();
         self.start_streams();

@@ -11,10 +11,11 @@ use parking_lot::MutexGuard;
 
 use super::worker::yield_permit;
 use super::{Core, Locked, Sent, Wait};
+use crate::call_context::note_awaits_call;
 use crate::link::wire::{self, Action, Carried, Head, MAX_NAME, Request};
 use crate::link::{Body, Event, Outgoing, Payload, Refusal, lend};
 use crate::options::deadline_after;
-use crate::state::{Cost, Driver, MAX_UNCOUNTED, NestedCall, NewCall, NoRoom, Outcome, Site, State};
+use crate::state::{Cost, Driver, MAX_UNCOUNTED, NestedCall, NewCall, NoRoom, Outcome, Site, State, Unsent};
 use crate::{CallContext, Result, RpcError};
 
 /// A call that is about to be made.
@@ -52,7 +53,7 @@ impl Core {
         // Before anything is sent, so that an overloaded call has no effect.
         let _yielded = yield_permit()?;
         let exchange = |args: Outgoing<'_>| {
-            let (sent, request) = self.begin(call, args.len(), false)?;
+            let (sent, request) = self.begin(call, args.len(), None)?;
             let backlog = !self.try_send(call.callee, Head::Request(request), args);
             let mut wait = Wait::new(&sent, sent.started);
             let outcome = self.await_outcome(&sent, call.name, &mut wait, (sent.started, sent.deadline), backlog);
@@ -66,7 +67,7 @@ impl Core {
 
     /// Makes a call without waiting for it, but for room in the window.
     pub(crate) fn start_call(self: &Arc<Self>, call: &Call<'_>, args: Outgoing<'_>) -> Result<Sent> {
-        let (sent, request) = self.begin(call, args.len(), false)?;
+        let (sent, request) = self.begin(call, args.len(), None)?;
         let head = Head::Request(request);
         if self.batches && call.callee != self.group.rank() && !wire::is_streamed(&args) {
             let mut state = self.state.lock();
@@ -80,9 +81,20 @@ impl Core {
         Ok(sent)
     }
 
+    /// Makes a call without waiting for anything. If its window is full, it leaves once there is room.
+    pub(crate) fn queue_call(self: &Arc<Self>, call: &Call<'_>, args: Outgoing<'_>) -> Result<Sent> {
+        if CallContext::current().is_some() {
+            return self.start_call(call, args);
+        }
+        let (sent @ Sent { callee, deadline, .. }, request) = self.begin(call, args.len(), Some(Cost::Unsent))?;
+        let (request, args) = (Request { name: call.name.to_owned().into(), ..request }, args.into_static());
+        self.update(|state| state.calls.queue(Unsent { callee, deadline, request, args }, &mut state.effects));
+        Ok(sent)
+    }
+
     /// Makes a call whose request the program carries.
     pub(crate) fn start_carried(self: &Arc<Self>, call: &Call<'_>, args: &[u8]) -> Result<(Sent, Vec<u8>)> {
-        let (sent, request) = self.begin(call, args.len(), true)?;
+        let (sent, request) = self.begin(call, args.len(), Some(Cost::Carried))?;
         Ok((sent, Carried { caller: self.group.rank(), callee: call.callee, request, args }.encode()))
     }
 
@@ -108,7 +120,7 @@ impl Core {
         })
     }
 
-    fn begin<'a>(self: &Arc<Self>, call: &Call<'a>, bytes: usize, carried: bool) -> Result<(Sent, Request<'a>)> {
+    fn begin<'a>(self: &Arc<Self>, call: &Call<'a>, bytes: usize, cost: Option<Cost>) -> Result<(Sent, Request<'a>)> {
         let Call { callee, name, action, types, timeout, site, object, keep } = *call;
         self.group.check_process().map_err(RpcError::from_link)?;
         self.check_rank(callee)?;
@@ -119,11 +131,11 @@ impl Core {
         }
         let parent = CallContext::current().map(|parent| (parent.caller, parent.id));
         let nested = parent.is_some() || action == Action::Release;
-        let cost = match (carried, nested) {
-            (true, _) => Cost::Carried,
-            (false, true) if action == Action::Release => Cost::Release,
-            (false, true) => Cost::Nested,
-            (false, false) => Cost::Bytes(bytes),
+        let cost = match (cost, nested) {
+            (Some(cost), _) => cost,
+            (None, true) if action == Action::Release => Cost::Release,
+            (None, true) => Cost::Nested,
+            (None, false) => Cost::Bytes(bytes),
         };
         let started = clock::now();
         let deadline = deadline_after(started, timeout);
@@ -230,6 +242,7 @@ impl Core {
             state.calls.take(sent.id).or_else(|| {
                 state.calls.watch(sent.id, waker, Some(wait.next_look), &mut state.effects);
                 state.pool.hurry();
+                note_awaits_call();
                 None
             })
         })

@@ -42,9 +42,8 @@ impl Core {
             Outcome::Refused(Refusal::OutOfMemory { size }) => {
                 return Err(RpcError::Overloaded { rank: own_rank, reason: format!("no memory for {size} bytes") });
             }
-            Outcome::Refused(Refusal::Aborted) => {
-                return Err(RpcError::InvalidMessage { rank, reason: "a response that was broken off".into() });
-            }
+            // The callee has taken a borrowed reply back at the call's deadline.
+            Outcome::Refused(Refusal::Aborted) => return Err(self.timeout_error(callee, function, waited)),
         };
         let text = || String::from_utf8_lossy(&payload.body).into_owned();
         let name = || function.to_owned();
@@ -58,6 +57,7 @@ impl Core {
             Status::Panicked => RpcError::HandlerPanicked { rank, function: name(), message: text() },
             Status::TypeMismatch => RpcError::TypeMismatch { rank, function: name(), reason: text() },
             Status::Overloaded => RpcError::Overloaded { rank, reason: text() },
+            Status::Draining => RpcError::Draining { rank, function: name() },
             Status::Skipped => self.timeout_error(callee, function, waited),
             Status::TooLarge => match wire::decode_too_large(&payload.body) {
                 Ok((size, limit)) => RpcError::MessageTooLarge { rank, size, limit },

@@ -2,8 +2,9 @@
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
+use dist_core::process::clock;
 use dist_engine::{Group, Mailbox};
 use dist_transport::TransportError;
 use parking_lot::Mutex;
@@ -120,6 +121,15 @@ impl Links {
     /// Sends a turn's worth to each peer, and tells whether anything left.
     pub(super) fn flush(&self) -> bool {
         self.backlogged().fold(false, |moved, to| self.with_outbox(to, |outbox| self.pump(to, outbox)) | moved)
+    }
+
+    /// Sends until `is_done` or the deadline, beside whichever thread drives.
+    pub(super) fn flush_until(&self, deadline: Instant, is_done: impl Fn() -> bool) {
+        while !is_done() && clock::now() < deadline {
+            // The driver may send the last piece, which need not wake this thread.
+            let until = deadline.min(clock::now() + Duration::from_millis(1));
+            self.mailbox.wait(Some(until), || (self.flush() || is_done()).then_some(()));
+        }
     }
 
     fn with_outbox<T>(&self, to: usize, work: impl FnOnce(&mut Outbox) -> T) -> T {

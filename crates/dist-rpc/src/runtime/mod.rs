@@ -3,6 +3,7 @@
 mod blame;
 mod caller;
 mod closing;
+mod ending;
 mod errors;
 mod links;
 mod serve;
@@ -23,9 +24,9 @@ use dist_core::process::{at_exit, clock};
 use dist_engine::{Busy, Group};
 use parking_lot::{Condvar, Mutex, MutexGuard};
 
-use crate::link::wire::{Head, Note};
+use crate::link::wire::{Head, Note, Request};
 use crate::link::{Event, Outgoing, Refusal};
-use crate::state::{Driver, Effects, Outbound, Site, State, WakeTarget};
+use crate::state::{Driver, Effects, Outbound, Site, State, Unsent, WakeTarget};
 use crate::{RpcError, RpcOptions};
 pub(crate) use caller::Call;
 use links::Links;
@@ -136,6 +137,8 @@ impl Core {
         }
         if state.pool.can_resume() {
             self.permit.notify_one();
+            let State { effects, resuming_tasks, .. } = &mut **state;
+            effects.wakers.append(resuming_tasks);
         }
         if state.stopped().is_some() {
             for sleepers in [&self.standby, &self.idle, &self.permit, &self.ending] {
@@ -143,7 +146,7 @@ impl Core {
             }
             return;
         }
-        if state.quiet.shutdown_result().is_some() {
+        if state.quiet.shutdown_result().is_some() || state.quiet.late.is_some() || state.is_draining {
             self.ending.notify_all();
         }
         let runnable = state.runnable_since().is_some();
@@ -157,12 +160,16 @@ impl Core {
     }
 
     fn carry_out(self: &Arc<Self>, effects: Effects) {
-        let Effects { outbound, wakers, failures, unserved, garbage } = effects;
+        let Effects { outbound, requests, wakers, failures, unserved, garbage } = effects;
         for (to, message) in outbound {
             match message {
                 Outbound::Note(note) => self.send_note(to, note),
                 Outbound::Response { id, status, body } => self.send(to, Head::Response { id, status }, body.into()),
             }
+        }
+        for Unsent { callee, deadline, request, args } in requests {
+            let timeout = deadline.saturating_duration_since(clock::now());
+            self.send(callee, Head::Request(Request { timeout, ..request }), args);
         }
         for (callee, function, outcome) in failures {
             self.warn_of_one_way(callee, &function, outcome);

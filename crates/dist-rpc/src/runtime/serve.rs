@@ -11,8 +11,8 @@ use dist_engine::Busy;
 use super::Core;
 use super::worker::as_handler;
 use crate::CallContext;
-use crate::link::Outgoing;
 use crate::link::wire::{Action, Head, MAX_INLINE, Status};
+use crate::link::{Body, Outgoing, lend};
 use crate::state::{Answer, Handler, Invocation, Job, Reply, Respond, Wants};
 
 impl Core {
@@ -108,7 +108,10 @@ struct ReplyHandle {
 
 impl ReplyHandle {
     fn new(core: &Arc<Core>, address: Address, handler: &Arc<Handler>) -> Arc<Self> {
-        core.state.lock().responders += 1;
+        core.update(|state| {
+            state.responders += 1;
+            state.server.started.defer((address.caller, address.id));
+        });
         Arc::new(Self {
             core: Arc::clone(core),
             address,
@@ -126,6 +129,13 @@ impl Respond for ReplyHandle {
             self.core.send(self.address.caller, head, payload);
         }
     }
+
+    fn respond_borrowed(&self, bytes: &[u8], deadline: Instant) {
+        lend(bytes, |loan| {
+            self.respond(Answer::send(Body::Lent(loan.clone()).into()));
+            self.core.links.flush_until(deadline, || !loan.is_shared());
+        });
+    }
 }
 
 impl Drop for ReplyHandle {
@@ -133,6 +143,9 @@ impl Drop for ReplyHandle {
         if !*self.answered.get_mut() {
             self.respond(Answer::failed("its responder was dropped without a reply"));
         }
-        self.core.update(|state| state.responders -= 1);
+        self.core.update(|state| {
+            state.responders -= 1;
+            state.server.started.end((self.address.caller, self.address.id), &mut state.effects);
+        });
     }
 }

@@ -22,12 +22,51 @@ const SWEEP: Duration = Duration::from_millis(500);
 const BLAME_TIMEOUT: Duration = Duration::from_millis(500);
 
 impl Core {
-    pub(crate) fn shutdown(self: &Arc<Self>, timeout: Duration, site: Site) -> Result<()> {
+    pub(super) fn check_may_end(&self) -> Result<()> {
         if CallContext::current().is_some() && self.is_own_thread() {
             let reason = "a handler cannot shut its agent down, since that waits for all handlers".to_owned();
             return Err(RpcError::InvalidArgument { reason });
         }
-        self.group.check_process().map_err(RpcError::from_link)?;
+        self.group.check_process().map_err(RpcError::from_link)
+    }
+
+    pub(crate) fn drain(self: &Arc<Self>, timeout: Duration) -> Result<()> {
+        self.check_may_end()?;
+        let (started, mut state) = (clock::now(), self.state.lock());
+        state.is_draining = true;
+        let result = loop {
+            let (now, State { calls, effects, .. }) = (clock::now(), &mut *state);
+            calls.sweep(now, effects);
+            self.settle(&mut state);
+            if let Some(reason) = state.stopped() {
+                break Err(reason.clone());
+            } else if state.is_drained() {
+                self.say_goodbye(&mut state);
+                break Ok(());
+            } else if now - started >= timeout {
+                let late =
+                    Some(state.calls.callees()).filter(|late| !late.is_empty()).unwrap_or(vec![self.group.rank()]);
+                break Err(RpcError::Timeout {
+                    function: "drain".into(),
+                    waited: now - started,
+                    late: self.in_job(late),
+                });
+            }
+            self.ending.wait_for(&mut state, SWEEP.min(timeout - (now - started)));
+        };
+        drop(state);
+        self.stop(if result.is_ok() { Duration::MAX } else { STOP_TIMEOUT });
+        result
+    }
+
+    fn say_goodbye(self: &Arc<Self>, state: &mut Locked<'_>) {
+        let State { quiet, effects, .. } = &mut **state;
+        quiet.living().filter(|&rank| rank != self.group.rank()).for_each(|rank| effects.note(rank, Note::Goodbye));
+        self.settle(state);
+    }
+
+    pub(crate) fn shutdown(self: &Arc<Self>, timeout: Duration, site: Site) -> Result<()> {
+        self.check_may_end()?;
         let result = self.wait_until_quiet(timeout, site).inspect_err(|error| self.blame(None, error));
         self.stop(if matches!(result, Err(RpcError::Timeout { .. })) { STOP_TIMEOUT } else { Duration::MAX });
         result
@@ -40,18 +79,23 @@ impl Core {
         let deadline = deadline_after(started, timeout);
         // A rank that only serves is meant to wait.
         let mut shutdown_result =
-            self.await_shutdown_result(&mut state, deadline, Some(site).filter(|_| timeout < Duration::MAX))?;
+            self.await_shutdown_result(&mut state, deadline, Some(site).filter(|_| timeout < Duration::MAX), false)?;
         let coordinator = state.quiet.coordinator();
         if shutdown_result.is_none() {
             state.effects.note(coordinator, Note::GiveUp);
-            shutdown_result = self.await_shutdown_result(&mut state, clock::now() + BLAME_TIMEOUT, None)?;
+            shutdown_result = self.await_shutdown_result(&mut state, clock::now() + BLAME_TIMEOUT, None, true)?;
         }
         match shutdown_result.unwrap_or(ShutdownResult::Late { late: vec![coordinator] }) {
-            ShutdownResult::Late { late } => Err(RpcError::Timeout {
-                function: "shutdown".into(),
-                waited: clock::since(started),
-                late: self.in_job(late),
-            }),
+            ShutdownResult::Late { late } => {
+                if state.is_drained() {
+                    self.say_goodbye(&mut state);
+                }
+                Err(RpcError::Timeout {
+                    function: "shutdown".into(),
+                    waited: clock::since(started),
+                    late: self.in_job(late),
+                })
+            }
             ShutdownResult::Quiet { lost } => {
                 // A rank that died is the cause, if others merely left after it.
                 let left = |error: &&RpcError| {
@@ -80,6 +124,7 @@ impl Core {
         state: &mut Locked<'_>,
         deadline: Instant,
         site: Option<Site>,
+        has_given_up: bool,
     ) -> Result<Option<ShutdownResult>> {
         let (mut activity, mut idle_since) = (state.activity, clock::now());
         loop {
@@ -90,6 +135,10 @@ impl Core {
             }
             site.into_iter().for_each(|site| self.warn_if_held_up(state, site, now - idle_since));
             self.settle(state);
+            let is_fresh = |(heard, _): &&(Instant, _)| has_given_up && clock::since(*heard) < BLAME_TIMEOUT;
+            if let Some((_, late)) = state.quiet.late.as_ref().filter(is_fresh) {
+                return Ok(Some(ShutdownResult::Late { late: late.clone() }));
+            }
             match (state.quiet.shutdown_result(), state.stopped()) {
                 (Some(shutdown_result), _) => return Ok(Some(shutdown_result.clone())),
                 (None, Some(reason)) => return Err(reason.clone()),

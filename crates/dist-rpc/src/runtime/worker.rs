@@ -11,7 +11,7 @@ use dist_core::process::{clock, spawn};
 use parking_lot::MutexGuard;
 
 use super::{Core, Locked};
-use crate::state::{Driver, Job, StandbyAction};
+use crate::state::{Driver, Job, StandbyAction, State};
 use crate::{CallContext, Result, RpcError};
 
 /// How long a thread that is not needed stays.
@@ -59,7 +59,7 @@ impl Drop for Yielded {
         let core = &self.0;
         let mut state = core.state.lock();
         state.pool.want_permit_back();
-        let may_resume = |state: &mut crate::state::State| state.pool.can_resume() || state.stopped().is_some();
+        let may_resume = |state: &mut State| state.pool.can_resume() || state.stopped().is_some();
         if !clock::wait_for(&core.permit, &mut state, RESUME_TIMEOUT, may_resume) {
             warn("a handler goes on beyond the pool's size; does it hold a lock across a call?");
         }
@@ -170,8 +170,11 @@ impl Core {
     fn run(self: &Arc<Self>, state: &mut Locked<'_>, job: Job, now: Instant) -> Instant {
         self.settle(state);
         let more_to_come = state.server.ready_since().is_some() && state.pool.driver().is_none();
+        let key = (job.caller, job.request.id);
         let all_sent = MutexGuard::unlocked(state, || self.serve(job, now, more_to_come));
         state.pool.finish_handler();
+        let State { server, effects, .. } = &mut **state;
+        server.started.end(key, effects);
         self.links.take_congestion(|caller, congested| state.server.pause(caller, congested));
         // Whoever drives next sends what is queued, but a driver that is there already may be asleep.
         if state.pool.driver().is_some() {

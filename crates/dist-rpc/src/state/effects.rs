@@ -1,13 +1,17 @@
 //! What a change of state leaves to be done once the lock is released.
 
 use std::task::Waker;
+use std::time::Instant;
 
 use super::Outcome;
-use crate::link::wire::{Note, Status};
+use crate::link::Outgoing;
+use crate::link::wire::{Note, Request, Status};
 
 #[derive(Default)]
 pub(crate) struct Effects {
     pub(crate) outbound: Vec<(usize, Outbound)>,
+    /// Calls for which their window now has room.
+    pub(crate) requests: Vec<Unsent>,
     pub(crate) wakers: Vec<Waker>,
     /// One-way calls that failed: the callee, the function, and what the callee answered.
     pub(crate) failures: Vec<(usize, Box<str>, Outcome)>,
@@ -15,6 +19,13 @@ pub(crate) struct Effects {
     pub(crate) unserved: Vec<(usize, usize)>,
     /// Values whose `drop` may run the program's code.
     pub(crate) garbage: Vec<Box<dyn Send>>,
+}
+
+pub(crate) struct Unsent {
+    pub(crate) callee: usize,
+    pub(crate) deadline: Instant,
+    pub(crate) request: Request<'static>,
+    pub(crate) args: Outgoing<'static>,
 }
 
 /// Something small for another rank.
@@ -27,6 +38,7 @@ pub(crate) enum Outbound {
 impl Effects {
     pub(crate) fn is_empty(&self) -> bool {
         self.outbound.is_empty()
+            && self.requests.is_empty()
             && self.wakers.is_empty()
             && self.failures.is_empty()
             && self.unserved.is_empty()

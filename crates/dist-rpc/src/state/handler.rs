@@ -2,6 +2,7 @@
 
 use std::any::Any;
 use std::sync::Arc;
+use std::time::Instant;
 
 use crate::link::wire::{self, Action, Status};
 use crate::link::{Outgoing, Payload};
@@ -31,6 +32,8 @@ pub(crate) struct Wants {
 /// Takes a deferred answer. Only the first counts.
 pub(crate) trait Respond: Send + Sync {
     fn respond(&self, answer: Answer);
+    /// Returns once the bytes have left, or at the deadline.
+    fn respond_borrowed(&self, bytes: &[u8], deadline: Instant);
 }
 
 pub(crate) struct Answer(pub(crate) Result<Reply, (Status, Vec<u8>)>);

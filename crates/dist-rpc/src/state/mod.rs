@@ -8,19 +8,21 @@ mod pool;
 mod queue;
 mod quiescence;
 mod server;
+mod started;
 #[cfg(test)]
 mod tests;
 mod trace;
 mod window;
 
 use std::collections::BTreeMap;
+use std::task::Waker;
 use std::time::Instant;
 
 use crate::link::wire::{self, Action, Head, Note, Status};
 use crate::link::{Event, Refusal};
 use crate::{RpcError, RpcOptions};
 pub(crate) use calls::{Calls, Cost, MAX_UNCOUNTED, NestedCall, NewCall, NoRoom, OneWayCalls, Site};
-pub(crate) use effects::{Effects, Outbound};
+pub(crate) use effects::{Effects, Outbound, Unsent};
 pub(crate) use handler::{Answer, Handler, Invocation, Object, Reply, Respond, Wants};
 pub(crate) use outcome::Outcome;
 pub(crate) use pool::{Driver, Pool, StandbyAction, WakeTarget};
@@ -41,6 +43,9 @@ pub(crate) struct State {
     pub(crate) displaced: bool,
     pub(crate) was_serving: bool,
     pub(crate) shutting_down: bool,
+    pub(crate) is_draining: bool,
+    /// The `async` handlers that want their permits back.
+    pub(crate) resuming_tasks: Vec<Waker>,
     /// The agent was dropped by one of its own threads.
     pub(crate) last_thread_closes: bool,
     /// The responders that have yet to reply or be dropped.
@@ -69,6 +74,8 @@ impl State {
             displaced: false,
             was_serving: false,
             shutting_down: false,
+            is_draining: false,
+            resuming_tasks: Vec::new(),
             last_thread_closes: false,
             responders: 0,
             rank,
@@ -131,6 +138,14 @@ impl State {
         }
         let effects = &mut self.effects;
         match event {
+            // This rank's own calls may still need it to be called back.
+            Event::Message(Head::Request(request), _)
+                if self.is_draining
+                    && request.action != Action::Release
+                    && !(request.nested && self.calls.live() > 0) =>
+            {
+                effects.respond(from, request.id, Status::Draining, "");
+            }
             Event::Message(Head::Request(request), Ok(args)) => {
                 self.activity += 1;
                 self.server.accept(from, request, args, now, effects);
@@ -157,7 +172,7 @@ impl State {
                 if matches!(note, Note::Probe { last: true, .. }) && self.shutting_down {
                     self.server.drop_deferring(effects);
                 }
-                self.quiet.accept(from, note, effects);
+                self.quiet.accept(from, note, now, effects);
             }
             // Not the loss of one rank, but of the job.
             Event::Gone(error @ RpcError::Transport(_)) => self.stop(error),
@@ -180,6 +195,11 @@ impl State {
         if self.shutting_down && self.calls.live() == 0 && !self.is_serving() {
             self.quiet.report(self.activity, self.responders > 0, &mut self.effects);
         }
+    }
+
+    /// Whether no caller waits for this rank, and it waits for no callee.
+    pub(crate) fn is_drained(&self) -> bool {
+        self.calls.live() == 0 && !self.is_serving() && !self.server.started.are_awaited()
     }
 
     /// Gives up the calls whose time is over, and tells a shutdown's coordinator whom this rank only waits for.
@@ -209,7 +229,11 @@ impl State {
         let gone = (0..self.gone.len()).filter(|&caller| self.gone[caller].is_some());
         self.effects.unserved.extend(gone.map(|caller| (caller, one_way(caller))).filter(|&(_, count)| count > 0));
         self.calls.fail(None, reason, &mut self.effects);
-        self.effects.discard(std::mem::replace(&mut self.server, Server::new(self.gone.len(), &self.options)));
+        let (mut started, fresh) =
+            (std::mem::take(&mut self.server.started), Server::new(self.gone.len(), &self.options));
+        started.cancel_all(None, &mut self.effects);
+        self.effects.discard(std::mem::replace(&mut self.server, fresh));
+        self.server.started = started;
         self.interrupt = true;
     }
 }

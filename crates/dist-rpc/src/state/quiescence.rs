@@ -6,6 +6,7 @@
 //! the holder of a responder starts it. So the *last* waves follow, in which a rank also waits for its responders.
 
 use std::collections::BTreeSet;
+use std::time::Instant;
 
 use super::Effects;
 use crate::link::wire::{Note, ShutdownResult};
@@ -13,6 +14,9 @@ use crate::link::wire::{Note, ShutdownResult};
 pub(crate) struct Quiescence {
     rank: usize,
     alive: Vec<bool>,
+    has_said_goodbye: Vec<bool>,
+    /// Who was late when some rank's time was up, and when this rank heard of it.
+    pub(crate) late: Option<(Instant, Vec<usize>)>,
     /// The wave in which this rank has yet to report.
     owed: Option<u64>,
     is_last: bool,
@@ -33,6 +37,8 @@ impl Quiescence {
         Self {
             rank,
             alive,
+            has_said_goodbye: vec![false; ranks],
+            late: None,
             owed: Some(0),
             is_last: false,
             awaited: Vec::new(),
@@ -73,7 +79,7 @@ impl Quiescence {
         }
     }
 
-    pub(crate) fn accept(&mut self, from: usize, note: Note, effects: &mut Effects) {
+    pub(crate) fn accept(&mut self, from: usize, note: Note, now: Instant, effects: &mut Effects) {
         match note {
             _ if self.shutdown_result.is_some() => {}
             // A report may come before this rank has learnt that it now coordinates.
@@ -82,8 +88,13 @@ impl Quiescence {
                 self.close_wave(effects);
             }
             Note::GiveUp if self.coordinator() == self.rank => {
-                self.announce(ShutdownResult::Late { late: self.late() }, effects);
+                // The others may be about to give up too, by when this rank may have stopped. It hears it last.
+                let others = self.living().filter(|&rank| from == self.rank && rank != from);
+                let late = Note::ShutdownResult(ShutdownResult::Late { late: self.late() });
+                others.chain([from]).for_each(|rank| effects.note(rank, late.clone()));
             }
+            Note::Goodbye => self.has_said_goodbye[from] = true,
+            Note::ShutdownResult(ShutdownResult::Late { late }) => self.late = Some((now, late)),
             Note::WaitsFor(callees) => self.waits[from] = callees,
             Note::WhoIsLate if self.coordinator() == self.rank => effects.note(from, Note::HeldUp(self.late())),
             Note::HeldUp(late) if from == self.coordinator() => self.held_up_by = Some(late),
@@ -104,7 +115,7 @@ impl Quiescence {
         self.close_wave(effects);
     }
 
-    fn living(&self) -> impl Iterator<Item = usize> {
+    pub(crate) fn living(&self) -> impl Iterator<Item = usize> {
         (0..self.alive.len()).filter(|&rank| self.alive[rank])
     }
 
@@ -131,7 +142,8 @@ impl Quiescence {
         }
         let total = self.living().filter_map(|rank| self.reports[rank]).fold(0, u64::wrapping_add);
         if self.previous_total.replace(total) == Some(total) && std::mem::replace(&mut self.is_last, true) {
-            let lost = (0..self.alive.len()).filter(|&rank| !self.alive[rank]).collect();
+            let lost =
+                (0..self.alive.len()).filter(|&rank| !self.alive[rank] && !self.has_said_goodbye[rank]).collect();
             return self.announce(ShutdownResult::Quiet { lost }, effects);
         }
         self.wave += 1;

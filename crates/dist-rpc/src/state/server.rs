@@ -6,13 +6,14 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use super::queue::Queue;
+use super::started::Started;
 use super::{Effects, Handler, Object};
 use crate::RpcOptions;
 use crate::link::Payload;
 use crate::link::wire::{Action, Request, Status};
 use crate::options::deadline_after;
 
-/// Only callers that bypass their windows can queue this many.
+/// Only callers that bypass their windows can queue this many, or handlers that keep the responders of cancelled calls.
 const MAX_QUEUED: usize = 1 << 20;
 const MAX_SUGGESTIONS: usize = 3;
 
@@ -28,6 +29,7 @@ pub(crate) struct Job {
 }
 
 pub(crate) struct Server {
+    pub(crate) started: Started,
     grace: Duration,
     handlers: HashMap<String, Arc<Handler>>,
     /// Calls to unknown functions, and until when each may wait.
@@ -42,6 +44,7 @@ pub(crate) struct Server {
 impl Server {
     pub(crate) fn new(ranks: usize, options: &RpcOptions) -> Self {
         Self {
+            started: Started::default(),
             grace: options.registration_grace,
             handlers: HashMap::new(),
             held: Vec::new(),
@@ -75,7 +78,7 @@ impl Server {
     }
 
     pub(crate) fn next_timer(&self) -> Option<Instant> {
-        self.next_timer
+        self.next_timer.into_iter().chain(self.started.next_timer()).min()
     }
 
     pub(crate) fn register(&mut self, name: &str, handler: Handler, now: Instant, effects: &mut Effects) {
@@ -95,7 +98,7 @@ impl Server {
         now: Instant,
         effects: &mut Effects,
     ) {
-        if self.len() >= MAX_QUEUED && request.action != Action::Release {
+        if self.len() + self.started.len() >= MAX_QUEUED && request.action != Action::Release {
             return effects.respond(caller, request.id, Status::Overloaded, format!("{MAX_QUEUED} calls are queued"));
         }
         let kept = &mut self.objects[caller];
@@ -137,15 +140,18 @@ impl Server {
     }
 
     pub(crate) fn pop(&mut self) -> Option<Job> {
-        self.queue.pop()
+        self.queue
+            .pop()
+            .inspect(|job| self.started.begin((job.caller, job.request.id), job.request.action, job.deadline))
     }
 
     pub(crate) fn pause(&mut self, caller: usize, paused: bool) {
         self.queue.pause(caller, paused);
     }
 
-    /// Skips a call if it has not started.
+    /// Skips a call, or tells its handler.
     pub(crate) fn cancel(&mut self, caller: usize, id: u64, effects: &mut Effects) {
+        self.started.cancel((caller, id), true, effects);
         for job in self.remove(caller, |job| job.request.id == id && job.request.action != Action::Release) {
             effects.respond(caller, id, Status::Skipped, "");
             effects.discard(job);
@@ -154,6 +160,7 @@ impl Server {
 
     /// Refuses the held calls whose functions did not come in time.
     pub(crate) fn expire(&mut self, now: Instant, effects: &mut Effects) {
+        self.started.expire(now, effects);
         if self.next_timer.is_some_and(|timer| timer <= now) {
             for job in self.unhold(|until, _| until <= now) {
                 effects.respond(
@@ -177,6 +184,7 @@ impl Server {
     pub(crate) fn lose(&mut self, caller: usize, now: Instant, effects: &mut Effects) {
         effects.discard(self.remove(caller, |job| !matches!(job.request.action, Action::OneWay | Action::Release)));
         self.queue.pause(caller, false);
+        self.started.cancel_all(Some(caller), effects);
         let objects: Vec<Object> = take(&mut self.objects[caller]).into_values().collect();
         if !objects.is_empty() {
             let (action, timeout) = (Action::Release, Duration::MAX);

@@ -102,7 +102,7 @@ impl World {
         } else if let Some(note) = self.links[which % (RANKS * RANKS)].pop_front() {
             let (from, to) = (which / RANKS % RANKS, which % RANKS);
             self.act(to, |quiet, effects| match note {
-                Some(note) => quiet.accept(from, note, effects),
+                Some(note) => quiet.accept(from, note, Instant::now(), effects),
                 None => quiet.lose(from, effects),
             });
         }

@@ -1,8 +1,10 @@
 //! Flood control: how much one rank has unanswered at another.
 
+use std::collections::VecDeque;
 use std::task::Waker;
 use std::time::{Duration, Instant};
 
+use super::Unsent;
 use crate::RpcOptions;
 use crate::link::wire::MAX_INLINE;
 
@@ -22,12 +24,23 @@ pub(super) struct Window {
     /// The length of the latest burst, and when it last grew.
     burst: Option<(usize, Instant)>,
     pub(super) waiters: Vec<Waker>,
+    /// The calls of futures that wait for room. Each is dropped with its future.
+    pub(super) unsent: VecDeque<Unsent>,
 }
 
 impl Window {
     pub(super) fn new(options: &RpcOptions) -> Self {
         let (max_calls, max_bytes) = (options.window_calls, options.window_bytes);
-        Self { max_calls, max_bytes, calls: 0, bytes: 0, oversized: false, burst: None, waiters: Vec::new() }
+        Self {
+            max_calls,
+            max_bytes,
+            calls: 0,
+            bytes: 0,
+            oversized: false,
+            burst: None,
+            waiters: Vec::new(),
+            unsent: VecDeque::new(),
+        }
     }
 
     /// Counts a call in, if there is room. The last one in may overshoot, or smaller ones could starve it.

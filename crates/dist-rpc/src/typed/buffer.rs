@@ -1,7 +1,7 @@
 //! Numbers that cross a call without being encoded.
 
 use std::any::type_name;
-use std::cell::RefCell;
+use std::cell::{Cell, RefCell};
 use std::fmt;
 use std::marker::PhantomData;
 use std::ops::{Deref, DerefMut};
@@ -19,8 +19,8 @@ const MIN_ATTACHED: usize = 4 << 10;
 
 /// A vector of bytes or numbers that typed calls pass without extra copies, anywhere inside an argument or a result.
 ///
-/// It is sent straight from its memory and received straight into a new one, where a `Vec<T>` would be encoded number
-/// by number. Clones share their memory until one is written to. `T` is any plain number of 1, 2, 4 or 8 bytes, the
+/// It is sent straight from its memory and received straight into a new one, where a `Vec<T>` is copied once
+/// more. Clones share their memory until one is written to. `T` is any plain number of 1, 2, 4 or 8 bytes, the
 /// `half` crate's included.
 ///
 /// ```
@@ -114,6 +114,48 @@ thread_local! {
     static ATTACHED: RefCell<Option<Vec<Arc<Words>>>> = const { RefCell::new(None) };
 }
 
+thread_local! {
+    /// While a value is only being measured, the bytes of the copies that would be attached.
+    static NOT_COPIED: Cell<Option<usize>> = const { Cell::new(None) };
+}
+
+/// Runs `work`, and gives the bytes of all that it would attach.
+pub(super) fn measure_attached<R>(work: impl FnOnce() -> R) -> (R, usize) {
+    struct Restore(Option<usize>);
+    impl Drop for Restore {
+        fn drop(&mut self) {
+            NOT_COPIED.set(self.0);
+        }
+    }
+    let _restore = Restore(NOT_COPIED.replace(Some(0)));
+    let (outcome, buffers) = with_attached(Vec::new(), work);
+    (outcome, NOT_COPIED.get().unwrap_or(0) + buffers.iter().map(|words| words.bytes().len()).sum::<usize>())
+}
+
+/// Attaches a copy of `numbers` if they are worth it, and tells whether they need not be written to the body.
+pub(super) fn attach_copy<T: Pod>(numbers: &[T]) -> bool {
+    let bytes = cast_slice::<T, u8>(numbers);
+    bytes.len() >= MIN_ATTACHED
+        && ATTACHED.with_borrow_mut(|attached| {
+            // With nothing to attach to, only the shape is being taken.
+            let Some(attached) = attached else { return true };
+            let copied = NOT_COPIED.get().map_or(bytes, |_| &[]);
+            let Some(mut words) =
+                Words::with_capacity(width::<T>(), copied.len()).filter(|_| attached.len() < MAX_BUFFERS)
+            else {
+                return false;
+            };
+            words.extend(copied);
+            attached.push(Arc::new(words));
+            NOT_COPIED.set(NOT_COPIED.get().map(|sum| sum + bytes.len()));
+            true
+        })
+}
+
+pub(super) fn take_attached<T: Pod>() -> Option<RpcBuffer<T>> {
+    ATTACHED.with_borrow_mut(|attached| attached.as_mut()?.pop()).and_then(RpcBuffer::from_words)
+}
+
 /// Runs `work` with `buffers` attached, and gives back those that are attached afterwards.
 ///
 /// Meanwhile an `RpcBuffer` is serialized as `true` and no bytes if it is attached, and else as `false` and its bytes.
@@ -159,8 +201,7 @@ impl<'de, T: Pod> Deserialize<'de> for RpcBuffer<T> {
         if !attached {
             return Ok(inline.into());
         }
-        let words = ATTACHED.with_borrow_mut(|attached| attached.as_mut()?.pop());
-        words.and_then(Self::from_words).ok_or_else(|| de::Error::custom("a buffer is missing"))
+        take_attached().ok_or_else(|| de::Error::custom("a buffer is missing"))
     }
 }
 

@@ -6,7 +6,8 @@ use postcard::ser_flavors::Size;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
-use super::buffer::with_attached;
+use super::buffer::{measure_attached, with_attached};
+use super::decoder::Decoder;
 use super::depth_limit::DepthLimit;
 use super::shape::Shaped;
 use crate::link::{Body, Outgoing, Payload};
@@ -21,9 +22,9 @@ pub(crate) enum Unsendable {
 pub(crate) fn encode(value: &impl Serialize, max_bytes: usize) -> Result<Outgoing<'static>, Unsendable> {
     let unserializable = |error| Unsendable::Unserializable(explain(error));
     // Measuring first refuses a value that is too large before anything is allocated for it.
-    let (len, buffers) = with_attached(Vec::new(), || postcard::serialize_with_flavor(value, Size::default()));
+    let (len, attached) = measure_attached(|| postcard::serialize_with_flavor(&Shaped::new(value), Size::default()));
     let len = SHAPE_BYTES + len.map_err(unserializable)?;
-    let size = len + buffers.iter().map(|words| words.bytes().len()).sum::<usize>();
+    let size = len + attached;
     if size > max_bytes {
         return Err(Unsendable::TooLarge { size });
     }
@@ -41,12 +42,12 @@ pub(crate) fn decode<T: Serialize + DeserializeOwned>(payload: Payload) -> Resul
     let (shape, encoded) = body.split_first_chunk::<SHAPE_BYTES>().ok_or("it is too short for a typed value")?;
     buffers.reverse();
     let too_deep = Cell::new(false);
-    let mut reader = postcard::Deserializer::from_flavor(DepthLimit::new(encoded, &too_deep));
+    let mut reader = Decoder(postcard::Deserializer::from_flavor(DepthLimit::new(encoded, &too_deep)));
     let (decoded, unused) = with_attached(buffers, || T::deserialize(&mut reader));
     if too_deep.get() {
         return Err("it is nested too deeply".to_owned());
     }
-    let (value, rest) = (decoded.map_err(explain)?, reader.finalize().map_err(explain)?);
+    let (value, rest) = (decoded.map_err(explain)?, reader.0.finalize().map_err(explain)?);
     let shaped = Shaped::new(&value);
     let measured: postcard::Result<usize> = postcard::serialize_with_flavor(&shaped, Size::default());
     if measured.is_ok() && shaped.shape().to_le_bytes() == *shape && rest.is_empty() && unused.is_empty() {

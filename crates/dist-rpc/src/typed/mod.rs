@@ -2,8 +2,10 @@
 
 mod buffer;
 pub(crate) mod codec;
+mod decoder;
 mod depth_limit;
 pub(crate) mod function;
+mod numbers;
 mod shape;
 #[cfg(test)]
 mod tests;

@@ -7,7 +7,10 @@
 use std::cell::Cell;
 
 use dist_core::wire::type_digest;
-use serde::ser::{self, Serialize, Serializer};
+use serde::ser::{self, Serialize, SerializeSeq, Serializer};
+
+use super::buffer::attach_copy;
+use super::numbers::{ATTACHED, as_slice, for_each_number};
 
 const SEED: u64 = 0xCBF2_9CE4_8422_2325;
 
@@ -152,6 +155,21 @@ impl<'a, S: Serializer> Serializer for ShapeSerializer<'a, S> {
         serialize_struct(name: Name, len: usize) by (name) -> SerializeStruct;
         serialize_tuple_variant(name: Name, index: u32, variant: Name, len: usize) by (name, variant) -> SerializeTupleVariant;
         serialize_struct_variant(name: Name, index: u32, variant: Name, len: usize) by (name, variant) -> SerializeStructVariant;
+    }
+
+    fn collect_seq<I: IntoIterator<Item: Serialize>>(self, items: I) -> Result<S::Ok, S::Error> {
+        for_each_number!(kind, T => if let Some(numbers) = as_slice::<I, T>(&items).filter(|numbers| attach_copy(numbers)) {
+            // The shape that they would have one by one.
+            let number = Shaped::new(&numbers[0]);
+            drop(postcard::serialize_with_flavor::<_, _, usize>(&number, postcard::ser_flavors::Size::default()));
+            let each = mix(named!(serialize_element), number.shape());
+            self.shape.set(add(named!(serialize_seq), each.wrapping_mul(numbers.len() as u64)));
+            return self.inner.serialize_seq(Some(ATTACHED + kind))?.end();
+        });
+        let mut items = items.into_iter();
+        let (least, most) = items.size_hint();
+        let mut sequence = self.serialize_seq(most.filter(|most| *most == least))?;
+        items.try_for_each(|item| sequence.serialize_element(&item)).and_then(|()| sequence.end())
     }
 
     fn is_human_readable(&self) -> bool {

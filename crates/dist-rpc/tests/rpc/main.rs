@@ -9,6 +9,7 @@ mod flood;
 mod pool;
 mod processes;
 mod remote;
+mod service;
 mod shutdown;
 mod support;
 mod typed;

@@ -63,7 +63,7 @@ fn a_rank_that_only_waits_for_its_call_is_not_named_as_late() {
         slow.await_arrivals(1);
         assert_fails!(caller.shutdown_timeout(Duration::from_secs(1)), RpcError::Timeout { late, .. } if *late == [1]);
         slow.open();
-        assert_fails!(server.join().unwrap(), RpcError::Timeout { .. });
+        assert_fails!(server.join().unwrap(), RpcError::NoConnection { rank: 0, .. });
     });
 }
 

@@ -40,7 +40,7 @@ pub(crate) fn pattern(len: usize) -> Vec<u8> {
 
 /// Sends one piece as an agent would.
 pub(crate) fn send_piece(mailbox: &Mailbox, to: usize, piece: &[u8]) {
-    let tag = u64::from_le_bytes(*b"distrpc\x02");
+    let tag = u64::from_le_bytes(*b"distrpc\x03");
     assert!(
         mailbox
             .wait(Some(Instant::now() + LONG), || mailbox.try_send(to, tag, &[piece]).unwrap().then_some(()))

@@ -12,7 +12,7 @@ pub(crate) use trace::{Chain, ChainEnd, Hop, Trace};
 use super::payload::Outgoing;
 
 /// The tag of every piece, and the first bytes of a carried request: `distrpc` and the format's version.
-pub(crate) const TAG: u64 = u64::from_le_bytes(*b"distrpc\x02");
+pub(crate) const TAG: u64 = u64::from_le_bytes(*b"distrpc\x03");
 /// A body up to this long travels inside its head's frame.
 pub(crate) const MAX_INLINE: usize = 8 << 10;
 pub(crate) const MAX_NAME: usize = 256;
@@ -41,6 +41,7 @@ const WHO_IS_LATE: u8 = 13;
 const HELD_UP: u8 = 14;
 const TRACE: u8 = 15;
 const TRACED: u8 = 16;
+const GOODBYE: u8 = 17;
 
 /// What is wrong with some bytes.
 pub(crate) type Malformed = &'static str;
@@ -71,11 +72,12 @@ pub(crate) enum Status {
     TypeMismatch,
     TooLarge,
     Overloaded,
-    /// The call was cancelled, or its deadline passed, before its handler started.
+    /// The call was cancelled, or its deadline passed, before its handler had answered.
     Skipped,
+    Draining,
 }
 
-const STATUSES: [Status; 8] = [
+const STATUSES: [Status; 9] = [
     Status::Ok,
     Status::NotFound,
     Status::Failed,
@@ -84,6 +86,7 @@ const STATUSES: [Status; 8] = [
     Status::TooLarge,
     Status::Overloaded,
     Status::Skipped,
+    Status::Draining,
 ];
 
 #[derive(Debug, Clone, PartialEq)]
@@ -142,6 +145,8 @@ pub(crate) enum Note {
         chain: Chain,
     },
     GiveUp,
+    /// The sender stops with nothing under way, so that is no loss.
+    Goodbye,
     ShutdownResult(ShutdownResult),
     /// The sender could not understand a piece, and takes no more.
     Reject,
@@ -243,6 +248,7 @@ pub(crate) fn put_note(out: &mut Vec<u8>, note: &Note) {
         Note::Trace(trace) => return trace::put_trace(out, trace),
         Note::Traced { call, chain } => return trace::put_traced(out, *call, chain),
         Note::Reject => (REJECT, &[], None),
+        Note::Goodbye => (GOODBYE, &[], None),
         Note::GiveUp => (GIVE_UP, &[], None),
         Note::ShutdownResult(ShutdownResult::Quiet { lost }) => (QUIET, &[], Some(lost)),
         Note::ShutdownResult(ShutdownResult::Late { late }) => (LATE, &[], Some(late)),

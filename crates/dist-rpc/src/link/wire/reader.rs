@@ -3,9 +3,9 @@
 use std::time::Duration;
 
 use super::{
-    ABORT, ACTIONS, CANCEL, CHUNK, Frame, GIVE_UP, HELD_UP, Head, LATE, MAX_BUFFERS, MAX_INLINE, MAX_NAME, MAX_NAMED,
-    Malformed, Note, PROBE, Part, QUIET, REJECT, REPORT, REQUEST, RESPONSE, Request, STATUSES, STREAMS, ShutdownResult,
-    TRACE, TRACED, WAITS_FOR, WHO_IS_LATE,
+    ABORT, ACTIONS, CANCEL, CHUNK, Frame, GIVE_UP, GOODBYE, HELD_UP, Head, LATE, MAX_BUFFERS, MAX_INLINE, MAX_NAME,
+    MAX_NAMED, Malformed, Note, PROBE, Part, QUIET, REJECT, REPORT, REQUEST, RESPONSE, Request, STATUSES, STREAMS,
+    ShutdownResult, TRACE, TRACED, WAITS_FOR, WHO_IS_LATE,
 };
 
 /// Reads frames off the front of a piece.
@@ -36,6 +36,7 @@ impl<'a> Reader<'a> {
             TRACE => Frame::Note(self.trace()?),
             TRACED => Frame::Note(self.traced()?),
             GIVE_UP => Frame::Note(Note::GiveUp),
+            GOODBYE => Frame::Note(Note::Goodbye),
             QUIET => Frame::Note(Note::ShutdownResult(ShutdownResult::Quiet { lost: self.ranks()? })),
             LATE => Frame::Note(Note::ShutdownResult(ShutdownResult::Late { late: self.ranks()? })),
             REJECT => Frame::Note(Note::Reject),

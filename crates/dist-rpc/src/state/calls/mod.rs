@@ -1,7 +1,7 @@
 //! The calls that this rank has made.
 //!
-//! Every request gets exactly one response, and keeps its room in the window until then, even if its caller has given
-//! up. So a caller with short timeouts cannot flood a server either.
+//! Every request keeps its room in the window until its first response. One that is given up gets that once its callee
+//! has heard, so a caller with short timeouts cannot flood a server either.
 
 mod waits;
 
@@ -15,7 +15,7 @@ use std::time::Instant;
 
 use self::waits::Label;
 use super::window::Window;
-use super::{Effects, Outcome};
+use super::{Effects, Outcome, Unsent};
 use crate::link::wire::{Note, Status};
 use crate::{RpcError, RpcOptions};
 
@@ -35,6 +35,8 @@ pub(crate) enum Cost {
     Release,
     /// The program carries the request, so no response may ever come.
     Carried,
+    /// It waits for room in the window, and nothing of it has been sent.
+    Unsent,
 }
 
 #[derive(Clone)]
@@ -133,6 +135,7 @@ impl Calls {
         match call.cost {
             Cost::Bytes(bytes) => self.windows[call.callee].enter(bytes).then_some(()).ok_or(NoRoom::WindowFull)?,
             Cost::Nested | Cost::Carried if self.uncounted >= MAX_UNCOUNTED => return Err(NoRoom::Overloaded),
+            Cost::Unsent => {}
             _ => self.uncounted += 1,
         }
         let id = self.next_id;
@@ -143,6 +146,26 @@ impl Calls {
         let (keep, label) = (call.keep.cloned(), call.nested.map(Label::nested));
         self.entries.insert(id, Entry { callee, deadline, cost: Some(cost), keep, phase, timer: deadline, label });
         Ok(id)
+    }
+
+    /// Sends a call that has begun as [`Cost::Unsent`], once those before it have left and its window has room.
+    pub(crate) fn queue(&mut self, call: Unsent, effects: &mut Effects) {
+        let callee = call.callee;
+        self.windows[callee].unsent.push_back(call);
+        self.admit(callee, effects);
+    }
+
+    fn admit(&mut self, callee: usize, effects: &mut Effects) {
+        let window = &mut self.windows[callee];
+        while let Some((id, bytes)) = window.unsent.front().map(|call| (call.request.id, call.args.len())) {
+            let entry = self.entries.get_mut(&id).filter(|entry| entry.cost == Some(Cost::Unsent));
+            if entry.is_some() && !window.enter(bytes) {
+                return;
+            }
+            let call = window.unsent.pop_front();
+            effects.requests.extend(call.filter(|_| entry.is_some()));
+            entry.into_iter().for_each(|entry| entry.cost = Some(Cost::Bytes(bytes)));
+        }
     }
 
     pub(crate) fn has_room(&mut self, callee: usize, bytes: usize) -> bool {
@@ -201,6 +224,9 @@ impl Calls {
 
     /// Fails the unanswered calls to one rank, or to all.
     pub(crate) fn fail(&mut self, callee: Option<usize>, error: &RpcError, effects: &mut Effects) {
+        let windows =
+            self.windows.iter_mut().enumerate().filter(|(rank, _)| callee.is_none_or(|callee| callee == *rank));
+        windows.for_each(|(_, window)| window.unsent.clear());
         for id in self.select(|entry| entry.cost.is_some() && callee.is_none_or(|callee| callee == entry.callee)) {
             self.end(id, Outcome::Failed(error.clone()), effects);
             self.release(id, effects);
@@ -211,8 +237,13 @@ impl Calls {
     pub(crate) fn give_up(&mut self, id: u64, effects: &mut Effects) {
         let Some(&Entry { callee, cost, .. }) = self.entries.get(&id).filter(|entry| entry.is_live()) else { return };
         self.end(id, Outcome::Expired, effects);
-        effects.note(callee, Note::Cancel { id });
-        if cost == Some(Cost::Carried) {
+        if cost == Some(Cost::Unsent) {
+            let unsent = &mut self.windows[callee].unsent;
+            unsent.iter().position(|call| call.request.id == id).map(|at| unsent.remove(at));
+        } else {
+            effects.note(callee, Note::Cancel { id });
+        }
+        if matches!(cost, Some(Cost::Carried | Cost::Unsent)) {
             self.release(id, effects);
         }
     }
@@ -298,12 +329,14 @@ impl Calls {
     /// Frees what an ended call held while it was unanswered.
     fn release(&mut self, id: u64, effects: &mut Effects) {
         let Some(entry) = self.entries.get_mut(&id) else { return };
-        if let Some(Cost::Bytes(bytes)) = entry.cost.take() {
-            let window = &mut self.windows[entry.callee];
-            window.leave(bytes);
-            effects.wakers.append(&mut window.waiters);
-        } else {
-            self.uncounted -= 1;
+        let (callee, window) = (entry.callee, &mut self.windows[entry.callee]);
+        match entry.cost.take() {
+            Some(Cost::Bytes(bytes)) => {
+                window.leave(bytes);
+                effects.wakers.append(&mut window.waiters);
+            }
+            Some(Cost::Unsent) => {}
+            _ => self.uncounted -= 1,
         }
         if let Some(kept) = entry.keep.take() {
             effects.discard(kept);
@@ -311,6 +344,7 @@ impl Calls {
         if matches!(entry.phase, Phase::Forgotten) {
             self.entries.remove(&id);
         }
+        self.admit(callee, effects);
     }
 
     #[cfg(test)]
@@ -327,11 +361,14 @@ impl Entry {
 
 /// We choose the keys, and they count up, so one multiplication spreads them well enough.
 #[derive(Default)]
-struct IdHasher(u64);
+pub(super) struct IdHasher(u64);
 
 impl Hasher for IdHasher {
     fn write(&mut self, bytes: &[u8]) {
         bytes.iter().for_each(|&byte| self.write_u64(byte.into()));
+    }
+    fn write_usize(&mut self, rank: usize) {
+        self.write_u64(rank as u64);
     }
     fn write_u64(&mut self, id: u64) {
         self.0 = (self.0 ^ id).wrapping_mul(0x9E37_79B9_7F4A_7C15);
