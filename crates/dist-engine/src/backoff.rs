@@ -47,6 +47,10 @@ impl SpinPolicy {
     /// Simulated ranks are threads among those of other tests, and may be a thousand.
     pub const SIMULATED: Self = Self { spin: Duration::ZERO, sleep_after: Duration::from_micros(20) };
 
+    pub(crate) fn spins(self) -> bool {
+        !self.spin.is_zero()
+    }
+
     /// For a thread that shares its core with the program's work.
     pub(crate) fn for_background(self) -> Self {
         Self { spin: Duration::ZERO, sleep_after: self.sleep_after.min(STALLED) }

@@ -35,6 +35,7 @@ mod table;
 mod tests;
 mod timeline;
 mod tuner;
+mod turns;
 mod wait_graph;
 
 pub use arena::{Arena, SharedBytes};

@@ -108,6 +108,14 @@ impl<'a> Wait<'a> {
         self.backoff.effort()
     }
 
+    pub(crate) fn has_own_timeout(&self) -> bool {
+        self.deadline.explicit
+    }
+
+    pub(crate) fn duration(&self) -> Duration {
+        self.backoff.clock().map_or(Duration::ZERO, |(began, now)| now - began)
+    }
+
     /// Whether the next pause must be told whom it is for. A caller for whom that costs time may leave it out otherwise.
     #[inline]
     pub(crate) fn needs_names(&self) -> bool {

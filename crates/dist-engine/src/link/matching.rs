@@ -62,6 +62,9 @@ pub(crate) struct State {
     pub frees_buffers: bool,
     /// A thread may be asleep for this link, so any progress must notify.
     pub watched: bool,
+    /// The channel whose stalled receive watches the carrier, and those that sleep until a piece is parked for them.
+    pub watcher: Option<u64>,
+    pub sleepers: ByChannel<std::thread::Thread>,
     /// Some flow's credit found no room.
     pub owes_credit: bool,
     /// This side is leaving, and sends no more pieces.
@@ -169,6 +172,7 @@ impl State {
                 let before = flow.parked_memory();
                 let delivery = park(carrier, header, flow);
                 self.parked += flow.parked_memory() - before;
+                self.sleepers.remove(&id).inspect(std::thread::Thread::unpark);
                 delivery?
             };
             if delivery == Delivery::NotYet {

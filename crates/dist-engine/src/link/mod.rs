@@ -193,6 +193,31 @@ impl Link {
         received
     }
 
+    /// For a receive that has stalled. Gives `false` if it is the one that watches the carrier. Any other sleeps here until
+    /// a piece is parked for it, so that a piece wakes two threads and not all.
+    pub(crate) fn sleep_unless_watching(&self, channel: u64, at_most: Duration) -> bool {
+        let mut state = self.state.lock();
+        if *state.watcher.get_or_insert(channel) == channel {
+            return false;
+        }
+        if state.flows.get(&channel).and_then(Flow::first_parked).is_none() {
+            state.sleepers.insert(channel, std::thread::current());
+            drop(state);
+            std::thread::park_timeout(at_most);
+            self.state.lock().sleepers.remove(&channel);
+        }
+        true
+    }
+
+    /// Ends a stalled receive. Unless a third watches, one of the sleepers does from now on.
+    pub(crate) fn stop_watching(&self, channel: u64) {
+        let mut state = self.state.lock();
+        if state.watcher.is_none_or(|watcher| watcher == channel) {
+            state.watcher = None;
+            state.sleepers.values().next().inspect(|sleeper| sleeper.unpark());
+        }
+    }
+
     /// Has `service` called in the background.
     pub(crate) fn wake_monitor(&self) {
         self.link_waker.monitor.wake_by_ref();

@@ -17,6 +17,7 @@ use std::time::{Duration, SystemTime};
 use dist_core::error::{Result, TransportError};
 pub use request::Request;
 use state::{Stage, State, Watcher};
+use transfer::Wish;
 pub use transfer::{Envelope, Resize, Transfer};
 
 use super::Channel;
@@ -28,6 +29,8 @@ use crate::timeline::Event;
 /// Once a transfer of a batch has failed, how long the others may stall before they are given up. After a message that
 /// does not fit, the peer has likely met the same, and will not take what it is being sent.
 const WIND_DOWN: Duration = Duration::from_secs(1);
+/// How often a lone receive looks for its message before it takes a slot. Other threads wait for the lock meanwhile.
+const FIRST_POLLS: u32 = 32;
 
 /// A channel for sends and receives, which any number of threads may use at once.
 #[derive(Clone)]
@@ -77,7 +80,30 @@ impl Messages {
     #[inline]
     #[track_caller]
     pub fn exchange(&self, transfers: &mut [Transfer<'_>], timeout: Option<Duration>) -> Result<()> {
+        if let [only] = transfers
+            && let Some(envelope) = self.exchange_now(&only.wish)
+        {
+            only.envelope = envelope;
+            self.channel().call_log.count_call();
+            self.channel().endpoint.note_success();
+            return Ok(());
+        }
         self.exchange_during(transfers, timeout, None::<fn()>).map(drop)
+    }
+
+    /// Ends a small transfer without a slot, if it can within a moment. Otherwise nothing has happened.
+    #[inline]
+    fn exchange_now(&self, wish: &Wish) -> Option<Envelope> {
+        let (channel, endpoint) = (self.channel(), &self.channel().endpoint);
+        if endpoint.is_forked_child() || channel.must_fail(1) || endpoint.timeline.is_some() {
+            return None;
+        }
+        let mut state = self.shared().state.lock();
+        state.admit(channel, wish).ok()?;
+        match wish.is_send() {
+            true => state.send_now(channel, wish),
+            false => state.receive_now(channel, wish, if endpoint.spin_policy.spins() { FIRST_POLLS } else { 1 }),
+        }
     }
 
     /// The same, and runs `work` while they move.

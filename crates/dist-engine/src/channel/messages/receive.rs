@@ -6,8 +6,8 @@
 
 use dist_core::error::{Result, TransportError};
 
-use super::state::{Stage, State};
-use super::transfer::{Buffer, Envelope, Label};
+use super::state::{Peer, Stage, State};
+use super::transfer::{Buffer, Envelope, Label, Wish};
 use super::unmatched::{Message, cost};
 use crate::backoff::Effort;
 use crate::carrier::Payload;
@@ -66,6 +66,28 @@ impl Sink for Piece<'_> {
 }
 
 impl State {
+    /// Takes the expected message straight from the link if nothing is before it, which needs no slot.
+    #[inline]
+    pub(super) fn receive_now(&mut self, channel: &Channel, wish: &Wish, polls: u32) -> Option<Envelope> {
+        let (Buffer::Recv(buffer), Some(rank), Some(tag)) = (wish.buffer, wish.rank, wish.tag) else { return None };
+        let (kind, len, max_piece) = (wish.kind, buffer.len(), channel.endpoint.max_piece);
+        let is_behind = |it: &Peer| it.incoming.is_some() || !it.unmatched.is_empty();
+        if self.open > 0 || len > max_piece || self.known_peer(rank).is_some_and(is_behind) {
+            return None;
+        }
+        let link = channel.endpoint.existing_link(channel.members.job_ranks()[rank], channel.lane)?;
+        // SAFETY: the caller has the transfer, which borrows the buffer.
+        let mut piece = Piece(Some(Label::next(tag, kind, len, max_piece).0), unsafe { &mut *buffer });
+        for _ in 0..polls {
+            match link.try_recv(channel.id, &mut piece, Effort::Poll) {
+                Received::Taken => return Some(Envelope { rank, tag, kind, len }),
+                Received::NotYet => std::hint::spin_loop(),
+                Received::Other { .. } => break,
+            }
+        }
+        None
+    }
+
     pub(super) fn post_receive(&mut self, channel: &Channel, slot: usize) {
         if let Some(rank) = self.slots[slot].wish.rank {
             self.peer(rank).receives.push_back(slot);

@@ -18,7 +18,8 @@ use crate::backoff::Effort;
 pub struct Request<B: Send + 'static>(Option<Stage<B>>);
 
 enum Stage<B> {
-    Done(Result<(B, Envelope)>),
+    Done(B, Envelope),
+    Failed(Box<TransportError>),
     Open(Messages, usize, Pinned<B>),
 }
 
@@ -49,19 +50,19 @@ impl Messages {
     #[inline]
     pub fn start<B: Send + 'static>(&self, mut buffer: B, describe: impl Fn(&mut B) -> Transfer<'_>) -> Request<B> {
         let (shared, channel) = (self.shared(), self.channel());
-        let done = |outcome| Request(Some(Stage::Done(outcome)));
+        let failed = |error| Request(Some(Stage::Failed(Box::new(error))));
         if let Err(error) = self.begin_call() {
-            return done(Err(error));
+            return failed(error);
         }
         let wish = describe(&mut buffer).wish;
-        if wish.is_send() {
-            match shared.with_state(false, |state| state.admit(channel, &wish).map(|()| state.send_now(channel, &wish)))
-            {
-                Ok(Some(envelope)) => return done(Ok((buffer, envelope))),
-                Ok(None) => {}
-                Err(error) => return done(Err(error)),
-            }
+        let mut state = shared.state.lock();
+        if let Err(error) = state.admit(channel, &wish) {
+            return failed(error);
         }
+        if let Some(envelope) = state.send_now(channel, &wish).or_else(|| state.receive_now(channel, &wish, 1)) {
+            return Request(Some(Stage::Done(buffer, envelope)));
+        }
+        drop(state);
         let mut buffer = Pinned(NonNull::from(Box::leak(Box::new(buffer))));
         // SAFETY: nothing else touches the buffer, which is not dropped before the transfer is done or withdrawn.
         let wish = describe(unsafe { buffer.0.as_mut() }).wish;
@@ -72,7 +73,7 @@ impl Messages {
             wish.rank.filter(|_| wish.is_send()).into_iter().for_each(|to| state.send_to(channel, to, Effort::Poll));
             Ok(slot)
         });
-        posted.map_or_else(|error| done(Err(error)), |slot| Request(Some(Stage::Open(self.clone(), slot, buffer))))
+        posted.map_or_else(failed, |slot| Request(Some(Stage::Open(self.clone(), slot, buffer))))
     }
 }
 
@@ -85,14 +86,20 @@ impl<B: Send + 'static> Request<B> {
     #[inline]
     fn end(&mut self, outcome: Result<Envelope>) {
         if let Some(Stage::Open(_, _, buffer)) = self.0.take() {
-            self.0 = Some(Stage::Done(outcome.map(|envelope| (buffer.into_inner(), envelope))));
+            self.0 = Some(match outcome {
+                Ok(envelope) => Stage::Done(buffer.into_inner(), envelope),
+                Err(error) => Stage::Failed(Box::new(error)),
+            });
         }
     }
 
     #[inline]
     fn outcome(&mut self) -> Result<(B, Envelope)> {
-        let Some(Stage::Done(outcome)) = self.0.take() else { panic!("a request's result has been taken already") };
-        outcome
+        match self.0.take() {
+            Some(Stage::Done(buffer, envelope)) => Ok((buffer, envelope)),
+            Some(Stage::Failed(error)) => Err(*error),
+            _ => panic!("a request's result has been taken already"),
+        }
     }
 
     /// Waits for the transfer. After an error it is over. For `timeout`, see [`Messages::exchange`].
@@ -102,7 +109,14 @@ impl<B: Send + 'static> Request<B> {
         if let Some((messages, slot)) = self.open() {
             let (shared, channel) = (messages.shared(), messages.channel());
             channel.endpoint.check_process()?;
-            let known = shared.with_state(false, |state| state.is_done(slot).then(|| state.take(slot)));
+            let known = shared.with_state(false, |state| {
+                if !state.is_done(slot) && channel.endpoint.timeline.is_none() {
+                    // It counts as a wait, so that the helper stays out of the way.
+                    state.waits += 1;
+                    state.advance(channel, Effort::Poll);
+                }
+                state.is_done(slot).then(|| state.take(slot))
+            });
             let outcome = if let Some(outcome) = known { outcome } else { shared.wait_for_one(slot, timeout) };
             self.end(outcome);
         }

@@ -59,6 +59,10 @@ impl Unmatched {
         Some(self.by_tag.get(&key(tag))?.front()?.1.envelope)
     }
 
+    pub(super) fn is_empty(&self) -> bool {
+        self.len == 0
+    }
+
     /// Takes out the oldest with this tag.
     pub(super) fn take(&mut self, tag: u32) -> Option<Message> {
         let same_tag = self.by_tag.get_mut(&key(tag))?;

@@ -5,6 +5,7 @@
 //! arrives, a stalled call finds out by probing its peer.
 
 mod loans;
+mod stall;
 
 use std::iter::once;
 use std::sync::Arc;
@@ -12,6 +13,7 @@ use std::time::{Duration, SystemTime};
 
 use dist_core::error::{Result, TransportError};
 
+use self::stall::Stall;
 use super::Channel;
 use super::wait::{Blocked, Deadline, Wait};
 use crate::backoff::Effort;
@@ -24,6 +26,7 @@ use crate::failure::{Cause, Scope};
 use crate::link::matching::{Received, Sent, Sink};
 use crate::mix;
 use crate::timeline::Event;
+use crate::turns::{Place, Ticket};
 
 /// A send never waits for the receiver's program while, counting it, at most this many pieces to that rank are
 /// unreceived on the channel.
@@ -43,6 +46,7 @@ pub struct Sequence {
     began: Option<SystemTime>,
     /// The peers, numbered as in the job, with which loans may be open.
     borrowers: Vec<usize>,
+    place: Place,
 }
 
 impl Sequence {
@@ -54,6 +58,7 @@ impl Sequence {
             stamp: 0,
             began: None,
             borrowers: Vec::new(),
+            place: Place::Outside,
         }
     }
 
@@ -78,6 +83,9 @@ impl Sequence {
         self.deadline = Deadline::new(&self.channel, timeout);
         if self.channel.endpoint.timeline.is_some() || tracing::level_enabled!(tracing::Level::TRACE) {
             self.note_beginning();
+        }
+        if self.channel.endpoint.turns.are_in_use() && timeout.is_none() {
+            self.channel.endpoint.turns.wait(Ticket::new(self.channel.id, self.number), &mut self.place);
         }
         Ok(Call { sequence: self, done: false })
     }
@@ -226,13 +234,19 @@ impl Call<'_> {
     /// Goes on after a first attempt has failed.
     #[inline]
     fn wait<T>(&mut self, blocked: Blocked, mut attempt: impl FnMut(&Channel, Effort) -> Option<T>) -> Result<T> {
-        let Sequence { channel, number, deadline, borrowers, .. } = &mut *self.sequence;
-        let mut wait = Wait::new(channel, *number, deadline);
+        let Sequence { channel, number, deadline, borrowers, place, .. } = &mut *self.sequence;
+        let (mut wait, mut stall) = (Wait::new(channel, *number, deadline), None);
         loop {
             if wait.effort() > Effort::Poll {
                 loans::stage_while_waiting(channel, borrowers, wait.effort());
+                let stall = stall.get_or_insert_with(|| Stall::new(channel, *number, blocked));
+                if stall.give_way(&wait, place) {
+                    drop(wait);
+                    wait = Wait::new(channel, *number, deadline);
+                }
             }
             if let Some(done) = attempt(channel, wait.effort()) {
+                stall.into_iter().for_each(|stall| stall.end(place));
                 return Ok(done);
             }
             if !wait.pause(once(blocked))? {
@@ -316,6 +330,9 @@ impl Call<'_> {
 impl Drop for Call<'_> {
     #[inline]
     fn drop(&mut self) {
+        if self.sequence.place != Place::Outside {
+            self.sequence.channel.endpoint.turns.leave(&mut self.sequence.place);
+        }
         if !self.done || self.sequence.began.is_some() {
             self.end_slowly();
         }
