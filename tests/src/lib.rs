@@ -15,6 +15,10 @@ struct Launching;
 struct Collectives;
 
 #[cfg(doctest)]
+#[doc = include_str!("../../docs/messages.md")]
+struct Messages;
+
+#[cfg(doctest)]
 #[doc = include_str!("../../docs/rpc.md")]
 struct Rpc;
 
