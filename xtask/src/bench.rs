@@ -8,6 +8,9 @@ pub(crate) fn run(mut flags: Flags) -> Result {
     if gpu::is_chosen(&mut flags)? {
         return gpu::bench(flags);
     }
+    if flags.switch("--torch") {
+        return flags.finish().and_then(|()| crate::torch::bench());
+    }
     if flags.switch("--finetune") {
         let ours = shell::build_release(&["dist-llama"])?.join("dist-llama");
         let script = shell::root().join("benches/peers/finetune.py");

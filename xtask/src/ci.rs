@@ -95,7 +95,7 @@ fn steps() -> Result<Vec<Step>> {
 
 /// Cargo for a step that compiles no code, with every feature of the crates. All such steps share what they check.
 pub(crate) fn with_every_feature(words: &str) -> Result<Command> {
-    let features = "dist-tests/candle,dist-tests/nccl,dist-burn-example/burn,dist-gpu-check/cuda,dist-train/cuda";
+    let features = "dist-tests/candle,dist-tests/nccl,dist-burn-example/burn,dist-gpu-check/cuda,dist-train/cuda,dist-torch/python";
     gpu::without_kernels(&format!("{words} --locked --workspace --features {features}"))
 }
 

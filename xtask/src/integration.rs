@@ -2,7 +2,7 @@
 
 use std::num::NonZeroU32;
 
-use crate::{Flags, Result, gpu, scale, shell, training_suites, valgrind};
+use crate::{Flags, Result, gpu, scale, shell, torch, training_suites, valgrind};
 
 const USAGE: &str = "\
 Usage: cargo xtask integration [FLAGS]
@@ -30,6 +30,7 @@ With no flag, runs the multi-process tests.
   --finetune     fine-tunes SmolLM2-135M on the sample file (downloads it from the Hugging Face hub)
   --bert         trains candle-transformers' BERT with one import changed (downloads its source and MiniLM's weights)
   --burn         the tests of the Burn adapter (compiles Burn)
+  --torch        the backend for PyTorch, on our tests and PyTorch's own (installs it from conda-forge)
   --nccl         our declarations against NCCL's header and library (installs NVIDIA's wheels; needs c++)
   --cuda         training through candle's CUDA path, on test doubles (needs no toolkit)";
 
@@ -52,6 +53,7 @@ const SUITES: &[Suite] = &[
     ("--finetune", training_suites::finetune),
     ("--bert", training_suites::bert),
     ("--burn", training_suites::burn),
+    ("--torch", torch::test),
     ("--nccl", gpu::nccl),
     ("--cuda", gpu::candle),
 ];

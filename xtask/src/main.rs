@@ -15,6 +15,7 @@ mod modules;
 mod package;
 mod scale;
 mod shell;
+mod torch;
 mod train;
 mod training_suites;
 mod valgrind;

@@ -46,6 +46,7 @@ pub use carrier::{MAX_PARTS, Payload};
 pub use channel::mailbox::Mailbox;
 pub use channel::messages::{Envelope, Messages, Request, Resize, Transfer};
 pub use channel::sequence::{Call, Children, IN_FLIGHT, Sequence};
+pub use channel::wait::set_interrupt_check;
 pub use control::message::ExclusionAddress;
 pub use copy::{append, copy_raw};
 pub use creation::Origin;

@@ -3,7 +3,7 @@
 pub(crate) mod mailbox;
 pub(crate) mod messages;
 pub(crate) mod sequence;
-mod wait;
+pub(crate) mod wait;
 
 use std::sync::Arc;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};

@@ -1,7 +1,7 @@
 //! A blocking call's wait: backing off, and all that keeps it from hanging.
 
 use std::panic::Location;
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
@@ -25,6 +25,13 @@ const FIRST_SEARCH: Duration = Duration::from_secs(1);
 const LONGEST_SEARCH_GAP: Duration = Duration::from_secs(60);
 /// A call that has taken this long says once whom it waits for.
 const WARN_AFTER: Duration = Duration::from_secs(60);
+
+static INTERRUPT_CHECK: OnceLock<fn() -> bool> = OnceLock::new();
+
+/// Has each wait that lasts ask `check`, on its own thread and a few times a second, whether to give up.
+pub fn set_interrupt_check(check: fn() -> bool) {
+    INTERRUPT_CHECK.get_or_init(|| check);
+}
 
 /// A call's time limit. It runs from the call's first noticeable wait, so a call that never waits reads no clock.
 /// Time in which the process was suspended does not count.
@@ -156,6 +163,10 @@ impl<'a> Wait<'a> {
             None => stalled_at + FIRST_PROBE,
         };
         let probe = now >= next_probe(self.probed_at);
+        if probe && INTERRUPT_CHECK.get().is_some_and(|check| check()) {
+            let reason = format!("it was interrupted in {}", self.call());
+            return Err(TransportError::Aborted { rank: channel.endpoint.rank(), reason });
+        }
         for Blocked { peer, sending, .. } in blocked.clone() {
             // Sends and receives fail one by one, which their channel sees to.
             let is_gone = number > 0 && channel.is_gone(peer, sending);
