@@ -39,6 +39,7 @@ pub(crate) fn test() -> Result {
 
 pub(crate) fn bench() -> Result {
     let environment = Environment::new()?;
-    let mut torchrun = environment.python("-m torch.distributed.run --standalone --local-addr 127.0.0.1 --nproc-per-node 2");
+    let mut torchrun =
+        environment.python("-m torch.distributed.run --standalone --local-addr 127.0.0.1 --nproc-per-node 2");
     shell::run(torchrun.arg(shell::root().join("benches/peers/torch_backends.py")))
 }

@@ -78,7 +78,11 @@ impl Buffer {
 }
 
 /// A buffer together with its tensor, for a transfer that outlives the call which began it.
-pub(crate) struct Owned<T>(Buffer, #[expect(dead_code, reason = "it keeps the memory alive")] Py<PyAny>, PhantomData<T>);
+pub(crate) struct Owned<T>(
+    Buffer,
+    #[expect(dead_code, reason = "it keeps the memory alive")] Py<PyAny>,
+    PhantomData<T>,
+);
 
 impl<T> Owned<T> {
     pub(crate) fn new(buffer: Buffer, tensor: Py<PyAny>) -> Self {

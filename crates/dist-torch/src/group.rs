@@ -104,7 +104,10 @@ impl Group {
     }
 
     fn reduce_scatter(&self, py: Python<'_>, whole: Buffer, mut part: Buffer, op: usize) -> PyResult<()> {
-        run(py, || with_element!(part, T => self.comm.reduce_scatter(&whole.read::<T>(&[part]), part.write(), REDUCTIONS[op])))
+        run(
+            py,
+            || with_element!(part, T => self.comm.reduce_scatter(&whole.read::<T>(&[part]), part.write(), REDUCTIONS[op])),
+        )
     }
 
     /// Sends to and receives from the ranks beside the buffers, as a part of the collective call `operation`.

@@ -3,7 +3,7 @@
 Arguments, if any, are parts of the tests' names.
 """
 
-import multiprocessing
+import multiprocessing.connection
 import os
 import re
 import sys
@@ -21,8 +21,20 @@ from torch.testing._internal import common_distributed as common  # noqa: E402
 from torch.testing._internal.distributed import distributed_test as suite  # noqa: E402
 
 # The tests that pass on Gloo alone, by patterns of their names.
-EXCEPTIONS = {}
+EXCEPTIONS = {"^test_(barrier_timeout|monitored_barrier_gloo)": "it expects the words of Gloo's error"}
 SKIPS = {skip.exit_code for skip in common.TEST_SKIPS.values()}
+
+
+class LikeGloo(str):
+    """A backend's name that takes the suite's branches for Gloo."""
+
+    def __eq__(self, other):
+        return other in ("gloo", str(self))
+
+    def __ne__(self, other):
+        return not self == other
+
+    __hash__ = str.__hash__
 
 
 class Tests(suite.TestDistBackend, suite.DistributedTest._DistTestBase):
@@ -67,7 +79,7 @@ def main():
         backends.add("dist")
     results = {}
     for backend in ["gloo", "dist"]:
-        suite.BACKEND = backend
+        suite.BACKEND = LikeGloo(backend)
         results[backend] = {name: outcome(name) for name in names}
         counts = Counter(result for result, _ in results[backend].values())
         ran = counts["passed"] + counts["failed"]

@@ -66,7 +66,9 @@ class Calls(unittest.TestCase):
 
     @on_ranks(3)
     def test_uneven_shared_and_large(self, rank):
-        dist.all_to_all_single(got := torch.zeros(3 * rank), torch.tensor([1.0, 2, 2]) + 10 * rank, [rank] * 3, [0, 1, 2])
+        dist.all_to_all_single(
+            got := torch.zeros(3 * rank), torch.tensor([1.0, 2, 2]) + 10 * rank, [rank] * 3, [0, 1, 2]
+        )
         same(got, torch.tensor([0, 10, 20]).repeat_interleave(rank) + rank)
         dist.all_gather(lists := [torch.zeros(other) for other in range(3)], torch.full((rank,), rank + 0.0))
         same(torch.cat(lists), [1, 2, 2])

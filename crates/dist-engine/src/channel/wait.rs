@@ -1,8 +1,8 @@
 //! A blocking call's wait: backing off, and all that keeps it from hanging.
 
 use std::panic::Location;
-use std::sync::{Arc, OnceLock};
 use std::sync::atomic::Ordering::Relaxed;
+use std::sync::{Arc, OnceLock};
 use std::time::{Duration, Instant};
 
 use dist_core::error::{Result, TransportError};
