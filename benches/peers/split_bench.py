@@ -51,7 +51,7 @@ def by_tensor() -> Backward:
     return backward
 
 
-class Stage(torch.nn.Module):  # type: ignore[misc]
+class Stage(torch.nn.Module):
     def __init__(self) -> None:
         super().__init__()
         self.body, self.head = model.model, model.lm_head if rank == ranks - 1 else None

@@ -31,6 +31,7 @@ impl Layout {
         self.parts() > 1
     }
 
+    #[cfg(feature = "candle")]
     pub(crate) fn check(self, ranks: usize) -> Result<()> {
         let Self { tensor, pipeline } = self;
         if self.parts() == 0 {

@@ -1,7 +1,6 @@
 //! Everything that wakes the launcher's main thread, in one queue.
 
 use std::cell::Cell;
-use std::net::TcpStream;
 use std::sync::mpsc::{self, Receiver, SyncSender};
 use std::time::Duration;
 
@@ -35,7 +34,7 @@ pub(crate) enum Event {
 }
 
 /// A connection whose other end has proved the secret, with the joining launcher's hello.
-pub(crate) struct NewConnection(pub(crate) TcpStream, pub(crate) Hello);
+pub(crate) struct NewConnection(pub(crate) dist_rendezvous::handshake::Stream, pub(crate) Hello);
 
 pub(crate) struct Events {
     sender: SyncSender<Event>,

@@ -1,7 +1,8 @@
-//! Opens links between this rank and the others, so that each pair of ranks gets exactly one on each lane.
+//! Opens links between this rank and the others, so that each pair of ranks gets exactly one on each lane at a time.
 
 use std::collections::{BTreeMap, HashSet};
 use std::io::{self, ErrorKind};
+use std::time::Instant;
 
 use dist_core::membership::View;
 use socket2::SockAddr;
@@ -71,7 +72,7 @@ impl Connector {
     /// Learns where a generation's joiners listen, and gives up on the ranks that it lacks.
     pub(crate) fn install(&mut self, view: &View, joiners: Vec<RankAddress>) {
         self.directory.entries.extend(joiners);
-        self.dials.retain(|&(peer, _), _| view.contains(peer));
+        self.dials.retain(|link, _| view.contains(link.0) || self.settled.contains(link));
         self.held.retain(|(peer, _)| view.contains(*peer));
     }
 
@@ -87,6 +88,14 @@ impl Connector {
         let request = LinkRequest { from: self.rank, to: peer, lane };
         let for_engine = !matches!(lane, CONTROL_LANE | TRIAL_LANE);
         self.dials.insert((peer, lane), Dial::new(address, request, shared_bytes, for_engine));
+    }
+
+    /// Starts to replace the connection of a resumable link.
+    pub(crate) fn redial(&mut self, peer: usize, lane: u8, deadline: Instant) {
+        let RankAddress { ip, port, .. } = self.directory.entries[peer];
+        let (address, request) =
+            (address::scoped(ip, port, self.directory.scope), LinkRequest { from: self.rank, to: peer, lane });
+        self.dials.entry((peer, lane)).or_insert_with(|| Dial::new(address, request, None, false).resuming(deadline));
     }
 
     pub(crate) fn register<'a>(&'a self, poll_set: &mut PollSet<'a>) {
@@ -117,7 +126,7 @@ impl Connector {
         let refuse = |reason: &str| LinkReply::Refused { reason: reason.to_owned() };
         let answer = if to != self.rank || peer == self.rank {
             refuse("another process listens at its address")
-        } else if self.settled.contains(&(peer, lane)) {
+        } else if self.settled.contains(&(peer, lane)) && !connection.is_resumable() {
             refuse("its own attempt to open this link has ended")
         } else if peer >= self.directory.entries.len() || self.dials.contains_key(&(peer, lane)) && self.rank < peer {
             LinkReply::Again
@@ -132,7 +141,6 @@ impl Connector {
         }
         self.dials.remove(&(peer, lane));
         self.settled.insert((peer, lane));
-        let (socket, memory) = connection.into_parts();
-        Some(Outcome { peer, lane, link: Ok(LinkSocket::new(socket, memory)) })
+        Some(Outcome { peer, lane, link: Ok(connection.into_link(None)) })
     }
 }

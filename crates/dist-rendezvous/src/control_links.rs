@@ -1,13 +1,12 @@
 //! A member's last round: a control link to every rank, and the search for ranks that share its host and memory.
 
 use std::io::ErrorKind;
-use std::net::TcpStream;
 
-use crate::LinkSocket;
 use crate::address::start_connecting;
 use crate::connector::{CONTROL_LANE, Connector, Outcome, TRIAL_LANE};
 use crate::messages::{Neighbours, StartFailure};
 use crate::poll::Ready;
+use crate::{LinkSocket, TcpLink};
 
 /// The size of the memory that two ranks pass to see whether they can.
 pub(crate) const TRIAL_BYTES: usize = 4096;
@@ -15,7 +14,7 @@ pub(crate) const TRIAL_BYTES: usize = 4096;
 pub(crate) struct ControlLinks {
     rank: usize,
     pub(crate) connector: Connector,
-    pub(crate) control: Vec<Option<TcpStream>>,
+    pub(crate) control: Vec<Option<TcpLink>>,
     /// Data lanes that ranks which have heard the topology already have opened.
     pub(crate) early: Vec<Outcome>,
     missing: usize,
@@ -56,9 +55,8 @@ impl ControlLinks {
         let progress = !outcomes.is_empty();
         for Outcome { peer, lane, link } in outcomes {
             match (lane, link) {
-                (CONTROL_LANE, Ok(LinkSocket::Tcp(stream))) => {
-                    self.control[peer] = Some(stream);
-                    self.missing -= 1;
+                (CONTROL_LANE, Ok(LinkSocket::Tcp(link))) => {
+                    self.missing -= usize::from(self.control[peer].replace(link).is_none());
                 }
                 (CONTROL_LANE, Ok(_)) => return Err(self.unreachable(peer, "the link is not TCP")),
                 (CONTROL_LANE, Err(error)) => return Err(self.unreachable(peer, &error.to_string())),

@@ -19,6 +19,8 @@ use crate::proof::Role;
 /// many handshakes at once can use up the descriptors of either side.
 const ATTEMPTS: u32 = 32;
 const PAUSE: Duration = Duration::from_millis(4);
+/// A dial that resumes a link begins anew after this long without an answer, since the kernel's tries grow ever rarer.
+const CONNECT_TIME: Duration = Duration::from_millis(500);
 
 enum Stage {
     Paused(Instant),
@@ -38,16 +40,33 @@ pub(crate) struct Dial {
     confirm: bool,
     attempts: u32,
     stage: Stage,
+    /// For a dial that resumes a link: when it gives up, and when it next looks at its attempt.
+    resuming: Option<(Instant, Instant)>,
 }
 
 impl Dial {
     /// With `confirm`, the link is not up before the acceptor's engine has it.
     pub(crate) fn new(address: SockAddr, request: LinkRequest, shared_bytes: Option<usize>, confirm: bool) -> Self {
         let stage = Stage::Paused(clock::now());
-        Self { address, request: FirstMessage::Link(request), shared_bytes, memory: None, confirm, attempts: 0, stage }
+        Self {
+            address,
+            request: FirstMessage::Link(request),
+            shared_bytes,
+            memory: None,
+            confirm,
+            attempts: 0,
+            stage,
+            resuming: None,
+        }
+    }
+
+    /// Makes it one that outlasts a fault of the network, up to the deadline.
+    pub(crate) fn resuming(self, deadline: Instant) -> Self {
+        Self { confirm: false, resuming: Some((deadline, clock::now() + CONNECT_TIME)), ..self }
     }
 
     pub(crate) fn register<'a>(&'a self, poll_set: &mut PollSet<'a>) {
+        self.resuming.inspect(|&(_, next_look)| poll_set.until(next_look));
         match &self.stage {
             Stage::Paused(until) => poll_set.until(*until),
             Stage::Proving(connection) | Stage::Asking(connection) => connection.register(poll_set),
@@ -57,6 +76,17 @@ impl Dial {
 
     /// Does what can be done now, and gives the link once it is up. An error is final.
     pub(crate) fn advance(&mut self, key: &JobKey, ready: &Ready) -> io::Result<Option<LinkSocket>> {
+        if let Some((deadline, next_look)) = self.resuming.as_mut().filter(|(_, next_look)| clock::now() >= *next_look)
+        {
+            if clock::now() >= *deadline {
+                return Err(ErrorKind::TimedOut.into());
+            }
+            // Longer each time, in case the link is only long.
+            (*next_look, self.attempts) = (clock::now() + CONNECT_TIME + PAUSE * self.attempts, self.attempts + 1);
+            if matches!(&self.stage, Stage::Proving(connection) if connection.socket().peer_addr().is_err()) {
+                self.stage = Stage::Paused(clock::now());
+            }
+        }
         let due = match &self.stage {
             Stage::Paused(until) => clock::now() >= *until,
             Stage::Proving(connection) | Stage::Asking(connection) => ready.has(connection),
@@ -75,6 +105,21 @@ impl Dial {
                 (
                     ErrorKind::UnexpectedEof
                     | ErrorKind::ConnectionReset
+                    | ErrorKind::ConnectionAborted
+                    | ErrorKind::BrokenPipe
+                    | ErrorKind::TimedOut
+                    | ErrorKind::HostUnreachable
+                    | ErrorKind::NetworkUnreachable
+                    | ErrorKind::NetworkDown,
+                    _,
+                ) if self.resuming.is_some() => {
+                    self.attempts = ATTEMPTS.min(self.attempts + 1);
+                    Ok(None)
+                }
+                (
+                    ErrorKind::UnexpectedEof
+                    | ErrorKind::ConnectionReset
+                    | ErrorKind::ConnectionAborted
                     | ErrorKind::BrokenPipe
                     | ErrorKind::ResourceBusy,
                     _,
@@ -135,15 +180,6 @@ impl Dial {
     }
 
     fn finish(&mut self, connection: MessageSocket) -> LinkSocket {
-        LinkSocket::new(connection.into_parts().0, self.memory.take())
-    }
-}
-
-impl LinkSocket {
-    pub(crate) fn new(socket: Socket, memory: Option<OwnedFd>) -> Self {
-        match memory {
-            Some(memory) => Self::Shared { memory, doorbell: OwnedFd::from(socket).into() },
-            None => Self::Tcp(socket.into()),
-        }
+        connection.into_link(self.memory.take())
     }
 }

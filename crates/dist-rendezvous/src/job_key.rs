@@ -24,6 +24,8 @@ pub(crate) struct JobKey {
     bytes: [u8; 32],
     /// Processes of this user may have it for the asking.
     pub(crate) is_for_user: bool,
+    /// This process's `DIST_ENCRYPT`, which applies wherever it proves the key.
+    pub(crate) encrypt: Option<bool>,
 }
 
 impl JobKey {
@@ -35,7 +37,10 @@ impl JobKey {
     /// The key of the `job` that listens on `port`, or with 0 on a Unix socket. With another secret, it is wrong.
     pub(crate) fn obtain(secret: &Secret, job: Token, port: u16) -> io::Result<Self> {
         let given = if matches!(secret, Secret::Setting(_)) { None } else { ask_for_key(job, port)? };
-        given.map_or_else(|| Self::derive(secret, job), |bytes| Ok(Self { job, bytes, is_for_user: true }))
+        given.map_or_else(
+            || Self::derive(secret, job),
+            |bytes| Ok(Self { job, bytes, is_for_user: true, encrypt: None }),
+        )
     }
 
     pub(crate) fn derive(secret: &Secret, job: Token) -> io::Result<Self> {
@@ -44,7 +49,11 @@ impl JobKey {
             Secret::Missing(_) => keyed(&fresh_token()?),
         };
         let bytes = mac.chain_update(b"job").chain_update(job).finalize().into_bytes().into();
-        Ok(Self { job, bytes, is_for_user: !matches!(secret, Secret::Setting(_)) })
+        Ok(Self { job, bytes, is_for_user: !matches!(secret, Secret::Setting(_)), encrypt: None })
+    }
+
+    pub(crate) fn encrypting(self, encrypt: Option<bool>) -> Self {
+        Self { encrypt, ..self }
     }
 
     pub(crate) fn mac(&self) -> Hmac<Sha256> {

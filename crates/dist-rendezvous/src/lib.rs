@@ -24,6 +24,7 @@ mod connector;
 mod control_links;
 mod cores;
 mod dial;
+mod encryption;
 mod exits;
 pub mod handshake;
 mod heartbeat;
@@ -41,6 +42,7 @@ mod master_client;
 mod member;
 mod message_socket;
 mod messages;
+mod negotiation;
 mod poll;
 mod proof;
 mod secret;
@@ -50,6 +52,7 @@ mod store;
 mod system;
 #[cfg(test)]
 mod tests;
+mod tls;
 
 use std::net::TcpStream;
 use std::os::fd::OwnedFd;
@@ -65,25 +68,33 @@ use dist_core::topology::Topology;
 use sha2::{Digest, Sha256};
 
 pub use self::connector::CONTROL_LANE;
+pub use self::encryption::Encryption;
 pub use self::exits::ExitReports;
 use self::job_key::JobKey;
 pub use self::join_queue::JoinHandler;
 pub use self::joiner::join;
-pub use self::link_service::LinkService;
+pub use self::link_service::{LinkService, Redialler};
 
 /// What a rank has once its job has met.
 pub struct Rendezvous {
     pub topology: Topology,
     pub view: View,
     /// A non-blocking link to each rank, and `None` for this one. A rank that joins gets them from the link service.
-    pub control: Vec<Option<TcpStream>>,
+    pub control: Vec<Option<TcpLink>>,
     pub link_service: LinkService,
 }
 
 /// A link to a rank: proven, non-blocking, and with nothing read past the handshake.
 pub enum LinkSocket {
-    Tcp(TcpStream),
+    Tcp(TcpLink),
     Shared { memory: OwnedFd, doorbell: UnixStream },
+}
+
+pub struct TcpLink {
+    pub socket: TcpStream,
+    pub encryption: Encryption,
+    /// Both ends have agreed that another connection may take this one's place.
+    pub is_resumable: bool,
 }
 
 /// Meets the other ranks of a job of two or more. Every rank gets the same topology, or the same error.

@@ -4,8 +4,9 @@ use std::collections::HashSet;
 use std::io::{self, ErrorKind, Read};
 use std::net::Shutdown;
 use std::os::unix::net::UnixStream;
-use std::sync::Arc;
+use std::sync::{Arc, Weak};
 use std::thread::{self, JoinHandle};
+use std::time::Instant;
 
 use dist_core::config::Config;
 use dist_core::error::{Result, TransportError};
@@ -35,6 +36,26 @@ struct Requests {
     generations: Vec<(Arc<View>, Arc<Topology>, Vec<RankAddress>)>,
     dials: Vec<(usize, u8, Option<usize>)>,
     asked: HashSet<(usize, u8)>,
+    redials: Vec<(usize, u8, Instant)>,
+}
+
+/// Asks for new connections for resumable links.
+#[derive(Clone)]
+pub struct Redialler(Weak<Mutex<Requests>>, Weak<UnixStream>);
+
+impl Redialler {
+    /// The link is then delivered once more, or an error. Gives `false` if the service has ended.
+    pub fn redial(&self, peer: usize, lane: u8, deadline: Instant) -> bool {
+        let Some((requests, wakeup)) = self.0.upgrade().zip(self.1.upgrade()) else { return false };
+        requests.lock().redials.push((peer, lane, deadline));
+        wake(&wakeup);
+        true
+    }
+}
+
+fn wake(wakeup: &UnixStream) {
+    // If the socket is full, the thread has been woken already.
+    let _ = SockRef::from(wakeup).send_with_flags(&[0], libc::MSG_NOSIGNAL);
 }
 
 /// Owns this rank's listeners. Dropping it waits for a delivery that is under way, and closes them.
@@ -45,7 +66,7 @@ pub struct LinkService {
     key: JobKey,
     requests: Arc<Mutex<Requests>>,
     /// A byte wakes the thread, and the end of the stream ends it.
-    wakeup: UnixStream,
+    wakeup: Arc<UnixStream>,
     thread: Option<JoinHandle<()>>,
     /// Rank 0 keeps the master's port, and after a regrouping, the lowest rank of each host.
     master: Option<Arc<Master>>,
@@ -67,13 +88,22 @@ impl LinkService {
         let requests = Arc::<Mutex<Requests>>::default();
         let theirs = requests.clone();
         let thread = dist_core::process::spawn_service("dist-links", move || run(connector, early, &theirs, &woken))?;
-        Ok(Self { rank, topology: topology.clone(), entries, key, requests, wakeup, thread: Some(thread), master })
+        Ok(Self {
+            rank,
+            topology: topology.clone(),
+            entries,
+            key,
+            requests,
+            wakeup: wakeup.into(),
+            thread: Some(thread),
+            master,
+        })
     }
 
     /// Gives `deliver` each link, on the link service's thread, beginning with those that are up already.
     ///
-    /// Each peer and lane gets one link or one error, whichever side asked. A rank that was dialled has delivered the
-    /// link before the dialler does. A dial to a frozen rank stays pending.
+    /// Each peer and lane gets one link or one error, whichever side asked, and a resumable link more of either.
+    /// A rank that was dialled has delivered the link before the dialler does. A dial to a frozen rank stays pending.
     pub fn serve(&self, deliver: Deliver) {
         self.requests.lock().deliver = Some(deliver);
         self.wake();
@@ -97,6 +127,10 @@ impl LinkService {
             drop(requests);
             self.wake();
         }
+    }
+
+    pub fn redialler(&self) -> Redialler {
+        Redialler(Arc::downgrade(&self.requests), Arc::downgrade(&self.wakeup))
     }
 
     /// Lets the joiners of the next generation in.
@@ -146,8 +180,7 @@ impl LinkService {
     }
 
     fn wake(&self) {
-        // If the socket is full, the thread has been woken already.
-        let _ = SockRef::from(&self.wakeup).send_with_flags(&[0], libc::MSG_NOSIGNAL);
+        wake(&self.wakeup);
     }
 }
 
@@ -188,6 +221,7 @@ fn run(mut connector: Connector, mut held: Vec<Outcome>, requests: &Mutex<Reques
                     .for_each(|join_queue| join_queue.install(Arc::clone(&view), Arc::clone(&topology)));
             }
             requests.dials.drain(..).for_each(|(peer, lane, shared_bytes)| connector.dial(peer, lane, shared_bytes));
+            requests.redials.drain(..).for_each(|(peer, lane, deadline)| connector.redial(peer, lane, deadline));
         }
         let Some(deliver) = &deliver else { continue };
         let mut hand_over = |Outcome { peer, lane, link }| {

@@ -227,6 +227,7 @@ impl<'a> MasterClient<'a> {
         let job = self.wait_for(&mut connection, |connection| connection.proven().map(|_| connection.job()))?;
         let key =
             key.filter(|key| key.job == job).cloned().map_or_else(|| JobKey::obtain(self.secret, job, port), Ok)?;
+        let key = key.encrypting(self.config.encrypt);
         connection.set_key(&key);
         self.wait_for(&mut connection, |connection| Ok(connection.proven()?.then_some(())))?;
 

@@ -1,7 +1,7 @@
 //! A non-blocking socket that carries start-up's messages, each behind its length as a `u32`.
 
 use std::collections::VecDeque;
-use std::io::{self, ErrorKind, Read};
+use std::io::{self, ErrorKind, IoSlice};
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::sync::Arc;
 use std::time::Instant;
@@ -13,10 +13,12 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 use socket2::{Domain, Socket, Type};
 
+use crate::encryption::Encryption;
 use crate::job_key::JobKey;
+use crate::negotiation::Negotiation;
 use crate::poll::PollSet;
 use crate::proof::{Binding, Proof, Role};
-use crate::{Token, fresh_token, system};
+use crate::{LinkSocket, TcpLink, Token, fresh_token, system};
 
 /// The most bytes in a message. The directory of the largest job has under 4 MiB.
 const MAX_MESSAGE: usize = 8 << 20;
@@ -28,6 +30,9 @@ pub(crate) struct MessageSocket {
     local: bool,
     /// The challenge and response, until it is done.
     proof: Option<Box<Proving>>,
+    negotiation: Option<Box<Negotiation>>,
+    encryption: Encryption,
+    is_resumable: bool,
     inbox: Vec<u8>,
     /// Frames are shared, as the master sends the whole directory to every rank. `written` bytes of the first have
     /// left.
@@ -73,17 +78,38 @@ impl MessageSocket {
     fn trusting(socket: Socket, local: bool) -> io::Result<Self> {
         socket.set_nonblocking(true)?;
         dist_core::process::close_in_children(&socket);
-        let (inbox, outbox) = Default::default();
-        Ok(Self { socket, local, proof: None, inbox, outbox, written: 0, broken: None, descriptor: None })
+        let (proof, negotiation, encryption, is_resumable, inbox, outbox, written, broken, descriptor) =
+            Default::default();
+        Ok(Self {
+            socket,
+            local,
+            proof,
+            negotiation,
+            encryption,
+            is_resumable,
+            inbox,
+            outbox,
+            written,
+            broken,
+            descriptor,
+        })
     }
 
     pub(crate) fn socket(&self) -> &Socket {
         &self.socket
     }
 
-    /// The socket, and the descriptor that came over it.
-    pub(crate) fn into_parts(self) -> (Socket, Option<OwnedFd>) {
-        (self.socket, self.descriptor)
+    /// A link in the `memory` that this end has sent, or else in what has come, if there is any.
+    pub(crate) fn into_link(self, memory: Option<OwnedFd>) -> LinkSocket {
+        let Self { socket, encryption, is_resumable, descriptor, .. } = self;
+        match memory.or(descriptor) {
+            Some(memory) => LinkSocket::Shared { memory, doorbell: OwnedFd::from(socket).into() },
+            None => LinkSocket::Tcp(TcpLink { socket: socket.into(), encryption, is_resumable }),
+        }
+    }
+
+    pub(crate) fn is_resumable(&self) -> bool {
+        self.is_resumable
     }
 
     pub(crate) fn is_local(&self) -> bool {
@@ -95,7 +121,11 @@ impl MessageSocket {
     }
 
     pub(crate) fn register<'a>(&'a self, poll_set: &mut PollSet<'a>) {
-        if self.outbox.is_empty() { poll_set.readable(self) } else { poll_set.readable_or_writable(self) }
+        if self.outbox.is_empty() && !self.encryption.has_unsent() {
+            poll_set.readable(self)
+        } else {
+            poll_set.readable_or_writable(self)
+        }
     }
 
     /// Takes the challenge and response as far as it can go now, and says whether it is done.
@@ -113,7 +143,19 @@ impl MessageSocket {
             self.send_frame(reply.into());
             fed?;
         }
-        self.proof = None;
+        if !self.outbox.is_empty() && self.proof.is_some() {
+            return Ok(false);
+        }
+        if let Some(proving) = self.proof.take().filter(|_| !self.local) {
+            self.negotiation = Some(Box::new(Negotiation::start(&self.socket, proving.role, &proving.proof)?));
+        }
+        if let Some(negotiation) = &mut self.negotiation {
+            match negotiation.advance(&self.socket, &mut self.encryption) {
+                Err(error) if is_pending(&error) => return Ok(false),
+                outcome => outcome?,
+            }
+            (self.is_resumable, self.negotiation) = (negotiation.is_resumable(), None);
+        }
         Ok(true)
     }
 
@@ -161,7 +203,7 @@ impl MessageSocket {
     /// Writes what fits, and says whether nothing is left.
     pub(crate) fn flush(&mut self) -> bool {
         while let Some(frame) = self.outbox.front() {
-            match self.socket.send_with_flags(&frame[self.written..], libc::MSG_NOSIGNAL) {
+            match self.encryption.write(&self.socket, &[IoSlice::new(&frame[self.written..])]) {
                 Ok(sent) if self.written + sent < frame.len() => self.written += sent,
                 Ok(_) => (_, self.written) = (self.outbox.pop_front(), 0),
                 Err(error) if error.kind() == ErrorKind::Interrupted => {}
@@ -171,6 +213,12 @@ impl MessageSocket {
                     (self.outbox, self.written) = Default::default();
                 }
             }
+        }
+        if let Err(error) = self.encryption.flush(&self.socket) {
+            if is_pending(&error) {
+                return false;
+            }
+            self.broken.get_or_insert(error);
         }
         true
     }
@@ -205,7 +253,7 @@ impl MessageSocket {
             let read = if self.local && self.proof.is_none() {
                 ipc::receive_with_descriptor(self.socket.as_fd(), chunk, &mut self.descriptor)
             } else {
-                (&self.socket).read(chunk)
+                self.encryption.read(&self.socket, chunk)
             };
             match read {
                 Ok(0) => return Err(self.broken.take().unwrap_or_else(closed)),

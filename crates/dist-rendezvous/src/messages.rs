@@ -15,7 +15,7 @@ use crate::Token;
 use crate::cores::Cores;
 
 /// Rises with every change to a message of start-up, as a test that pins their bytes demands.
-pub(crate) const START_UP_VERSION: u32 = 4;
+pub(crate) const START_UP_VERSION: u32 = 5;
 
 /// Ranks must run the same release, since any release may change a frame or an algorithm.
 pub(crate) fn version() -> String {
@@ -250,6 +250,7 @@ pub(crate) fn settings(config: &Config) -> Vec<Setting> {
         ("DIST_TIMELINE", if config.timeline.is_some() { "set" } else { "not set" }.to_owned()),
         ("DIST_MIN_RANKS", config.min_ranks.map_or("not set".to_owned(), |least| least.to_string())),
         ("DIST_ELASTIC", u8::from(config.elastic).to_string()),
+        ("DIST_ENCRYPT", config.encrypt.map_or("not set".to_owned(), |always| u8::from(always).to_string())),
     ];
     settings.map(|(name, value)| Setting { name: name.to_owned(), value }).into()
 }

@@ -25,7 +25,7 @@ use crate::{Token, digest_name, system};
 
 /// Its digit rises when this exchange changes. It ends in a newline, so that a web server or the like answers at once
 /// and shows that it is not ours.
-pub(crate) const MAGIC: &[u8; 8] = b"dist-r2\n";
+pub(crate) const MAGIC: &[u8; 8] = b"dist-r3\n";
 const PROOF_BYTES: usize = 32;
 
 #[derive(Clone, Copy, PartialEq)]
@@ -168,6 +168,11 @@ impl Proof {
             }
             (true, true) => Ok(()),
         }
+    }
+
+    /// A MAC that only the two ends of this exchange can finish, once it is over.
+    pub(crate) fn session(&self) -> io::Result<(Hmac<Sha256>, Option<bool>)> {
+        Ok((self.mac("session")?, self.key.as_ref().and_then(|key| key.encrypt)))
     }
 
     fn mac(&self, label: &str) -> io::Result<Hmac<Sha256>> {

@@ -16,6 +16,7 @@ mod namespaces;
 mod process;
 mod records;
 mod regrouping;
+mod resets;
 mod seeds;
 mod single_copy;
 mod traces;

@@ -1,10 +1,12 @@
 //! Jobs that span hosts. `cargo xtask integration --namespaces` runs them.
 
+use std::io::Read;
 use std::time::Duration;
 
 use dist::{ReduceOp, Transport};
 use dist_tests::Network;
 use rustix::process::Signal;
+use socket2::{Domain, Socket, Type};
 
 use crate::harness::{Event, Spec, linger, mark, now, ranks_run, report, send_self};
 
@@ -53,4 +55,56 @@ fn distrun_names_the_cause_on_every_host() {
         let (code, output) = job.exit(node);
         assert!(code == Some(137) && output.contains("because of rank 3 "), "{code:?}\n{output}");
     }
+}
+
+#[test]
+#[ignore = "needs root"]
+fn what_leaves_a_host_is_encrypted_unless_that_is_turned_off() {
+    ranks_run(|comm| {
+        const TEXT: &[u8] = b"the weights of a private model";
+        let every_protocol = i32::from((libc::ETH_P_ALL as u16).to_be());
+        let mut tap = Socket::new(Domain::PACKET, Type::RAW.nonblocking(), Some(every_protocol.into())).unwrap();
+        comm.barrier()?;
+        comm.broadcast(&mut TEXT.repeat(100), 0)?;
+        comm.barrier()?;
+        let (mut packet, mut recorded) = (vec![0; 1 << 16], Vec::new());
+        while let Ok(len) = tap.read(&mut packet) {
+            recorded.extend_from_slice(&packet[..len]);
+        }
+        assert!(recorded.len() > 100 * TEXT.len());
+        mark(if recorded.windows(TEXT.len()).any(|bytes| bytes == TEXT) { "plain" } else { "private" });
+        Ok(())
+    });
+    let network = Network::new(2);
+    let default = || Spec::new(2, Transport::Auto);
+    for (spec, event) in [(default(), "private"), (default().env("DIST_ENCRYPT", 0), "plain")] {
+        let mut job = spec.start_on(&network, &[0, 1]);
+        (0..2).for_each(|rank| drop((job.event(rank, event), job.succeeds(rank, "end"))));
+    }
+}
+
+/// The kernel's own tries would come after 6.3 s and 12.7 s.
+#[test]
+#[ignore = "needs root"]
+fn an_outage_just_under_the_heartbeat_timeout_loses_no_rank() {
+    ranks_run(|comm| {
+        let mut data = vec![1u32; 1 << 20];
+        comm.allreduce(&mut data, ReduceOp::Max)?;
+        mark("working");
+        let began = std::time::Instant::now();
+        while comm.allreduce_scalar(began.elapsed().as_secs(), ReduceOp::Max)? < 7 {
+            data.fill(comm.rank() as u32 + 1);
+            comm.allreduce(&mut data, ReduceOp::Sum)?;
+            assert!(data.iter().all(|sum| *sum == 3));
+        }
+        Ok(())
+    });
+    let network = Network::new(2);
+    network.shape("1gbit");
+    let mut job = Spec::new(2, Transport::Auto).env("DIST_HEARTBEAT_TIMEOUT", 12).start_on(&network, &[0, 1]);
+    (0..2).for_each(|rank| drop(job.event(rank, "working")));
+    network.cut(1);
+    std::thread::sleep(Duration::from_secs(7));
+    network.heal(1);
+    (0..2).for_each(|rank| drop(job.succeeds(rank, "end")));
 }

@@ -69,8 +69,8 @@ impl fmt::Display for Transport {
 /// assert!(config.validate().is_ok());
 /// ```
 ///
-/// All ranks must have the same `world_size`, `run_id`, `secret`, `transport`, `heartbeat_timeout`, `reproducible`,
-/// `min_ranks` and `elastic`, and either all or none a `timeline`. Start-up checks that.
+/// All ranks must have the same `world_size`, `run_id`, `secret`, `encrypt`, `transport`, `heartbeat_timeout`,
+/// `reproducible`, `min_ranks` and `elastic`, and either all or none a `timeline`. Start-up checks that.
 #[derive(Clone, PartialEq, Eq)]
 pub struct Config {
     /// This rank's number, from 0 (`RANK`).
@@ -101,6 +101,8 @@ pub struct Config {
     /// A secret that every connection must prove it knows (`DIST_SECRET`). It is never sent, and `Debug` hides it. With
     /// `None`, a process gets in if it runs on a rank's host as the same user, or has the same `~/.dist-secret`.
     pub secret: Option<String>,
+    /// Whether TCP connections are encrypted always, or never (`DIST_ENCRYPT`). By default, those that leave a host are.
+    pub encrypt: Option<bool>,
     /// The network interface, by name or by one of its addresses, on which other ranks reach this one
     /// (`DIST_INTERFACE`). The default is the one that reaches the master.
     pub interface: Option<String>,
@@ -141,6 +143,7 @@ impl Default for Config {
             timeout: Duration::from_secs(1800),
             heartbeat_timeout: Duration::from_secs(30),
             secret: None,
+            encrypt: None,
             interface: None,
             timeline: None,
             reproducible: false,
@@ -187,6 +190,7 @@ impl Config {
             timeout: variables.seconds("DIST_TIMEOUT")?.unwrap_or(defaults.timeout),
             heartbeat_timeout: variables.seconds("DIST_HEARTBEAT_TIMEOUT")?.unwrap_or(defaults.heartbeat_timeout),
             secret: variables.value("DIST_SECRET")?,
+            encrypt: variables.switch("DIST_ENCRYPT")?,
             interface: variables.text("DIST_INTERFACE")?,
             timeline: variables.file("DIST_TIMELINE")?,
             reproducible: variables.switch("DIST_REPRODUCIBLE")?.unwrap_or(defaults.reproducible),
@@ -284,6 +288,7 @@ impl fmt::Debug for Config {
             .field("timeout", &self.timeout)
             .field("heartbeat_timeout", &self.heartbeat_timeout)
             .field("secret", &self.secret.as_ref().map(|_| "hidden"))
+            .field("encrypt", &self.encrypt)
             .field("interface", &self.interface)
             .field("timeline", &self.timeline)
             .field("reproducible", &self.reproducible)

@@ -88,7 +88,7 @@ impl Reactor {
 }
 
 impl<S: AsFd> Registered<S> {
-    pub(crate) fn socket(&self) -> &S {
+    pub fn socket(&self) -> &S {
         &self.socket
     }
 
@@ -105,6 +105,13 @@ impl<S: AsFd> Registered<S> {
             drop(all);
             wakers.into_iter().flatten().for_each(Waker::wake);
         }
+    }
+
+    /// Has `waker` woken once the socket fails or is ready as asked, in place of whatever was asked before.
+    pub fn watch(&self, [readable, writable]: [bool; 2], waker: &Waker) -> io::Result<()> {
+        let mut all = self.reactor.wakers.lock();
+        all.entry(self.key()).or_default()[0] = Some(waker.clone());
+        self.reactor.poller.modify(&self.socket, Event::new(self.key(), readable, writable))
     }
 
     /// Wakes whoever waits for the socket.

@@ -6,6 +6,7 @@ use std::sync::Arc;
 use std::sync::mpsc::SyncSender;
 use std::time::Duration;
 
+use dist_rendezvous::handshake::Stream;
 use parking_lot::Mutex;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
@@ -20,13 +21,13 @@ const HEARTBEAT: Duration = Duration::from_millis(250);
 
 pub(super) struct Link {
     pub(super) node: u32,
-    stream: Arc<Mutex<TcpStream>>,
+    stream: Arc<Mutex<Stream>>,
 }
 
 impl Link {
     /// Turns what `node` sends, and its loss after `max_wait` of silence, into events.
-    pub(super) fn open(stream: TcpStream, node: u32, max_wait: Duration, events: SyncSender<Event>) -> Result<Self> {
-        let reader = set_timeouts(&stream, max_wait).and_then(|()| stream.try_clone()).doing("set up a connection")?;
+    pub(super) fn open(stream: Stream, node: u32, max_wait: Duration, events: SyncSender<Event>) -> Result<Self> {
+        let reader = set_timeouts(stream.socket(), max_wait).map(|()| stream.clone()).doing("set up a connection")?;
         event::spawn(move || {
             let mut reader = BufReader::new(reader);
             let error = loop {
@@ -36,7 +37,7 @@ impl Link {
                 }
             };
             // A launcher that was only frozen must find that it is on its own.
-            let _ = reader.get_ref().shutdown(Shutdown::Both);
+            let _ = reader.get_ref().socket().shutdown(Shutdown::Both);
             let _ = events.send(Event::NodeLost { node, reason: explain(&error, max_wait) });
         })?;
         let writer = Arc::new(Mutex::new(stream));
@@ -50,10 +51,10 @@ impl Link {
     }
 
     pub(super) fn send(&self, message: &Message) {
-        let stream = self.stream.lock();
-        if write(&*stream, message).is_err() {
+        let mut stream = self.stream.lock();
+        if write(&mut *stream, message).is_err() {
             // The reading thread then reports the loss.
-            let _ = stream.shutdown(Shutdown::Both);
+            let _ = stream.socket().shutdown(Shutdown::Both);
         }
     }
 }

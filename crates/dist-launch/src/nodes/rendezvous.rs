@@ -9,7 +9,7 @@ use std::time::{Duration, Instant};
 use dist_core::config::{DEFAULT_PORT, is_loopback};
 use dist_core::error::SECRET_CURES;
 use dist_core::process::clock;
-use dist_rendezvous::handshake::{self, Secret, Verifier};
+use dist_rendezvous::handshake::{self, Secret, Stream, Verifier};
 use dist_transport::Config;
 use parking_lot::Mutex;
 
@@ -86,7 +86,9 @@ impl NodeRendezvous<'_> {
     /// Listens until `joined` has the link and rank count of every other node.
     fn gather(&mut self, joined: &mut BTreeMap<u32, (Link, u32)>) -> Result<()> {
         let listeners = handshake::listen(&self.host, self.port).doing(format!("listen on port {}", self.port))?;
-        let verifier = Arc::new(Verifier::new(&self.secret, &self.host, self.port).doing("get random bytes")?);
+        let verifier = Arc::new(
+            Verifier::new(&self.secret, self.settings.encrypt, &self.host, self.port).doing("get random bytes")?,
+        );
         while joined.len() + 1 < self.hello.nodes as usize {
             verifier.give_key();
             for listener in &listeners {
@@ -98,7 +100,7 @@ impl NodeRendezvous<'_> {
             match self.next_event(|| format!("node {}", runs((1..nodes).filter(|node| !joined.contains_key(node)))))? {
                 Some(Event::Connected(Ok(NewConnection(stream, hello)))) => {
                     if let Some(reason) = refusal(&self.hello, &hello, joined.contains_key(&hello.node)) {
-                        let _ = link::write(&stream, &Message::Quit { reason: reason.clone() });
+                        let _ = link::write(stream, &Message::Quit { reason: reason.clone() });
                         return Err(Error::Nodes(reason));
                     }
                     joined.insert(hello.node, (self.open(stream, hello.node)?, hello.ranks));
@@ -119,9 +121,9 @@ impl NodeRendezvous<'_> {
         let (cure, events) = (self.cure(), self.events.sender());
         let handle = move || -> io::Result<NewConnection> {
             link::set_timeouts(&stream, STEP_TIMEOUT)?;
-            verifier.verify(&stream)?;
+            let stream = verifier.verify(stream)?;
             // Only heartbeats can follow the hello for now, so the buffer takes nothing that matters with it.
-            let hello = link::read(&mut BufReader::new(&stream))?;
+            let hello = link::read(&mut BufReader::new(stream.clone()))?;
             Ok(NewConnection(stream, hello))
         };
         event::spawn(move || {
@@ -162,12 +164,12 @@ impl NodeRendezvous<'_> {
     /// Has a thread try to reach node 0, since no signal can cut a name lookup short. Gives its latest obstacle.
     fn keep_dialling(&self) -> Result<Arc<Mutex<String>>> {
         let obstacle = Arc::new(Mutex::new("no answer yet".to_owned()));
-        let (latest, events) = (Arc::downgrade(&obstacle), self.events.sender());
+        let (latest, events, encrypt) = (Arc::downgrade(&obstacle), self.events.sender(), self.settings.encrypt);
         let (host, port, secret, hello, cure) =
             (self.host.clone(), self.port, self.secret.clone(), self.hello.clone(), self.cure());
         event::spawn(move || {
             let connection = loop {
-                match dial(&host, port, &secret, &hello) {
+                match dial(&host, port, &secret, encrypt, &hello) {
                     Ok(stream) => break Ok(NewConnection(stream, hello)),
                     Err(error) if error.kind() == io::ErrorKind::PermissionDenied => {
                         break Err(Error::Nodes(format!("cannot join node 0: {error}; {cure}")));
@@ -209,7 +211,7 @@ impl NodeRendezvous<'_> {
         self.secret.obstacle().map_or_else(|| SECRET_CURES.to_owned(), |obstacle| obstacle.to_string())
     }
 
-    fn open(&self, stream: TcpStream, node: u32) -> Result<Link> {
+    fn open(&self, stream: Stream, node: u32) -> Result<Link> {
         Link::open(stream, node, self.settings.heartbeat_timeout, self.events.sender())
     }
 
@@ -218,11 +220,11 @@ impl NodeRendezvous<'_> {
     }
 }
 
-fn dial(host: &str, port: u16, secret: &Secret, hello: &Hello) -> io::Result<TcpStream> {
+fn dial(host: &str, port: u16, secret: &Secret, encrypt: Option<bool>, hello: &Hello) -> io::Result<Stream> {
     let stream = handshake::connect(host, port, STEP_TIMEOUT)?;
     link::set_timeouts(&stream, STEP_TIMEOUT)?;
-    handshake::prove(&stream, secret, host)?;
-    link::write(&stream, hello)?;
+    let mut stream = handshake::prove(stream, secret, encrypt, host)?;
+    link::write(&mut stream, hello)?;
     Ok(stream)
 }
 

@@ -65,7 +65,7 @@ impl Master {
 
         let failed = |error| TransportError::io("start the thread that gathers the ranks", error);
         let (ours, theirs) = MessageSocket::pair().map_err(failed)?;
-        let key = JobKey::create(&secret).map_err(failed)?;
+        let key = JobKey::create(&secret).map_err(failed)?.encrypting(config.encrypt);
         let listener =
             Listener::new(listeners, key.clone(), config.world_size).for_master(master_address.host(), &secret);
         let rounds = Rounds::new(config.clone(), secret, started, listener, store, theirs, join);

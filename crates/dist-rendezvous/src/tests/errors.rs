@@ -17,10 +17,11 @@ fn common_error(configs: &[Config]) -> TransportError {
 #[test]
 fn a_setting_that_differs_is_named_to_every_rank() {
     type Change = fn(&mut Config);
-    let changes: [(Change, &str); 5] = [
+    let changes: [(Change, &str); 6] = [
         (|config| config.transport = Transport::Tcp, "DIST_TRANSPORT is tcp on rank 2, but auto on rank 0"),
         (|config| config.heartbeat_timeout /= 4, "DIST_HEARTBEAT_TIMEOUT is 7.5 on rank 2, but 30 on rank 0"),
         (|config| config.reproducible = true, "DIST_REPRODUCIBLE is 1 on rank 2, but 0 on rank 0"),
+        (|config| config.encrypt = Some(true), "DIST_ENCRYPT is 1 on rank 2, but not set on rank 0"),
         (|config| config.timeline = Some("t.json".into()), "DIST_TIMELINE is set on rank 2, but not set on rank 0"),
         (|config| config.world_size = 3, "rank 2 has a world size of 3, but rank 0 has 4"),
     ];
@@ -153,8 +154,8 @@ fn silence_during_start_up_is_named_after_the_heartbeat_timeout() {
 
     let listener = TcpListener::bind(frozen_master.address()).unwrap();
     let with_frozen_master = start(Config { secret: Some("secret".into()), ..config(&frozen_master, 1) });
-    let (mut master, _) = listener.accept().unwrap();
-    handshake::Verifier::new(&Secret::Setting("secret".into()), "localhost", 0).unwrap().verify(&master).unwrap();
+    let verifier = handshake::Verifier::new(&Secret::Setting("secret".into()), None, "localhost", 0).unwrap();
+    let mut master = verifier.verify(listener.accept().unwrap().0).unwrap();
     master.write_all(&message_socket::frame(&ToMember::Alive)).unwrap();
 
     let message = |rank: thread::JoinHandle<_>| error_of(rank.join().unwrap()).to_string();

@@ -15,6 +15,7 @@ const DIGESTS: &[(u32, u128)] = &[
     (2, 0x772adb2d72cf93e39c169440f9008f53),
     (3, 0x50477b5c617dbf3b717c38bc26b31617),
     (4, 0xbc83cbd1bca4c13de33464fd9b1737b3),
+    (5, 0x57feca2efc7957d4b9c6dedb1e927614),
 ];
 
 #[test]

@@ -21,7 +21,7 @@ fn job(ranks: usize, transport: Transport) -> Vec<Rendezvous> {
 
 fn socket_of(connection: &LinkSocket) -> socket2::SockRef<'_> {
     match connection {
-        LinkSocket::Tcp(stream) => stream.into(),
+        LinkSocket::Tcp(link) => (&link.socket).into(),
         LinkSocket::Shared { doorbell, .. } => doorbell.into(),
     }
 }
@@ -43,10 +43,10 @@ fn every_pair_of_ranks_has_a_control_link_and_one_topology() {
         assert_eq!(rendezvous.topology, started[0].topology);
         assert!(rendezvous.control[rank].is_none());
         for (peer, other) in started.iter().enumerate().filter(|&(peer, _)| peer != rank) {
-            let mut link = rendezvous.control[peer].as_ref().unwrap();
+            let mut link = &rendezvous.control[peer].as_ref().unwrap().socket;
             assert!(link.nodelay().unwrap() && link.local_addr().unwrap().ip().is_loopback());
             link.write_all(&[(10 * rank + peer) as u8]).unwrap();
-            let theirs = socket2::SockRef::from(other.control[rank].as_ref().unwrap());
+            let theirs = socket2::SockRef::from(&other.control[rank].as_ref().unwrap().socket);
             assert_eq!(usize::from(read_byte(&theirs)), 10 * rank + peer);
         }
     }

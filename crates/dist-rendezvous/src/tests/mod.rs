@@ -92,7 +92,7 @@ fn hello(config: &Config) -> messages::Hello {
 
 /// Proves a `DIST_SECRET`, or with none, to be of the same user and host.
 fn prove(stream: &TcpStream, secret: Option<&str>) -> std::io::Result<()> {
-    handshake::prove(stream, &Secret::load(secret, true).unwrap(), "localhost")
+    handshake::prove(stream.try_clone()?, &Secret::load(secret, true).unwrap(), None, "localhost").map(drop)
 }
 
 /// Plays a rank by hand, up to the master's first answer.

@@ -54,7 +54,7 @@ fn a_ranks_own_port_wants_the_secret_and_its_own_number() {
     let started = started_job(&configs);
     let (sender, delivered) = std::sync::mpsc::channel();
     started[0].link_service.serve(Box::new(move |peer, _, _| sender.send(peer).unwrap()));
-    let address = started[0].control[1].as_ref().unwrap().local_addr().unwrap();
+    let address = started[0].control[1].as_ref().unwrap().socket.local_addr().unwrap();
 
     let refusal = prove(&connect_when_up(address), Some("wrong")).unwrap_err();
     assert_eq!(refusal.kind(), ErrorKind::PermissionDenied);

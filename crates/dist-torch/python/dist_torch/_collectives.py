@@ -15,14 +15,19 @@ OF_BOOLS = {SUM: MAX, MAX: MAX, BOR: MAX, PRODUCT: MIN, MIN: MIN, BAND: MIN, BXO
 ReduceOp = Any
 
 
+def kind(op: ReduceOp) -> ReduceOp:
+    """A `ReduceOp` wraps a `RedOpType`, and callers pass either."""
+    return getattr(op, "op", op)
+
+
 def reduction(op: ReduceOp, dtype: torch.dtype) -> tuple[int, torch.dtype]:
     """The native reduction, and the type in which it runs."""
-    number = getattr(op, "op", op).value
+    number = kind(op).value
     number = SUM if number == PREMUL_SUM else number
     if dtype in ELEMENTS or dtype.is_complex and number in (SUM, AVG):
         return number, dtype
     if dtype.is_complex or dtype is torch.bool and number not in OF_BOOLS:
-        raise ValueError(f"tensors of {dtype} cannot be reduced by {getattr(op, 'op', op).name}")
+        raise ValueError(f"tensors of {dtype} cannot be reduced by {kind(op).name}")
     if dtype is torch.bool:
         return OF_BOOLS[number], dtype
     return number, torch.float32 if dtype.is_floating_point else torch.int32
@@ -30,7 +35,7 @@ def reduction(op: ReduceOp, dtype: torch.dtype) -> tuple[int, torch.dtype]:
 
 def scaled(tensor: Tensor, op: ReduceOp) -> Tensor:
     """What a rank contributes."""
-    return tensor.detach() * op.factor if getattr(op, "op", op).value == PREMUL_SUM else tensor
+    return tensor.detach() * op.factor if kind(op).value == PREMUL_SUM else tensor
 
 
 def check_alike(tensors: Sequence[Tensor], count: int | None = None, ranks: int | None = None) -> None:
@@ -52,7 +57,7 @@ class Collectives:
 
     def allreduce(self, tensors: Sequence[Tensor], op: ReduceOp) -> None:
         for tensor in tensors:
-            number = getattr(op, "op", op).value
+            number = kind(op).value
             if number != PREMUL_SUM and tensor.dtype in ELEMENTS and is_plain(tensor):
                 self.native.allreduce(buffer(tensor), number)
             elif tensor.is_sparse and number == SUM:

@@ -3,6 +3,7 @@
 pub(crate) mod blocking;
 mod exclusions;
 pub(crate) mod pipes;
+mod resumable;
 pub(crate) mod simulator;
 pub(crate) mod sockets;
 pub(crate) mod sub;

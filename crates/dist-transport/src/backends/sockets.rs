@@ -16,6 +16,7 @@ use dist_engine::{Endpoint, ExclusionAddress, Fabric, Failure, Group, Lane, Leav
 use dist_rendezvous::{CONTROL_LANE, ExitReports, JoinHandler, LinkService, LinkSocket, Rendezvous};
 
 use super::exclusions::{self, ExclusionListener};
+use super::resumable::TcpPipes;
 use crate::backend::{Backend, JobBackend};
 
 /// How many members' addresses a process is given for joining.
@@ -92,11 +93,12 @@ fn start(mut config: Config) -> Result<LeaveGuard> {
     }
     let cannot_register = |error| TransportError::io("watch the job's sockets", error);
     let reactor = ReactorThread::start().map_err(cannot_register)?;
+    let pipes = TcpPipes::new(reactor.reactor(), link_service.redialler(), config.heartbeat_timeout);
     Endpoint::start(config, topology, view, |endpoint, monitor| {
-        for (peer, socket) in control.into_iter().enumerate().filter_map(|(peer, socket)| Some((peer, socket?))) {
-            monitor.attach(peer, Box::new(reactor.reactor().register(socket).map_err(cannot_register)?));
+        for (peer, link) in control.into_iter().enumerate().filter_map(|(peer, link)| Some((peer, link?))) {
+            monitor.attach(peer, pipes.open(peer, CONTROL_LANE, link).map_err(cannot_register)?);
         }
-        Ok(Some(Box::new(Sockets::new(link_service, reactor, endpoint, monitor))))
+        Ok(Some(Box::new(Sockets::new(link_service, reactor, pipes, endpoint, monitor))))
     })
 }
 
@@ -115,6 +117,7 @@ impl Sockets {
     fn new(
         mut link_service: LinkService,
         thread: ReactorThread,
+        pipes: Arc<TcpPipes>,
         endpoint: &Arc<Endpoint>,
         monitor: &Arc<MonitorHandle>,
     ) -> Self {
@@ -122,11 +125,16 @@ impl Sockets {
         let (weak, monitor) = (Arc::downgrade(endpoint), Arc::downgrade(monitor));
         link_service.accept_joiners(&config, Box::new(Joins(Weak::clone(&weak))), endpoint.view());
         link_service.serve(Box::new(move |peer, number, connection| {
+            let Some(connection) = pipes.resume(peer, number, connection) else { return };
             let (Some(endpoint), Some(monitor)) = (weak.upgrade(), monitor.upgrade()) else { return };
             if number == CONTROL_LANE {
-                attach_control(&endpoint, &monitor, peer, connection, &reactor);
+                attach_control(&endpoint, &monitor, peer, connection, &pipes);
             } else if let Some(lane) = Lane::ALL.into_iter().find(|&lane| lane_number(lane) == number) {
-                endpoint.attach(peer, lane, link(&endpoint, peer, connection, &reactor));
+                endpoint.attach(
+                    peer,
+                    lane,
+                    link(connection, |link| carrier(&endpoint, (peer, number), link, &reactor, &pipes)),
+                );
             }
         }));
         let (shared_bytes, exits) = (Layout::new(endpoint.max_piece()).bytes(), ExitReports::open(&config));
@@ -212,14 +220,14 @@ fn attach_control(
     monitor: &MonitorHandle,
     peer: usize,
     link: Result<LinkSocket>,
-    reactor: &Arc<Reactor>,
+    pipes: &Arc<TcpPipes>,
 ) {
     let own =
         |error: String| Failure::lost(endpoint.rank(), format!("it could not set up its link to rank {peer}: {error}"));
     let failure = match link {
         _ if !endpoint.is_present(peer) => return,
-        Ok(LinkSocket::Tcp(socket)) => match reactor.register(socket) {
-            Ok(pipe) => return monitor.attach(peer, Box::new(pipe)),
+        Ok(LinkSocket::Tcp(link)) => match pipes.open(peer, CONTROL_LANE, link) {
+            Ok(pipe) => return monitor.attach(peer, pipe),
             Err(error) => own(error.to_string()),
         },
         Ok(LinkSocket::Shared { .. }) => Failure::lost(peer, "its control link is not TCP"),
@@ -235,12 +243,12 @@ fn attach_control(
     endpoint.declare(failure);
 }
 
-fn link(endpoint: &Endpoint, peer: usize, link: Result<LinkSocket>, reactor: &Arc<Reactor>) -> Result<Carrier, Broken> {
+fn link(link: Result<LinkSocket>, open: impl FnOnce(LinkSocket) -> io::Result<Carrier>) -> Result<Carrier, Broken> {
     match link {
         Ok(LinkSocket::Shared { memory, .. }) if !dist_core::ipc::cannot_shrink(&memory) => {
             Err(Broken::Garbled("its shared memory is not sealed"))
         }
-        Ok(link) => carrier(endpoint, peer, link, reactor).map_err(|error| Broken::Unusable(error.to_string())),
+        Ok(link) => open(link).map_err(|error| Broken::Unusable(error.to_string())),
         Err(error @ TransportError::Io { .. }) => Err(Broken::Unusable(error.to_string())),
         Err(TransportError::NoConnection { reason, .. }) => Err(Broken::Unopened(reason)),
         Err(error) => Err(Broken::Unopened(error.to_string())),
@@ -252,11 +260,15 @@ fn lane_number(lane: Lane) -> u8 {
     lane as u8 + 1
 }
 
-fn carrier(endpoint: &Endpoint, peer: usize, connection: LinkSocket, reactor: &Arc<Reactor>) -> io::Result<Carrier> {
+fn carrier(
+    endpoint: &Endpoint,
+    (peer, lane): (usize, u8),
+    connection: LinkSocket,
+    reactor: &Arc<Reactor>,
+    pipes: &Arc<TcpPipes>,
+) -> io::Result<Carrier> {
     Ok(match connection {
-        LinkSocket::Tcp(socket) => {
-            Carrier::Stream(Stream::new(Box::new(reactor.register(socket)?), endpoint.max_piece()))
-        }
+        LinkSocket::Tcp(link) => Carrier::Stream(Stream::new(pipes.open(peer, lane, link)?, endpoint.max_piece())),
         LinkSocket::Shared { memory, doorbell } => {
             let (layout, side) = (Layout::new(endpoint.max_piece()), usize::from(endpoint.rank() > peer));
             // SAFETY: `link` has checked the seal. The memory was made for this link alone, and its other end has

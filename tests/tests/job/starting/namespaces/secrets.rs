@@ -83,10 +83,10 @@ fn probe(sockets: &str) {
             assert_eq!(answer, b"");
         } else {
             let mut stream = TcpStream::connect(socket).unwrap();
-            stream.write_all(&[&b"dist-r2\n"[..], &[7; 80]].concat()).unwrap();
+            stream.write_all(&[&b"dist-r3\n"[..], &[7; 80]].concat()).unwrap();
             stream.read_to_end(&mut answer).unwrap();
             // The protocol's name, 32 random bytes, and zeros in place of a proof.
-            assert_eq!((&answer[..8], &answer[40..]), (&b"dist-r2\n"[..], &[0; 32][..]));
+            assert_eq!((&answer[..8], &answer[40..]), (&b"dist-r3\n"[..], &[0; 32][..]));
         }
     }
 }
