@@ -55,7 +55,9 @@ struct Outside<'a> {
 impl Outside<'_> {
     /// Makes and unpacks the packages, and lets them stand in for a registry's beneath the folder `packages`.
     fn unpack(&self) -> Result<PathBuf> {
-        let crates = crates::all()?;
+        let mut crates = crates::all()?;
+        // That one is a Python package.
+        crates.retain(|krate| krate.name != "dist-torch");
         // Building them below does what `cargo package` would do to verify each.
         let mut package = cargo("package --locked --no-verify --allow-dirty");
         shell::run(package.args(crates.iter().flat_map(|krate| ["--package", &krate.name])))?;

@@ -1,14 +1,12 @@
 //! What waits to go to one peer.
 //!
-//! Small frames are packed into pieces and leave first. Large messages take turns, so that none holds up another.
+//! Small frames are packed into pieces and leave first. Large messages take turns, a chunk each, so that none holds up
+//! another.
 
 use std::collections::VecDeque;
 
 use super::payload::{Body, Outgoing};
 use super::wire::{self, CHUNK_HEAD, Head, MAX_INLINE, Note, STREAMS};
-
-/// The bytes that a message sends in one turn. One that ends within it is still in the cache when its handler starts.
-const TURN: usize = 2 << 20;
 
 pub(crate) struct Outbox {
     max_piece: usize,
@@ -119,8 +117,7 @@ impl Outbox {
                     stream.sent = 0;
                 }
                 if !stream.parts.is_empty() {
-                    let has_had_turn = stream.sent == 0 || stream.sent / TURN != (stream.sent - len) / TURN;
-                    self.active.rotate_left(usize::from(has_had_turn));
+                    self.active.rotate_left(1);
                     return Ok(true);
                 }
             }
