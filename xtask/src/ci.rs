@@ -11,7 +11,7 @@ const USAGE: &str = "\
 Usage: cargo xtask ci [--only STEP]
 
 Runs these steps in order: fmt, python, clippy, doc, macos, test, api, hosts, loom.
-`python` is skipped without ruff and mypy, `macos` without that target, and `hosts` without root and iproute2.";
+`python` is skipped without ruff and mypy, `macos` without that target and Xcode, and `hosts` without root and iproute2.";
 
 /// What the tests are built with. It leaves out the features whose dependencies take minutes to compile: `burn`, `cuda`
 /// and `hub`.
@@ -60,8 +60,9 @@ fn steps() -> Result<Vec<Step>> {
     let step = |name, commands| Step { name, missing: None, commands };
     let python = ["ruff check", "ruff format --check", "mypy .", "python3 -m unittest discover -s benches/peers"];
     let has_python = ["ruff --version", "mypy --version"].into_iter().all(|line| output(line).is_some());
-    let has_macos =
-        output(&format!("rustc --print target-libdir --target {MACOS}")).is_some_and(|path| Path::new(&path).exists());
+    let has_macos = output("xcrun --find cc").is_some()
+        && output(&format!("rustc --print target-libdir --target {MACOS}"))
+            .is_some_and(|path| Path::new(&path).exists());
     let has_namespaces = output("unshare --net ip link").is_some();
 
     let hosts = "--test job --test faults -- --ignored namespaces:: --skip after_a_minute";
@@ -79,7 +80,7 @@ fn steps() -> Result<Vec<Step>> {
         step("clippy", vec![clippy]),
         step("doc", vec![doc]),
         Step {
-            missing: (!has_macos).then_some("`rustup target add aarch64-apple-darwin`"),
+            missing: (!has_macos).then_some("Xcode's C compiler, and `rustup target add aarch64-apple-darwin`"),
             ..step("macos", vec![cargo(&format!("check --locked --package dist-collectives --target {MACOS}"))])
         },
         // This includes a short chaos run, and a few histories.
@@ -95,7 +96,7 @@ fn steps() -> Result<Vec<Step>> {
 
 /// Cargo for a step that compiles no code, with every feature of the crates. All such steps share what they check.
 pub(crate) fn with_every_feature(words: &str) -> Result<Command> {
-    let features = "dist-tests/candle,dist-tests/nccl,dist-burn-example/burn,dist-gpu-check/cuda,dist-train/cuda,dist-torch/python";
+    let features = "dist-tests/candle,dist-tests/nccl,dist-burn-example/burn,dist-gpu-check/cuda,dist-train/cuda,dist-torch/python,dist-rs/s3";
     gpu::without_kernels(&format!("{words} --locked --workspace --features {features}"))
 }
 

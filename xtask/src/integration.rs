@@ -30,6 +30,7 @@ With no flag, runs the multi-process tests.
   --finetune     fine-tunes SmolLM2-135M on the sample file (downloads it from the Hugging Face hub)
   --bert         trains candle-transformers' BERT with one import changed (downloads its source and MiniLM's weights)
   --burn         the tests of the Burn adapter (compiles Burn)
+  --s3           checkpoints on an S3 server on loopback (installs SeaweedFS from conda-forge)
   --torch        the backend for PyTorch, on our tests and PyTorch's own (installs it from conda-forge)
   --nccl         our declarations against NCCL's header and library (installs NVIDIA's wheels; needs c++)
   --cuda         training through candle's CUDA path, on test doubles (needs no toolkit)";
@@ -53,6 +54,7 @@ const SUITES: &[Suite] = &[
     ("--finetune", training_suites::finetune),
     ("--bert", training_suites::bert),
     ("--burn", training_suites::burn),
+    ("--s3", training_suites::s3),
     ("--torch", torch::test),
     ("--nccl", gpu::nccl),
     ("--cuda", gpu::candle),

@@ -34,6 +34,12 @@ pub(crate) fn properties(cases: u32, first_seed: u32) -> Result {
     )
 }
 
+pub(crate) fn s3() -> Result {
+    let programs = shell::output(&mut shell::command(shell::root().join("benches/peers/run"), "env seaweedfs"))?;
+    let mut test = cargo(&format!("test {WORKSPACE},dist-rs/s3 --test training -- --ignored s3::"));
+    shell::run(test.env("WEED", PathBuf::from(programs.trim()).join("weed")))
+}
+
 pub(crate) fn memory() -> Result {
     shell::run(&mut ignored_tests("train", "memory::"))
 }

@@ -119,6 +119,16 @@ impl Manifest {
         Ok(format!("{{\"version\": {VERSION}, \"name\": \"{name}\", \"crc32\": {crc32}, \"checkpoint\":\n{rest}"))
     }
 
+    /// What the first line says of the rest, if that is whole.
+    pub(super) fn checksum_of(text: &str) -> u32 {
+        checksum(text.split_once('\n').unwrap_or_default().1)
+    }
+
+    pub(super) fn renamed(text: &str, old: &str, new: &str) -> String {
+        let (first, rest) = text.split_once('\n').unwrap_or_default();
+        format!("{}\n{rest}", first.replace(&format!("\"{old}\""), &format!("\"{new}\"")))
+    }
+
     pub(super) fn from_text(text: &str) -> io::Result<Self> {
         let damaged = |error| io::Error::other(format!("it was cut off or altered: {error}"));
         let first = text.lines().next().and_then(Header::from_first_line);

@@ -1,9 +1,11 @@
 //! Checkpoints that all ranks write together, and any number of ranks can read.
 
 mod background;
+mod disks;
 mod export;
 pub(crate) mod frozen;
 mod manifest;
+mod newest;
 mod read;
 mod state;
 mod storage;
@@ -21,9 +23,10 @@ use serde::{Deserialize, Serialize};
 
 use background::{ExitGuard, Saving};
 pub(crate) use background::{Unsaved, report_lost_checkpoint};
+use disks::Disks;
 pub use export::export_weights;
 pub(crate) use manifest::Contents;
-use manifest::{MANIFEST, Manifest, shard_file};
+use manifest::{Manifest, shard_file};
 use read::Checkpoint;
 pub(crate) use state::{Requested, from_json, to_json};
 use storage::Storage;
@@ -33,7 +36,7 @@ pub(crate) use tensors::Tensors;
 #[cfg(feature = "candle")]
 pub(crate) use {export::write_weights, manifest::TensorEntry};
 
-use crate::agree::{all_succeed, from_rank_zero, if_all_succeed};
+use crate::agree::all_succeed;
 use crate::layout::Region;
 use crate::{Buffer, DdpError, HostBuffer, Result};
 
@@ -48,7 +51,9 @@ pub(crate) struct Piece<B> {
     values: B,
 }
 
-/// The folder of a run's checkpoints, which all ranks must see. `Ddp::save` and `Ddp::resume` take it.
+/// The folder of a run's checkpoints. `Ddp::save` and `Ddp::resume` take it.
+///
+/// Hosts that do not share the folder each get a whole copy. With the feature `s3`, it may be `s3://BUCKET/PREFIX`.
 ///
 /// A checkpoint appears only once all of it is on the disk, so a kill or a full disk leaves the earlier ones usable.
 /// From its first save on, a job has the folder to itself: another that would save there is refused.
@@ -157,11 +162,10 @@ impl Checkpoints {
         Ok(())
     }
 
-    /// The newest checkpoint. The ranks share the work of verifying it. Collective.
-    pub(crate) fn open_newest(&mut self, comm: &Communicator) -> Result<Option<Checkpoint>> {
+    /// The newest checkpoint. Collective.
+    pub(crate) fn open_newest(&mut self, comm: &Communicator, writer: &Writer) -> Result<Option<Checkpoint>> {
         self.wait()?;
-        let Some(name) = from_rank_zero(comm, || self.storage.newest())? else { return Ok(None) };
-        if_all_succeed(comm, Checkpoint::open(&self.storage, name, comm.rank(), comm.world_size())).map(Some)
+        newest::open(comm, &self.storage, writer)
     }
 }
 
@@ -183,25 +187,37 @@ struct Save {
 impl Save {
     fn run<B: Buffer>(self, comm: &Communicator, pieces: Result<Vec<Piece<B>>>) -> Result<()> {
         let Self { storage, keep, writer, contents } = self;
-        let draft = from_rank_zero(comm, || storage.begin(&writer, contents.steps))?;
-        let path = |file: &str| storage.path(&draft.working_name).join(file);
-        let create = |file: &str| storage.create(&draft, file).map_err(DdpError::io("create", &path(file)));
-        let file = shard_file(comm.rank());
-        let written = pieces.and_then(|pieces| write::write_shard(create(&file)?, &path(&file), pieces));
-        let written = written.map(|entry| serde_json::to_string_pretty(&entry).expect("names and numbers are JSON"));
-        let commit = |shards| {
-            let (mut sink, text) = (create(MANIFEST)?, Manifest::text(&draft.name, contents, shards));
-            let written = text.and_then(|text| sink.write_all(text.as_bytes())).and_then(|()| sink.finish());
-            written.map_err(DdpError::io("write", &path(MANIFEST)))?;
-            storage.commit(&writer, &draft)
+        let disks = Disks::find(comm, &*storage)?;
+        // A checkpoint must be the newest on every disk, also beside what a host has missed.
+        let next_serial =
+            || storage.newest().map(|name| name.as_deref().and_then(storage::serial_number).map_or(1, |last| last + 1));
+        let least = match disks.are_several() {
+            true => all_succeed(comm, disks.is_keeper().then(next_serial).transpose())?.into_iter().flatten().max(),
+            false => None,
         };
-        let committed = all_succeed(comm, written).and_then(|shards| from_rank_zero(comm, || commit(shards)));
-        if committed.is_err() && comm.rank() == 0 {
+        let draft = disks.by_keeper(|| storage.begin(&writer, least.unwrap_or(1), contents.steps))?;
+        let file = shard_file(comm.rank());
+        let path = storage.path(&draft.working_name).join(&file);
+        let create = || storage.create(&draft, &file).map_err(DdpError::io("create", &path));
+        let written = pieces.and_then(|pieces| write::write_shard(create()?, &path, pieces));
+        let written = written.map(|entry| serde_json::to_string_pretty(&entry).expect("names and numbers are JSON"));
+        let committed = all_succeed(comm, written).and_then(|shards| {
+            for rank in (0..comm.world_size()).filter(|_| disks.are_several()) {
+                let lacks = disks.is_keeper() && !disks.shares_disk_with(rank);
+                disks.copy(&*storage, rank, (&draft.working_name, &shard_file(rank)), lacks.then_some(&draft))?;
+            }
+            disks.by_keeper(|| {
+                storage.lock(&writer)?;
+                write::write_manifest(&*storage, &draft, Manifest::text(&draft.name, contents, shards))?;
+                storage.commit(&writer, &draft)
+            })
+        });
+        if committed.is_err() && disks.is_keeper() {
             // If this fails too, the next save tries again.
             let _ = storage.discard(&draft);
         }
         committed?;
-        from_rank_zero(comm, || keep.map_or(Ok(()), |keep| storage.prune(keep.get())))
+        disks.by_keeper(|| keep.map_or(Ok(()), |keep| storage.prune(keep.get())))
     }
 }
 

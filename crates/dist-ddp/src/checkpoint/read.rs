@@ -74,10 +74,10 @@ struct Stretch {
     offset: u64,
 }
 
-fn read_manifest(source: &dyn Source) -> io::Result<Manifest> {
+pub(super) fn read_text(source: &dyn Source) -> io::Result<String> {
     let mut bytes = vec![0; source.len()? as usize];
     source.read_at(&mut bytes, 0)?;
-    Manifest::from_text(str::from_utf8(&bytes).map_err(io::Error::other)?)
+    String::from_utf8(bytes).map_err(io::Error::other)
 }
 
 fn verify(source: &dyn Source, entry: &ShardEntry) -> io::Result<()> {
@@ -115,7 +115,7 @@ impl Checkpoint {
     /// Finds all pieces. Of the shards, it verifies every `step`th from `first`, and other ranks the rest.
     pub(super) fn open(storage: &Arc<dyn Storage>, name: String, first: usize, step: usize) -> Result<Self> {
         let folder = &storage.path(&name);
-        let manifest = storage.open(&name, MANIFEST).and_then(|source| read_manifest(&*source));
+        let manifest = storage.open(&name, MANIFEST).and_then(|source| Manifest::from_text(&read_text(&*source)?));
         let Manifest { contents, shards } =
             manifest.map_err(|error| DdpError::bad_checkpoint(&folder.join(MANIFEST), error))?;
         for (file, entry) in

@@ -9,8 +9,8 @@ use serde::ser::SerializeMap;
 use serde::{Serialize, Serializer};
 
 use super::Piece;
-use super::manifest::{ShardEntry, TensorEntry};
-use super::storage::Sink;
+use super::manifest::{MANIFEST, ShardEntry, TensorEntry};
+use super::storage::{Draft, Sink, Storage};
 use crate::{Buffer, DdpError, Result};
 
 pub(crate) struct TensorWriter<'a> {
@@ -70,6 +70,13 @@ fn header<'a>(
     let mut header = json.into_inner();
     header.resize(header.len().next_multiple_of(8), b' ');
     Ok(header)
+}
+
+pub(super) fn write_manifest(storage: &dyn Storage, draft: &Draft, text: io::Result<String>) -> Result<()> {
+    let path = storage.path(&draft.working_name).join(MANIFEST);
+    let mut sink = storage.create(draft, MANIFEST).map_err(DdpError::io("create", &path))?;
+    let written = text.and_then(|text| sink.write_all(text.as_bytes())).and_then(|()| sink.finish());
+    written.map_err(DdpError::io("write", &path))
 }
 
 /// Writes one rank's pieces.

@@ -168,7 +168,9 @@ impl<B: Buffer> Replica<B> {
         resume: bool,
     ) -> Result<Option<(S, Option<f64>)>> {
         self.begin_call(Call::Load)?;
-        let Some(checkpoint) = checkpoints.open_newest(&self.groups.checkpoints)? else { return Ok(None) };
+        let Some(checkpoint) = checkpoints.open_newest(&self.groups.checkpoints, &self.writer())? else {
+            return Ok(None);
+        };
         let (hook, comm, contents) = (self.hook_state()?, self.groups.host(), checkpoint.contents());
         let source = self.frozen_source.as_deref().map(|source| source as &Loader<B>);
         let other_base = frozen::difference(&self.model, &self.groups, &contents.frozen, source);

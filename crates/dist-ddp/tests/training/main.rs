@@ -5,6 +5,7 @@ mod common;
 mod cuts;
 mod damage;
 mod deadlocks;
+mod disks;
 mod fine_tuning;
 mod folders;
 mod gradients;
@@ -15,6 +16,8 @@ mod optimizers;
 mod oracle;
 mod property;
 mod resuming;
+#[cfg(feature = "s3")]
+mod s3;
 mod skipping;
 mod steps;
 mod together;

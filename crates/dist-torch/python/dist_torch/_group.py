@@ -39,6 +39,12 @@ def parts(lists: list[Tensors] | Tensors) -> Tensors:
     return only(lists) if lists and not isinstance(lists[0], Tensor) else lists
 
 
+def checked(tag: int) -> int:
+    if not 0 <= tag < 1 << 32:
+        raise ValueError(f"a tag must be from 0 to 2**32 - 1, not {tag}")
+    return tag
+
+
 def op_of(opts: Options, op: ReduceOp) -> ReduceOp:
     return getattr(opts, "reduceOp", op if opts is None else opts)
 
@@ -158,12 +164,12 @@ class ProcessGroupDist(dist.ProcessGroup):
     def send(self, tensors: Tensors, to: int, tag: int) -> Work:
         staging = Staging()
         data = staging.read(only(tensors))
-        return self._keep(Transfer(tensors, self._open().native.isend(buffer(data), data, to, tag), staging))
+        return self._keep(Transfer(tensors, self._open().native.isend(buffer(data), data, to, checked(tag)), staging))
 
     def recv(self, tensors: Tensors, source: int | None, tag: int) -> Work:
         staging = Staging()
         data = staging.write(only(tensors))
-        return self._keep(Transfer(tensors, self._open().native.irecv(buffer(data), data, source, tag), staging))
+        return self._keep(Transfer(tensors, self._open().native.irecv(buffer(data), data, source, checked(tag)), staging))
 
     def recv_anysource(self, tensors: Tensors, tag: int) -> Work:
         return self.recv(tensors, None, tag)

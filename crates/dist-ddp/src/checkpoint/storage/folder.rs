@@ -10,21 +10,14 @@ use std::io::{self, BufRead, BufReader, BufWriter, Read, Write};
 use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
 
-use super::{Draft, Sink, Source, Storage, Writer};
+use super::{Draft, Mark, SERIAL_DIGITS, Sink, Source, Storage, Writer, checkpoint_name, serial_number};
 use crate::checkpoint::manifest::{Header, MANIFEST, is_part_of_a_checkpoint};
 use crate::{DdpError, Result};
 
 const PARTIAL: &str = "partial";
-const SERIAL_DIGITS: usize = 6;
 
 #[derive(Debug)]
 pub(super) struct Folder(pub(super) PathBuf);
-
-/// The serial number in a name like `000003-step-1500`. Steps would not do, since a run can go back or save twice.
-fn serial_number(name: &str) -> Option<u64> {
-    let (serial, step) = name.split_once("-step-")?;
-    step.parse::<u64>().ok().and(serial.parse().ok()).filter(|_| serial.len() >= SERIAL_DIGITS)
-}
 
 /// The serial number and the generation of a partial checkpoint.
 fn parse_partial(name: &str) -> Option<(u64, u64)> {
@@ -50,6 +43,11 @@ impl Folder {
         if self.0.as_os_str().is_empty() {
             return Err(DdpError::invalid("the path of the checkpoints' folder is empty"));
         }
+        if let Some((scheme, _)) = self.0.to_str().and_then(|text| text.split_once("://")) {
+            let cure =
+                if scheme == "s3" { "needs the feature `s3`" } else { "is neither a folder nor s3://BUCKET/PREFIX" };
+            return Err(DdpError::invalid(format!("{} {cure}", self.0.display())));
+        }
         match names_in(&self.0) {
             Err(error) if error.kind() == io::ErrorKind::NotFound => {
                 match self
@@ -64,6 +62,17 @@ impl Folder {
             }
             other => other.map_err(DdpError::io("list", &self.0)),
         }
+    }
+
+    fn create_folder(&self) -> Result<()> {
+        self.list()?;
+        let missing: Vec<_> = self.0.ancestors().take_while(|ancestor| !ancestor.exists()).collect();
+        fs::create_dir_all(&self.0).map_err(DdpError::io("create", &self.0))?;
+        missing.into_iter().filter_map(Path::parent).try_for_each(sync_folder)
+    }
+
+    fn mark_path(&self, token: u64) -> PathBuf {
+        self.0.join(format!(".dist-mark-{token:016x}"))
     }
 
     fn header(&self, name: &str) -> Option<Header> {
@@ -140,6 +149,19 @@ impl Storage for Folder {
         self.0.join(name)
     }
 
+    fn is_shared(&self) -> bool {
+        false
+    }
+
+    fn mark(&self, token: u64) -> Option<Mark> {
+        self.create_folder().ok()?;
+        File::create_new(self.mark_path(token)).ok().map(|_| Mark { token, path: self.mark_path(token) })
+    }
+
+    fn has_mark(&self, token: u64) -> bool {
+        self.mark_path(token).exists()
+    }
+
     /// The name is empty if the folder is itself a checkpoint.
     fn newest(&self) -> Result<Option<String>> {
         if self.is_one_checkpoint() {
@@ -167,14 +189,11 @@ impl Storage for Folder {
             let reason = format!("{} is one checkpoint, not a folder to save checkpoints in", self.0.display());
             return Err(DdpError::invalid(reason));
         }
-        self.list()?;
-        let missing: Vec<_> = self.0.ancestors().take_while(|ancestor| !ancestor.exists()).collect();
-        fs::create_dir_all(&self.0).map_err(DdpError::io("create", &self.0))?;
-        missing.into_iter().filter_map(Path::parent).try_for_each(sync_folder)?;
+        self.create_folder()?;
         writer.locks.hold(&self.0, writer.owner)
     }
 
-    fn begin(&self, writer: &Writer, steps: u64) -> Result<Draft> {
+    fn begin(&self, writer: &Writer, least: u64, steps: u64) -> Result<Draft> {
         self.lock(writer)?;
         let next = self.latest()?.and_then(|name| serial_number(&name)).map_or(1, |last| last.saturating_add(1));
         // If this rank has been put out, a later generation may be saving here.
@@ -185,13 +204,13 @@ impl Storage for Folder {
         }
         // Each generation has a name of its own, because a rank that was put out may wake and go on writing.
         let draft = |serial| {
-            let name = format!("{serial:0SERIAL_DIGITS$}-step-{steps}");
+            let name = checkpoint_name(serial, steps);
             Draft { working_name: format!("{name}.{}.{PARTIAL}", writer.owner.generation), name }
         };
         let is_free = |draft: &Draft| {
             [&draft.name, &draft.working_name].iter().all(|n| self.0.join(n).symlink_metadata().is_err())
         };
-        let draft = (next..u64::MAX).map(draft).find(is_free).unwrap_or_else(|| draft(next));
+        let draft = (next.max(least)..u64::MAX).map(draft).find(is_free).unwrap_or_else(|| draft(next));
         let path = self.0.join(&draft.working_name);
         fs::create_dir(&path).map_err(DdpError::io("create", &path))?;
         Ok(draft)

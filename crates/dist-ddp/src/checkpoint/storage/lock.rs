@@ -21,7 +21,7 @@ use crate::{DdpError, Result};
 const PREFIX: &str = ".dist-lock-";
 const HEARTBEAT: Duration = Duration::from_millis(500);
 /// A holder that has been silent for this long is frozen, or its host is gone.
-const SILENCE: Duration = Duration::from_secs(10);
+pub(super) const SILENCE: Duration = Duration::from_secs(10);
 /// A program may save each checkpoint in a folder of its own.
 const MOST_FOLDERS: usize = 8;
 
@@ -37,7 +37,7 @@ pub(crate) struct Owner {
 }
 
 impl Owner {
-    fn parse(text: &str) -> Option<Self> {
+    pub(super) fn parse(text: &str) -> Option<Self> {
         let mut words = text.strip_suffix('\n')?.split(' ');
         Some(Self {
             job: words.next()?.parse().ok()?,
