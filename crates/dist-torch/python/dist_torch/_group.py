@@ -169,7 +169,9 @@ class ProcessGroupDist(dist.ProcessGroup):
     def recv(self, tensors: Tensors, source: int | None, tag: int) -> Work:
         staging = Staging()
         data = staging.write(only(tensors))
-        return self._keep(Transfer(tensors, self._open().native.irecv(buffer(data), data, source, checked(tag)), staging))
+        return self._keep(
+            Transfer(tensors, self._open().native.irecv(buffer(data), data, source, checked(tag)), staging)
+        )
 
     def recv_anysource(self, tensors: Tensors, tag: int) -> Work:
         return self.recv(tensors, None, tag)
