@@ -17,10 +17,10 @@ fn on_hosts<T: Send>(hosts: &[usize], disks: &[&PathBuf], rank: impl Fn(&mut Run
     })
 }
 
-fn save_at(step: usize) -> impl Fn(&mut Run, &Path) + Sync {
+fn save_at(step: u64) -> impl Fn(&mut Run, &Path) + Sync {
     move |run, folder| {
         run.load(folder).unwrap();
-        run.train_to(step as _).unwrap();
+        run.train_to(step).unwrap();
         run.save(&mut Checkpoints::new(&run.comm, folder).keep_last(1)).unwrap();
     }
 }

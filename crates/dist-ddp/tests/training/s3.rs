@@ -112,9 +112,9 @@ fn a_bucket_keeps_the_promises_of_a_folder() -> Result {
             Ok((loaded, is_saved, run.ddp.weights()?))
         });
         let (loaded, is_saved, weights) = &outcomes[0];
-        assert!((newest..step as u64).contains(loaded) && outcomes.iter().all(|it| it.1 == *is_saved));
+        assert!((newest..step).contains(loaded) && outcomes.iter().all(|it| it.1 == *is_saved));
         assert!(*is_saved || budget < i64::MAX);
-        (newest, failures) = (if *is_saved { step as u64 } else { *loaded }, failures + usize::from(!is_saved));
+        (newest, failures) = (if *is_saved { step } else { *loaded }, failures + usize::from(!is_saved));
         assert_close(weights, &Alone::after(step)?, 1e-4, step);
     }
     let listing = request(port, "GET /runs?list-type=2");
