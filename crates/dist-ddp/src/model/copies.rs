@@ -8,7 +8,6 @@ use dist_collectives::{Collectives, Communicator, ReduceOp};
 use super::{Groups, Model, Spec};
 use crate::agree::lowest;
 use crate::buffer::with_float;
-use crate::optim::Update;
 use crate::{Buffer, DdpError, Result};
 
 fn allreduce<B: Buffer>(comm: &Communicator, values: &B, op: ReduceOp) -> Result<()> {
@@ -55,18 +54,24 @@ pub(super) fn equalize<B: Buffer>(groups: &Groups<B::Comm>, spec: &Spec, values:
 }
 
 impl<B: Buffer> Model<B> {
-    /// Makes whole gradients of the terms that the ranks of a copy have. Collective.
-    pub(crate) fn add_up_gradients(&self, groups: &Groups<B::Comm>, updates: &[Update<B>]) -> Result<()> {
+    /// Makes whole gradients of the terms that the ranks of a copy have, each with its parameter's index.
+    /// Collective.
+    pub(crate) fn add_up_gradients<'a>(
+        &'a self,
+        groups: &Groups<B::Comm>,
+        gradients: impl Iterator<Item = (usize, &'a B)> + Clone,
+    ) -> Result<()> {
         if !self.position.layout.is_split() {
             return Ok(());
         }
-        for Update { index, gradient, .. } in updates {
-            let (spec, shards) = (&self.specs[*index], groups.shards.as_ref().map(Collectives::host));
-            add_overlaps(groups, spec, (gradient, self.held(*index)), shards)?;
+        for (index, gradient) in gradients.clone() {
+            let (spec, shards) = (&self.specs[index], groups.shards.as_ref().map(Collectives::host));
+            add_overlaps(groups, spec, (gradient, self.held(index)), shards)?;
             groups.tied(spec).map_or(Ok(()), |tied| allreduce(tied, gradient, ReduceOp::Sum))?;
         }
         let Some(tensor) = &groups.tensor else { return Ok(()) };
-        match lowest(groups.host(), self.compare_whole_gradients(tensor, updates)?)? {
+        let whole = Vec::from_iter(gradients.filter(|(index, _)| self.specs[*index].split.is_none()));
+        match lowest(groups.host(), Self::compare_whole_gradients(tensor, whole)?)? {
             None => Ok(()),
             Some(index) => Err(DdpError::invalid(format!(
                 "`{}` is whole on each tensor rank, but their gradients of it differ: give them the same batch, and get \
@@ -77,17 +82,17 @@ impl<B: Buffer> Model<B> {
     }
 
     /// Gives a parameter whose gradients differ by more than rounding. Processors may round differently, so it averages those.
-    fn compare_whole_gradients(&self, tensor: &Communicator, updates: &[Update<B>]) -> Result<Option<usize>> {
-        let whole = Vec::from_iter(updates.iter().filter(|update| self.specs[update.index].split.is_none()));
-        let own = whole.iter().map(|update| update.gradient.sum_of_squares()).collect::<Result<Vec<_>>>()?;
+    fn compare_whole_gradients(tensor: &Communicator, whole: Vec<(usize, &B)>) -> Result<Option<usize>> {
+        let own = whole.iter().map(|(_, gradient)| gradient.sum_of_squares()).collect::<Result<Vec<_>>>()?;
         let (mut least, mut most, mut culprit) = (own.clone(), own, None);
         tensor.allreduce(&mut least, ReduceOp::Min)?;
         tensor.allreduce(&mut most, ReduceOp::Max)?;
         let noise = 1e-8 * most.iter().sum::<f64>();
-        for ((update, least), most) in whole.into_iter().zip(least).zip(most).filter(|((_, least), most)| least != most)
+        for (((index, gradient), least), most) in
+            whole.into_iter().zip(least).zip(most).filter(|((_, least), most)| least != most)
         {
-            culprit = culprit.or((most - least > 0.01 * most + noise).then_some(update.index));
-            allreduce(tensor, &update.gradient, ReduceOp::Mean)?;
+            culprit = culprit.or((most - least > 0.01 * most + noise).then_some(index));
+            allreduce(tensor, gradient, ReduceOp::Mean)?;
         }
         Ok(culprit)
     }

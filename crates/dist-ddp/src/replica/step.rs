@@ -166,7 +166,9 @@ impl<B: Buffer> Replica<B> {
             Some(Update { index, values, gradient })
         };
         let updates: Vec<_> = gradients.into_iter().enumerate().filter_map(update).collect();
-        self.reducer.communicate(|| self.model.add_up_gradients(&self.groups, &updates))?;
+        self.reducer.communicate(|| {
+            self.model.add_up_gradients(&self.groups, updates.iter().map(|it| (it.index, &it.gradient)))
+        })?;
         Ok(Reduced { tally, updates, scale, weights })
     }
 

@@ -11,7 +11,7 @@ use dist_core::error::{Result, TransportError};
 use dist_core::process::{clock, spawn_service};
 
 use super::Shared;
-use super::state::{State, Watcher};
+use super::state::{Helper, State, Watcher};
 use crate::backoff::{Backoff, Effort};
 use crate::control::message::ControlMessage;
 use crate::endpoint::waits::Busy;
@@ -21,14 +21,6 @@ const TICK: Duration = Duration::from_millis(1);
 const IDLE_TICKS: u32 = 50;
 /// How often it asks a silent peer whether that has closed the channel.
 const PROBE_GAP: Duration = Duration::from_millis(400);
-
-#[derive(Default)]
-pub(super) struct Helper {
-    thread: Option<JoinHandle<()>>,
-    is_ticking: bool,
-    pub is_moving: bool,
-    is_stopped: bool,
-}
 
 impl Helper {
     /// Makes sure that the thread will look. If it `is_urgent`, that is now.

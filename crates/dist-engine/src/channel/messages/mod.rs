@@ -4,6 +4,7 @@
 //! does, a `helper` thread does.
 
 mod helper;
+mod incoming;
 mod receive;
 mod request;
 mod send;

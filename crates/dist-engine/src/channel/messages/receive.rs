@@ -6,6 +6,7 @@
 
 use dist_core::error::{Result, TransportError};
 
+use super::incoming::{Destination, Incoming, Target};
 use super::state::{Peer, Stage, State};
 use super::transfer::{Buffer, Envelope, Label, Wish};
 use super::unmatched::{Message, cost};
@@ -18,32 +19,6 @@ use crate::link::matching::{Received, Sink};
 
 /// The most memory that a channel's unmatched messages may take.
 const MOST_UNMATCHED: usize = 1 << 30;
-
-/// The message whose pieces are being read.
-pub(super) struct Incoming {
-    envelope: Envelope,
-    moved: usize,
-    target: Target,
-}
-
-enum Target {
-    Slot(usize, Destination),
-    Heap(Vec<u8>),
-}
-
-/// A receive's buffer, once it has the message's length.
-#[derive(Clone, Copy)]
-struct Destination(*mut [u8]);
-
-// SAFETY: it stands for a unique reference.
-unsafe impl Send for Destination {}
-
-impl Incoming {
-    /// The receive that it goes to.
-    pub(super) fn slot(&self) -> Option<usize> {
-        if let Target::Slot(slot, _) = self.target { Some(slot) } else { None }
-    }
-}
 
 /// The expected label, and where that piece goes. With `None`, it only finds out what the next piece is.
 struct Piece<'a>(Option<u64>, &'a mut [u8]);

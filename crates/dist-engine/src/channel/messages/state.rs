@@ -4,11 +4,12 @@
 
 use std::collections::VecDeque;
 use std::task::Waker;
+use std::thread::JoinHandle;
 use std::time::{Duration, Instant};
 
 use dist_core::error::{Result, TransportError};
 
-use super::receive::Incoming;
+use super::incoming::Incoming;
 use super::transfer::{Envelope, MOST_FURTHER, Wish};
 use super::unmatched::Unmatched;
 use crate::backoff::Effort;
@@ -69,6 +70,15 @@ pub(super) struct Peer {
     is_loss_reported: bool,
 }
 
+/// The thread that moves transfers while no caller does.
+#[derive(Default)]
+pub(super) struct Helper {
+    pub thread: Option<JoinHandle<()>>,
+    pub is_ticking: bool,
+    pub is_moving: bool,
+    pub is_stopped: bool,
+}
+
 #[derive(Default)]
 pub(super) struct State {
     pub slots: Vec<Slot>,
@@ -97,7 +107,7 @@ pub(super) struct State {
     /// How many threads are waiting, and a count of waits.
     pub waiters: usize,
     pub waits: u64,
-    pub helper: super::helper::Helper,
+    pub helper: Helper,
 }
 
 impl State {
