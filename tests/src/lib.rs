@@ -35,16 +35,12 @@ struct Checkpoints;
 struct Layers;
 
 #[cfg(all(doctest, feature = "candle"))]
-#[doc = include_str!("../../docs/fault-tolerant-training.md")]
-struct FaultTolerantTraining;
+#[doc = include_str!("../../docs/fault-tolerance.md")]
+struct FaultTolerance;
 
 #[cfg(all(doctest, feature = "candle"))]
 #[doc = include_str!("../../README.md")]
 struct Readme;
-
-#[cfg(doctest)]
-#[doc = include_str!("../../docs/fault-tolerance.md")]
-struct FaultTolerance;
 
 #[cfg(doctest)]
 #[doc = include_str!("../../docs/testing.md")]

@@ -1,4 +1,4 @@
-//! The suites behind `docs/scaling.md`.
+//! The suites behind `docs/scaling.md` and `docs/performance.md`.
 
 use std::num::NonZeroU32;
 

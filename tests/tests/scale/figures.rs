@@ -1,4 +1,4 @@
-//! The measurements on `docs/scaling.md`, which `cargo xtask integration --scale` prints.
+//! The measurements on `docs/performance.md`, which `cargo xtask integration --scale` prints.
 
 use std::sync::Arc;
 use std::time::{Duration, SystemTime};
