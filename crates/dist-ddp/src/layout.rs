@@ -7,6 +7,7 @@ use std::ops::Range;
 
 use serde::{Deserialize, Serialize};
 
+#[cfg(feature = "candle")]
 use crate::{DdpError, Result};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

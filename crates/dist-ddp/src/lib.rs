@@ -7,7 +7,7 @@
 //! | train anything else | [`Replica`], which knows only named buffers |
 //! | shard, clip, compress or freeze | [`Options`] |
 //! | share out the examples | [`Sampler`] |
-//! | carry on when ranks are lost or join | `candle::Trainer`, or [`Trainer`] for a [`Replica`] |
+//! | carry on when ranks are lost or join | `candle::Trainer`, `burn::Trainer`, or [`Trainer`] for a [`Replica`] |
 //! | save and resume | [`Checkpoints`], [`StopSignal`] |
 //!
 //! A *collective* method is one that every rank must call, in the same order.

@@ -240,7 +240,7 @@ impl Options {
         !is_chosen || names.any(|name| self.freeze.matches(name) || name.ends_with("lora_scale"))
     }
 
-    #[cfg(feature = "candle")]
+    #[cfg(any(feature = "burn", feature = "candle"))]
     pub(crate) fn recomputes(&self) -> bool {
         self.recompute.unwrap_or(self.strategy.shards_weights())
     }

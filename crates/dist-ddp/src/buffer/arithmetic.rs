@@ -14,7 +14,7 @@ pub(crate) trait Float:
 {
     fn widen(self) -> f64;
     fn round_from(value: f64) -> Self;
-    #[cfg(feature = "candle")]
+    #[cfg(any(feature = "burn", feature = "candle"))]
     fn sqrt(self) -> Self {
         Self::round_from(self.widen().sqrt())
     }

@@ -21,8 +21,6 @@ use super::graph::Graph;
 use super::optim::Resumable;
 use super::variables::{Replaced, Variables};
 use crate::agree::if_all_succeed;
-use crate::announce::Call;
-use crate::coordination::mean_of;
 use crate::error::BoxedError;
 use crate::gradient_check::Verdict;
 use crate::layout::Position;
@@ -218,9 +216,7 @@ impl Ddp {
     #[track_caller]
     pub fn weighted_mean(&mut self, value: f64, weight: usize) -> Result<f64> {
         let _call = CallSite::enter("Ddp::weighted_mean");
-        let announced = self.replica().reducer.announce(Call::WeightedMean, [value.to_bits(), weight as u64])?;
-        self.replica().synchronize()?;
-        Ok(mean_of(announced.numbers.into_iter().flatten()))
+        self.replica().weighted_mean(value, weight)
     }
 
     /// Fails, naming a parameter and a rank, if the ranks' copies of the model are not the same. Collective.

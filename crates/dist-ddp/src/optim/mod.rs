@@ -3,21 +3,23 @@
 //! A [`Rule`] is an optimizer's arithmetic, in a file of its own. [`Optimizer`] is what training needs of any
 //! optimizer, which each framework's adapter provides for that framework's.
 
-#[cfg(feature = "candle")]
+#[cfg(any(feature = "burn", feature = "candle"))]
 mod adam_w;
-#[cfg(feature = "candle")]
+#[cfg(any(feature = "burn", feature = "candle"))]
 mod rule;
 mod schedule;
-#[cfg(feature = "candle")]
+#[cfg(any(feature = "burn", feature = "candle"))]
 mod sgd;
 
-#[cfg(feature = "candle")]
+#[cfg(any(feature = "burn", feature = "candle"))]
 pub(crate) use adam_w::AdamWRule;
-#[cfg(feature = "candle")]
+#[cfg(any(feature = "burn", feature = "candle"))]
 pub(crate) use rule::{Moments, Rule};
 pub use schedule::Schedule;
 #[cfg(feature = "candle")]
 pub use sgd::ParamsSgd;
+#[cfg(feature = "burn")]
+pub(crate) use sgd::SgdRule;
 
 use crate::agree::Settings;
 use crate::model::Model;

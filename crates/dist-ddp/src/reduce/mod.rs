@@ -141,7 +141,7 @@ impl<B: Buffer> Reducer<B> {
         self.drop_prefetch()
     }
 
-    #[cfg(feature = "candle")]
+    #[cfg(any(feature = "burn", feature = "candle"))]
     pub(crate) fn own(&mut self) -> &mut Contribution {
         &mut self.current.own
     }
@@ -212,7 +212,7 @@ impl<B: Buffer> Reducer<B> {
     }
 
     /// The parameters of `unit` that no rank keeps whole. Starts to gather those of `next`.
-    #[cfg_attr(not(feature = "candle"), expect(dead_code, reason = "only candle's models have units"))]
+    #[cfg_attr(not(any(feature = "burn", feature = "candle")), expect(dead_code, reason = "only adapters have units"))]
     pub(crate) fn gather(&mut self, unit: usize, next: Option<usize>) -> Result<Gathered<B>> {
         let gathered = match self.prefetch.take_if(|(fetched, _)| *fetched == unit) {
             Some((_, job)) => self.exchange.wait(job)?,

@@ -205,6 +205,14 @@ impl<B: Buffer> Replica<B> {
         self.begin_call(Call::Barrier)
     }
 
+    /// The mean over the ranks that train, while this one serves its shares. Collective.
+    #[cfg(any(feature = "burn", feature = "candle"))]
+    pub(crate) fn weighted_mean(&mut self, value: f64, weight: usize) -> Result<f64> {
+        let announced = self.reducer.announce(Call::WeightedMean, [value.to_bits(), weight as u64])?;
+        self.synchronize()?;
+        Ok(crate::coordination::mean_of(announced.numbers.into_iter().flatten()))
+    }
+
     /// Compares a checksum of each parameter among the ranks that keep a copy of it. Collective.
     #[track_caller]
     pub fn check_replicas(&mut self) -> Result<()> {

@@ -56,17 +56,6 @@ impl<B: Buffer> Replica<B> {
     #[track_caller]
     pub fn accumulate(&mut self, gradients: Vec<Option<B>>, loss: f64, weight: usize) -> Result<()> {
         let _call = CallSite::enter("Replica::accumulate");
-        self.accumulate_scaled(gradients, 1.0, loss, weight)
-    }
-
-    /// The same, for gradients that have yet to be multiplied by `factor`.
-    pub(crate) fn accumulate_scaled(
-        &mut self,
-        gradients: Vec<Option<B>>,
-        factor: f64,
-        loss: f64,
-        weight: usize,
-    ) -> Result<()> {
         let count = self.model.specs.len();
         if gradients.len() != count {
             return Err(DdpError::invalid(format!("got {} gradients for {count} parameters", gradients.len())));
@@ -79,7 +68,7 @@ impl<B: Buffer> Replica<B> {
         }
         self.reducer.count(loss, weight, false)?;
         self.reducer.begin_backward(vec![1; count], false);
-        self.reducer.deliver(gradients.into_iter().enumerate(), factor)?;
+        self.reducer.deliver(gradients.into_iter().enumerate(), 1.0)?;
         self.reducer.end_backward()
     }
 

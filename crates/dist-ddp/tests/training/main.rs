@@ -8,6 +8,7 @@ mod deadlocks;
 mod disks;
 mod fine_tuning;
 mod folders;
+mod frameworks;
 mod gradients;
 mod hooks;
 mod loops;

@@ -1,11 +1,23 @@
 //! `cargo xtask integration --burn` runs these. Burn's seed is global, so they use processes, not threads.
 
+mod frameworks;
+mod units;
+
 use burn::nn::{BatchNorm, BatchNormConfig};
 use burn::optim::SgdConfig;
+use dist::ddp::burn::Unit;
 use dist::ddp::{DdpError, Strategy};
 use dist::testing::Processes;
 
 use super::*;
+
+type Result<T = ()> = std::result::Result<T, Box<dyn std::error::Error + Send + Sync>>;
+
+#[track_caller]
+fn assert_says<T: std::fmt::Debug>(outcome: dist::ddp::Result<T>, words: &str) {
+    let error = outcome.unwrap_err().to_string();
+    assert!(error.contains(words), "{error}");
+}
 
 fn on_two_processes(rank: fn(&Communicator)) {
     for outcome in Processes::new(2).run(|backend| {
@@ -105,12 +117,14 @@ fn two_fields_that_hold_one_parameter_train_as_one_field_used_twice_and_answer_t
 }
 
 #[test]
-fn different_modules_and_sharding_are_refused() {
+fn different_modules_are_refused_and_keep_their_weights() {
     on_two_processes(|comm| {
-        let mut layer = LinearConfig::new(2, 2 + comm.rank()).init(&Device::flex().autodiff());
-        let error = Ddp::new(comm, &mut layer, Options::default()).err().unwrap();
-        assert!(error.to_string().contains("`bias` is f32 [3] on rank 1"), "{error}");
-        let error = Ddp::new(comm, &mut layer, Options::default().strategy(Strategy::FullShard)).err().unwrap();
-        assert!(error.to_string().contains("cannot be sharded"), "{error}");
+        let device = Device::flex().autodiff();
+        for strategy in [Strategy::NoShard, Strategy::FullShard] {
+            let mut layer = Unit::new(LinearConfig::new(2, 2 + comm.rank()).init(&device));
+            assert_says(Ddp::new(comm, &mut layer, Options::default().strategy(strategy)), "`bias` is f32 [3]");
+            let output = layer.forward(Tensor::<2>::ones([1, 2], &device), Linear::forward).unwrap();
+            assert!(output.sum().into_scalar::<f32>().is_finite());
+        }
     });
 }
