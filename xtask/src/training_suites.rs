@@ -79,6 +79,6 @@ pub(crate) fn bert() -> Result {
 pub(crate) fn burn() -> Result {
     let build =
         "--profile unoptimized --package dist-burn-example --package dist-ddp --features dist-burn-example/burn";
-    shell::run(&mut cargo(&format!("test {build} --bins -- --include-ignored")))?;
+    shell::run(&mut cargo(&format!("test {build} --bins -- --include-ignored --show-output")))?;
     shell::run(&mut cargo(&format!("test {build} --doc Guide")))
 }
