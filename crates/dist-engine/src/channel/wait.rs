@@ -123,6 +123,11 @@ impl<'a> Wait<'a> {
         self.backoff.clock().map_or(Duration::ZERO, |(began, now)| now - began)
     }
 
+    /// Whether it is too early to probe a peer, or to look for a deadlock.
+    pub(crate) fn is_brief(&self) -> bool {
+        self.duration() < FIRST_PROBE
+    }
+
     /// Whether the next pause must be told whom it is for. A caller for whom that costs time may leave it out otherwise.
     #[inline]
     pub(crate) fn needs_names(&self) -> bool {

@@ -30,6 +30,8 @@ use crate::timeline::Event;
 /// Once a transfer of a batch has failed, how long the others may stall before they are given up. After a message that
 /// does not fit, the peer has likely met the same, and will not take what it is being sent.
 const WIND_DOWN: Duration = Duration::from_secs(1);
+/// The transfers whose peers a wait names while it is brief.
+const NAMED_AT_FIRST: usize = 64;
 /// How often a lone receive looks for its message before it takes a slot. Other threads wait for the lock meanwhile.
 const FIRST_POLLS: u32 = 32;
 
@@ -284,7 +286,10 @@ impl Shared {
                     if change == Some(Change::Done) {
                         self.leave(state);
                     } else if change.is_none() && (wait.needs_names() || is_late) {
-                        blocked = state.blocked(channel, progress.all.clone(), until == Until::Any);
+                        // A long batch sleeps often and briefly, and must not go through all its transfers each time.
+                        let is_brief = until == Until::All && !is_late && wait.is_brief();
+                        let slots = progress.rest.clone().take(if is_brief { NAMED_AT_FIRST } else { usize::MAX });
+                        blocked = state.blocked(channel, slots, until == Until::Any);
                     }
                     change
                 });
