@@ -1,5 +1,6 @@
-//! What `cargo xtask package` builds outside the checkout: it fits a line on several ranks. The task appends the
-//! imports, which come from the facade or from single crates.
+//! What `cargo xtask package` builds on single crates, without the facade: it fits a line on several ranks.
+
+use dist_ddp::{Buffer, HostBuffer, Options, Parameter, Replica};
 
 const EXAMPLES: usize = 21;
 
@@ -31,4 +32,8 @@ fn main() -> Result<(), Box<dyn std::error::Error>> {
     assert!((weights[0] - 3.0).abs() < 1e-9 && (weights[1] - 11.0 / 30.0).abs() < 1e-9, "{weights:?}");
     println!("rank {} of {} learnt {:.4} x + {:.4}", comm.rank(), comm.world_size(), weights[0], weights[1]);
     Ok(())
+}
+
+fn init() -> dist_transport::Result<dist_collectives::Communicator> {
+    dist_transport::connect(dist_transport::Config::from_env()?).map(dist_collectives::Communicator::new)
 }

@@ -1,6 +1,7 @@
 //! `cargo xtask integration`: the tests that start real processes, and the slower suites.
 
 use std::num::NonZeroU32;
+use std::time::Instant;
 
 use crate::{Flags, Result, gpu, scale, shell, torch, training_suites, valgrind};
 
@@ -8,6 +9,8 @@ const USAGE: &str = "\
 Usage: cargo xtask integration [FLAGS]
 
 With no flag, runs the multi-process tests.
+
+  --all          every suite below, the seeded ones at the sizes that the docs report; it takes hours, and needs root
 
   --chaos N      N jobs with a kill, a freeze or a mismatch at a seeded moment; --seed S gives the first job's seed,
                  and --namespaces spreads each job over hosts
@@ -60,10 +63,26 @@ const SUITES: &[Suite] = &[
     ("--cuda", gpu::candle),
 ];
 
+/// The suites that take a size, as `--all` runs them.
+const SIZED: &[&str] = &[
+    "--chaos 500",
+    "--chaos 200 --namespaces",
+    "--loans 500",
+    "--simulate 100000",
+    "--histories 10000",
+    "--histories 200 --processes",
+    "--histories 200 --namespaces",
+    "--training 5000",
+    "--soak 30",
+];
+
 pub(crate) fn run(mut flags: Flags) -> Result {
     if flags.help() {
         println!("{USAGE}");
         return Ok(());
+    }
+    if flags.switch("--all") {
+        return flags.finish().and_then(|()| run_all());
     }
     if let Some(jobs) = flags.value("--chaos")? {
         let seed = flags.value("--seed")?.unwrap_or(0);
@@ -104,6 +123,21 @@ pub(crate) fn run(mut flags: Flags) -> Result {
     shell::run(&mut shell::cargo(
         "test --package dist-tests --package dist-launch --package dist-train --package dist-gpu-check",
     ))
+}
+
+/// Goes on after a failure, and lists the outcomes at the end.
+fn run_all() -> Result {
+    let (mut summary, mut failures) = (String::new(), 0);
+    for suite in SUITES.iter().map(|(flag, _)| flag).chain(SIZED) {
+        eprintln!("\n== {suite}");
+        let start = Instant::now();
+        let outcome = run(Flags::new(suite.split(' ').map(Into::into)));
+        failures += usize::from(outcome.is_err());
+        let outcome = outcome.err().unwrap_or_else(|| format!("passed in {:.0} s", start.elapsed().as_secs_f64()));
+        summary += &format!("\n{suite:<30}{outcome}");
+    }
+    eprintln!("{summary}");
+    if failures == 0 { Ok(()) } else { Err(format!("{failures} suites failed")) }
 }
 
 /// Runs the seeded jobs of real processes whose tests' path has `filter` in it.

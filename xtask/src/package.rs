@@ -3,20 +3,24 @@
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
+use crate::ci::WORKSPACE;
 use crate::files::{self, Scratch};
 use crate::shell::{self, cargo};
-use crate::{Flags, Result, crates};
+use crate::{Flags, Result, crates, torch};
 
 const USAGE: &str = "\
 Usage: cargo xtask package [--target-dir DIR]
 
-Writes the crates' packages to target/package. Then, in a temporary folder, installs distrun and trains on two processes
-three ways: from the packages, from the checkout's last commit by its git URL, and from that without the facade.
+Writes the crates' packages and the wheel to target/package. Then it uses them in a temporary folder, and again the
+checkout's last commit by its git URL: distrun trains a split candle model, dist-llama fine-tunes, and PyTorch (from
+conda-forge) trains on the backend. It also trains on single crates, without the facade.
 
   --target-dir DIR   builds there, so that the next run need not start from nothing";
 
 const VERSION: &str = env!("CARGO_PKG_VERSION");
 const PROGRAM: &str = include_str!("../consumer/train.rs");
+/// It needs dist-nn and dist-parallel.
+const SPLIT_MODEL: &str = include_str!("../../examples/parallel/src/bin/split_model.rs");
 
 pub(crate) fn run(mut flags: Flags) -> Result {
     if flags.help() {
@@ -30,20 +34,33 @@ pub(crate) fn run(mut flags: Flags) -> Result {
     let outside = Outside { folder: &scratch.0, target };
 
     let unpacked = outside.unpack()?;
-    let distrun =
-        outside.install("packages", &["--path".into(), unpacked.join("dist-launch").display().to_string()])?;
-    // With `nccl` the facade builds every other library.
-    outside.train("packages", &format!("dist-rs = {{ version = {VERSION:?}, features = [\"nccl\"] }}"), &distrun)?;
+    let package = |name: &str| ["--path".into(), unpacked.join(name).display().to_string()];
+    let distrun = outside.install("packages", "distrun", &package("dist-launch"))?;
+    // With these features the facade builds every other library.
+    let facade = format!("dist-rs = {{ version = {VERSION:?}, features = [\"nccl\", \"parallel\"] }}");
+    outside.train_split_model("packages", &facade, &distrun)?;
+    fine_tune(&outside.install("packages", "dist-llama", &package("dist-llama"))?)?;
 
     let url = format!("file://{}", shell::root().display());
     let commit = shell::output(&mut shell::command("git", "rev-parse HEAD"))?.trim().to_owned();
-    let distrun =
-        outside.install("git", &["--git", &url, "--rev", &commit, "--locked", "dist-launch"].map(Into::into))?;
-    let from_git = |name| format!("{name} = {{ git = {url:?}, rev = {commit:?} }}\n");
-    outside.train("git", &from_git("dist-rs"), &distrun)?;
-    outside.train("crates", &["dist-collectives", "dist-ddp", "dist-transport"].map(from_git).concat(), &distrun)?;
-    println!("All three ways work. The packages are in {}", shell::target_dir().join("package").display());
+    let repository = |name: &str| ["--git", &url, "--rev", &commit, "--locked", name].map(Into::into);
+    let distrun = outside.install("git", "distrun", &repository("dist-launch"))?;
+    let source = format!("git = {url:?}, rev = {commit:?}");
+    outside.train_split_model("git", &format!("dist-rs = {{ {source}, features = [\"parallel\"] }}"), &distrun)?;
+    fine_tune(&outside.install("git", "dist-llama", &repository("dist-llama"))?)?;
+    let crates = ["dist-collectives", "dist-ddp", "dist-transport"].map(|name| format!("{name} = {{ {source} }}\n"));
+    outside.train_on_crates(&crates.concat(), &distrun)?;
+
+    torch::package(&format!("git+{url}@{commit}#subdirectory=crates/dist-torch"), &outside.target)?;
+    println!("All ways work. The packages are in {}", shell::target_dir().join("package").display());
     Ok(())
+}
+
+/// Has an installed `dist-llama` teach a tiny model, export it, and answer with it.
+fn fine_tune(program: &Path) -> Result {
+    let test = "--test llama -- --exact runs::a_model_learns_to_answer_as_its_data_does";
+    let printed = shell::output(cargo(&format!("test {WORKSPACE} {test}")).env("DIST_LLAMA", program))?;
+    if printed.contains(" 1 passed") { Ok(()) } else { Err(format!("the test did not run:\n{printed}")) }
 }
 
 /// The folder in which a user works. It has a folder for each way, and they share what they build.
@@ -84,32 +101,40 @@ impl Outside<'_> {
         shell::run(cargo.env("CARGO_TARGET_DIR", &self.target).envs(profile))
     }
 
-    /// Gives the installed `distrun`.
-    fn install(&self, way: &str, source: &[String]) -> Result<PathBuf> {
-        eprintln!("\n== distrun from {way}");
+    /// Gives the installed program.
+    fn install(&self, way: &str, program: &str, source: &[String]) -> Result<PathBuf> {
+        eprintln!("\n== {program} from {way}");
         let root = self.folder.join(way).join("installed");
         let mut install = cargo("install --debug --root");
         self.build(install.arg(&root).args(source).current_dir(self.folder))?;
-        Ok(root.join("bin/distrun"))
+        Ok(root.join("bin").join(program))
     }
 
-    fn train(&self, way: &str, dependencies: &str, distrun: &Path) -> Result {
+    fn train_split_model(&self, way: &str, facade: &str, distrun: &Path) -> Result {
+        let dependencies = format!("{facade}\ncandle-core = \"0.11\"");
+        self.train(way, (&dependencies, SPLIT_MODEL), (distrun, &["2", "1"]), "the loss has gone from")
+    }
+
+    fn train_on_crates(&self, dependencies: &str, distrun: &Path) -> Result {
+        self.train("crates", (dependencies, PROGRAM), (distrun, &[]), "of 2 learnt")
+    }
+
+    /// Builds a program, and has both of its ranks print `expected`.
+    fn train(
+        &self,
+        way: &str,
+        (dependencies, main): (&str, &str),
+        (distrun, args): (&Path, &[&str]),
+        expected: &str,
+    ) -> Result {
         eprintln!("\n== training from {way}");
-        let imports = if dependencies.contains("dist-rs") {
-            "use dist::ddp::{Buffer, HostBuffer, Options, Parameter, Replica};\nuse dist::init;\n"
-        } else {
-            "use dist_ddp::{Buffer, HostBuffer, Options, Parameter, Replica};
-fn init() -> dist_transport::Result<dist_collectives::Communicator> {
-    dist_transport::connect(dist_transport::Config::from_env()?).map(dist_collectives::Communicator::new)
-}\n"
-        };
-        let cargo = new_project(&self.folder.join(way).join("program"), dependencies, &format!("{PROGRAM}{imports}"))?;
+        let cargo = new_project(&self.folder.join(way).join("program"), dependencies, main)?;
         self.build(&mut cargo("build"))?;
         let mut job = Command::new(distrun);
-        let printed =
-            shell::output(job.args(["-n", "2"]).arg(self.target.join("debug/program")).current_dir(self.folder))?;
+        job.args(["-n", "2"]).arg(self.target.join("debug/program")).args(args).current_dir(self.folder);
+        let printed = shell::output(&mut job)?;
         print!("{printed}");
-        match printed.matches("of 2 learnt").count() {
+        match printed.matches(expected).count() {
             2 => Ok(()),
             _ => Err(format!("the program from {way} did not train on two ranks")),
         }

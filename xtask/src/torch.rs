@@ -10,13 +10,34 @@ struct Environment(Scratch);
 
 impl Environment {
     /// It has the PyTorch of the benchmarks' peers.
+    fn empty() -> Result<Self> {
+        let own = Self(Scratch::new("dist-torch")?);
+        let peers = shell::output(&mut shell::command(shell::root().join("benches/peers/run"), "env"))?;
+        let python = Path::new(peers.trim()).join("python");
+        shell::run(shell::command(python, "-m venv --system-site-packages").arg(own.path("env")))?;
+        Ok(own)
+    }
+
+    /// With the wheel, which it builds into its folder `wheels`.
     fn new() -> Result<Self> {
-        let (own, root) = (Self(Scratch::new("dist-torch")?), shell::root());
-        let peers = PathBuf::from(shell::output(&mut shell::command(root.join("benches/peers/run"), "env"))?.trim());
-        shell::run(shell::command(peers.join("python"), "-m venv --system-site-packages").arg(own.path("env")))?;
-        shell::run(own.python("-m pip wheel --quiet --wheel-dir wheels").arg(root.join("crates/dist-torch")))?;
+        let (own, source) = (Self::empty()?, shell::root().join("crates/dist-torch"));
+        shell::run(own.python("-m pip wheel --quiet --wheel-dir wheels").arg(source))?;
         shell::run(own.python("-m pip install --quiet expecttest").args(files::list(&own.path("wheels"))?))?;
         Ok(own)
+    }
+
+    fn torchrun(&self) -> Command {
+        self.python("-m torch.distributed.run --standalone --local-addr 127.0.0.1 --nproc-per-node 2")
+    }
+
+    /// Runs the program of the guide.
+    fn train(&self) -> Result {
+        let guide = files::read(&shell::root().join("docs/pytorch.md"))?;
+        let program = guide.split("```").find_map(|block| block.strip_prefix("python")).ok_or("no program")?;
+        files::write(&self.path("train.py"), program)?;
+        let printed = shell::output(self.torchrun().arg("train.py"))?;
+        print!("{printed}");
+        if printed.matches("loss 0.0000").count() == 2 { Ok(()) } else { Err("PyTorch did not train".into()) }
     }
 
     fn path(&self, name: impl AsRef<Path>) -> PathBuf {
@@ -37,9 +58,21 @@ pub(crate) fn test() -> Result {
     shell::run(environment.python("").arg(tests.join("pytorch_suite.py")))
 }
 
-pub(crate) fn bench() -> Result {
+/// Writes the wheel to `target/package`, and trains with it and with what pip makes of `url`.
+pub(crate) fn package(url: &str, target: &Path) -> Result {
+    eprintln!("\n== PyTorch from the wheel");
     let environment = Environment::new()?;
-    let mut torchrun =
-        environment.python("-m torch.distributed.run --standalone --local-addr 127.0.0.1 --nproc-per-node 2");
-    shell::run(torchrun.arg(shell::root().join("benches/peers/torch_backends.py")))
+    environment.train()?;
+    let wheels = files::list(&environment.path("wheels"))?;
+    shell::run(shell::command("cp", "").args(wheels).arg(shell::target_dir().join("package")))?;
+    drop(environment);
+
+    eprintln!("\n== PyTorch from git");
+    let environment = Environment::empty()?;
+    shell::run(environment.python("-m pip install --quiet").arg(url).env("CARGO_TARGET_DIR", target))?;
+    environment.train()
+}
+
+pub(crate) fn bench() -> Result {
+    shell::run(Environment::new()?.torchrun().arg(shell::root().join("benches/peers/torch_backends.py")))
 }

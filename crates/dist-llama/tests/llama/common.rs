@@ -89,7 +89,9 @@ impl Model {
 
     /// The program with these space-separated words, in the temporary folder.
     pub(crate) fn command(&self, words: &str) -> Command {
-        let mut command = Command::new(env!("CARGO_BIN_EXE_dist-llama"));
+        // `cargo xtask package` tests one that it has installed.
+        let program = std::env::var_os("DIST_LLAMA").unwrap_or(env!("CARGO_BIN_EXE_dist-llama").into());
+        let mut command = Command::new(program);
         command.args(words.split_whitespace()).current_dir(self.parent.path()).env("TMPDIR", self.parent.path());
         command
     }
