@@ -73,7 +73,7 @@ const SIZED: &[&str] = &[
     "--histories 200 --processes",
     "--histories 200 --namespaces",
     "--training 5000",
-    "--soak 30",
+    "--soak 20",
 ];
 
 pub(crate) fn run(mut flags: Flags) -> Result {

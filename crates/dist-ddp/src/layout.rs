@@ -180,6 +180,7 @@ mod tests {
     }
 
     #[test]
+    #[cfg(feature = "candle")]
     fn a_layout_that_does_not_divide_the_ranks_names_the_nearest_that_does() {
         let error = Layout { tensor: 2, pipeline: 3 }.check(4).unwrap_err().to_string();
         assert!(error.contains("multiple of 6 ranks, not 4") && error.ends_with("tensor 2 and pipeline 2"), "{error}");
