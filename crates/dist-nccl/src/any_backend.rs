@@ -4,31 +4,14 @@ use std::sync::{Arc, Once};
 
 use cudarc::driver::DevicePtrMut;
 use dist_collectives::{Communicator, Element, ReduceOp};
-use dist_core::log::warn;
 use dist_transport::Backend;
 
 use crate::staging::{Directions, round_trip};
-use crate::{AsNcclBackend, NcclBackend, Result};
-
-/// An [`NcclBackend`] on `host` if every rank can have one, and otherwise `host` itself, on all ranks. Collective.
-///
-/// Rank 0 warns with the reason if the choice is the host. Only a failure of the group is an error.
-pub fn gpu_backend(host: Arc<dyn Backend>) -> Result<Arc<dyn Backend>> {
-    match NcclBackend::new(host.clone()) {
-        Ok(backend) => Ok(Arc::new(backend)),
-        Err(error) if host.group().check().is_err() || matches!(error, crate::NcclError::Collective(_)) => Err(error),
-        Err(reason) => {
-            if host.rank() == 0 {
-                warn(&format!("GPU collectives go through host memory, because {reason}"));
-            }
-            Ok(host)
-        }
-    }
-}
+use crate::{AsNcclBackend, Result};
 
 /// Replaces `data` with the element-wise reduction of all ranks'. Every rank must pass the same kind of backend.
 ///
-/// On an [`NcclBackend`] this is [`NcclCommunicator::allreduce`](crate::NcclCommunicator::allreduce), and does not
+/// On an [`NcclBackend`](crate::NcclBackend) this is [`NcclCommunicator::allreduce`](crate::NcclCommunicator::allreduce), and does not
 /// wait. On any other, it returns once `data` has been through the host's allreduce, piece by piece.
 pub fn gpu_allreduce<T: Element>(
     backend: &Arc<dyn Backend>,

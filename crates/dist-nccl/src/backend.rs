@@ -11,7 +11,7 @@ use dist_transport::Backend;
 
 use crate::library::name_version;
 use crate::session::{agree, prepare};
-use crate::{NcclCommunicator, Result, gpu_context};
+use crate::{NcclCommunicator, Result, gpu_context, network};
 
 /// What [`NcclBackend::with_options`] can be told.
 #[derive(Clone, Debug, Default)]
@@ -19,6 +19,8 @@ use crate::{NcclCommunicator, Result, gpu_context};
 pub struct NcclOptions {
     library: Option<PathBuf>,
     stream: Option<Arc<CudaStream>>,
+    /// More communicators will be made from this one.
+    pub(crate) is_one_of_several: bool,
 }
 
 impl NcclOptions {
@@ -47,7 +49,8 @@ pub struct NcclBackend {
 impl NcclBackend {
     /// Loads NCCL, takes this rank's GPU, and joins the other ranks of `host`. Collective.
     ///
-    /// If any rank lacks a driver, a GPU of its own or the same NCCL, all get an error, and `host` stays usable.
+    /// If any rank lacks a driver, a GPU of its own or the same NCCL, or if NCCL does not start, all get an error, and
+    /// `host` stays usable.
     pub fn new(host: Arc<dyn Backend>) -> Result<Self> {
         Self::with_options(host, NcclOptions::default())
     }
@@ -57,11 +60,17 @@ impl NcclBackend {
         let stream = || options.stream.map_or_else(|| Ok(gpu_context(&*host)?.new_stream()?), Ok);
         let (stream, host) = (stream(), Communicator::new(host.clone()));
         let own = stream.and_then(|stream| Ok((prepare(stream.context(), options.library.as_deref())?, stream)));
+        let own = own.and_then(|own| match options.is_one_of_several {
+            true => own.0.library.allow_several().map(|()| own),
+            false => Ok(own),
+        });
         agree(&host, own.as_ref().map(|(ready, _)| ready))?;
         let (ready, stream) = own?;
         let (rank, gpu, version) = (host.rank(), stream.context().ordinal(), name_version(ready.library.version));
         tracing::info!(target: "dist", rank, gpu, "GPU collectives use NCCL {version} ({})", ready.library.path.display());
-        Ok(Self { communicator: NcclCommunicator::start(host, ready.library, stream, None)? })
+        let communicator = NcclCommunicator::start(host, ready.library, stream, None)?;
+        network::warn_of_gaps(communicator.host().backend().group());
+        Ok(Self { communicator })
     }
 
     /// The collectives on GPU memory.

@@ -16,7 +16,7 @@ const SYMBOLS: &str = "cuInit cuGetErrorString cuDeviceGetCount cuDeviceGet cuDe
     cuDeviceGetUuid_v2 cuDevicePrimaryCtxRetain cuDevicePrimaryCtxRelease_v2 cuCtxGetCurrent cuCtxSetCurrent \
     cuCtxSynchronize cuStreamCreate cuStreamDestroy_v2 cuStreamSynchronize cuStreamWaitEvent cuEventCreate \
     cuEventRecord cuEventQuery cuEventSynchronize cuEventDestroy_v2 cuMemHostAlloc cuMemFreeHost \
-    cuMemcpyHtoDAsync_v2 cuMemcpyDtoHAsync_v2";
+    cuMemcpyHtoDAsync_v2 cuMemcpyDtoHAsync_v2 cuMemAllocAsync cuMemFreeAsync cuMemsetD8Async";
 
 /// How many GPUs this process sees. None is an error, as is a missing driver.
 pub fn gpu_count() -> Result<usize> {

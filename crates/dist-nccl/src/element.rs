@@ -12,7 +12,7 @@ use crate::sys;
 /// A type that NCCL carries: each of the host's [`Element`](dist_collectives::Element) types, [`F8E4M3`] and [`F8E5M2`].
 ///
 /// The 8-bit floats can always be moved. Reducing them needs NCCL 2.24 and, on every rank, a GPU of compute capability
-/// 9.0. For their mean, NCCL rounds 1/n to 8 bits too, so with 3 ranks that is off by 3% and by 6%.
+/// 9.0. The mean of an 8-bit type over several ranks is refused, since NCCL would compute it in 8 bits.
 pub trait NcclElement: DeviceRepr + ValidAsZeroBits + Copy + Send + Sync + 'static + sealed::Sealed {}
 
 mod sealed {
@@ -48,4 +48,8 @@ pub(crate) fn type_name(code: c_int) -> &'static str {
 
 pub(crate) fn is_float8(code: c_int) -> bool {
     matches!(code, sys::ncclFloat8e4m3 | sys::ncclFloat8e5m2)
+}
+
+pub(crate) fn is_one_byte(code: c_int) -> bool {
+    is_float8(code) || matches!(code, sys::ncclInt8 | sys::ncclUint8)
 }

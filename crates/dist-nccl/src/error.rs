@@ -36,9 +36,12 @@ pub enum NcclError {
     MissingSymbol { library: String, symbol: &'static str },
 
     /// NCCL is too old.
-    #[error("{library} is NCCL {found}, but {needed} or later is needed: `pip install --upgrade nvidia-nccl-cu12`")]
+    #[error(
+        "{library} is NCCL {found}, but {needed} or later is needed for {purpose}: `pip install --upgrade \
+         nvidia-nccl-cu12`"
+    )]
     #[non_exhaustive]
-    VersionTooOld { library: String, found: String, needed: String },
+    VersionTooOld { library: String, found: String, needed: String, purpose: &'static str },
 
     /// Ranks have loaded different versions of NCCL. Every rank gets this error.
     #[error("rank {rank} has NCCL {found}, but rank {other_rank} has {expected}: install the same on all hosts")]
@@ -58,12 +61,14 @@ pub enum NcclError {
     #[non_exhaustive]
     OtherRank { rank: usize, reason: String },
 
-    /// NCCL has no bitwise reductions, and reduces 8-bit floats only in recent versions and on recent GPUs.
+    /// NCCL has no bitwise reductions, no right mean of 8-bit types, and reduces 8-bit floats only in recent versions
+    /// and on recent GPUs.
     #[error("rank {rank} cannot reduce {element} by {op}: {reason}")]
     #[non_exhaustive]
     UnsupportedReduction { rank: usize, element: &'static str, op: ReduceOp, reason: String },
 
-    /// NCCL reported an error on this rank, with this `ncclResult_t`. The other ranks count this one as lost.
+    /// NCCL reported an error on this rank, with this `ncclResult_t`. Once NCCL has started, the other ranks then
+    /// count this one as lost.
     #[error("NCCL failed on rank {rank} in {call}: {reason}; NCCL_DEBUG=WARN prints more")]
     #[non_exhaustive]
     Nccl { rank: usize, call: String, code: i32, reason: String },

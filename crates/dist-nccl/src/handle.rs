@@ -3,16 +3,24 @@
 #![allow(unsafe_code)]
 
 use std::ffi::{c_int, c_void};
+use std::sync::{Arc, mpsc};
+use std::thread;
+use std::time::Duration;
 
-use cudarc::driver::CudaStream;
+use cudarc::driver::{CudaContext, CudaStream};
 
 use crate::call::{Call, Kind};
 use crate::library::Library;
 use crate::sys::{self, ncclComm_t, ncclConfig_t, ncclResult_t, ncclUniqueId};
 
+/// How long an abort, or a stage of a clean close, is waited for. Each may block for good: on the whole GPU, the network,
+/// or the host's other ranks. An abort does so only after it has told the kernels and NCCL's own threads to end.
+pub(crate) const END_WAIT: Duration = Duration::from_secs(2);
+
 /// Dropping it aborts the communicator, which ends its kernels. The GPU's context must be current for every call.
 pub(crate) struct Handle {
     library: &'static Library,
+    context: Arc<CudaContext>,
     /// Null once destroyed, or if NCCL made none.
     comm: ncclComm_t,
 }
@@ -38,19 +46,17 @@ pub(crate) fn unique_id(library: &Library) -> Result<ncclUniqueId, ncclResult_t>
 }
 
 impl Handle {
-    /// Starts to join the other ranks. [`state`](Self::state) tells when that is done.
-    pub(crate) fn start(
-        library: &'static Library,
-        id: ncclUniqueId,
-        rank: usize,
-        ranks: usize,
-    ) -> Result<Self, ncclResult_t> {
-        let (mut handle, mut config) = (Self { library, comm: std::ptr::null_mut() }, ncclConfig_t::new(false));
+    pub(crate) fn new(library: &'static Library, context: Arc<CudaContext>) -> Self {
+        Self { library, context, comm: std::ptr::null_mut() }
+    }
+
+    /// Starts to join the other ranks. It is the first call, and no other may follow an error.
+    pub(crate) fn start(&mut self, id: ncclUniqueId, rank: usize, ranks: usize) -> Progress {
+        let mut config = ncclConfig_t::new(false);
         // SAFETY: it writes the communicator and copies the configuration before it returns.
-        let result = unsafe {
-            (library.api.ncclCommInitRankConfig)(&mut handle.comm, ranks as c_int, id, rank as c_int, &mut config)
-        };
-        progress(result).map(|_| handle)
+        progress(unsafe {
+            (self.library.api.ncclCommInitRankConfig)(&mut self.comm, ranks as c_int, id, rank as c_int, &mut config)
+        })
     }
 
     pub(crate) fn state(&mut self) -> Progress {
@@ -96,23 +102,42 @@ impl Handle {
         }
     }
 
-    /// Starts a clean close. Once that is done, [`destroy`](Self::destroy) does not block.
+    /// Starts a clean close. Once that is done, [`destroy`](Self::destroy) may follow.
     pub(crate) fn finalize(&mut self) -> Progress {
         // SAFETY: the communicator is alive.
         progress(unsafe { (self.library.api.ncclCommFinalize)(self.comm) })
     }
 
     pub(crate) fn destroy(mut self) {
-        // SAFETY: the communicator is alive, and is forgotten here.
-        unsafe { (self.library.api.ncclCommDestroy)(std::mem::take(&mut self.comm)) };
+        self.end(self.library.api.ncclCommDestroy);
+    }
+
+    /// Frees the communicator on a thread that is left to itself if it takes long.
+    fn end(&mut self, free: unsafe extern "C" fn(ncclComm_t) -> ncclResult_t) {
+        if self.comm.is_null() {
+            return;
+        }
+        let (comm, context) = (std::mem::take(&mut self.comm).expose_provenance(), self.context.clone());
+        let (running, ended) = mpsc::channel::<()>();
+        let work = move || {
+            // A context that cannot be made current has no kernels left to end.
+            let _ = context.bind_to_thread();
+            // SAFETY: the communicator is alive and non-blocking, no other thread is in a call on it, and it has been
+            // forgotten.
+            unsafe { free(std::ptr::with_exposed_provenance_mut(comm)) };
+            drop(running);
+        };
+        if dist_core::process::spawn(thread::Builder::new().name("dist-nccl-end".into()), work.clone()).is_err() {
+            // Kernels that are never ended would be worse than a call that may block.
+            return work();
+        }
+        drop(work);
+        let _ = ended.recv_timeout(END_WAIT);
     }
 }
 
 impl Drop for Handle {
     fn drop(&mut self) {
-        if !self.comm.is_null() {
-            // SAFETY: the communicator is alive and does not block, and no other thread is in a call on it.
-            unsafe { (self.library.api.ncclCommAbort)(self.comm) };
-        }
+        self.end(self.library.api.ncclCommAbort);
     }
 }

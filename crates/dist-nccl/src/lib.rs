@@ -22,6 +22,7 @@
 mod any_backend;
 mod backend;
 mod call;
+mod choice;
 mod communicator;
 mod driver;
 mod element;
@@ -29,7 +30,9 @@ mod error;
 mod handle;
 mod lease;
 mod library;
+mod network;
 mod session;
+mod staged;
 mod staging;
 #[doc(hidden)]
 pub mod sys;
@@ -37,12 +40,17 @@ pub mod sys;
 pub use cudarc;
 pub use float8::{F8E4M3, F8E5M2};
 
-pub use any_backend::{gpu_allreduce, gpu_backend, gpu_broadcast};
+pub use any_backend::{gpu_allreduce, gpu_broadcast};
 pub use backend::{AsNcclBackend, NcclBackend, NcclOptions};
+pub use choice::gpu_backend;
 pub use communicator::{NcclBatch, NcclCommunicator};
 pub use driver::{gpu_context, gpu_count, gpu_ordinal};
 pub use element::NcclElement;
 pub use error::{NcclError, Result};
 
 #[doc(hidden)]
-pub use library::Library;
+pub use {
+    choice::training_backend,
+    library::Library,
+    staged::{StagedBackend, StagedCommunicator},
+};

@@ -15,6 +15,8 @@ use crate::{NcclError, Result};
 const SONAME: &str = "libnccl.so.2";
 const IN_WHEEL: &str = "nvidia/nccl/lib";
 
+static LOADED: Mutex<Vec<&Library>> = Mutex::new(Vec::new());
+
 /// A loaded NCCL. It is never unloaded, because its threads may outlive any communicator.
 #[allow(missing_docs)]
 pub struct Library {
@@ -39,7 +41,6 @@ impl Library {
     }
 
     fn open(path: &Path) -> Result<&'static Self> {
-        static LOADED: Mutex<Vec<&Library>> = Mutex::new(Vec::new());
         let mut loaded = LOADED.lock();
         if let Some(library) = loaded.iter().find(|library| library.path == path) {
             return Ok(library);
@@ -57,12 +58,27 @@ impl Library {
         }
         if version < sys::OLDEST_VERSION {
             let [found, needed] = [version, sys::OLDEST_VERSION].map(name_version);
-            return Err(NcclError::VersionTooOld { library, found, needed });
+            return Err(NcclError::VersionTooOld { library, found, needed, purpose: "any communicator" });
         }
         let api = Api::resolve(file).map_err(missing)?;
         let library = Box::leak(Box::new(Self { api, version, path: path.to_owned() }));
         loaded.push(library);
         Ok(library)
+    }
+
+    /// Takes the place of the library of its path from now on. Tests stage faults with that.
+    pub fn interpose(self) {
+        LOADED.lock().insert(0, Box::leak(Box::new(self)));
+    }
+
+    /// Fails unless a process may have several communicators at once.
+    pub(crate) fn allow_several(&self) -> Result<()> {
+        if self.version >= sys::SEVERAL_VERSION {
+            return Ok(());
+        }
+        let [found, needed] = [self.version, sys::SEVERAL_VERSION].map(name_version);
+        let purpose = "several communicators at once, which sub-groups and training have";
+        Err(NcclError::VersionTooOld { library: self.path.display().to_string(), found, needed, purpose })
     }
 
     /// NCCL's words for a result, and for its last error.

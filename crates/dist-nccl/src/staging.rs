@@ -11,7 +11,7 @@
 use std::sync::Arc;
 
 use cudarc::driver::sys::CUevent_flags;
-use cudarc::driver::{CudaContext, CudaEvent, CudaStream, DevicePtrMut, PinnedHostSlice, result};
+use cudarc::driver::{CudaContext, CudaEvent, CudaStream, DevicePtrMut, DriverError, PinnedHostSlice, result};
 use dist_collectives::{Communicator, Element};
 use dist_transport::TransportError;
 use parking_lot::Mutex;
@@ -71,13 +71,46 @@ pub(crate) fn round_trip<T: Element>(
         IDLE.lock().push(stage);
         outcome.and(ended)
     };
-    trip().inspect_err(|error| {
-        // The other ranks would wait for this one's next piece.
-        if let NcclError::Driver(_) = error {
-            let group = host.backend().group();
-            group.fail(TransportError::RankLost { rank: group.job_rank(group.rank()), reason: error.to_string() });
-        }
-    })
+    trip().inspect_err(|error| tell_others(host, error))
+}
+
+/// Fills `output` with what `collective` makes of all of `input`.
+pub(crate) fn in_one_piece<T: Element>(
+    host: &Communicator,
+    (input, output): (&mut impl DevicePtrMut<T>, &mut impl DevicePtrMut<T>),
+    collective: impl FnOnce(&[T], &mut [T]) -> dist_collectives::Result<()>,
+) -> Result<()> {
+    let (mut taken, mut given) = (vec![T::default(); input.len()], vec![T::default(); output.len()]);
+    let trip = || {
+        // SAFETY: both have the buffer's length, and `copy` waits for the stream.
+        copy(input, |address, stream| unsafe { result::memcpy_dtoh_async(&mut taken, address, stream.cu_stream()) })?;
+        collective(&taken, &mut given)?;
+        // SAFETY: as above.
+        copy(output, |address, stream| unsafe { result::memcpy_htod_async(address, &given, stream.cu_stream()) })
+    };
+    trip().inspect_err(|error| tell_others(host, error))
+}
+
+/// Has `start` put a copy on the buffer's own stream, and waits for it.
+fn copy<T>(
+    buffer: &mut impl DevicePtrMut<T>,
+    start: impl FnOnce(u64, &CudaStream) -> Result<(), DriverError>,
+) -> Result<()> {
+    if buffer.is_empty() {
+        return Ok(());
+    }
+    let stream = buffer.stream().clone();
+    stream.context().bind_to_thread()?;
+    let (address, _write) = buffer.device_ptr_mut(&stream);
+    Ok(start(address, &stream).and(stream.synchronize())?)
+}
+
+/// After an error of the driver, the other ranks would wait for this one's next piece.
+fn tell_others(host: &Communicator, error: &NcclError) {
+    if let NcclError::Driver(_) = error {
+        let group = host.backend().group();
+        group.fail(TransportError::RankLost { rank: group.job_rank(group.rank()), reason: error.to_string() });
+    }
 }
 
 /// The pieces alone would let a rank with a shorter buffer finish in silence. One that has a single piece is in another

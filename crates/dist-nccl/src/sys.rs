@@ -35,6 +35,8 @@ pub struct ncclConfig_t {
 pub const OLDEST_VERSION: c_int = 21700;
 /// The oldest that has the 8-bit floats.
 pub const FLOAT8_VERSION: c_int = 22400;
+/// The oldest that is trusted with several non-blocking communicators in one process. Before 2.26, those can crash it.
+pub const SEVERAL_VERSION: c_int = 22700;
 
 impl ncclConfig_t {
     pub fn new(blocking: bool) -> Self {
@@ -68,6 +70,7 @@ constants! {
 
 macro_rules! functions {
     ($($name:ident($($argument:ty),*) -> $result:ty;)*) => {
+        #[derive(Clone, Copy)]
         pub struct Api {
             $(pub $name: unsafe extern "C" fn($($argument),*) -> $result,)*
         }

@@ -65,7 +65,8 @@ impl<'a> Variables<'a> {
         })
     }
 
-    pub(super) fn switch(&self, name: &str) -> Result<Option<bool>> {
+    /// On or off.
+    pub fn switch(&self, name: &str) -> Result<Option<bool>> {
         self.parse(name, "1 or 0", as_switch)
     }
 

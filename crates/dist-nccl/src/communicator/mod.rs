@@ -47,9 +47,9 @@ impl NcclCommunicator {
         stream: Arc<CudaStream>,
         parent: Option<&Session>,
     ) -> Result<Self> {
-        let session = Arc::new(Session::start(&host, library, stream.context().clone(), parent)?);
-        let stream_order = Arc::new(StreamOrder::new(stream.context())?);
-        Ok(Self { session, host, library, stream_order, stand_in: stand_in_for(&stream)?, stream })
+        let (stand_in, stream_order) = (stand_in_for(&stream)?, Arc::new(StreamOrder::new(stream.context())?));
+        let session = Arc::new(Session::start(&host, library, stand_in.as_ref().unwrap_or(&stream), parent)?);
+        Ok(Self { session, host, library, stream_order, stand_in, stream })
     }
 
     /// This rank's number, from 0.
@@ -187,6 +187,8 @@ impl NcclCommunicator {
     }
 
     /// A communicator of the same ranks and stream, with an order of calls of its own. Collective.
+    ///
+    /// Like any second communicator of a process, it needs NCCL 2.27.
     pub fn duplicate(&self) -> Result<Self> {
         self.barrier()?;
         Self::start(self.host.duplicate(), self.library, self.stream.clone(), Some(&self.session))
@@ -194,7 +196,7 @@ impl NcclCommunicator {
 
     /// A communicator of the ranks that passed the same `color`, numbered by `key`, and then by rank. Collective.
     ///
-    /// It outlives a failure of other ranks, but its own failure is this communicator's too.
+    /// It outlives a failure of other ranks, but its own failure is this communicator's too. It needs NCCL 2.27.
     pub fn split(&self, color: usize, key: usize) -> Result<Self> {
         // Starting NCCL may wait for the whole GPU, so no call may be under way there that needs another rank.
         self.barrier()?;

@@ -10,7 +10,7 @@ use dist_transport::TransportError;
 
 use super::NcclCommunicator;
 use crate::call::{Call, Kind, reduction_code};
-use crate::element::{is_float8, type_code, type_name};
+use crate::element::{is_float8, is_one_byte, type_code, type_name};
 use crate::lease::Lease;
 use crate::library::name_version;
 use crate::{NcclError, Result, sys};
@@ -255,6 +255,12 @@ impl NcclCommunicator {
                 format!(
                     "that needs GPUs of compute capability 9.0 or later, and rank {owner} has one of {capability}.x"
                 )
+            }
+            // NCCL scales a lone rank's floats with a kernel that it lacks for those of 8 bits.
+            Some(sys::ncclAvg) if self.world_size() == 1 => return Ok(Call { op: sys::ncclSum, ..call }),
+            // It would round 1/n and each term to 8 bits, and let a sum of integers wrap before it divides.
+            Some(sys::ncclAvg) if is_one_byte(call.element) => {
+                "NCCL would compute it in 8 bits, and be far off: convert to a wider type first".to_owned()
             }
             Some(op) => return Ok(Call { op, ..call }),
         };

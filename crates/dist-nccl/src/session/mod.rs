@@ -8,6 +8,7 @@
 #![allow(unsafe_code)]
 
 mod checker;
+mod join;
 mod start;
 mod watchdog;
 
@@ -22,14 +23,14 @@ use dist_core::log::warn;
 use dist_core::process::clock;
 use dist_engine::Group;
 use dist_transport::TransportError;
-use parking_lot::Mutex;
+use parking_lot::{Mutex, MutexGuard};
 
 use crate::call::{Call, describe};
-use crate::handle::{Handle, Progress};
+use crate::handle::{END_WAIT, Handle, Progress};
 use crate::library::Library;
 use crate::{NcclError, Result};
 use checker::Check;
-pub(crate) use start::{agree, prepare};
+pub(crate) use start::{agree, exchange, prepare};
 
 /// The most calls that may be unchecked. The next one waits.
 const MAX_UNCHECKED: usize = 4096;
@@ -139,7 +140,16 @@ impl Session {
     pub(crate) fn settle(&self) -> Result<()> {
         self.wake_checker();
         self.wait(|state| state.passed == state.asked && state.in_flight.is_empty())?;
-        self.shared.poll_nccl().and_then(|()| self.shared.check()).map_err(|error| self.report(error))
+        // Work can end with an error, which the watchdog may be about to find. So this look must not be left out.
+        let mut pause = Pause::default();
+        let mut look = || {
+            while !self.shared.poll_nccl()? {
+                self.shared.check()?;
+                pause.take();
+            }
+            self.shared.check()
+        };
+        look().map_err(|error| self.report(error))
     }
 
     fn ask(&self, add: impl FnOnce(&mut VecDeque<Check>)) -> Result<()> {
@@ -192,7 +202,7 @@ impl Drop for Session {
         if thread::panicking() && unfinished {
             shared.fail(TransportError::RankLost { rank: shared.job_rank(), reason: "it panicked".into() }.into());
         }
-        let closed = self.settle().and_then(|()| shared.close());
+        let closed = self.settle().map(|()| shared.close());
         if let (Err(error), true, false) = (closed, unfinished, reported) {
             warn(&format!("the last GPU calls of rank {} did not succeed: {error}", shared.job_rank()));
         }
@@ -236,11 +246,15 @@ impl Shared {
         first.clone()
     }
 
+    /// Two threads must not drive two communicators of one GPU at once.
+    fn lock_gpu(&self) -> MutexGuard<'static, ()> {
+        static GPUS: [Mutex<()>; 64] = [const { Mutex::new(()) }; _];
+        GPUS[self.context.ordinal() % GPUS.len()].lock()
+    }
+
     /// Makes a request of NCCL, and waits until it has been carried out.
     fn drive(&self, name: impl Fn() -> String, request: impl FnOnce(&mut Handle) -> Progress) -> Result<()> {
-        // Two threads must not drive two communicators of one GPU at once.
-        static GPUS: [Mutex<()>; 64] = [const { Mutex::new(()) }; _];
-        let _gpu = GPUS[self.context.ordinal() % GPUS.len()].lock();
+        let _gpu = self.lock_gpu();
         let mut handle = self.handle.lock();
         let Some(handle) = &mut *handle else { return self.check() };
         let (mut progress, mut pause) = (request(handle), Pause::default());
@@ -254,10 +268,11 @@ impl Shared {
         Ok(())
     }
 
-    /// Looks for an error that NCCL has met in the background, unless a call is doing so already.
-    fn poll_nccl(&self) -> Result<()> {
-        let state = self.handle.try_lock().and_then(|mut handle| handle.as_mut().map(Handle::state));
-        let Some(Err(code)) = state else { return Ok(()) };
+    /// Looks for an error that NCCL has met in the background, and tells whether it could: not while another thread
+    /// is in NCCL.
+    fn poll_nccl(&self) -> Result<bool> {
+        let state = self.handle.try_lock().map(|mut handle| handle.as_mut().map(Handle::state));
+        let Some(Some(Err(code))) = state else { return Ok(state.is_some()) };
         let running = self.state.lock().in_flight.front().map(|work| describe(work.call.signature(0)));
         Err(self.fail(self.nccl_error(running.unwrap_or_else(|| "the background".into()), code)))
     }
@@ -296,24 +311,29 @@ impl Shared {
         }
     }
 
-    fn close(&self) -> Result<()> {
-        self.context.bind_to_thread()?;
-        self.drive(|| "closing NCCL".into(), Handle::finalize)?;
-        self.handle.lock().take().into_iter().for_each(Handle::destroy);
-        Ok(())
+    /// Closes NCCL cleanly, unless that fails or waits for ranks that go on. All work has ended, so an abort does too.
+    fn close(&self) {
+        let Some(mut handle) = self.handle.lock().take() else { return };
+        let (gpu, mut pause) = (self.lock_gpu(), Pause::default());
+        let mut progress = if self.context.bind_to_thread().is_ok() { handle.finalize() } else { return };
+        while progress == Ok(false) && pause.take() < END_WAIT {
+            progress = handle.state();
+        }
+        drop(gpu);
+        if progress == Ok(true) {
+            handle.destroy();
+        }
     }
 
     fn abort(&self) {
-        // A context that cannot be made current has no kernels left to end.
-        let _ = self.context.bind_to_thread();
         let _aborting = self.aborting.lock();
-        let Some(mut handle) = self.handle.try_lock_for(3 * GRACE) else {
+        let Some(handle) = self.handle.try_lock_for(3 * GRACE).map(|mut handle| handle.take()) else {
             // A thread is stuck inside NCCL, only an abort could free it, and NCCL allows none while it is there.
             let cause = self.failure.get().map(ToString::to_string).unwrap_or_default();
             warn(&format!("rank {} is stuck inside NCCL, and ends itself. The cause: {cause}", self.job_rank()));
             std::process::abort();
         };
-        drop(handle.take());
+        drop(handle);
     }
 }
 

@@ -2,18 +2,20 @@
 
 use std::collections::HashMap;
 use std::path::Path;
-use std::sync::Arc;
+use std::sync::{Arc, Weak};
 use std::thread;
 
-use cudarc::driver::CudaContext;
+use cudarc::driver::{CudaContext, CudaStream};
 use dist_collectives::Communicator;
 use dist_core::config::Variables;
 use dist_core::log::warn;
 use dist_transport::TransportError;
+use parking_lot::Mutex;
 
+use super::join::{NAME, join};
 use super::{Session, Shared, checker, watchdog};
 use crate::call::describe;
-use crate::handle::{Handle, unique_id};
+use crate::handle::unique_id;
 use crate::library::{Library, name_version};
 use crate::sys::ncclUniqueId;
 use crate::{NcclError, Result};
@@ -53,7 +55,7 @@ pub(crate) fn agree(host: &Communicator, own: Result<&Ready, &NcclError>) -> Res
 }
 
 /// Gives all ranks' bytes, or fails on all ranks if one has an error in their place.
-fn exchange(host: &Communicator, own: Result<Vec<u8>>) -> Result<Vec<Vec<u8>>> {
+pub(crate) fn exchange(host: &Communicator, own: Result<Vec<u8>>) -> Result<Vec<Vec<u8>>> {
     let message = match &own {
         Ok(bytes) => [&[1], &bytes[..]].concat(),
         Err(error) => [&[0], error.to_string().as_bytes()].concat(),
@@ -74,10 +76,12 @@ fn exchange(host: &Communicator, own: Result<Vec<u8>>) -> Result<Vec<Vec<u8>>> {
 
 impl Session {
     /// Joins the ranks of `host`, which have agreed that they are ready. Collective.
+    ///
+    /// If NCCL does not start, all ranks get an error, and `host` stays usable.
     pub(crate) fn start(
         host: &Communicator,
         library: &'static Library,
-        context: Arc<CudaContext>,
+        stream: &Arc<CudaStream>,
         parent: Option<&Self>,
     ) -> Result<Self> {
         let group = host.backend().group().clone();
@@ -88,20 +92,20 @@ impl Session {
             group,
             ancestors: ancestors.cloned().collect(),
             library,
-            context,
+            context: stream.context().clone(),
             handle,
             failure,
             state,
             reaping: Default::default(),
             aborting: Default::default(),
         });
-        let name = || "starting NCCL".to_owned();
 
         // Each rank tells its GPU's generation, and rank 0 the unique id after that.
         let own = || {
+            admit(&shared)?;
             shared.context.bind_to_thread()?;
             let id = (host.rank() == 0).then(|| unique_id(library)).transpose();
-            let id = id.map_err(|code| shared.nccl_error(name(), code))?;
+            let id = id.map_err(|code| shared.nccl_error(NAME.into(), code))?;
             let generation = shared.context.compute_capability()?.0 as u8;
             Ok([generation].into_iter().chain(id.into_iter().flat_map(|id| id.internal)).collect())
         };
@@ -109,25 +113,38 @@ impl Session {
         let id = told[0].get(1..).unwrap_or_default();
         let gpu_of = |(rank, told): (usize, &Vec<u8>)| Some((*told.first()?, shared.group.job_rank(rank)));
         let oldest_gpu = told.iter().enumerate().filter_map(gpu_of).min().unwrap_or_default();
+        let no_id = |_| NcclError::OtherRank { rank: shared.group.job_rank(0), reason: "it sent no unique id".into() };
+        let id = id.try_into().map(|internal| ncclUniqueId { internal }).map_err(no_id);
+        // A rank that is lost is the cause of whatever NCCL has reported.
+        let verdict = exchange(host, join(&shared, host, id, stream).map(|()| Vec::new()));
+        verdict.map_err(|error| shared.group.check().map_or_else(Into::into, |()| error))?;
+
         let mut session =
             Self { shared: shared.clone(), oldest_gpu, checker: None, watchdog: None, turn: Default::default() };
-
-        let join = |session: &mut Self| {
-            let internal = id.try_into().map_err(|_| NcclError::OtherRank {
-                rank: shared.group.job_rank(0),
-                reason: "it sent no unique id".into(),
-            })?;
-            let handle = Handle::start(library, ncclUniqueId { internal }, host.rank(), host.world_size());
-            *shared.handle.lock() = Some(handle.map_err(|code| shared.nccl_error(name(), code))?);
-            shared.drive(name, Handle::state)?;
+        let watch = |session: &mut Self| {
             session.watchdog = Some(spawn("dist-nccl-watch", &shared, watchdog::run)?);
             session.checker = Some(spawn("dist-nccl-check", &shared, move |s| checker::run(s, sequence, &messages))?);
-            // NCCL can be ready here and still fail on another rank.
-            Ok(host.barrier()?)
+            Ok(())
         };
-        join(&mut session).map_err(|error| shared.fail(error))?;
+        watch(&mut session).map_err(|error| shared.fail(error))?;
         Ok(session)
     }
+}
+
+/// Fails if this process has another communicator in use, and its NCCL cannot be trusted with two.
+fn admit(shared: &Arc<Shared>) -> Result<()> {
+    static ADMITTED: Mutex<Vec<Weak<Shared>>> = Mutex::new(Vec::new());
+    let Err(too_old) = shared.library.allow_several() else { return Ok(()) };
+    let mut admitted = ADMITTED.lock();
+    for other in admitted.iter().filter_map(Weak::upgrade) {
+        if other.check().is_ok() {
+            return Err(too_old);
+        }
+        // It is the one from before a regroup, whose watchdog may not have come to this yet.
+        other.abort();
+    }
+    *admitted = vec![Arc::downgrade(shared)];
+    Ok(())
 }
 
 fn spawn(
