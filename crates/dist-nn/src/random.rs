@@ -49,11 +49,16 @@ impl Generator {
         Self { stream: mix(Self::next_key() ^ branch), draws: 0, ..GENERATOR.get() }.replay(work)
     }
 
-    /// The key of the calling thread's next mask.
+    /// The key of the next mask from this state.
+    pub fn key(self) -> u64 {
+        mix(mix(mix(self.seed) ^ self.stream) ^ self.draws)
+    }
+
+    /// Draws the key of the calling thread's next mask.
     pub(crate) fn next_key() -> u64 {
-        let Self { seed, stream, draws } = GENERATOR.get();
-        GENERATOR.set(Self { seed, stream, draws: draws + 1 });
-        mix(mix(mix(seed) ^ stream) ^ draws)
+        let now = GENERATOR.get();
+        GENERATOR.set(Self { draws: now.draws + 1, ..now });
+        now.key()
     }
 }
 

@@ -16,7 +16,7 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 
 use super::backward::{Batch, backward};
-use super::device::{DeviceComm, TensorBuffer, buffer_of, element_type};
+use super::device::{DeviceComm, DeviceSeed, TensorBuffer, buffer_of, element_type};
 use super::graph::Graph;
 use super::optim::Resumable;
 use super::variables::{Replaced, Variables};
@@ -42,6 +42,7 @@ pub struct Ddp {
     comm: Communicator,
     /// Of the parameters' names.
     digest: u64,
+    device_seed: DeviceSeed,
 }
 
 impl Ddp {
@@ -82,18 +83,24 @@ impl Ddp {
         let (variables, comm) = (Variables::new(&graph, &replica.model, replaced)?, replica.comm().clone());
         drop(replica);
         let names = graph.specs.iter().map(|spec| spec.name.as_str()).collect::<String>();
-        let ddp = Self { digest: crc32fast::hash(names.as_bytes()).into(), graph, variables, comm };
+        let digest = crc32fast::hash(names.as_bytes()).into();
+        let ddp = Self { digest, device_seed: DeviceSeed::default(), graph, variables, comm };
         ddp.begin_dropout();
         Ok(ddp)
     }
 
-    /// Turns this thread's dropout to the masks of this model, rank and step. Tensor ranks get the same.
+    /// Turns this thread's dropout, and a GPU's random numbers, to those of this model, rank and step. Tensor ranks get
+    /// the same.
     pub(super) fn begin_dropout(&self) {
         Generator::begin_stream(seed_for(
             self.digest,
             self.comm.rank() / self.graph.position.layout.tensor,
             self.steps(),
         ));
+        let mut replica = self.replica();
+        if let Err(error) = self.device_seed.turn(replica.groups.world.device(), Generator::current().key()) {
+            replica.reducer.own().fault.get_or_insert(error.into());
+        }
     }
 
     /// The ranks that train, for calls of your own. Under a [`Trainer`](super::Trainer) they change between steps.

@@ -4,6 +4,11 @@
 
 use candle_core::{DType, Result, Tensor};
 
+/// The most elements in one product. It bounds both the rounding and a converted copy.
+const LONGEST_PRODUCT: usize = 1 << 24;
+/// In a smaller sum, the squares that vanish in `f32` could matter.
+const LEAST_SURE: f64 = 1e-20;
+
 fn wide(dtype: DType) -> DType {
     if dtype == DType::F64 { DType::F64 } else { DType::F32 }
 }
@@ -29,9 +34,28 @@ pub(super) fn scale(target: &Tensor, factor: f64) -> Result<()> {
     if target.elem_count() == 0 { Ok(()) } else { assign(target, &(target.to_dtype(wide(target.dtype()))? * factor)?) }
 }
 
+/// Reads each element once, and waits for the device once. Only a sum beyond what `f32` holds well is taken again.
 pub(super) fn sum_of_squares(tensors: &[Tensor]) -> Result<f64> {
-    let mut sums = tensors.iter().filter(|it| it.elem_count() > 0).map(|it| it.to_dtype(DType::F64)?.sqr()?.sum_all());
-    sums.next().map_or(Ok(0.0), |first| sums.try_fold(first?, |total, sum| total + sum?)?.to_scalar())
+    let total = total_of_products(tensors, wide)?;
+    if (LEAST_SURE..=f64::MAX).contains(&total) { Ok(total) } else { total_of_products(tensors, |_| DType::F64) }
+}
+
+/// A tensor's product with itself takes the whole GPU and no memory. candle's own sum would run as one block.
+fn total_of_products(tensors: &[Tensor], computed_in: fn(DType) -> DType) -> Result<f64> {
+    let mut products = Vec::new();
+    for tensor in tensors {
+        let (len, flat) = (tensor.elem_count(), tensor.flatten_all()?);
+        for start in (0..len).step_by(LONGEST_PRODUCT) {
+            let piece = flat.narrow(0, start, LONGEST_PRODUCT.min(len - start))?.to_dtype(computed_in(flat.dtype()))?;
+            products.push(piece.reshape((1, ()))?.matmul(&piece.reshape(((), 1))?)?);
+        }
+    }
+    if products.is_empty() {
+        return Ok(0.0);
+    }
+    let common = if products.iter().any(|it| it.dtype() == DType::F64) { DType::F64 } else { DType::F32 };
+    let products = products.iter().map(|it| it.to_dtype(common)).collect::<Result<Vec<_>>>()?;
+    Tensor::cat(&products, 0)?.to_dtype(DType::F64)?.sum_all()?.to_scalar()
 }
 
 /// Whether two tensors of one shape differ anywhere. Two NaNs do not.
@@ -80,6 +104,15 @@ mod tests {
                 assert_eq!(values(&ours), values(&theirs));
             }
         }
+    }
+
+    #[test]
+    fn squares_that_f32_cannot_hold_are_summed_all_the_same() {
+        for unit in [2f64.powi(-100), 1.0, 2f64.powi(100)] {
+            let parts = [tensor(&[3.0 * unit], DType::F32), tensor(&[0.0, 4.0 * unit], DType::BF16)];
+            assert_eq!(sum_of_squares(&parts).unwrap(), 25.0 * unit * unit);
+        }
+        assert!(sum_of_squares(&[tensor(&[1.0], DType::F64), tensor(&[f64::NAN], DType::F32)]).unwrap().is_nan());
     }
 
     #[test]

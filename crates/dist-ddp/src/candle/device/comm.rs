@@ -3,7 +3,9 @@
 use candle_core::Device;
 use dist_collectives::{Collectives, Communicator, Element, ReduceOp};
 #[cfg(feature = "cuda")]
-use dist_nccl::{AsNcclBackend, NcclBackend, NcclCommunicator, cudarc::driver::CudaViewMut};
+use dist_nccl::{
+    AsNcclBackend, NcclBackend, NcclCommunicator, StagedBackend, StagedCommunicator, cudarc::driver::CudaViewMut,
+};
 
 use crate::agree::if_all_succeed;
 use crate::{DdpError, Options, Result};
@@ -17,6 +19,9 @@ enum Inner {
     Host(Communicator),
     #[cfg(feature = "cuda")]
     Gpu(NcclCommunicator),
+    /// A GPU without NCCL.
+    #[cfg(feature = "cuda")]
+    Staged(StagedCommunicator),
 }
 
 pub(in crate::candle) enum Shared<'a, T> {
@@ -46,9 +51,7 @@ impl DeviceComm {
         #[cfg(feature = "cuda")]
         if let Device::Cuda(gpu) = device {
             let stream = gpu.cuda_stream().context().new_stream().map_err(dist_nccl::NcclError::from)?;
-            let options = dist_nccl::NcclOptions::default().stream(stream);
-            let backend = NcclBackend::with_options(host.backend().clone(), options)?;
-            return Self::new(&Communicator::new(std::sync::Arc::new(backend)), device);
+            return Self::new(&Communicator::new(dist_nccl::training_backend(host.backend(), stream)?), device);
         }
         Self::new(host, device)
     }
@@ -58,7 +61,7 @@ impl DeviceComm {
         let inner = match device {
             Device::Cpu => Inner::Host(comm.clone()),
             #[cfg(feature = "cuda")]
-            Device::Cuda(device) => Inner::Gpu(nccl_of(comm, device)?),
+            Device::Cuda(device) => on_gpu(comm, device)?,
             _ => {
                 let place = device.location();
                 return Err(DdpError::invalid(format!(
@@ -71,16 +74,27 @@ impl DeviceComm {
 }
 
 #[cfg(feature = "cuda")]
-fn nccl_of(comm: &Communicator, device: &candle_core::CudaDevice) -> Result<NcclCommunicator> {
+fn on_gpu(comm: &Communicator, device: &candle_core::CudaDevice) -> Result<Inner> {
     let context = device.cuda_stream().context().clone();
-    let nccl = comm.backend().as_nccl_backend().map(NcclBackend::communicator);
-    // The per-thread stream would be another one on the thread that sends the gradients.
-    let fits = |nccl: &&NcclCommunicator| {
-        std::sync::Arc::ptr_eq(nccl.stream().context(), &context) && device.cuda_stream() != context.per_thread_stream()
+    let inner = match comm.backend().as_nccl_backend().map(NcclBackend::communicator) {
+        Some(nccl) => std::sync::Arc::ptr_eq(nccl.stream().context(), &context).then(|| Inner::Gpu(nccl.clone())),
+        None => (&**comm.backend() as &dyn std::any::Any)
+            .is::<StagedBackend>()
+            .then(|| Inner::Staged(StagedCommunicator(comm.clone()))),
     };
     let unfit =
         || DdpError::invalid("a model on a GPU needs the device and the communicator that `candle::cuda` gives");
-    nccl.filter(fits).cloned().ok_or_else(unfit)
+    // The per-thread stream would be another one on the thread that sends the gradients.
+    inner.filter(|_| device.cuda_stream() != context.per_thread_stream()).ok_or_else(unfit)
+}
+
+#[cfg(feature = "cuda")]
+fn views<'a, T>(buffers: &'a mut [Exclusive<'_, T>]) -> Result<Vec<CudaViewMut<'a, T>>> {
+    let views = buffers.iter_mut().map(|buffer| match buffer {
+        Exclusive::Gpu(view) => Ok(view.slice_mut(..)),
+        Exclusive::Host(_) => Err(misplaced()),
+    });
+    views.collect()
 }
 
 /// Calls a collective of whichever communicator the buffers are for.
@@ -90,6 +104,8 @@ macro_rules! dispatch {
             (Inner::Host(comm), $($kind::Host($buffer)),*) => Ok(Collectives::$method(comm, $($buffer),* $(, $argument)?)?),
             #[cfg(feature = "cuda")]
             (Inner::Gpu(comm), $($kind::Gpu($buffer)),*) => Ok(Collectives::$method(comm, $($buffer),* $(, $argument)?)?),
+            #[cfg(feature = "cuda")]
+            (Inner::Staged(comm), $($kind::Gpu($buffer)),*) => Ok(Collectives::$method(comm, $($buffer),* $(, $argument)?)?),
             #[cfg(feature = "cuda")]
             _ => Err(misplaced()),
         }
@@ -111,6 +127,8 @@ impl Collectives for DeviceComm {
             Inner::Host(comm) => comm,
             #[cfg(feature = "cuda")]
             Inner::Gpu(comm) => comm.host(),
+            #[cfg(feature = "cuda")]
+            Inner::Staged(comm) => comm.host(),
         }
     }
 
@@ -119,6 +137,8 @@ impl Collectives for DeviceComm {
             Inner::Host(_) => Ok(()),
             #[cfg(feature = "cuda")]
             Inner::Gpu(comm) => Ok(comm.synchronize()?),
+            #[cfg(feature = "cuda")]
+            Inner::Staged(comm) => Ok(comm.synchronize()?),
         }
     }
 
@@ -127,6 +147,8 @@ impl Collectives for DeviceComm {
             Inner::Host(comm) => Inner::Host(comm.duplicate()),
             #[cfg(feature = "cuda")]
             Inner::Gpu(comm) => Inner::Gpu(comm.duplicate()?),
+            #[cfg(feature = "cuda")]
+            Inner::Staged(comm) => Inner::Staged(comm.duplicate()?),
         };
         Ok(Self { device: self.device.clone(), inner })
     }
@@ -136,6 +158,8 @@ impl Collectives for DeviceComm {
             Inner::Host(comm) => Inner::Host(comm.split(color, key)?),
             #[cfg(feature = "cuda")]
             Inner::Gpu(comm) => Inner::Gpu(comm.split(color, key)?),
+            #[cfg(feature = "cuda")]
+            Inner::Staged(comm) => Inner::Staged(comm.split(color, key)?),
         };
         Ok(Self { device: self.device.clone(), inner })
     }
@@ -155,13 +179,9 @@ impl Collectives for DeviceComm {
                 Ok(comm.allreduce_many(&mut slices.collect::<Result<Vec<_>>>()?, op)?)
             }
             #[cfg(feature = "cuda")]
-            Inner::Gpu(comm) => {
-                let views = buffers.iter_mut().map(|buffer| match buffer {
-                    Exclusive::Gpu(view) => Ok(view.slice_mut(..)),
-                    Exclusive::Host(_) => Err(misplaced()),
-                });
-                Ok(comm.allreduce_many(&mut views.collect::<Result<Vec<_>>>()?, op)?)
-            }
+            Inner::Gpu(comm) => Ok(comm.allreduce_many(&mut views(buffers)?, op)?),
+            #[cfg(feature = "cuda")]
+            Inner::Staged(comm) => Ok(comm.allreduce_many(&mut views(buffers)?, op)?),
         }
     }
 

@@ -4,37 +4,39 @@
 
 use std::cell::Cell;
 use std::ops::Range;
-use std::sync::Arc;
 
 use candle_core::cuda_backend::CudaStorageSlice;
 use candle_core::{CpuStorage, CudaStorage, Device, InplaceOp1, Layout};
 use dist_collectives::{Communicator, Element};
 use dist_engine::CallSite;
 use dist_nccl::cudarc::driver::CudaViewMut;
-use dist_nccl::{NcclBackend, NcclError, gpu_ordinal};
+use dist_nccl::{NcclError, gpu_ordinal, training_backend};
 
-use super::TensorBuffer;
 use super::comm::{Exclusive, Shared, misplaced};
+use super::{DeviceSeed, TensorBuffer};
 use crate::agree::if_all_succeed;
 use crate::{DdpError, Result};
 
 /// Gives this rank its GPU as a candle device, and the communicator to train on it with. Collective.
 ///
 /// The communicator has the ranks of `comm`, and carries host memory as that does. A [`Ddp`](crate::candle::Ddp) made
-/// from it sends the tensors of that device through NCCL.
+/// from it sends the tensors of that device through NCCL. Where that does not start on every rank, or is older than
+/// 2.27, they go through host memory, with a warning; or with `DIST_NCCL=1`, this fails.
+///
+/// Each rank's device draws other random numbers.
 #[track_caller]
 pub fn cuda(comm: &Communicator) -> Result<(Device, Communicator)> {
     let _call = CallSite::enter("cuda");
     let own = || {
         // Unlike `Device::new_cuda`, this has a stream that is the same on every thread.
         let device = Device::new_cuda_with_stream(gpu_ordinal(&**comm.backend())?)?;
+        DeviceSeed::default().turn(&device, comm.job_rank() as u64)?;
         // A stream of its own lets NCCL work while candle computes. In candle's context, cudarc orders the two.
         let stream = device.as_cuda_device()?.cuda_stream().context().new_stream().map_err(NcclError::from)?;
         Ok((device, stream))
     };
     let (device, stream) = if_all_succeed(comm, own())?;
-    let backend = NcclBackend::with_options(comm.backend().clone(), dist_nccl::NcclOptions::default().stream(stream))?;
-    Ok((device, Communicator::new(Arc::new(backend))))
+    Ok((device, Communicator::new(training_backend(comm.backend(), stream)?)))
 }
 
 /// Evaluates `$body` with `$slice` as the `CudaSlice` in a `CudaStorageSlice`.

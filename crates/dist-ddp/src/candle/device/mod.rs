@@ -1,13 +1,14 @@
 //! Tensors on any device as the core's buffers.
 //!
 //! On the CPU, everything is [`HostBuffer`]'s. On a GPU, arithmetic is made of candle's operations and collectives are
-//! NCCL's; only `read` and `write`, for checkpoints and checks, copy to the host.
+//! NCCL's, if it has started; only `read` and `write`, for checkpoints and checks, copy to the host.
 
 mod arithmetic;
 mod comm;
 #[cfg(feature = "cuda")]
 mod cuda;
 mod memory;
+mod seed;
 
 use std::ops::Range;
 
@@ -20,6 +21,7 @@ pub use cuda::cuda;
 use dist_collectives::{Collectives, Communicator, Element, ElementType};
 
 pub(super) use memory::{dtype, element_type, fresh_variable};
+pub(super) use seed::DeviceSeed;
 
 use crate::buffer::Staging;
 use crate::{Buffer, HostBuffer, Memory, Result};
