@@ -69,6 +69,10 @@ pub(crate) struct Finetune {
     #[arg(long, value_name = "FOLDER")]
     pub(crate) export: Option<PathBuf>,
 
+    /// Where each rank trains
+    #[arg(long, default_value = "cpu")]
+    pub(crate) device: DeviceName,
+
     /// The step to stop at, counted from the start of training [default: three epochs]
     #[arg(long, value_name = "N")]
     pub(crate) steps: Option<u64>,
@@ -214,6 +218,13 @@ impl From<Precision> for DType {
             Precision::Bf16 => Self::BF16,
         }
     }
+}
+
+#[derive(Clone, Copy, ValueEnum)]
+pub(crate) enum DeviceName {
+    Cpu,
+    /// The GPU of its local rank
+    Cuda,
 }
 
 #[derive(Clone, Copy, ValueEnum)]

@@ -1,5 +1,6 @@
 //! `finetune`: checking the model and the data, and starting the ranks.
 
+mod device;
 mod export;
 mod network;
 mod progress;
@@ -26,6 +27,7 @@ pub(crate) fn run(args: &Finetune) -> Result<ExitCode> {
     if let [model, tokens] = &args.prepared[..] {
         return Job::new(args, Folder(model.clone()), Examples::open(tokens)?)?.run(&dist::init()?);
     }
+    args.device.check()?;
     let tokens = tempfile::tempdir().context("cannot make a temporary folder, which TMPDIR chooses")?;
     let Some(ranks) = args.layout.ranks_to_start()? else {
         let comm = dist::init()?;

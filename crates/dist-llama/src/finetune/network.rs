@@ -38,6 +38,7 @@ pub(super) fn micro_batches(examples: &[Vec<Token>], limit: usize) -> Vec<(Micro
 
 pub(super) struct Network {
     config: Arc<Config>,
+    device: Device,
     embedding: Unit<VocabularyEmbedding>,
     blocks: Vec<Unit<Block>>,
     head: Unit<Head>,
@@ -56,6 +57,7 @@ impl Network {
             embedding: units.wrap(vb.clone(), move |vb| embedding(&first.0, &first.1, vb))?,
             blocks: stages_of_blocks(&config, stages).into_iter().enumerate().map(block).collect::<Result<_>>()?,
             head: units.stage(stages - 1).wrap(vb.clone(), move |vb| Head::new(&last.0, &last.1, vb, None))?,
+            device: vb.device().clone(),
             config,
         })
     }
@@ -64,7 +66,7 @@ impl Network {
     pub(super) fn forward(&self, stage: usize, batch: &MicroBatch, mut arrived: Vec<Tensor>) -> Result<Tensor> {
         let MicroBatch { inputs, targets, lengths } = batch;
         let mut x = arrived.pop().map_or_else(|| self.embed(inputs), Ok)?;
-        let positions = Positions::new(&self.config, lengths.iter().flat_map(|len| 0..*len))?;
+        let positions = Positions::new(&self.config, lengths.iter().flat_map(|len| 0..*len), &self.device)?;
         for block in self.blocks.iter().filter(|block| block.stage() == stage) {
             let (positions, lengths) = (positions.clone(), lengths.clone());
             x = block.call(&x, move |block, x| block.forward(x, &positions, Context::Packed(&lengths)))?;
@@ -72,20 +74,20 @@ impl Network {
         if stage < self.head.stage() {
             return Ok(x);
         }
-        let targets = row(targets)?;
+        let targets = self.row(targets)?;
         self.head.call(&x, move |head, x| head.output.cross_entropy(&x.apply(&head.norm)?, &targets))
     }
 
     fn embed(&self, inputs: &[u32]) -> Result<Tensor> {
-        let ids = row(inputs)?;
+        let ids = self.row(inputs)?;
         let x = self.embedding.forward(&ids)?;
         match self.config.padding.filter(|padding| inputs.contains(padding)) {
             Some(padding) => ids.eq(padding)?.unsqueeze(2)?.broadcast_as(x.shape())?.where_cond(&x.detach(), &x),
             None => Ok(x),
         }
     }
-}
 
-fn row(ids: &[u32]) -> Result<Tensor> {
-    Tensor::from_slice(ids, (1, ids.len()), &Device::Cpu)
+    fn row(&self, ids: &[u32]) -> Result<Tensor> {
+        Tensor::from_slice(ids, (1, ids.len()), &self.device)
+    }
 }

@@ -106,8 +106,8 @@ impl<'a> Job<'a> {
         if args.max_grad_norm > 0.0 {
             options = options.max_grad_norm(args.max_grad_norm);
         }
-        let (config, mut source) =
-            (Config::read(&self.folder)?, self.folder.weights()?.source(args.common.dtype.into()));
+        let config = Config::read(&self.folder)?;
+        let mut source = self.folder.weights()?.source(args.common.dtype.into()).set_device(args.device.open(comm)?);
         if let Some(lora) = &self.lora {
             (source, options) = (lora.adapt(source, seeded(seed, DType::F32)), options.train_only(Lora::PARAMETERS));
         }

@@ -49,7 +49,7 @@ impl Decoder {
                 Tensor::from_vec(values, (1, new.len(), ()), &Device::Cpu)?.to_dtype(self.dtype)?
             }
         };
-        let positions = Positions::new(&self.config, new.clone())?;
+        let positions = Positions::new(&self.config, new.clone(), &Device::Cpu)?;
         for (block, cache) in &mut self.blocks {
             x = block.forward(&x, &positions, Context::Cached(cache))?;
         }

@@ -23,10 +23,11 @@ pub(crate) struct Positions {
 }
 
 impl Positions {
-    pub(crate) fn new(config: &Config, positions: impl Iterator<Item = usize>) -> Result<Self> {
+    pub(crate) fn new(config: &Config, positions: impl Iterator<Item = usize>, device: &Device) -> Result<Self> {
         let angles = positions.flat_map(|position| config.frequencies.iter().map(move |it| position as f32 * it));
+        // Also for a GPU, so that all devices train on the same numbers.
         let angles = Tensor::from_iter(angles, &Device::Cpu)?.reshape(((), config.frequencies.len()))?;
-        Ok(Self { cos: angles.cos()?, sin: angles.sin()? })
+        Ok(Self { cos: angles.cos()?.to_device(device)?, sin: angles.sin()?.to_device(device)? })
     }
 }
 

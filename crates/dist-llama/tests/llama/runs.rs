@@ -124,6 +124,7 @@ fn a_checkpoint_refuses_another_model_and_takes_other_data_only_on_request() {
     let (model, flags) = (Model::plain().with_ids(), "--batch 5 --checkpoint saved --in-order");
     assert_eq!(model.finetune(&format!("{flags} --data data.jsonl"))["steps"], 6);
     let refusal = |more: &str| model.refusal(&format!("finetune --model model {flags} {more}"));
+    assert!(cfg!(feature = "cuda") || refusal("--data data.jsonl --device cuda").contains("`--features cuda`"));
     assert!(refusal("--data data.jsonl --steps 5").contains("has 6 steps, and this run would end at step 5"));
 
     let rows = fs::read_to_string(model.path("data.jsonl")).unwrap();
