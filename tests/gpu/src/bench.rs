@@ -40,8 +40,8 @@ pub(crate) fn run(machine: &Machine, options: &Options) -> Result<(), String> {
     let ranks = options.ranks.map_or(machine.gpus, usize::from);
     let (most_bytes, rounds) = (options.most_bytes.to_string(), options.rounds.to_string());
     [("nccl", ranks.min(machine.gpus)), ("host", ranks)].into_iter().try_for_each(|(part, ranks)| {
-        let endings = machine.run(ranks, &["rank-of-bench", part, &most_bytes, &rounds], &[])?;
-        judge(&endings, None).map(|()| print!("{}", endings[0].1))
+        let endings = machine.run(ranks, &["rank-of-bench", part, &most_bytes, &rounds], &[], None)?;
+        judge(&endings, None, "").map(|()| print!("{}", endings[0].1))
     })
 }
 

@@ -1,7 +1,8 @@
-//! Checks and times `dist-nccl` on this machine's GPUs. It starts its own ranks, and needs only the driver and NCCL.
+//! Checks and times `dist-nccl` on this machine's GPUs. It starts its own ranks.
 
 mod bench;
 mod direct;
+mod faults;
 mod job;
 mod suite;
 
@@ -12,7 +13,9 @@ use clap::{Parser, Subcommand};
 use dist_transport::{Config, connect};
 
 #[derive(Parser)]
-#[command(about = "Checks and times dist's GPU collectives on this machine. With no command, it does both.")]
+#[command(
+    about = "Checks and times dist's GPU collectives on this machine. With no command, it does both. It ends within ten minutes."
+)]
 struct Args {
     #[command(subcommand)]
     command: Option<Command>,
@@ -38,6 +41,11 @@ enum Command {
 }
 
 fn main() -> ExitCode {
+    // The program that a case runs, and that starts its ranks as this one again.
+    #[cfg(feature = "cuda")]
+    if std::env::args_os().nth(1).is_some_and(|word| word == "finetune") {
+        return dist_llama::run(std::env::args_os());
+    }
     let Args { command, double } = Args::parse();
     let join = || Config::from_env().and_then(connect).expect("cannot join the job");
     let machine = || job::Machine::find(double);

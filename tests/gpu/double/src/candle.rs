@@ -1,4 +1,4 @@
-//! What candle needs besides the driver: handles of cuBLAS and cuRAND, and its element-wise kernels, found by name.
+//! candle's kernels, found by name.
 //!
 //! Each kernel takes the arguments that candle-kernels declares for it, and computes in `f64`.
 
@@ -6,19 +6,11 @@ use std::ffi::{CStr, c_char, c_int, c_uint, c_void};
 
 use half::{bf16, f16};
 
-use crate::broken;
 use crate::device::{self, Stream};
 use crate::driver::exports;
+use crate::{broken, require};
 
 exports! {
-    fn cublasCreate_v2(handle: *mut usize) { *handle = 1 }
-    fn cublasSetStream_v2(_: usize, _: *const Stream) {}
-    fn cublasDestroy_v2(_: usize) {}
-    fn curandCreateGenerator(generator: *mut usize, _: c_int) { *generator = 1 }
-    fn curandSetStream(_: usize, _: *const Stream) {}
-    fn curandSetPseudoRandomGeneratorSeed(_: usize, _: u64) {}
-    fn curandDestroyGenerator(_: usize) {}
-
     fn cuModuleLoadData(module: *mut usize, _: *const c_void) { *module = 1 }
     fn cuModuleUnload(_: usize) {}
     fn cuModuleGetFunction(function: *mut *const String, _: usize, name: *const c_char) {
@@ -30,7 +22,7 @@ exports! {
     ) {
         let work = kernel(name, Arguments(arguments));
         Stream::of(stream).push(move || {
-            crate::kernel::lag(true);
+            device::lag();
             work()
         })
     }
@@ -47,7 +39,7 @@ macro_rules! absent {
 }
 absent! {
     cuModuleLoad cuMemAlloc_v2 cuMemFree_v2 cuCtxDestroy_v2 cuMemcpyPeerAsync cuStreamIsCapturing
-    cublasDgemmStridedBatched cublasGemmStridedBatchedEx
+    curandGenerateUniformDouble curandGenerateNormal curandGenerateNormalDouble
 }
 
 struct Arguments(*const *const u8);
@@ -88,6 +80,8 @@ macro_rules! types {
 
 types! {
     u8: f64::from, |value| value as u8;
+    u32: f64::from, |value| value as u32;
+    i64: |value| value as f64, |value| value as i64;
     f16: f16::to_f64, f16::from_f64;
     bf16: bf16::to_f64, bf16::from_f64;
     f32: f64::from, |value| value as f32;
@@ -95,18 +89,18 @@ types! {
 }
 
 #[derive(Clone, Copy)]
-struct Array {
-    address: u64,
-    of: &'static str,
+pub(crate) struct Array {
+    pub address: u64,
+    pub of: &'static str,
 }
 
 impl Array {
-    fn get(self, index: usize) -> f64 {
+    pub(crate) fn get(self, index: usize) -> f64 {
         let size = encode(self.of, 0.0).len();
         decode(self.of, &device::read(self.address + (index * size) as u64, size))
     }
 
-    fn set(self, index: usize, value: f64) {
+    pub(crate) fn set(self, index: usize, value: f64) {
         let bytes = encode(self.of, value);
         device::write(self.address + (index * bytes.len()) as u64, &bytes);
     }
@@ -139,6 +133,7 @@ type Work = Box<dyn FnOnce() + Send>;
 /// Reads the arguments now, and device memory only once the work runs.
 unsafe fn kernel(name: &'static str, mut arguments: Arguments) -> Work {
     let (operation, of) = name.rsplit_once('_').unwrap_or((name, ""));
+    let of_ids = if operation.ends_with("i64") { "i64" } else { "u32" };
     unsafe {
         match operation {
             "copy2d" => {
@@ -162,9 +157,51 @@ unsafe fn kernel(name: &'static str, mut arguments: Arguments) -> Work {
                 let (value, to) = (arguments.number(of), Array { address: arguments.next(), of });
                 Box::new(move || (0..count).for_each(|index| to.set(layout.place(0, index), value)))
             }
+            "is_u32" | "is_i64" | "gather_u32" | "gather_i64" => {
+                let (count, is_select) = (arguments.next::<usize>(), operation.starts_with("is"));
+                if is_select {
+                    arguments.next::<usize>();
+                    arguments.next::<u64>();
+                }
+                let [ids, from, to] = [of_ids, of, of].map(|of| Array { address: arguments.next(), of });
+                let [_, rows, picked, right] = [(); 4].map(|()| arguments.next::<usize>());
+                Box::new(move || {
+                    for at in 0..count {
+                        let row = row_in(ids, if is_select { at / right % picked } else { at }, rows);
+                        to.set(
+                            at,
+                            row.map_or(0.0, |row| from.get((at / (picked * right) * rows + row) * right + at % right)),
+                        );
+                    }
+                })
+            }
+            "ia_u32" | "ia_i64" | "sa_u32" | "sa_i64" => {
+                let (ids, is_by_row) = (Array { address: arguments.next(), of: of_ids }, operation.starts_with("ia"));
+                if is_by_row {
+                    arguments.next::<usize>();
+                }
+                let [from, to] = [(); 2].map(|()| Array { address: arguments.next(), of });
+                let [left, picked, rows, right] = [(); 4].map(|()| arguments.next::<usize>());
+                Box::new(move || {
+                    for at in 0..left * picked * right {
+                        let Some(row) = row_in(ids, if is_by_row { at / right % picked } else { at }, rows) else {
+                            continue;
+                        };
+                        let place = (at / (picked * right) * rows + row) * right + at % right;
+                        to.set(place, to.get(place) + from.get(at));
+                    }
+                })
+            }
             _ => element_wise(operation, of, arguments),
         }
     }
+}
+
+/// The largest index of a type stands for no row.
+fn row_in(ids: Array, at: usize, rows: usize) -> Option<usize> {
+    let row = Some(ids.get(at)).filter(|row| *row != decode(ids.of, &encode(ids.of, f64::MAX)))? as usize;
+    require(row < rows, "an index is out of range");
+    Some(row)
 }
 
 /// The arguments are the count, the layout, the inputs and the output; `affine` has two numbers after those.
@@ -176,6 +213,10 @@ unsafe fn element_wise(operation: &'static str, of: &'static str, mut arguments:
         "usqr" => (&[of], of, |x| x[0] * x[0]),
         "usqrt" => (&[of], of, |x| x[0].sqrt()),
         "utanh" => (&[of], of, |x| x[0].tanh()),
+        "uexp" => (&[of], of, |x| x[0].exp()),
+        "ulog" => (&[of], of, |x| x[0].ln()),
+        "urecip" => (&[of], of, |x| x[0].recip()),
+        "usilu" => (&[of], of, |x| x[0] / (1.0 + (-x[0]).exp())),
         "badd" => (&[of, of], of, |x| x[0] + x[1]),
         "bsub" => (&[of, of], of, |x| x[0] - x[1]),
         "bmul" => (&[of, of], of, |x| x[0] * x[1]),
@@ -183,6 +224,7 @@ unsafe fn element_wise(operation: &'static str, of: &'static str, mut arguments:
         "bminimum" => (&[of, of], of, |x| x[0].min(x[1])),
         "bmaximum" => (&[of, of], of, |x| x[0].max(x[1])),
         "eq" => (&[of, of], "u8", |x| (x[0] == x[1]).into()),
+        "ge" => (&[of, of], "u8", |x| (x[0] >= x[1]).into()),
         "ne" => (&[of, of], "u8", |x| (x[0] != x[1]).into()),
         "where_u8" => (&["u8", of, of], of, |x| if x[0] != 0.0 { x[1] } else { x[2] }),
         _ => match operation.strip_prefix("cast_") {

@@ -8,6 +8,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::sync::mpsc::{Sender, channel};
 use std::sync::{Arc, LazyLock, Once};
 use std::thread;
+use std::time::Duration;
 
 use parking_lot::Mutex;
 
@@ -49,6 +50,15 @@ pub(crate) fn write(address: u64, bytes: &[u8]) {
     with_memory(address, bytes.len(), |memory| memory.copy_from_slice(bytes));
 }
 
+pub(crate) fn synchronize() {
+    Stream::mark_all().iter().for_each(|mark| mark.wait());
+}
+
+/// Makes work late enough that whatever fails to wait for it gets there first.
+pub(crate) fn lag() {
+    thread::sleep(Duration::from_micros(500));
+}
+
 /// A point in a stream, complete once the stream has passed it.
 pub(crate) type Mark = Arc<Once>;
 
@@ -79,8 +89,9 @@ impl Stream {
         }
     }
 
-    pub(crate) fn all() -> Vec<Self> {
-        STREAMS.lock().clone()
+    /// The end of all work so far.
+    pub(crate) fn mark_all() -> Vec<Mark> {
+        STREAMS.lock().iter().map(Self::mark).collect()
     }
 
     pub(crate) fn push(&self, work: impl FnOnce() + Send + 'static) {

@@ -1,6 +1,8 @@
 //! The driver's functions, as far as cudarc calls them for us.
 
 use std::ffi::{c_char, c_int, c_uint};
+use std::fs::File;
+use std::io::Write;
 use std::ops::Range;
 use std::path::Path;
 use std::slice;
@@ -26,8 +28,13 @@ fn is_pinned(address: usize) -> bool {
     PINNED.lock().iter().any(|range| range.contains(&address))
 }
 
+fn visible() -> Vec<u8> {
+    let list = std::env::var("CUDA_VISIBLE_DEVICES").unwrap_or_else(|_| "0,1,2".into());
+    list.split(',').map_while(|number| number.parse().ok()).collect()
+}
+
 pub(crate) fn identity(ordinal: usize) -> Option<u8> {
-    setting("DOUBLE_GPUS").as_bytes().get(ordinal).copied()
+    visible().get(ordinal).copied()
 }
 
 pub(crate) fn capability() -> u8 {
@@ -56,7 +63,7 @@ exports! {
         }
     }
     fn cuGetErrorString(_: c_int, text: *mut *const c_char) { *text = c"an error of the double".as_ptr() }
-    fn cuDeviceGetCount(count: *mut c_int) { *count = setting("DOUBLE_GPUS").len() as c_int }
+    fn cuDeviceGetCount(count: *mut c_int) { *count = visible().len() as c_int }
     fn cuDeviceGet(device: *mut c_int, ordinal: c_int) {
         if identity(ordinal as usize).is_none() {
             return INVALID_DEVICE;
@@ -74,7 +81,7 @@ exports! {
     fn cuDevicePrimaryCtxRelease_v2(_: c_int) {}
     fn cuCtxGetCurrent(context: *mut usize) { *context = CONTEXT.get() }
     fn cuCtxSetCurrent(context: usize) { CONTEXT.set(context) }
-    fn cuCtxSynchronize() { Stream::all().iter().for_each(|stream| stream.mark().wait()) }
+    fn cuCtxSynchronize() { device::synchronize() }
 
     fn cuStreamCreate(stream: *mut *mut Stream, _: c_uint) {
         device::current();
@@ -129,17 +136,17 @@ exports! {
         let bytes = move || slice::from_raw_parts(from as *const u8, len);
         let early = (!is_pinned(from)).then(|| bytes().to_vec());
         Stream::of(stream).push(move || {
-            crate::kernel::lag(early.is_none());
+            early.is_none().then(device::lag);
             device::write(to, early.as_deref().unwrap_or_else(|| bytes()))
         });
     }
     // Only a copy to pinned memory returns before it is done.
     fn cuMemcpyDtoHAsync_v2(to: usize, from: u64, len: usize, stream: *const Stream) {
-        let is_watched = || Path::new(&setting("DOUBLE_FOLDER")).join(std::process::id().to_string()).exists();
-        require(len <= 8 || !(has_fault("numbers-only") && is_watched()), "more than a number was copied to the host");
+        let log = Path::new(&setting("DOUBLE_FOLDER")).join(std::process::id().to_string());
+        let _ = File::options().append(true).open(log).and_then(|mut log| log.write_all(format!("{len}\n").as_bytes()));
         let (stream, pinned) = (Stream::of(stream), is_pinned(to));
         stream.push(move || {
-            crate::kernel::lag(pinned);
+            pinned.then(device::lag);
             device::with_memory(from, len, |bytes| (to as *mut u8).copy_from(bytes.as_ptr(), len))
         });
         if !pinned {

@@ -2,16 +2,17 @@
 
 use std::collections::HashMap;
 use std::ffi::c_int;
+use std::fs::{self, File};
 use std::path::PathBuf;
 use std::sync::atomic::Ordering::SeqCst;
 use std::sync::atomic::{AtomicBool, AtomicI32};
-use std::time::Duration;
-use std::{fs, thread};
 
 use parking_lot::Mutex;
 
+use crate::device::{self, lag};
 use crate::reduce::{reduce, size};
-use crate::{device, has_fault};
+
+const REMOTE_ERROR: c_int = 6;
 
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
 pub(crate) enum Kind {
@@ -44,14 +45,9 @@ pub(crate) struct World {
     pub aborted: AtomicBool,
     pub error: AtomicI32,
     /// How many messages have been named, by sender, receiver and whether they are point to point.
-    pub named: Mutex<HashMap<(bool, usize, bool), usize>>,
-}
-
-/// Makes work late enough that whatever fails to wait for it gets there first.
-pub(crate) fn lag(wanted: bool) {
-    if wanted {
-        thread::sleep(Duration::from_micros(500));
-    }
+    named: Mutex<HashMap<(bool, usize, bool), usize>>,
+    /// Locked until the communicator or its process ends.
+    presence: File,
 }
 
 impl Call {
@@ -69,14 +65,59 @@ impl Call {
 }
 
 impl World {
-    /// Runs the calls of one group, which progress together. Gives `None` if it was aborted.
-    pub(crate) fn run(&self, calls: &[Call]) -> Option<()> {
-        lag(true);
-        let fails = has_fault("error") || has_fault("error-later") && self.folder.with_file_name("later").exists();
-        if fails {
-            self.error.store(2, SeqCst);
+    pub(crate) fn new(rank: usize, ranks: usize, folder: PathBuf) -> Self {
+        let create = |()| File::create(folder.join(format!("present-{rank}")));
+        let presence = fs::create_dir_all(&folder).and_then(create).expect("cannot write to DOUBLE_FOLDER");
+        presence.lock().expect("cannot lock a file in DOUBLE_FOLDER");
+        let (aborted, error, named) = Default::default();
+        Self { rank, ranks, folder, aborted, error, named, presence }
+    }
+
+    pub(crate) fn leave(&self) {
+        let _ = self.presence.unlock();
+    }
+
+    pub(crate) fn is_gone(&self, rank: usize) -> bool {
+        File::open(self.folder.join(format!("present-{rank}"))).is_ok_and(|file| file.try_lock_shared().is_ok())
+    }
+
+    /// The file that says that `rank` has come to `point`.
+    pub(crate) fn sign(&self, point: &str, rank: usize) -> PathBuf {
+        self.folder.join(format!("{point}-{rank}"))
+    }
+
+    /// Offers the connections that `calls` need, and gives the other ranks' signs for those that are not made yet.
+    pub(crate) fn offer_connections(&self, calls: &[Call]) -> Vec<PathBuf> {
+        let offer = |call: &Call| {
+            let (point, peers) = match call.kind {
+                Kind::Send => (format!("connect-{}-{}", self.rank, call.rank), call.rank..call.rank + 1),
+                Kind::Recv => (format!("connect-{}-{}", call.rank, self.rank), call.rank..call.rank + 1),
+                kind => (format!("connect-{}", kind as u8), 0..self.ranks),
+            };
+            let own = self.sign(&point, self.rank);
+            let is_new = !own.exists();
+            is_new.then(|| self.publish(&own, &[]));
+            peers.filter(move |_| is_new).map(move |peer| self.sign(&point, peer))
+        };
+        calls.iter().flat_map(offer).collect()
+    }
+
+    /// Runs the calls of one group, which progress together.
+    pub(crate) fn run(&self, calls: &[Call]) {
+        lag();
+        if self.exchange(calls).is_some() {
+            return;
         }
-        self.wait(|| (!fails && !has_fault("stall")).then_some(()))?;
+        (0..20).for_each(|_| lag());
+        for call in calls.iter().filter(|call| call.kind != Kind::Send) {
+            if call.kind != Kind::Reduce || call.rank == self.rank {
+                device::write(call.output, &vec![0x5a; call.lens(self.ranks).1]);
+            }
+        }
+    }
+
+    /// Gives `None` if it was aborted.
+    fn exchange(&self, calls: &[Call]) -> Option<()> {
         let mut sent = Vec::new();
         for call in calls.iter().filter(|call| call.kind != Kind::Recv) {
             let input = device::read(call.input, call.lens(self.ranks).0);
@@ -126,14 +167,20 @@ impl World {
 
     fn take(&self, from: usize, direct: bool, len: usize) -> Option<Vec<u8>> {
         let path = self.next_path(false, from, direct);
-        let bytes = self.wait(|| fs::read(&path).ok().filter(|bytes| bytes.len() == len))?;
+        let bytes = self.wait(|| {
+            // As over a network, which does not join all ranks. The kernel goes on waiting.
+            if self.rank > 0 && self.is_gone(from) && !path.exists() {
+                self.error.store(REMOTE_ERROR, SeqCst);
+            }
+            fs::read(&path).ok().filter(|bytes| bytes.len() == len)
+        })?;
         fs::remove_file(path).ok().map(|()| bytes)
     }
 
-    fn wait<T>(&self, ready: impl Fn() -> Option<T>) -> Option<T> {
+    pub(crate) fn wait<T>(&self, ready: impl Fn() -> Option<T>) -> Option<T> {
         while !self.aborted.load(SeqCst) {
             match ready() {
-                None => lag(true),
+                None => lag(),
                 done => return done,
             }
         }

@@ -3,23 +3,27 @@
 //! Streams are threads, so work really runs later than it is asked for. Device memory cannot be touched from the host,
 //! and is looked up when the work runs. Ranks exchange files. A broken rule ends the process with status 97.
 //!
+//! NCCL takes every liberty that the real one has:
+//!
+//! - Starting, aborting and destroying wait for the whole GPU, and finalizing for the other ranks.
+//! - The first call of each kind waits for its other ranks. That, and every other call, is launched late by a thread.
+//! - An aborted kernel ends late, and leaves garbage in its output.
+//! - Only some ranks notice that another is gone, and cannot say which.
+//!
 //! | variable | meaning |
 //! |---|---|
 //! | `DOUBLE_FOLDER` | where ranks leave their messages |
-//! | `DOUBLE_GPUS` | the GPUs that the process sees, a character each, which is the GPU's identity |
-//! | `DOUBLE_VERSION` | NCCL's version code |
+//! | `CUDA_VISIBLE_DEVICES` | which of the three GPUs the process sees |
+//! | `CHECK_NCCL_VERSION` | NCCL's version code |
 //! | `DOUBLE_CAPABILITY` | the GPUs' major compute capability |
-//! | `DOUBLE_FAULT` | any of the faults below, with commas between |
+//! | `DOUBLE_FAULT` | a fault of the driver, from below. The suite stages NCCL's itself, for the real one too |
 //!
 //! | fault | what happens |
 //! |---|---|
 //! | `stub` | the driver is the toolkit's stub |
-//! | `init`, `die-in-init` | NCCL fails to start, or the process dies there |
-//! | `error`, `error-later` | kernels fail in the background; the second only once the folder has a file `later` |
-//! | `stall` | kernels never end |
-//! | `stuck` | a call into NCCL never returns |
 //! | `slow-query` | asking whether an event is complete waits until it is |
-//! | `numbers-only` | it breaks a rule to copy more than 8 bytes to the host, while `DOUBLE_FOLDER` has a file named by the process id |
+//!
+//! If `DOUBLE_FOLDER` has a file named by the process id, it gets a line with the size of each copy to the host.
 
 #![allow(unsafe_code, non_snake_case, clippy::undocumented_unsafe_blocks, reason = "C's contracts are NVIDIA's")]
 
@@ -27,6 +31,7 @@ mod candle;
 mod device;
 mod driver;
 mod kernel;
+mod libraries;
 mod nccl;
 mod reduce;
 
@@ -37,8 +42,8 @@ fn setting(name: &str) -> String {
 }
 
 fn has_fault(name: &str) -> bool {
-    static FAULTS: LazyLock<String> = LazyLock::new(|| setting("DOUBLE_FAULT"));
-    FAULTS.split(',').any(|fault| fault == name)
+    static FAULT: LazyLock<String> = LazyLock::new(|| setting("DOUBLE_FAULT"));
+    *FAULT == name
 }
 
 fn broken(rule: &str) -> ! {

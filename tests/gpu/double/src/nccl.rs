@@ -6,17 +6,19 @@ use std::ffi::{c_char, c_int};
 use std::path::Path;
 use std::sync::atomic::AtomicU32;
 use std::sync::atomic::Ordering::SeqCst;
-use std::{fs, process, thread};
+use std::thread::{self, JoinHandle};
+use std::{fs, mem, process};
 
 use parking_lot::{Mutex, MutexGuard};
 
 use crate::device::{self, Mark, Stream};
 use crate::driver::{capability, identity};
 use crate::kernel::{Call, Kind, World};
-use crate::{broken, has_fault, require, setting};
+use crate::{broken, require, setting};
 
 /// The first of the two.
 const FLOAT8: c_int = 10;
+const AVERAGE: c_int = 4;
 const SYSTEM_ERROR: c_int = 2;
 const INVALID_USAGE: c_int = 5;
 const IN_PROGRESS: c_int = 7;
@@ -39,28 +41,29 @@ struct Comm {
     gpu: usize,
     blocking: bool,
     state: Mutex<State>,
+    /// The end of the latest kernel. The next waits for it, on whichever stream.
+    latest: Mutex<Option<Mark>>,
 }
 
-#[derive(Default)]
 struct State {
     phase: Phase,
     launches: usize,
     least_capability: u8,
-    /// The end of the latest kernel. The next waits for it, on whichever stream.
-    latest: Option<Mark>,
 }
 
-#[derive(Default)]
 enum Phase {
-    #[default]
-    Joining,
+    /// It also waits for the GPU to pass these.
+    Joining(Vec<Mark>),
     Ready,
-    /// The calls reach their stream only after this many more looks at the state.
-    Launching(u8, Vec<Call>, Stream),
+    /// That thread puts the calls on their stream.
+    Launching(JoinHandle<()>),
     Finalizing,
     Finalized,
     Freed,
 }
+
+/// The non-blocking communicators of this process.
+static IN_USE: AtomicU32 = AtomicU32::new(0);
 
 thread_local! {
     static DEPTH: Cell<usize> = const { Cell::new(0) };
@@ -74,45 +77,62 @@ impl Comm {
         state
     }
 
-    fn poll(&'static self, state: &mut State) -> c_int {
-        match &mut state.phase {
-            Phase::Joining => {
-                let hello = |rank| fs::read(self.world.folder.join(format!("hello-{rank}"))).ok();
-                match (0..self.world.ranks).map(hello).collect::<Option<HashSet<_>>>() {
-                    _ if has_fault("init") => return SYSTEM_ERROR,
-                    None => return IN_PROGRESS,
-                    Some(gpus) if gpus.len() < self.world.ranks => return INVALID_USAGE,
-                    Some(gpus) => {
+    fn poll(&self, state: &mut State) -> c_int {
+        let world = &self.world;
+        match &state.phase {
+            Phase::Joining(earlier) => {
+                let hello = |rank| fs::read(world.sign("hello", rank)).ok();
+                match (0..world.ranks).map(hello).collect::<Option<HashSet<_>>>() {
+                    Some(gpus) if gpus.len() < world.ranks => return INVALID_USAGE,
+                    Some(gpus) if earlier.iter().all(|mark| mark.is_completed()) => {
                         state.least_capability = gpus.iter().map(|hello| hello[1]).min().unwrap();
                         state.phase = Phase::Ready;
                     }
+                    _ => return IN_PROGRESS,
                 }
             }
-            Phase::Launching(0, calls, stream) => {
-                let (calls, earlier) = (std::mem::take(calls), state.latest.take());
-                stream.push(move || {
-                    earlier.iter().for_each(|mark| mark.wait());
-                    self.world.run(&calls);
-                });
-                (state.latest, state.phase) = (Some(stream.mark()), Phase::Ready);
+            Phase::Launching(thread) if !thread.is_finished() => return IN_PROGRESS,
+            Phase::Launching(_) => state.phase = Phase::Ready,
+            Phase::Finalizing => {
+                let is_quiet = |rank| world.sign("finalize", rank).exists() || world.is_gone(rank);
+                if !(self.latest.lock().iter().all(|mark| mark.is_completed()) && (0..world.ranks).all(is_quiet)) {
+                    return IN_PROGRESS;
+                }
+                state.phase = Phase::Finalized;
             }
-            Phase::Launching(looks, ..) => {
-                *looks -= 1;
-                return IN_PROGRESS;
-            }
-            Phase::Finalizing if state.latest.as_ref().is_some_and(|mark| !mark.is_completed()) => return IN_PROGRESS,
-            Phase::Finalizing => state.phase = Phase::Finalized,
             _ => {}
         }
-        self.world.error.load(SeqCst)
+        world.error.load(SeqCst)
     }
 
     /// The result of a call that has just begun something.
-    fn begun(&'static self, state: &mut State) -> c_int {
+    fn begun(&self, state: &mut State) -> c_int {
         while self.blocking && self.poll(state) == IN_PROGRESS {
             thread::yield_now();
         }
-        if self.blocking || matches!(state.phase, Phase::Launching(0, ..)) { self.poll(state) } else { IN_PROGRESS }
+        if self.blocking { self.poll(state) } else { IN_PROGRESS }
+    }
+
+    fn launch(&'static self, calls: Vec<Call>, stream: &Stream) {
+        let mut latest = self.latest.lock();
+        let earlier = latest.take();
+        stream.push(move || {
+            earlier.iter().for_each(|mark| mark.wait());
+            self.world.run(&calls);
+        });
+        *latest = Some(stream.mark());
+    }
+
+    /// Freeing its memory waits for the whole GPU.
+    fn free(&self) -> c_int {
+        let phase = mem::replace(&mut self.enter().phase, Phase::Freed);
+        IN_USE.fetch_sub((!self.blocking).into(), SeqCst);
+        if let Phase::Launching(thread) = phase {
+            thread.join().expect("a launch has panicked");
+        }
+        device::synchronize();
+        self.world.leave();
+        0
     }
 }
 
@@ -129,12 +149,7 @@ unsafe fn issue(comm: &'static Comm, stream: *const Stream, call: Call) -> c_int
         require(version() >= 22400, "this version has no 8-bit floats");
         // Some versions refuse even to move them.
         require(comm.enter().least_capability >= 9, "8-bit floats need compute capability 9.0 on all ranks");
-    }
-    if has_fault("stuck") {
-        let _state = comm.enter();
-        loop {
-            thread::park();
-        }
+        require(call.op != AVERAGE || ranks > 1, "no kernel scales a lone rank's 8-bit floats");
     }
     let (read, written) = call.lens(ranks);
     let apart = call.input + read as u64 <= call.output || call.output + written as u64 <= call.input;
@@ -162,15 +177,24 @@ extern "C" fn ncclGroupEnd() -> c_int {
     let Some((comm, stream, _)) = group.first() else { return 0 };
     require(group.iter().all(|call| std::ptr::eq(call.0, *comm)), "this double has one communicator to a group");
     let mut state = comm.enter();
-    // The first launch, and every other one after it, is left in progress.
+    let (comm, stream, calls) = (*comm, stream.clone(), Vec::from_iter(group.iter().map(|call| call.2)));
+    let awaited = comm.world.offer_connections(&calls);
     state.launches += 1;
-    let looks = if state.launches % 2 == 1 { 2 } else { 0 };
-    state.phase = Phase::Launching(looks, group.iter().map(|call| call.2).collect(), stream.clone());
+    if awaited.is_empty() && state.launches.is_multiple_of(2) {
+        comm.launch(calls, &stream);
+        return comm.poll(&mut state);
+    }
+    state.phase = Phase::Launching(thread::spawn(move || {
+        // An abort may come too late to keep the kernel from its stream.
+        comm.world.wait(|| awaited.iter().all(|sign| sign.exists()).then_some(()));
+        device::lag();
+        comm.launch(calls, &stream);
+    }));
     comm.begun(&mut state)
 }
 
 fn version() -> c_int {
-    setting("DOUBLE_VERSION").parse().unwrap_or(22809)
+    setting("CHECK_NCCL_VERSION").parse().unwrap_or(22809)
 }
 
 #[unsafe(no_mangle)]
@@ -186,7 +210,7 @@ extern "C" fn ncclGetErrorString(result: c_int) -> *const c_char {
 
 #[unsafe(no_mangle)]
 extern "C" fn ncclGetLastError(_: *const Comm) -> *const c_char {
-    c"the double was told to fail".as_ptr()
+    c"".as_ptr()
 }
 
 #[unsafe(no_mangle)]
@@ -207,14 +231,13 @@ extern "C" fn ncclCommInitRankConfig(
     require(config.magic == 0xcafe_beef && (config.size, config.version) == (40, 21700), "the config is not set up");
     require(DEPTH.get() == 0 && (0..ranks).contains(&rank), "a communicator was started in a group, or with no rank");
     let folder = Path::new(&setting("DOUBLE_FOLDER")).join(&*String::from_utf8_lossy(&id.0));
-    fs::create_dir_all(&folder).expect("cannot write to DOUBLE_FOLDER");
-    let (gpu, (aborted, error, named, state)) = (device::current(), Default::default());
-    let world = World { rank: rank as usize, ranks: ranks as usize, folder, aborted, error, named };
-    if has_fault("die-in-init") {
-        process::abort();
-    }
-    world.publish(&world.folder.join(format!("hello-{rank}")), &[identity(gpu).unwrap(), capability()]);
-    let comm = &*Box::leak(Box::new(Comm { world, gpu, blocking: config.blocking != 0, state }));
+    let (world, gpu, blocking) =
+        (World::new(rank as usize, ranks as usize, folder), device::current(), config.blocking != 0);
+    let is_one_of_several = !blocking && IN_USE.fetch_add(1, SeqCst) > 0;
+    require(!is_one_of_several || version() >= 22600, "this version can crash with several non-blocking communicators");
+    world.publish(&world.sign("hello", world.rank), &[identity(gpu).unwrap(), capability()]);
+    let state = State { phase: Phase::Joining(Stream::mark_all()), launches: 0, least_capability: 0 }.into();
+    let comm = &*Box::leak(Box::new(Comm { world, gpu, blocking, state, latest: None.into() }));
     *out = comm;
     comm.begun(&mut comm.enter())
 }
@@ -230,23 +253,21 @@ extern "C" fn ncclCommFinalize(comm: &'static Comm) -> c_int {
     let mut state = comm.enter();
     require(matches!(state.phase, Phase::Ready), "a communicator was finalized with a call in progress");
     state.phase = Phase::Finalizing;
+    comm.world.publish(&comm.world.sign("finalize", comm.world.rank), &[]);
     comm.begun(&mut state)
 }
 
 #[unsafe(no_mangle)]
 extern "C" fn ncclCommDestroy(comm: &'static Comm) -> c_int {
-    let mut state = comm.enter();
-    require(comm.blocking || matches!(state.phase, Phase::Finalized), "destroying without finalizing can block");
-    state.phase = Phase::Freed;
-    0
+    require(comm.blocking || matches!(comm.enter().phase, Phase::Finalized), "it was destroyed without finalizing");
+    comm.free()
 }
 
 #[unsafe(no_mangle)]
 extern "C" fn ncclCommAbort(comm: &'static Comm) -> c_int {
     require(!comm.blocking, "only a communicator that does not block can be aborted safely");
-    comm.enter().phase = Phase::Freed;
     comm.world.aborted.store(true, SeqCst);
-    0
+    comm.free()
 }
 
 /// What a function has no argument for is zero.

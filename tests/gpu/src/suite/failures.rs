@@ -6,33 +6,38 @@ use std::time::Duration;
 use dist_collectives::ReduceOp;
 use dist_nccl::{NcclCommunicator, NcclError, Result};
 
-use super::Needs::{Double, TwoGpus};
-use super::{Case, Host, assert_fails, case, download, nccl, upload};
+use super::Needs::{AnyGpus, Double, TwoGpus};
+use super::{Case, Host, OLD_NCCL, SHORT_TIMEOUT, assert_fails, case, download, nccl, stage, upload, victim};
+use crate::faults::{Fault, interpose};
 use crate::job::Setting;
 
-/// Long enough to start a job and NCCL on a busy machine.
-const SHORT_TIMEOUT: Setting = (None, "DIST_TIMEOUT", "8");
-const DRIVER_BLOCKS: &[Setting] = &[(None, "DOUBLE_FAULT", "stall,slow-query")];
+const DRIVER_BLOCKS: &[Setting] = &[(None, "DOUBLE_FAULT", "slow-query")];
 
 pub(super) const CASES: &[Case] = &[
     case("failures/a-rank-dies", TwoGpus, a_rank_dies).killing(1),
     case("failures/survivors-regroup", TwoGpus, survivors_regroup).killing(1),
+    case("failures/regroup-on-old-nccl", TwoGpus, survivors_regroup).with(&[OLD_NCCL]).killing(1),
     case("failures/a-rank-leaves", TwoGpus, a_rank_leaves),
-    case("failures/a-rank-is-late", Double, a_rank_is_late).with(&[SHORT_TIMEOUT]),
+    case("failures/a-rank-is-late", TwoGpus, a_rank_is_late).with(&[SHORT_TIMEOUT]),
     case("failures/lengths-differ", TwoGpus, |host| differ(host, 8, ReduceOp::Sum, &["(8 f32, sum)", "(16 f32, sum)"])),
     case("failures/reductions-differ", TwoGpus, |host| differ(host, 16, ReduceOp::Max, &["f32, max)", "f32, sum)"])),
     case("failures/batches-differ", TwoGpus, batches_differ),
     case("failures/one-rank-refuses", TwoGpus, one_rank_refuses),
     case("failures/ends-differ", TwoGpus, ends_differ),
     case("failures/shares-differ", TwoGpus, shares_differ),
-    case("failures/nccl-reports", Double, nccl_reports).with(&[(Some(1), "DOUBLE_FAULT", "error")]),
-    case("failures/in-a-split", Double, in_a_split).with(&[(Some(1), "DOUBLE_FAULT", "error")]),
-    case("failures/nccl-stalls", Double, nccl_stalls).with(&[SHORT_TIMEOUT, (None, "DOUBLE_FAULT", "stall")]),
+    case("failures/nccl-reports", AnyGpus, nccl_reports),
+    case("failures/in-a-split", TwoGpus, in_a_split),
+    case("failures/nccl-stalls", TwoGpus, nccl_stalls).with(&[SHORT_TIMEOUT]),
+    case("failures/abort-blocks", AnyGpus, |host| {
+        Fault::EndBlocks.stage();
+        nccl_reports(host)
+    }),
+    case("slow/destroy-blocks", AnyGpus, destroy_blocks),
     case("failures/driver-blocks-in-a-check", Double, |host| driver_blocks(host, false)).with(DRIVER_BLOCKS).killing(1),
     case("failures/driver-blocks-after-it", Double, |host| driver_blocks(host, true)).with(DRIVER_BLOCKS).killing(1),
-    case("slow/stuck-inside-nccl", Double, stuck)
-        .with(&[(Some(1), "DOUBLE_FAULT", "stuck")])
-        .ending(1, "rank 1 is stuck inside NCCL, and ends itself. The cause: "),
+    case("slow/stuck-inside-nccl", TwoGpus, stuck)
+        .killing(1)
+        .saying("rank 1 is stuck inside NCCL, and ends itself. The cause: "),
 ];
 
 /// Waits on the bare stream, as a framework would. Only the abort can end that wait.
@@ -50,6 +55,15 @@ fn warm(host: Host) -> NcclCommunicator {
     gpu
 }
 
+/// Once NCCL has started, and the others have come this far, it has `fault` on the victim.
+fn faulty(host: &Host, fault: Fault) -> NcclCommunicator {
+    interpose();
+    let gpu = warm(host.clone());
+    after_the_others(host);
+    stage(host, fault);
+    gpu
+}
+
 /// The failure stays, for later calls and on the host.
 #[track_caller]
 fn assert_failed(gpu: &NcclCommunicator, outcome: Result<()>, rank: usize, words: &[&str]) {
@@ -58,11 +72,14 @@ fn assert_failed(gpu: &NcclCommunicator, outcome: Result<()>, rank: usize, words
     assert_fails(gpu.host().barrier().map_err(NcclError::from), Some(rank), words);
 }
 
-/// Rank 1 goes on only once the others have come this far. A barrier could still hold them when it fails.
-fn after_the_others(host: &Host) {
-    match host.rank() {
-        1 => (0..host.world_size()).filter(|&rank| rank != 1).for_each(|rank| host.recv(&mut [], rank).unwrap()),
-        _ => host.send(&[], 1).unwrap(),
+/// The victim goes on only once the others have come this far. A barrier could still hold them when it fails.
+pub(super) fn after_the_others(host: &Host) {
+    let victim = victim(host);
+    match host.rank() == victim {
+        true => {
+            (0..host.world_size()).filter(|&rank| rank != victim).for_each(|rank| host.recv(&mut [], rank).unwrap())
+        }
+        false => host.send(&[], victim).unwrap(),
     }
 }
 
@@ -160,28 +177,44 @@ fn shares_differ(host: Host) {
 }
 
 fn nccl_reports(host: Host) {
-    let gpu = nccl(host.clone());
-    after_the_others(&host);
-    assert_failed(&gpu, allreduce(&gpu, 16, ReduceOp::Sum), 1, &["NCCL failed on rank 1", "unhandled system error"]);
+    let gpu = faulty(&host, Fault::CallFails);
+    let words = ["NCCL failed on rank", "unhandled system error"];
+    assert_failed(&gpu, allreduce(&gpu, 16, ReduceOp::Sum), victim(&host), &words);
 }
 
 /// Rank 2 is in no call with rank 1, but must not go on with it as if its buffers were sound.
 fn in_a_split(host: Host) {
+    interpose();
     let gpu = nccl(host.clone());
     let part = gpu.split(gpu.rank() / 2, 0).unwrap();
     after_the_others(&host);
+    stage(&host, Fault::CallFails);
     assert_eq!(allreduce(&part, 16, ReduceOp::Sum).is_ok(), gpu.rank() == 2);
     assert_failed(&gpu, gpu.barrier(), 1, &["NCCL failed on rank 1"]);
 }
 
+/// All make the call, and only rank 1 sees it end.
 fn nccl_stalls(host: Host) {
-    let error = allreduce(&nccl(host), 16, ReduceOp::Sum).unwrap_err().to_string();
+    let gpu = faulty(&host, Fault::CallVanishes);
+    let mut outcome = allreduce(&gpu, 16, ReduceOp::Sum);
+    while gpu.rank() == 1 && outcome.is_ok() {
+        thread::sleep(Duration::from_millis(20));
+        outcome = gpu.synchronize();
+    }
+    let error = outcome.unwrap_err().to_string();
     assert!(error.contains("NCCL allreduce(16 f32, sum) on the GPU timed out"), "{error}");
+}
+
+/// It holds up neither the drop nor the next communicator.
+fn destroy_blocks(host: Host) {
+    Fault::EndBlocks.stage();
+    (0..2).for_each(|_| drop(warm(host.clone())));
+    host.barrier().unwrap();
 }
 
 /// The watching thread is blocked in the driver when rank 1 dies, so only the checking one can abort.
 fn driver_blocks(host: Host, all_call: bool) {
-    let gpu = nccl(host.clone());
+    let gpu = faulty(&host, Fault::CallVanishes);
     let mut data = upload(gpu.stream(), [1f32]);
     if all_call || gpu.rank() != 1 {
         gpu.allreduce(&mut data, ReduceOp::Sum).unwrap();
@@ -197,8 +230,7 @@ fn driver_blocks(host: Host, all_call: bool) {
 
 /// Rank 1 disagrees, and its call never returns.
 fn stuck(host: Host) {
-    let gpu = nccl(host.clone());
-    after_the_others(&host);
+    let gpu = faulty(&host, Fault::CallBlocks);
     let outcome = allreduce(&gpu, if gpu.rank() == 1 { 8 } else { 16 }, ReduceOp::Sum);
     assert_failed(&gpu, outcome, 1, &["(8 f32, sum)"]);
 }

@@ -3,8 +3,9 @@
 use dist_collectives::{Element, ReduceOp, f16};
 use dist_nccl::{AsNcclBackend, gpu_allreduce, gpu_backend, gpu_broadcast, gpu_context};
 
-use super::Needs::{AnyGpus, Double, OneGpu};
-use super::{Case, Host, Number, case, download, upload};
+use super::Needs::{AnyGpus, OneGpu};
+use super::{Case, Host, Number, OLD_NCCL, ON_ONE_GPU, ONLY_NCCL, assert_fails, case, download, stage, upload, victim};
+use crate::faults::Fault;
 
 pub(super) const CASES: &[Case] = &[
     case("host/round-trip", OneGpu, both_calls),
@@ -16,8 +17,25 @@ pub(super) const CASES: &[Case] = &[
         "DIST_NCCL_LIB",
         "/nowhere",
     )]),
-    case("host/ranks-share-a-gpu", Double, |host| choice(host, false)).with(&[(None, "DOUBLE_GPUS", "ab")]),
+    case("host/ranks-share-a-gpu", OneGpu, |host| choice(host, false)).with(&[ON_ONE_GPU]),
+    case("host/chooses-old-nccl", AnyGpus, |host| choice(host, true)).with(&[OLD_NCCL]),
+    case("host/nccl-does-not-start", AnyGpus, |host| {
+        stage(&host, Fault::CallFails);
+        choice(host, false)
+    })
+    .saying("GPU collectives go through host memory, because"),
+    case("host/nccl-is-asked-for", AnyGpus, asked_for).with(&[(Some(0), ONLY_NCCL.1, ONLY_NCCL.2)]),
+    case("host/nccl-is-turned-off", AnyGpus, |host| choice(host, false)).with(&[(Some(0), "DIST_NCCL", "0")]),
+    case("host/nccl-cannot-encrypt", AnyGpus, |host| choice(host, false))
+        .with(&[(None, "DIST_ENCRYPT", "1"), (None, "DIST_SECRET", "known to these ranks")])
+        .saying("NCCL cannot encrypt"),
 ];
+
+/// One rank's wish binds all.
+fn asked_for(host: Host) {
+    stage(&host, Fault::StartFails);
+    assert_fails(gpu_backend(host.clone()).map(drop), Some(victim(&host)), &["starting NCCL"]);
+}
 
 fn choice(host: Host, is_nccl: bool) {
     let backend = gpu_backend(host).unwrap();
@@ -55,5 +73,5 @@ fn on_length<T: Number + Element>(backend: &Host, len: usize) {
 fn lengths_differ(backend: Host) {
     let stream = gpu_context(&*backend).unwrap().default_stream();
     let mut data = upload(&stream, vec![1f32; if backend.rank() == 2 { 2 << 16 } else { 3 << 16 }]);
-    super::assert_fails(gpu_allreduce(&backend, &mut data, ReduceOp::Sum), Some(2), &["131072", "196608"]);
+    assert_fails(gpu_allreduce(&backend, &mut data, ReduceOp::Sum), Some(2), &["131072", "196608"]);
 }

@@ -1,6 +1,8 @@
 //! The cases, each a job of its own. A rank fails its case by panicking.
 
 mod failures;
+#[cfg(feature = "cuda")]
+mod finetune;
 mod host;
 mod operations;
 mod ordering;
@@ -10,15 +12,24 @@ mod training;
 
 use std::fmt::Debug;
 use std::sync::Arc;
+use std::time::Duration;
 
 use dist_collectives::{bf16, f16};
 use dist_nccl::cudarc::driver::{CudaSlice, CudaStream, DevicePtr};
 use dist_nccl::{F8E4M3, F8E5M2, NcclBackend, NcclCommunicator, NcclElement, NcclError};
 use dist_transport::Backend;
 
-use crate::job::{Machine, Setting, judge};
+use crate::faults::{self, Fault};
+use crate::job::{Machine, Setting, VISIBLE, judge};
 
 type Host = Arc<dyn Backend>;
+
+const CASE_LIMIT: Duration = Duration::from_secs(120);
+const SHORT_TIMEOUT: Setting = (None, "DIST_TIMEOUT", "{short}");
+const ON_ONE_GPU: Setting = (None, VISIBLE, "{0}");
+const OLD_NCCL: Setting = (None, faults::VERSION, "22304");
+/// So that a case cannot pass by going through the host.
+const ONLY_NCCL: Setting = (None, "DIST_NCCL", "1");
 
 /// What a case needs of the machine.
 #[derive(Clone, Copy)]
@@ -31,7 +42,7 @@ enum Needs {
     Alone,
     /// Three ranks, which may share.
     OneGpu,
-    /// Three ranks on the doubles, which alone can be made to fail so.
+    /// Three ranks on the doubles, since it takes another driver or other files than the machine has.
     Double,
 }
 
@@ -40,12 +51,14 @@ struct Case {
     needs: Needs,
     rank: fn(Host),
     settings: &'static [Setting],
-    /// The rank that ends by a signal, and something that it must have printed.
-    dies: Option<(usize, &'static str)>,
+    /// The rank that ends by a signal.
+    dies: Option<usize>,
+    /// What some rank must print.
+    says: &'static str,
 }
 
 const fn case(name: &'static str, needs: Needs, rank: fn(Host)) -> Case {
-    Case { name, needs, rank, settings: &[], dies: None }
+    Case { name, needs, rank, settings: &[], dies: None, says: "" }
 }
 
 impl Case {
@@ -54,11 +67,11 @@ impl Case {
     }
 
     const fn killing(self, rank: usize) -> Self {
-        self.ending(rank, "")
+        Self { dies: Some(rank), ..self }
     }
 
-    const fn ending(self, rank: usize, words: &'static str) -> Self {
-        Self { dies: Some((rank, words)), ..self }
+    const fn saying(self, says: &'static str) -> Self {
+        Self { says, ..self }
     }
 }
 
@@ -71,13 +84,15 @@ fn cases() -> impl Iterator<Item = &'static Case> {
         failures::CASES,
         #[cfg(feature = "cuda")]
         training::CASES,
+        #[cfg(feature = "cuda")]
+        finetune::CASES,
     ];
     all.into_iter().flatten()
 }
 
 pub(crate) fn run(machine: &Machine, filter: &str) -> Result<(), String> {
     let [mut passed, mut skipped, mut failed] = [0; 3];
-    for Case { name, needs, settings, dies, .. } in cases().filter(|case| case.name.contains(filter)) {
+    for Case { name, needs, settings, dies, says, .. } in cases().filter(|case| case.name.contains(filter)) {
         let ranks = match needs {
             Needs::TwoGpus if machine.gpus < 2 => Err("two GPUs"),
             Needs::Double if !machine.is_double() => Err("the test doubles"),
@@ -85,8 +100,10 @@ pub(crate) fn run(machine: &Machine, filter: &str) -> Result<(), String> {
             Needs::Alone => Ok(1),
             Needs::OneGpu | Needs::Double => Ok(3),
         };
-        let run =
-            |ranks| Ok::<_, String>((ranks, judge(&machine.run(ranks, &["rank-of-case", name], settings)?, *dies)));
+        let run = |ranks| {
+            let endings = machine.run(ranks, &["rank-of-case", name], settings, Some(CASE_LIMIT))?;
+            Ok::<_, String>((ranks, judge(&endings, *dies, says)))
+        };
         let (count, verdict) = match ranks.map(run) {
             Err(needs) => (&mut skipped, format!("skipped: needs {needs}")),
             Ok(outcome) => match outcome? {
@@ -96,6 +113,9 @@ pub(crate) fn run(machine: &Machine, filter: &str) -> Result<(), String> {
         };
         *count += 1;
         println!("{name:<36}{verdict}");
+    }
+    if !cfg!(feature = "cuda") && filter.is_empty() {
+        println!("The cases that train are left out: this program was built without the feature `cuda`");
     }
     let on = if machine.is_double() { "the test doubles".to_owned() } else { format!("{} real GPUs", machine.gpus) };
     println!("{passed} passed, {failed} failed and {skipped} skipped, on {on}");
@@ -107,7 +127,21 @@ pub(crate) fn run(machine: &Machine, filter: &str) -> Result<(), String> {
 }
 
 pub(crate) fn be_rank(name: &str, host: Host) -> Result<(), String> {
+    if std::env::var_os(faults::VERSION).is_some() {
+        faults::interpose();
+    }
     cases().find(|case| case.name == name).map(|case| (case.rank)(host)).ok_or_else(|| format!("no case {name}"))
+}
+
+/// The rank that a fault hits: 1, unless there is only one.
+fn victim(host: &Host) -> usize {
+    usize::from(host.world_size() > 1)
+}
+
+fn stage(host: &Host, fault: Fault) {
+    if host.rank() == victim(host) {
+        fault.stage();
+    }
 }
 
 fn nccl(host: Host) -> NcclCommunicator {

@@ -6,13 +6,13 @@ use dist_collectives::{Collectives, ReduceOp, bf16, f16};
 use dist_nccl::{F8E4M3, F8E5M2, Library, NcclCommunicator};
 
 use super::Needs::{Alone, AnyGpus, Double, TwoGpus};
-use super::{Case, Host, Number, assert_fails, case, download, nccl, upload};
+use super::{Case, Host, Number, OLD_NCCL, assert_fails, case, download, nccl, upload};
 
 pub(super) const CASES: &[Case] = &[
     case("operations/every-type", AnyGpus, every_type),
     case("operations/float8", AnyGpus, float8),
-    case("operations/float8-old-nccl", Double, |host| only_moved(&nccl(host), "2.24.0 or later, and this is 2.23.4"))
-        .with(&[(None, "DOUBLE_VERSION", "22304")]),
+    case("operations/float8-old-nccl", AnyGpus, |host| only_moved(&nccl(host), "2.24.0 or later, and this is 2.23.4"))
+        .with(&[OLD_NCCL]),
     case("operations/float8-old-gpu", Double, |host| only_moved(&nccl(host), "rank 2 has one of 8.x")).with(&[(
         Some(2),
         "DOUBLE_CAPABILITY",
@@ -23,7 +23,7 @@ pub(super) const CASES: &[Case] = &[
     case("operations/split", AnyGpus, split),
     case("operations/refusals", AnyGpus, refusals),
     case("operations/world-of-one", Alone, |host| {
-        [every_type, uneven, split, refusals].iter().for_each(|run| run(host.clone()))
+        [every_type, float8, uneven, split, refusals].iter().for_each(|run| run(host.clone()))
     }),
 ];
 
@@ -73,6 +73,10 @@ fn value<T: Number>(rank: usize, index: usize) -> f64 {
 fn reductions<T: Number>(gpu: &NcclCommunicator) {
     let (rank, ranks, stream) = (gpu.rank(), gpu.world_size(), gpu.stream());
     for op in [ReduceOp::Sum, ReduceOp::Prod, ReduceOp::Min, ReduceOp::Max, ReduceOp::Mean] {
+        if op == ReduceOp::Mean && size_of::<T>() == 1 && ranks > 1 {
+            assert_fails(gpu.allreduce(&mut upload(stream, [T::of(1.0)]), op), Some(rank), &["by mean", "in 8 bits"]);
+            continue;
+        }
         // NCCL scales floats by a rounded 1/n, which leaves a mean exact only by luck. It is checked within rounding.
         let value =
             |rank, index| if op == ReduceOp::Mean { (rank + index % 3) as f64 * 2.0 } else { value::<T>(rank, index) };
@@ -87,11 +91,7 @@ fn reductions<T: Number>(gpu: &NcclCommunicator) {
             }
         };
         let is_float = T::of(0.5) != T::of(0.0);
-        let slack = match size_of::<T>() {
-            _ if op != ReduceOp::Mean || !is_float => 0.0,
-            1 => 1.0,
-            _ => 0.1,
-        };
+        let slack = if op == ReduceOp::Mean && is_float && ranks > 1 { 0.1 } else { 0.0 };
         let check = |got: Vec<T>, start: usize| {
             let fits = |(got, index)| (T::of(reduced(index) - slack)..=T::of(reduced(index) + slack)).contains(got);
             assert!(got.len() == LEN && got.iter().zip(start..).all(fits), "{op} of {}: {got:?}", type_name::<T>());

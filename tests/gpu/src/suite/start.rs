@@ -6,18 +6,20 @@ use dist_nccl::cudarc::driver::CudaContext;
 use dist_nccl::{AsNcclBackend, NcclBackend, NcclError, NcclOptions, gpu_count, gpu_ordinal};
 use dist_transport::SubBackend;
 
-use super::Needs::{AnyGpus, Double, OneGpu};
-use super::{Case, Host, assert_fails, case, nccl};
+use super::Needs::{AnyGpus, Double, OneGpu, TwoGpus};
+use super::{Case, Host, OLD_NCCL, SHORT_TIMEOUT, assert_fails, case, nccl, stage, victim};
+use crate::faults::{Fault, VERSION};
+use crate::job::VISIBLE;
 
 const ONLY_A_DRIVER: crate::job::Setting = (None, "LD_LIBRARY_PATH", "{}/driver");
 
 pub(super) const CASES: &[Case] = &[
     case("start/hybrid", AnyGpus, hybrid),
     case("start/shared-gpu", OneGpu, shared_gpu),
-    case("start/each-sees-its-own", Double, |host| assert_eq!(nccl(host).stream().context().ordinal(), 0)).with(&[
-        (Some(0), "DOUBLE_GPUS", "x"),
-        (Some(1), "DOUBLE_GPUS", "y"),
-        (Some(2), "DOUBLE_GPUS", "z"),
+    case("start/each-sees-its-own", AnyGpus, |host| assert_eq!(nccl(host).stream().context().ordinal(), 0)).with(&[
+        (Some(0), VISIBLE, "{0}"),
+        (Some(1), VISIBLE, "{1}"),
+        (Some(2), VISIBLE, "{2}"),
     ]),
     case("start/from-a-wheel", Double, hybrid).with(&[
         ONLY_A_DRIVER,
@@ -29,24 +31,53 @@ pub(super) const CASES: &[Case] = &[
     case("start/missing-symbol", OneGpu, |host| given(host, "libm.so.6", "libm.so.6 has no `ncclGetVersion`")),
     case("start/no-driver", Double, no_driver).with(&[(Some(1), "LD_LIBRARY_PATH", "")]),
     case("start/stub-driver", Double, |host| rank_1(host, "STUB_LIBRARY")).with(&[(Some(1), "DOUBLE_FAULT", "stub")]),
-    case("start/no-gpu", Double, |host| rank_1(host, "shows no GPU")).with(&[(Some(1), "DOUBLE_GPUS", "")]),
+    case("start/no-gpu", OneGpu, |host| rank_1(host, "shows no GPU")).with(&[(Some(1), VISIBLE, "")]),
     case("start/too-old", Double, |host| rank_1(host, "is NCCL 2.7.8, but 2.17.0 or later")).with(&[(
         Some(1),
-        "DOUBLE_VERSION",
+        VERSION,
         "2708",
     )]),
-    case("start/versions-differ", Double, |host| {
-        assert_fails(NcclBackend::new(host), Some(2), &["rank 2 has NCCL 2.20.5, but rank 0 has 2.28.9"])
+    case("start/versions-differ", TwoGpus, |host| {
+        assert_fails(NcclBackend::new(host), Some(1), &["rank 1 has NCCL 2.20.5, but rank 0 has 2."])
     })
-    .with(&[(Some(2), "DOUBLE_VERSION", "22005")]),
-    case("start/nccl-fails", Double, |host| {
-        assert_fails(NcclBackend::new(host), Some(1), &["starting NCCL", "unhandled system error", "told to fail"])
+    .with(&[(Some(1), VERSION, "22005")]),
+    case("start/one-at-a-time-on-old-nccl", AnyGpus, one_at_a_time).with(&[OLD_NCCL]),
+    case("start/nccl-fails", AnyGpus, |host| does_not_start(host, Fault::StartFails, "system error")),
+    case("start/nccl-cannot-connect", AnyGpus, |host| does_not_start(host, Fault::CallFails, "the fault was staged")),
+    case("slow/nccl-never-starts", AnyGpus, |host| does_not_start(host, Fault::StartStalls, "still waiting"))
+        .with(&[SHORT_TIMEOUT]),
+    case("start/a-rank-dies", TwoGpus, |host| {
+        stage(&host, Fault::DiesAtStart);
+        assert_fails(NcclBackend::new(host), Some(1), &["was lost"])
     })
-    .with(&[(Some(1), "DOUBLE_FAULT", "init")]),
-    case("start/a-rank-dies", Double, |host| assert_fails(NcclBackend::new(host), Some(1), &["was lost"]))
-        .with(&[(Some(1), "DOUBLE_FAULT", "die-in-init")])
-        .killing(1),
+    .killing(1),
+    case("start/settings-reach-nccl", AnyGpus, settings_reach_nccl).with(&[
+        (None, "DIST_TRANSPORT", "tcp"),
+        (None, "NCCL_SOCKET_IFNAME", ""),
+        (None, "NCCL_SHM_DISABLE", ""),
+    ]),
 ];
+
+fn does_not_start(host: Host, fault: Fault, words: &str) {
+    stage(&host, fault);
+    assert_fails(NcclBackend::new(host.clone()), Some(victim(&host)), &["starting NCCL", words]);
+    host.barrier().unwrap();
+}
+
+fn one_at_a_time(host: Host) {
+    let (gpu, words) = (nccl(host.clone()), ["is NCCL 2.23.4, but 2.27.0 or later is needed for several"]);
+    assert_fails(gpu.split(0, 0), None, &words);
+    assert_fails(gpu.duplicate(), None, &words);
+    assert_fails(NcclBackend::new(host.clone()), None, &words);
+    gpu.barrier().unwrap();
+    drop(gpu);
+    nccl(host).barrier().unwrap();
+}
+
+fn settings_reach_nccl(host: Host) {
+    assert_eq!(["NCCL_SOCKET_IFNAME", "NCCL_SHM_DISABLE"].map(|name| std::env::var(name).unwrap()), ["=lo", "1"]);
+    nccl(host).barrier().unwrap();
+}
 
 fn hybrid(host: Host) {
     let (rank, ranks) = (host.rank(), host.world_size());

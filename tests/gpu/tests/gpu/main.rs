@@ -28,9 +28,9 @@ macro_rules! suites {
 suites!(start, operations, ordering, host, failures);
 
 #[test]
-#[ignore = "takes 30 s"]
-fn a_rank_that_is_stuck_inside_nccl_ends_itself() {
-    assert!(on_doubles("suite slow/").contains("1 passed, 0 failed"));
+#[ignore = "takes 40 s"]
+fn calls_into_nccl_that_never_end_hold_up_no_rank() {
+    assert!(on_doubles("suite slow/").contains("3 passed, 0 failed"));
 }
 
 #[test]
