@@ -1,5 +1,7 @@
 //! The checks of the GPU code that need NVIDIA's files, and the program for real hardware.
 
+use std::env;
+use std::ffi::OsString;
 use std::path::PathBuf;
 use std::process::Command;
 
@@ -8,7 +10,10 @@ use crate::{Flags, Result};
 
 /// The oldest NCCL that is accepted, the first with 8-bit floats, and the newest that has been checked.
 const NCCL_VERSIONS: [&str; 3] = ["2.17.1", "2.24.3", "2.32.7"];
-const MOST_BYTES: u64 = 60 << 20;
+const TOOLKIT: &str =
+    "cuda-version=12.9 cuda-nvcc-impl cuda-cudart-dev cuda-driver-dev libcublas-dev libcurand-dev cuda-nvrtc-dev";
+const NO_TOOLKIT: &str =
+    "candle needs the CUDA toolkit: put its `nvcc` on the PATH, or `micromamba`, which installs one";
 
 /// Takes out `--device`, and tells whether it is `cuda`.
 pub(crate) fn is_chosen(flags: &mut Flags) -> Result<bool> {
@@ -19,7 +24,7 @@ pub(crate) fn is_chosen(flags: &mut Flags) -> Result<bool> {
     }
 }
 
-/// Holds our declarations against the header and the library in NVIDIA's wheels. Also runs the doubles' slow case.
+/// Holds our declarations against the header and the library in NVIDIA's wheels. Also runs the doubles' slow cases.
 pub(crate) fn nccl() -> Result {
     shell::run(&mut cargo("test --package dist-gpu-check --test gpu -- --ignored --skip real_nccl::"))?;
     NCCL_VERSIONS.into_iter().try_for_each(|version| {
@@ -66,25 +71,65 @@ pub(crate) fn candle() -> Result {
     shell::run(suite.arg(double()).env("LD_LIBRARY_PATH", no_kernels().join("lib")))
 }
 
-/// Builds the program that runs the suite and the benchmark on real hardware.
-fn build() -> Result<PathBuf> {
-    let program = shell::build_release(&["dist-gpu-check"])?.join("dist-gpu-check");
-    let bytes = program.metadata().map_err(|error| format!("{}: {error}", program.display()))?.len();
-    eprintln!("{}: {:.1} MiB", program.display(), bytes as f64 / f64::from(1 << 20));
-    if bytes < MOST_BYTES { Ok(program) } else { Err("the program is too large to carry around".into()) }
+/// What points a build, and then its program, to a CUDA toolkit: the machine's own, or else conda-forge's.
+fn toolkit() -> Result<Vec<(&'static str, OsString)>> {
+    let mut variables = Vec::new();
+    if !has_driver() && env::var_os("CUDA_COMPUTE_CAP").is_none() {
+        // Newer GPUs compile this one's kernels for themselves.
+        variables.push(("CUDA_COMPUTE_CAP", "80".into()));
+    }
+    if is_installed("nvcc") {
+        return Ok(variables);
+    }
+    let home = shell::target_dir().join("cuda");
+    if !home.join("bin/nvcc").exists() {
+        if !is_installed("micromamba") {
+            return Err(NO_TOOLKIT.into());
+        }
+        shell::run(shell::command("micromamba", &format!("create -y -q -c conda-forge {TOOLKIT} -p")).arg(&home))?;
+    }
+    let before = |name, folder: PathBuf| {
+        let others = env::var_os(name).map(|others| Vec::from_iter(env::split_paths(&others))).unwrap_or_default();
+        env::join_paths([folder].into_iter().chain(others)).map(|list| (name, list)).map_err(|error| error.to_string())
+    };
+    let files = home.join(format!("targets/{}-linux", if cfg!(target_arch = "aarch64") { "sbsa" } else { "x86_64" }));
+    variables.extend([before("PATH", home.join("bin"))?, before("LD_LIBRARY_PATH", files.join("lib"))?]);
+    variables.extend([("CUDA_PATH", files.into()), ("CUDA_HOME", home.into())]);
+    Ok(variables)
 }
 
-/// `cargo xtask gpu`: builds that program, and runs it if there is an NVIDIA driver here.
-pub(crate) fn run(flags: Flags) -> Result {
-    let (program, args) = (build()?, flags.rest());
-    if args.is_empty() && shell::command("nvidia-smi", "-L").output().is_err() {
+fn is_installed(program: &str) -> bool {
+    shell::command(program, "--version").output().is_ok()
+}
+
+fn has_driver() -> bool {
+    is_installed("nvidia-smi")
+}
+
+/// Builds the program of `package`, with its feature `cuda` if that is wanted. Gives the command that runs it.
+pub(crate) fn build(package: &str, with_cuda: bool) -> Result<Command> {
+    let variables = if with_cuda { toolkit()? } else { Vec::new() };
+    let features = if with_cuda { "--features cuda" } else { "" };
+    shell::run(cargo(&format!("build --release --package {package} {features}")).envs(variables.clone()))?;
+    let mut program = Command::new(shell::target_dir().join("release").join(package));
+    program.envs(variables);
+    Ok(program)
+}
+
+/// `cargo xtask gpu`: builds the program for real hardware, and runs it if there is an NVIDIA driver here.
+pub(crate) fn run(mut flags: Flags) -> Result {
+    let mut program = build("dist-gpu-check", !flags.switch("--no-training"))?;
+    let (path, args) = (PathBuf::from(program.get_program()), flags.rest());
+    let bytes = path.metadata().map_err(|error| format!("{}: {error}", path.display()))?.len();
+    eprintln!("{}: {:.1} MiB", path.display(), bytes as f64 / f64::from(1 << 20));
+    if args.is_empty() && !has_driver() {
         eprintln!("There is no NVIDIA driver here. Copy that file to a machine with one, and run it.");
         return Ok(());
     }
-    shell::exec(Command::new(program).args(args))
+    shell::exec(program.args(args))
 }
 
 /// `cargo xtask bench --device cuda`.
 pub(crate) fn bench(flags: Flags) -> Result {
-    shell::exec(Command::new(build()?).arg("bench").args(flags.rest()))
+    shell::exec(build("dist-gpu-check", false)?.arg("bench").args(flags.rest()))
 }

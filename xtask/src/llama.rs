@@ -1,9 +1,9 @@
 //! `cargo xtask finetune` and `generate`: the program `dist-llama`.
 
-use std::process::Command;
+use crate::{Flags, Result, gpu, shell};
 
-use crate::{Flags, Result, shell};
-
-pub(crate) fn run(command: &str, flags: Flags) -> Result {
-    shell::exec(Command::new(shell::build_release(&["dist-llama"])?.join("dist-llama")).arg(command).args(flags.rest()))
+pub(crate) fn run(command: &str, mut flags: Flags) -> Result {
+    let is_on_gpu = command == "finetune" && gpu::is_chosen(&mut flags)?;
+    let mut program = gpu::build("dist-llama", is_on_gpu)?;
+    shell::exec(program.arg(command).args(is_on_gpu.then_some("--device=cuda")).args(flags.rest()))
 }

@@ -34,7 +34,8 @@ Usage: cargo xtask TASK [FLAGS]
   finetune      fine-tune a Llama, Mistral or Qwen model on a file
   generate      have such a model answer a prompt
   bench         time the collectives, alone or beside MPI and PyTorch
-  gpu           build the program that checks and times real GPUs, and run it if there are any
+  gpu           build the program that checks and times real GPUs, and run it if there are any;
+                with --no-training, it needs no CUDA toolkit
   integration   run the multi-process tests, or one of the slower suites
   ci            run every check that CI runs
   package       make the packages, and use them and the git repository from outside the checkout

@@ -32,14 +32,7 @@ pub(crate) fn cargo(words: &str) -> Command {
 
 /// Builds `packages` in release mode, and gives the folder with their programs.
 pub(crate) fn build_release(packages: &[&str]) -> Result<PathBuf> {
-    build_release_with(packages, "")
-}
-
-/// The same, with some features.
-pub(crate) fn build_release_with(packages: &[&str], features: &str) -> Result<PathBuf> {
-    run(cargo("build --release --features")
-        .arg(features)
-        .args(packages.iter().flat_map(|package| ["--package", package])))?;
+    run(cargo("build --release").args(packages.iter().flat_map(|package| ["--package", package])))?;
     Ok(target_dir().join("release"))
 }
 
