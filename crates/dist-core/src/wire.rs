@@ -8,7 +8,7 @@ use serde::de::DeserializeOwned;
 
 /// The version of all that the engines of two ranks say to each other, which start-up compares. The engine's
 /// `golden.rs` fails when that changes and this does not.
-pub const ENGINE_VERSION: u32 = 6;
+pub const ENGINE_VERSION: u32 = 7;
 
 /// How many bytes a frame's length takes. It is little-endian.
 pub const LENGTH_BYTES: usize = size_of::<u32>();

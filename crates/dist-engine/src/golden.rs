@@ -29,6 +29,7 @@ const VERSIONS: &[(u32, [&str; 3])] = &[
     (4, ["b4d5fd2c18922536", "02d2bb6a860d3811", "b7d391a3ab15e8b8"]),
     (5, ["b4d5fd2c18922536", "02d2bb6a860d3811", "bbc88881368c6335"]),
     (6, ["b4d5fd2c18922536", "3617e5c0177d61b8", "bbc88881368c6335"]),
+    (7, ["b4d5fd2c18922536", "e5e777828125f440", "bbc88881368c6335"]),
 ];
 
 fn control_messages() -> Vec<u8> {
@@ -84,7 +85,7 @@ fn frames() -> Vec<u8> {
     call.finish();
     assert!(group.mailbox().try_send(1, 9, &[b"call"]).unwrap());
     assert!(group.try_leave().is_err());
-    let credit = [flow::WINDOW, flow::cost(0), flow::cost(100)].map(u32::to_le_bytes).concat();
+    let credit = [flow::WINDOW, flow::MAX_WINDOW, flow::cost(0), flow::cost(100)].map(u32::to_le_bytes).concat();
     [&pipes[1].0.lock()[..], &pipes[2].0.lock(), &credit].concat()
 }
 

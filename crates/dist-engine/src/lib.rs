@@ -60,6 +60,7 @@ pub use failure::Failure;
 pub use group::Group;
 pub use group::changes::Changes;
 pub use lane::{Lane, PIPES};
+pub use link::flow::bytes_in_flight;
 pub use lock::{Lock, LockGuard};
 pub use table::Table;
 pub use tuner::Tuner;

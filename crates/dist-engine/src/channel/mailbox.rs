@@ -12,6 +12,7 @@ use crate::backoff::{Backoff, Effort};
 use crate::carrier::{Outgoing, Payload};
 use crate::endpoint::waits::MAILBOXES;
 use crate::failure::Scope;
+use crate::link::flow::WINDOW;
 use crate::link::matching::{Received, Sent, Sink};
 
 thread_local! {
@@ -50,7 +51,7 @@ impl Mailbox {
         self.check(peer, true)?;
         // The caller may not be receiving, so credit has to be dug out from behind the peer's pieces.
         let effort = EFFORT.get().max(Effort::Drain);
-        let sent = channel.try_send(peer, tag, Outgoing::Parts(parts), effort);
+        let sent = channel.try_send(peer, tag, Outgoing::Parts(parts), WINDOW, effort);
         if sent == Sent::Unflushed {
             channel.endpoint.link(peer, channel.lane).wake_monitor();
         }

@@ -22,7 +22,8 @@ use crate::endpoint::Endpoint;
 use crate::failure::{Cause, Failure, Scope};
 use crate::lane::Lane;
 use crate::link::Link;
-use crate::link::matching::{Received, Sent, Sink};
+use crate::link::flow::wide_window;
+use crate::link::matching::{Offer, Received, Sent, Sink};
 use crate::members::Members;
 use crate::status::Answers;
 
@@ -38,6 +39,7 @@ pub(crate) struct Channel {
     pub endpoint: Arc<Endpoint>,
     pub call_log: Arc<CallLog>,
     pub members: Arc<Members>,
+    pub wide_window: u32,
     /// The first call that must fail, as of `version_seen`.
     limit: AtomicU64,
     version_seen: AtomicU64,
@@ -53,18 +55,20 @@ impl Channel {
         }
         let (endpoint, members) = (Arc::clone(&members.endpoint), Arc::clone(members));
         let (version_seen, departures_seen, closed) = Default::default();
-        Self { id, lane, endpoint, call_log, members, limit: u64::MAX.into(), version_seen, departures_seen, closed }
+        let (wide_window, limit) = (wide_window(members.job_ranks().len()), u64::MAX.into());
+        Self { id, lane, endpoint, call_log, members, wide_window, limit, version_seen, departures_seen, closed }
     }
 
     /// Sends one piece if that can be done now, and otherwise does what helps it along.
     #[inline]
-    pub(crate) fn try_send(&self, peer: usize, tag: u64, payload: Outgoing<'_>, effort: Effort) -> Sent {
+    pub(crate) fn try_send(&self, peer: usize, tag: u64, payload: Outgoing<'_>, window: u32, effort: Effort) -> Sent {
         let (len, is_scattered) = (
             payload.len(),
             matches!(payload, Outgoing::Parts(parts) | Outgoing::Answer(parts, _) if parts.len() > MAX_PARTS),
         );
         assert!(len <= self.endpoint.max_piece && !is_scattered, "a piece is over the engine's limits");
-        let sent = self.endpoint.link(peer, self.lane).try_send(self.id, tag, payload, len as u32, effort);
+        let offer = Offer { channel: self.id, tag, payload, len: len as u32, window };
+        let sent = self.endpoint.link(peer, self.lane).try_send(offer, effort);
         match sent {
             Sent::NoCarrier => self.endpoint.request_link(peer, self.lane),
             Sent::NoRoom if effort == Effort::Arm => self.ask_to_drain(peer),

@@ -6,9 +6,14 @@ use std::hash::{BuildHasherDefault, Hasher};
 use crate::carrier::{Broken, Header};
 use crate::copy::append;
 
-/// The cost of the pieces that a channel may have sent to one rank and that rank not yet have received. Receivers
-/// return credit a quarter at a time, so three quarters can be counted on.
+/// The cost of the pieces that any channel may have sent to one rank and that rank not yet have received.
 pub(crate) const WINDOW: u32 = 2 << 20;
+/// The widest window, which covers a round trip of 130 ms at 1 Gbit/s.
+pub(crate) const MAX_WINDOW: u32 = 16 << 20;
+/// What the wide windows of one channel add up to, and so what a late receiver may have to park.
+const ALL_WINDOWS: usize = 64 << 20;
+/// A receiver returns credit this much at a time, so a sender can count on the rest of its window.
+const CREDIT_STEP: u32 = WINDOW / 4;
 /// What a flow with parked pieces counts as beside their bytes, and what each of them does.
 const FLOW_BYTES: usize = 4096;
 const PIECE_BYTES: usize = size_of::<(u64, u32)>();
@@ -17,6 +22,24 @@ const PIECE_BYTES: usize = size_of::<(u64, u32)>();
 #[inline]
 pub(crate) fn cost(len: u32) -> u32 {
     len.max(1)
+}
+
+/// The window of collective calls in a group of `ranks`. It knows nothing of the network, so neither do deadlocks.
+pub(crate) fn wide_window(ranks: usize) -> u32 {
+    (ALL_WINDOWS / (ranks.max(2) - 1)).clamp(WINDOW as usize, MAX_WINDOW as usize) as u32
+}
+
+/// A collective call's send never waits for the receiver's program while, counting it, at most this many bytes to that
+/// rank are unreceived on the channel. That is never less than `IN_FLIGHT` pieces.
+pub fn bytes_in_flight(ranks: usize) -> usize {
+    (wide_window(ranks) - CREDIT_STEP) as usize
+}
+
+/// The window for a message's piece of `len` bytes, which follows `moved` others. It grows to `wide` only once the
+/// receiver has taken some of this very message, so a message that nobody receives never gets further than [`WINDOW`].
+#[inline]
+pub(crate) fn message_window(moved: usize, len: usize, wide: u32) -> u32 {
+    (moved + len).saturating_sub(1).min(wide as usize).max(WINDOW as usize) as u32
 }
 
 /// Counters are running totals of cost, and wrap.
@@ -39,8 +62,8 @@ pub(crate) struct Flow {
 
 impl Flow {
     #[inline]
-    pub(crate) fn has_credit(&self, len: u32) -> bool {
-        self.sent.wrapping_sub(self.granted) + cost(len) <= WINDOW
+    pub(crate) fn has_credit(&self, len: u32, window: u32) -> bool {
+        self.sent.wrapping_sub(self.granted) + cost(len) <= window
     }
 
     /// The credit to put in the next header.
@@ -62,7 +85,7 @@ impl Flow {
 
     #[inline]
     pub(crate) fn owes_credit(&self) -> bool {
-        self.received.wrapping_sub(self.reported) >= WINDOW / 4
+        self.received.wrapping_sub(self.reported) >= CREDIT_STEP
     }
 
     /// Ignores credit for more than was sent, which comes from a broken peer.
@@ -81,7 +104,7 @@ impl Flow {
     }
 
     pub(crate) fn check_room(&self, header: Header) -> Result<(), Broken> {
-        if self.arrived.wrapping_sub(self.received) + cost(header.len) > WINDOW {
+        if self.arrived.wrapping_sub(self.received) + cost(header.len) > MAX_WINDOW {
             return Err(Broken::Garbled("it sent more than its credit"));
         }
         Ok(())
@@ -118,7 +141,7 @@ impl Flow {
         self.parked.front().copied()
     }
 
-    /// With `frees_buffers`, the last piece takes the buffer with it.
+    /// With `frees_buffers`, the last piece takes the buffer with it. So it does if only a wide window needs that much.
     pub(crate) fn unpark(&mut self, frees_buffers: bool, take: impl FnOnce(&[u8])) {
         let Some((_, len)) = self.first_parked() else { return };
         take(&self.parked_bytes[self.parked_start..][..len as usize]);
@@ -128,7 +151,7 @@ impl Flow {
         if self.parked.is_empty() {
             self.parked_bytes.clear();
             self.parked_start = 0;
-            if frees_buffers {
+            if frees_buffers || self.parked_bytes.capacity() > 2 * WINDOW as usize {
                 (self.parked, self.parked_bytes) = Default::default();
             }
         }
@@ -158,5 +181,31 @@ impl Hasher for Unhashed {
     #[inline]
     fn finish(&self) -> u64 {
         self.0
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const PIECE: u32 = 256 << 10;
+
+    /// How far a long message gets if its receiver takes `taken` bytes, of which `before` are an earlier message's.
+    fn reach(before: u32, taken: u32) -> u32 {
+        let (mut flow, mut moved) = (Flow::default(), 0);
+        flow.note_sent(before);
+        while flow.has_credit(PIECE, message_window(moved as usize, PIECE as usize, MAX_WINDOW)) {
+            flow.note_sent(PIECE);
+            flow.grant(taken.min(flow.sent()));
+            moved += PIECE;
+        }
+        moved
+    }
+
+    #[test]
+    fn a_message_gets_the_wide_window_only_once_it_is_being_received() {
+        assert_eq!(reach(PIECE, 0), WINDOW - PIECE);
+        assert_eq!(reach(PIECE, PIECE), WINDOW);
+        assert_eq!(reach(PIECE, 2 * PIECE), PIECE + MAX_WINDOW);
     }
 }

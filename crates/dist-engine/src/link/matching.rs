@@ -37,6 +37,17 @@ pub(crate) enum Received {
     },
 }
 
+/// A piece to be sent.
+#[derive(Clone, Copy)]
+pub(crate) struct Offer<'a> {
+    pub channel: u64,
+    pub tag: u64,
+    pub payload: Outgoing<'a>,
+    pub len: u32,
+    /// How much may be unreceived on the channel, counting this piece.
+    pub window: u32,
+}
+
 /// Where a received piece goes.
 pub(crate) trait Sink {
     fn accepts(&self, tag: u64, len: usize) -> bool;
@@ -79,12 +90,12 @@ pub(crate) struct State {
 
 impl State {
     #[inline]
-    pub(crate) fn send(&mut self, channel: u64, tag: u64, payload: Outgoing<'_>, len: u32) -> Result<Sent, Broken> {
+    pub(crate) fn send(&mut self, Offer { channel, tag, payload, len, window }: Offer<'_>) -> Result<Sent, Broken> {
         let (Some(carrier), None, false) = (&mut self.carrier, &self.broken, self.closing) else {
             return Ok(Sent::NoCarrier);
         };
         let flow = self.flows.entry(channel).or_default();
-        if !flow.has_credit(len) {
+        if !flow.has_credit(len, window) {
             return Ok(Sent::NotYet);
         }
         if !carrier.send(Header { channel, tag, credit: flow.credit(), len }, payload)? {

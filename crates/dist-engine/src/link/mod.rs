@@ -12,10 +12,10 @@ use std::task::{Wake, Waker};
 use std::time::Duration;
 
 use self::flow::Flow;
-use self::matching::{Received, Sent, Sink, State};
+use self::matching::{Offer, Received, Sent, Sink, State};
 use crate::backoff::Effort;
 use crate::carrier::pipe::Readiness;
-use crate::carrier::{Broken, Carrier, Lender, Outgoing};
+use crate::carrier::{Broken, Carrier, Lender};
 use crate::event_count::EventCount;
 use crate::ids::ClosedChannels;
 use crate::lock::{Lock, LockGuard};
@@ -102,29 +102,21 @@ impl Link {
     }
 
     #[inline]
-    pub(crate) fn try_send(&self, channel: u64, tag: u64, payload: Outgoing<'_>, len: u32, effort: Effort) -> Sent {
+    pub(crate) fn try_send(&self, offer: Offer<'_>, effort: Effort) -> Sent {
         let state = &mut *self.state.lock();
-        let mut sent = self.or_break(state, Sent::NotYet, |state| state.send(channel, tag, payload, len));
+        let mut sent = self.or_break(state, Sent::NotYet, |state| state.send(offer));
         if matches!(sent, Sent::NoRoom | Sent::NotYet) {
-            sent = self.send_harder(state, channel, tag, payload, len, effort);
+            sent = self.send_harder(state, offer, effort);
         }
         sent
     }
 
     /// Reads the link for the credit or the blocks that the send lacked, and tries again.
     #[inline(never)]
-    fn send_harder(
-        &self,
-        state: &mut State,
-        channel: u64,
-        tag: u64,
-        payload: Outgoing<'_>,
-        len: u32,
-        effort: Effort,
-    ) -> Sent {
+    fn send_harder(&self, state: &mut State, offer: Offer<'_>, effort: Effort) -> Sent {
         // A thread that sends and receives in turn will take its own pieces sooner than they could be parked.
-        self.park_until(state, (effort == Effort::Poll).then_some(channel));
-        let sent = self.or_break(state, Sent::NotYet, |state| state.send(channel, tag, payload, len));
+        self.park_until(state, (effort == Effort::Poll).then_some(offer.channel));
+        let sent = self.or_break(state, Sent::NotYet, |state| state.send(offer));
         if effort == Effort::Arm && matches!(sent, Sent::NoRoom | Sent::NotYet) {
             self.arm(state, sent == Sent::NoRoom);
         }

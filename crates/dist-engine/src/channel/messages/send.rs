@@ -6,6 +6,7 @@ use super::transfer::{Buffer, Envelope, Label, Wish};
 use crate::backoff::Effort;
 use crate::carrier::{Loan, Outgoing};
 use crate::channel::Channel;
+use crate::link::flow::{WINDOW, message_window};
 use crate::link::matching::Sent;
 
 /// The most bytes in a small message.
@@ -33,7 +34,7 @@ impl State {
         let (envelope @ Envelope { tag, kind, len, .. }, peer) = (envelope(wish, to), channel.members.job_ranks()[to]);
         let (label, _) = Label::next(tag, kind, len, channel.endpoint.max_piece);
         // SAFETY: the caller has the transfer, which borrows the message.
-        match channel.try_send(peer, label, Outgoing::Parts(&[unsafe { &*data }]), Effort::Poll) {
+        match channel.try_send(peer, label, Outgoing::Parts(&[unsafe { &*data }]), WINDOW, Effort::Poll) {
             Sent::Whole => Some(envelope),
             Sent::Unflushed => {
                 // The link has a copy, and the monitor writes the rest.
@@ -119,12 +120,13 @@ fn send_piece(channel: &Channel, peer: usize, (slot, own): (usize, &mut Slot), e
     if is_moving && effort > Effort::Poll {
         settle(channel, peer, (slot, own), effort);
     }
+    let window = message_window(own.moved, len, channel.wide_window);
     let sent = if own.lends {
         // SAFETY: the transfer is not done before its loans are settled or revoked.
         let loan = unsafe { Loan::new(&rest[..len], (channel.id, slot + 1), None) };
-        channel.try_send(peer, label, Outgoing::Loan(&loan), effort)
+        channel.try_send(peer, label, Outgoing::Loan(&loan), window, effort)
     } else {
-        channel.try_send(peer, label, Outgoing::Parts(&[&rest[..len]]), effort)
+        channel.try_send(peer, label, Outgoing::Parts(&[&rest[..len]]), window, effort)
     };
     match sent {
         Sent::Whole if len == rest.len() && !own.lends => return Some(Stage::Done(Ok(Envelope::default()))),

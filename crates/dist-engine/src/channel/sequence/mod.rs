@@ -177,7 +177,7 @@ impl Call<'_> {
     #[inline(always)]
     fn send_to_peer(&mut self, peer: usize, payload: Outgoing<'_>) -> Result<()> {
         let stamp = self.sequence.stamp;
-        let attempt = |channel: &Channel, effort| channel.try_send(peer, stamp, payload, effort);
+        let attempt = |channel: &Channel, effort| channel.try_send(peer, stamp, payload, channel.wide_window, effort);
         let mut sent = attempt(&self.sequence.channel, Effort::Poll);
         if sent == Sent::Whole {
             return Ok(());
