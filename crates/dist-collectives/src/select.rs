@@ -1,13 +1,18 @@
 //! Chooses an algorithm: a pure function of the call and of facts that all ranks agree on.
 
+use dist_engine::bytes_in_flight;
+
 use crate::Algorithm::{self, *};
 use crate::Operation::{self, *};
 use crate::layout::Layout;
+use crate::plan::pieces_in_flight;
 
 const KIB: usize = 1 << 10;
 const MIB: usize = 1 << 20;
 const ANY: usize = usize::MAX;
 const FEW_PEERS: usize = 16;
+/// What a pipeline between hosts sends from each before it waits for any: 1 Gbit/s for 67 ms, one way.
+const AHEAD_BETWEEN_HOSTS: usize = 8 * MIB;
 
 /// The groups that a rule is for.
 #[derive(Debug, Clone, Copy)]
@@ -72,7 +77,7 @@ const RULES: &[Rule] = &[
     // 5,319.
     rule(&[Allreduce], Group::Loopback,   2,    512 * KIB, Direct,            256 * KIB, 0),
     rule(&[Allreduce], Group::Loopback,   2,    ANY,       ScatterGather,     256 * KIB, 0),
-    // A real link has a delay to cover.
+    // A real link has a delay to cover. Between hosts, any depth but 0 is only the least: see `Facts::adapt`.
     rule(&[Allreduce], Group::Any,        2,    ANY,       Direct,            256 * KIB, 3),
 
     // Four ranks on two cores.     64 B   4 KiB  16 KiB  64 KiB  256 KiB
@@ -94,7 +99,6 @@ const RULES: &[Rule] = &[
     rule(&[Allreduce], Group::OversubscribedTcp, 4,    ANY,       ScatterGather,     256 * KIB, 0),
 
     // Model: up to here, the logarithmic plan's extra bytes cost less than the other's extra messages.
-    // On 4 hosts of 2 ranks, two-level reaches 95% of a 1 Gbit/s link at depth 3, and 80% at depth 2.
     rule(&[Allreduce], Group::Hosts,      16,   32 * KIB,  TwoLevelTree,      256 * KIB, 0),
     rule(&[Allreduce], Group::Hosts,      16,   ANY,       TwoLevel,          256 * KIB, 3),
     rule(&[Allreduce], Group::Hosts,      ANY,  256 * KIB, TwoLevelTree,      256 * KIB, 0).growing(4 * KIB),
@@ -156,6 +160,25 @@ impl Facts<'_> {
         rule.most_bytes + rule.growth * peers.saturating_sub(FEW_PEERS)
     }
 
+    /// Caps the pieces. Between hosts it also deepens a pipeline for a long link, as far as there is credit.
+    fn adapt(&self, operation: Operation, Choice { algorithm, piece_bytes, depth }: Choice) -> Choice {
+        let (piece_bytes, hosts) = (piece_bytes.min(self.max_piece), self.layout.hosts());
+        if hosts == 1 || depth == 0 {
+            return Choice { algorithm, piece_bytes, depth };
+        }
+        let halves = if operation == Allreduce && algorithm != Direct { 2 } else { 1 };
+        let deepest = match algorithm {
+            // In one turn of `hosts` nothing leaves a host.
+            TwoLevel => {
+                AHEAD_BETWEEN_HOSTS * hosts / (halves * piece_bytes * self.layout.smallest_host() * (hosts - 1))
+            }
+            _ => AHEAD_BETWEEN_HOSTS / (halves * piece_bytes * (self.ranks - 1)),
+        };
+        let has_credit =
+            |&depth: &usize| pieces_in_flight(algorithm, depth) * piece_bytes <= bytes_in_flight(self.ranks);
+        Choice { algorithm, piece_bytes, depth: (depth..=deepest).rfind(has_credit).unwrap_or(depth) }
+    }
+
     fn fit(&self, rule: &Rule) -> bool {
         let one_oversubscribed_host = self.oversubscribed && self.layout.hosts() == 1;
         self.ranks <= rule.most_ranks
@@ -192,8 +215,7 @@ impl Selector {
             let rules = fitting
                 .map(|rule| (facts.most_bytes(rule), rule.choice))
                 .chain(operation.algorithms().iter().map(untuned));
-            let capped = |choice: Choice| Choice { piece_bytes: choice.piece_bytes.min(facts.max_piece), ..choice };
-            rules.map(|(most_bytes, choice)| (most_bytes, capped(choice))).collect()
+            rules.map(|(most_bytes, choice)| (most_bytes, facts.adapt(operation, choice))).collect()
         }))
     }
 
@@ -233,7 +255,21 @@ mod tests {
                 operations.iter().all(|operation| operation.algorithms().contains(&choice.algorithm)),
                 "{choice:?}"
             );
-            assert!(choice.piece_bytes.is_power_of_two() && choice.depth < IN_FLIGHT, "{choice:?}");
+            let in_flight = pieces_in_flight(choice.algorithm, choice.depth);
+            assert!(choice.piece_bytes.is_power_of_two() && in_flight == IN_FLIGHT, "{choice:?}");
+        }
+    }
+
+    #[test]
+    fn pipelines_are_deep_only_between_hosts_and_always_have_their_credit() {
+        let depth = |hosts| selector(hosts, false).choose(Allreduce, 64 * MIB, None, false).unwrap().depth;
+        assert_eq!([&[0, 0][..], &[0, 1], &[0, 1, 2], &[0, 0, 1, 1]].map(depth), [0, 128, 32, 64]);
+        for (ranks, first_host) in (2..70).flat_map(|ranks| [(ranks, 1), (ranks, ranks / 2)]) {
+            let hosts = Vec::from_iter((0..ranks).map(|rank| usize::from(rank >= first_host)));
+            for (_, choice) in selector(&hosts, false).0.iter().flatten() {
+                let bytes = pieces_in_flight(choice.algorithm, choice.depth) * choice.piece_bytes;
+                assert!(bytes <= bytes_in_flight(ranks), "{ranks} ranks: {choice:?}");
+            }
         }
     }
 

@@ -20,11 +20,19 @@ mod two_level;
 pub(crate) use shares::Shares;
 use shares::Span;
 
+use dist_engine::IN_FLIGHT;
+
 use crate::layout::Layout;
 use crate::{Algorithm, Operation};
 
 /// How many pieces of partial results a plan may hold at once.
 pub(crate) const PARTIAL_SLOTS: usize = 3;
+
+/// How many unreceived pieces a link must hold, or the plan could deadlock.
+pub(crate) fn pieces_in_flight(algorithm: Algorithm, depth: usize) -> usize {
+    // Scatter-gather has two streams on each link.
+    IN_FLIGHT.max(if algorithm == Algorithm::ScatterGather { 2 * depth + 1 } else { depth + 1 })
+}
 
 /// Where a run of elements starts.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -147,7 +155,7 @@ pub(crate) struct Plan<'a> {
     pub(crate) ranks: usize,
     /// Elements in a piece: a power of two.
     pub(crate) piece: usize,
-    /// How many rounds sends run ahead of receives, less than `IN_FLIGHT`. An algorithm may use fewer.
+    /// How many rounds sends run ahead of receives. An algorithm may use fewer. See [`pieces_in_flight`].
     pub(crate) depth: usize,
 }
 

@@ -18,8 +18,7 @@ use super::{Outcome, Plan, Span, Steps};
 impl Plan<'_> {
     pub(super) fn scatter_gather_allreduce<S: Steps>(&self, steps: &mut S, len: usize) -> Outcome<S> {
         let blocks = BlockCyclic::new(len, self.piece, self.ranks);
-        // Two streams share each link, so a depth of one already has three pieces in flight.
-        let (depth, is_pair) = (self.depth.min(1), self.ranks == 2);
+        let (depth, is_pair) = (self.depth.min(blocks.rounds), self.ranks == 2);
         for tick in 0..blocks.rounds + 2 * depth {
             let round = |stage: usize| tick.checked_sub(stage * depth).filter(|&round| round < blocks.rounds);
             if let Some(round) = round(0) {

@@ -105,7 +105,9 @@ impl<'a> Schedule<'a> {
     /// takes pieces in the order in which it sends them, which keeps the two streams on each link apart.
     fn run<S: Steps>(&self, steps: &mut S, halves: Halves) -> Outcome<S> {
         let turns = self.rounds * self.passes * self.hosts;
-        let flight = self.plan.depth.clamp(1, self.hosts);
+        let flight = self.plan.depth.clamp(1, turns.max(self.hosts));
+        // An owner's total takes a slot until the other hosts' pieces have come. So it starts that many laps late.
+        let lag = (flight - 1) / self.hosts * self.hosts;
         let gather_start = if halves == Halves::Both { self.hosts - 1 + flight } else { 0 };
         for tick in 0..turns + gather_start + flight + 1 {
             let turn = |delay: usize| {
@@ -113,9 +115,13 @@ impl<'a> Schedule<'a> {
                 let (lap, distance) = (number / self.hosts, number % self.hosts);
                 Some(Turn { round: lap / self.passes, pass: lap % self.passes, distance })
             };
+            let lagging = |delay: usize| {
+                let is_own = |turn: &Turn| turn.distance == 0;
+                turn(delay).filter(|turn| !is_own(turn)).or_else(|| turn(delay + lag).filter(is_own))
+            };
             if !matches!(halves, Halves::Gather { .. }) {
-                turn(0).map_or(Ok(()), |turn| self.offer(steps, turn))?;
-                turn(1).map_or(Ok(()), |turn| self.condense(steps, turn))?;
+                lagging(0).map_or(Ok(()), |turn| self.offer(steps, turn))?;
+                lagging(1).map_or(Ok(()), |turn| self.condense(steps, turn))?;
                 turn(1 + flight).map_or(Ok(()), |turn| self.merge(steps, turn))?;
             }
             if halves != Halves::Reduce {

@@ -4,8 +4,6 @@ use std::collections::{HashMap, VecDeque};
 use std::ops::Range;
 use std::rc::Rc;
 
-use dist_engine::IN_FLIGHT;
-
 use super::values::{Expressions, Value};
 use super::{Flaw, FlawKind, Sent, Step};
 use crate::plan::{PARTIAL_SLOTS, Place, Source};
@@ -57,18 +55,23 @@ struct Piece {
     heard: Rc<Vec<u64>>,
     /// How many pieces its sender had taken from its receiver.
     taken: u32,
+    /// The piece behind it on its link.
+    next: u32,
 }
 
 /// The unreceived pieces from one rank to another.
 #[derive(Clone, Copy, Default)]
 struct Link {
-    pieces: [u32; IN_FLIGHT],
-    len: u8,
+    first: u32,
+    last: u32,
+    len: u32,
     taken: u32,
 }
 
 pub(super) struct Machine {
     piece: usize,
+    /// How many pieces a link holds.
+    in_flight: usize,
     ranks: Vec<Rank>,
     links: Vec<Link>,
     pieces: Vec<Piece>,
@@ -78,7 +81,7 @@ pub(super) struct Machine {
 }
 
 impl Machine {
-    pub(super) fn new(piece: usize, buffers: Vec<Buffers>) -> Self {
+    pub(super) fn new(piece: usize, in_flight: usize, buffers: Vec<Buffers>) -> Self {
         let count = buffers.len();
         let rank = |(rank, buffers): (usize, Buffers)| {
             let mut heard = vec![0; count.div_ceil(64)];
@@ -88,7 +91,15 @@ impl Machine {
         };
         let (ranks, links) =
             (buffers.into_iter().enumerate().map(rank).collect(), vec![Link::default(); count * count]);
-        Self { piece, ranks, links, pieces: Vec::new(), values: Vec::new(), expressions: Expressions::new(count) }
+        Self {
+            piece,
+            in_flight,
+            ranks,
+            links,
+            pieces: Vec::new(),
+            values: Vec::new(),
+            expressions: Expressions::new(count),
+        }
     }
 
     pub(super) fn output(&self, rank: usize) -> &[Value] {
@@ -145,7 +156,7 @@ impl Machine {
             return Err(FlawKind::BadStep);
         }
         Ok(Some(match step {
-            Step::Send { .. } => (peer, usize::from(self.link(rank, peer).len) < IN_FLIGHT),
+            Step::Send { .. } => (peer, (self.link(rank, peer).len as usize) < self.in_flight),
             _ => (peer, self.link(peer, rank).len > 0),
         }))
     }
@@ -164,14 +175,17 @@ impl Machine {
                 let (values, _) = self.read(rank, Source::Local(from), len)?;
                 let number = self.pieces.len() as u32;
                 let (heard, taken) = (Rc::clone(&self.ranks[rank].heard), self.link(to, rank).taken);
-                self.pieces.push(Piece { values, is_partial: kind == Sent::Partial, heard, taken });
+                self.pieces.push(Piece { values, is_partial: kind == Sent::Partial, heard, taken, next: 0 });
                 if let (Sent::Lent, Place::Output(at)) = (kind, from) {
                     let Link { taken, len: unread, .. } = *self.link(rank, to);
-                    self.ranks[rank].lend(to, taken + u32::from(unread), at..at + len);
+                    self.ranks[rank].lend(to, taken + unread, at..at + len);
                 }
                 let link = self.link(rank, to);
-                link.pieces[usize::from(link.len)] = number;
                 link.len += 1;
+                match (std::mem::replace(&mut link.last, number), link.len) {
+                    (_, 1) => link.first = number,
+                    (before, _) => self.pieces[before as usize].next = number,
+                }
                 return Ok(());
             }
             Step::Set { into: Place::Input(_), .. } | Step::Fold { into: Place::Input(_), .. } => {
@@ -217,11 +231,9 @@ impl Machine {
             Source::Peer(from) => (from, false),
             Source::PeerPartial(from) => (from, true),
         };
-        let link = self.link(from, rank);
-        let number = link.pieces[0];
-        link.pieces.copy_within(1.., 0);
-        (link.len, link.taken) = (link.len - 1, link.taken + 1);
-        let piece = &self.pieces[number as usize];
+        let link = &mut self.links[from * self.ranks.len() + rank];
+        let piece = &self.pieces[link.first as usize];
+        (link.first, link.len, link.taken) = (piece.next, link.len - 1, link.taken + 1);
         self.ranks[rank].end_loans(from, piece.taken);
         if piece.values.len() != len || piece.is_partial != is_partial {
             return Err(FlawKind::PieceMismatch);

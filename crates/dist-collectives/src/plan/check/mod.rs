@@ -1,6 +1,6 @@
 //! Proves plans on symbols instead of numbers.
 //!
-//! All ranks' steps run together over links that hold `IN_FLIGHT` pieces. Receives name their sender, so every
+//! All ranks' steps run together over links that hold `pieces_in_flight`. Receives name their sender, so every
 //! interleaving gives the same result, and one run is a proof for all. What each operation must achieve is stated in
 //! `goal`, apart from any algorithm.
 
@@ -11,7 +11,7 @@ mod values;
 
 use std::convert::Infallible;
 
-use super::{Outcome, Place, Plan, Source, Steps, Task};
+use super::{Outcome, Place, Plan, Source, Steps, Task, pieces_in_flight};
 
 /// A recorded call of [`Steps`].
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -94,6 +94,7 @@ struct Proof<'a> {
     tasks: Vec<Task<'a>>,
     steps: Vec<Vec<Step>>,
     piece: usize,
+    in_flight: usize,
     claims_rank_order: bool,
 }
 
@@ -107,11 +108,17 @@ impl<'a> Proof<'a> {
         };
         let steps = tasks.iter().enumerate().map(record).collect();
         let claims_rank_order = tasks[0].operation().keeps_rank_order(plan.algorithm);
-        Self { tasks, steps, piece: plan.piece, claims_rank_order }
+        Self {
+            tasks,
+            steps,
+            piece: plan.piece,
+            in_flight: pieces_in_flight(plan.algorithm, plan.depth),
+            claims_rank_order,
+        }
     }
 
     fn check(&self) -> Result<(), Flaw> {
-        let mut machine = machine::Machine::new(self.piece, goal::start(&self.tasks));
+        let mut machine = machine::Machine::new(self.piece, self.in_flight, goal::start(&self.tasks));
         machine.run(&self.steps)?;
         goal::check(&self.tasks, &machine, self.claims_rank_order)
     }

@@ -122,6 +122,21 @@ fn every_depth_and_root_is_right_in_long_pipelines() {
 }
 
 #[test]
+fn the_depths_for_long_links_are_right() {
+    for ranks in 2..=6 {
+        for_each_plan(ranks, LAYOUTS, |case| {
+            let is_pipelined =
+                matches!(case.algorithm, Algorithm::Direct | Algorithm::ScatterGather | Algorithm::TwoLevel);
+            for depth in [4, 5, 6, 7, 9, 16, 31].into_iter().filter(|_| is_pipelined) {
+                for rounds in [2, depth, 2 * depth + 3] {
+                    Case { share: rounds * PIECE + 1, uneven: depth % 3 == 0, depth, root: depth % 2, ..case }.prove();
+                }
+            }
+        });
+    }
+}
+
+#[test]
 fn every_plan_is_right_for_64_and_255_ranks() {
     for_each_plan(64, LAYOUTS, |case| Case { share: 3 * PIECE, depth: 2, root: 37, ..case }.prove());
     for_each_plan(255, &[BY_EIGHTS], |case| Case { share: PIECE + 1, uneven: true, root: 254, ..case }.prove());
@@ -178,7 +193,8 @@ fn each_kind_of_flaw_is_found() {
     let empty = allreduce(Algorithm::Direct, &[0, 0], 0);
     assert_eq!(flaw_after(empty, |all| all.fill(Vec::new())), Some(FlawKind::Unconfirmed));
     let too_deep = Case { depth: IN_FLIGHT, ..allreduce(Algorithm::Direct, &[0, 0], 10 * PIECE) };
-    assert_eq!(flaw_after(too_deep, |_| ()), Some(FlawKind::Deadlock));
+    let on_short_links = too_deep.with_proof(|proof| Proof { in_flight: IN_FLIGHT, ..proof }.check());
+    assert_eq!(on_short_links.map_err(|flaw| flaw.kind), Err(FlawKind::Deadlock));
 }
 
 #[test]
