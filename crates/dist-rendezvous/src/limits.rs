@@ -17,8 +17,8 @@ const FILES_PER_PEER: u64 = 3;
 /// Listeners, wake-up sockets and handshakes in progress.
 const FILES_BESIDE: u64 = 24;
 
-/// What a raised limit leaves for the program and for silent callers, and for each peer's handshakes if all run at
-/// once.
+/// What a raised limit leaves for the program, silent callers and the further streams of busy links, and for each peer's
+/// handshakes if all run at once.
 const HEADROOM: u64 = 256;
 const HEADROOM_PER_PEER: u64 = 6;
 

@@ -39,7 +39,7 @@ struct Requests {
     redials: Vec<(usize, u8, Instant)>,
 }
 
-/// Asks for new connections for resumable links.
+/// Asks for new connections for resumable links, and for their further streams.
 #[derive(Clone)]
 pub struct Redialler(Weak<Mutex<Requests>>, Weak<UnixStream>);
 

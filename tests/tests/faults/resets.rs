@@ -14,15 +14,20 @@ use crate::harness::{Spec, linger, ranks_run, report, send_self};
 
 const RANKS: usize = 3;
 
+fn connection(descriptor: i32) -> Option<Socket> {
+    // SAFETY: any number may be duplicated, and the copy has no other owner.
+    let socket = unsafe { Some(libc::dup(descriptor)).filter(|copy| *copy >= 0).map(|copy| Socket::from_raw_fd(copy)) };
+    socket.filter(|socket| socket.peer_addr().is_ok_and(|peer| peer.as_socket().is_some()))
+}
+
+/// The descriptors of this process's TCP connections.
+fn connections() -> Vec<i32> {
+    (3..100).filter(|&descriptor| connection(descriptor).is_some()).collect()
+}
+
 /// Resets one of this process's TCP connections, if it has any just now.
 fn reset_one(choice: usize) -> bool {
-    let connection = |descriptor| {
-        // SAFETY: any number may be duplicated, and the copy has no other owner.
-        let socket =
-            unsafe { Some(libc::dup(descriptor)).filter(|copy| *copy >= 0).map(|copy| Socket::from_raw_fd(copy)) };
-        socket.filter(|socket| socket.peer_addr().is_ok_and(|peer| peer.as_socket().is_some()))
-    };
-    let open = Vec::from_iter((3..100).filter(|&descriptor| connection(descriptor).is_some()));
+    let open = connections();
     open.get(choice % open.len().max(1)).and_then(|&descriptor| connection(descriptor)).is_some_and(|socket| {
         // SAFETY: zeros are an address of the family `AF_UNSPEC`, to which a connection is dissolved.
         unsafe { libc::connect(socket.as_raw_fd(), &std::mem::zeroed(), size_of::<libc::sockaddr>() as _) == 0 }
@@ -54,6 +59,8 @@ fn train(comm: &Communicator, is_over: impl Fn() -> bool) -> Result<(), dist::Co
 fn a_thousand_resets_change_no_weight_and_lose_no_rank() {
     ranks_run(|comm| {
         static RESETS: AtomicUsize = AtomicUsize::new(0);
+        // A link that has never been open is given up after 32 resets in a row, which a busy machine would reach.
+        comm.all_to_all(&[0u8; RANKS], &mut [0; RANKS])?;
         let (mut random, is_over) = (comm.rank() as u64, || RESETS.load(Relaxed) * RANKS >= 1000);
         std::thread::spawn(move || {
             while !is_over() {
@@ -66,6 +73,28 @@ fn a_thousand_resets_change_no_weight_and_lose_no_rank() {
     });
     let mut job = Spec::new(RANKS, Transport::Tcp).env("DIST_ENCRYPT", 1).start();
     (0..RANKS).for_each(|rank| drop(job.succeeds(rank, "end")));
+}
+
+#[test]
+fn a_busy_link_has_four_streams_and_each_outlives_a_reset() {
+    ranks_run(|comm| {
+        let sent = Vec::from_iter(0..1u32 << 20);
+        let pass_on = |from| {
+            let mut data = if comm.rank() == from { sent.clone() } else { vec![0; sent.len()] };
+            comm.broadcast(&mut data, from).map(|()| assert!(data == sent))
+        };
+        // One is the control link. The streams open in the background.
+        while comm.allreduce_scalar(connections().len() as u64, ReduceOp::Min)? < 5 {
+            pass_on(0)?;
+        }
+        for round in 0..20 {
+            pass_on(round / 10)?;
+            reset_one(round / 2);
+        }
+        comm.barrier()
+    });
+    let mut job = Spec::new(2, Transport::Tcp).env("DIST_ENCRYPT", 1).start();
+    (0..2).for_each(|rank| drop(job.succeeds(rank, "end")));
 }
 
 #[test]

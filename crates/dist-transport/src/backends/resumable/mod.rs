@@ -1,6 +1,8 @@
 //! TCP links as pipes. One that leaves the host is dialled again when it breaks, and the engine sees only a delay.
+//! If it carries much, it is also spread over several streams, each of which is proven, encrypted and resumed by itself.
 
 mod stream;
+mod striped;
 
 use std::collections::HashMap;
 use std::io::{self, ErrorKind, IoSlice};
@@ -13,10 +15,17 @@ use dist_core::error::Result;
 use dist_core::process::clock;
 use dist_engine::carrier::pipe::{Pipe, Readiness};
 use dist_engine::carrier::reactor::{Reactor, Registered};
-use dist_rendezvous::{LinkSocket, Redialler, TcpLink};
+use dist_rendezvous::{CONTROL_LANE, LinkSocket, Redialler, TcpLink};
 use parking_lot::Mutex;
 
-use self::stream::{Resumable, Socket};
+use self::stream::{MAX_PAYLOAD, Resumable, Socket};
+use self::striped::{MAX_SEGMENT, STREAMS, Stream, Striped};
+
+const _: () = assert!(MAX_SEGMENT <= MAX_PAYLOAD);
+/// To the link service each stream is a lane: its link's own, and this much for each stream before it.
+const LANE_STEP: u8 = 16;
+/// The most links of a rank that have several streams. A rank with more busy links has enough streams as it is.
+const MOST_WIDE: usize = 8;
 
 /// A connection whose bytes go unanswered for this long is replaced. The kernel's own tries grow ever rarer, and so would
 /// make an outage up to twice as long.
@@ -29,6 +38,19 @@ impl Socket for Registered<TcpStream> {
     }
 }
 
+/// How many bytes the kernel has yet to send for the first time, or 0 where it does not say.
+#[cfg_attr(not(target_os = "linux"), allow(unused))]
+fn unsent(socket: &TcpStream) -> usize {
+    let mut count: libc::c_int = 0;
+    #[cfg(target_os = "linux")]
+    #[allow(unsafe_code)]
+    // SAFETY: this request writes one `int`.
+    unsafe {
+        libc::ioctl(std::os::fd::AsRawFd::as_raw_fd(socket), libc::SIOCOUTQNSD as _, &raw mut count);
+    }
+    count as usize
+}
+
 /// A rank's TCP links.
 pub(super) struct TcpPipes {
     reactor: Arc<Reactor>,
@@ -37,11 +59,21 @@ pub(super) struct TcpPipes {
     patience: Duration,
     /// By peer and lane.
     resumable: Mutex<HashMap<(usize, u8), Weak<Shared>>>,
+    striped: Mutex<StripedLinks>,
+}
+
+/// By peer and lane.
+#[derive(Default)]
+struct StripedLinks {
+    all: HashMap<(usize, u8), Weak<Striped<ResumablePipe>>>,
+    /// Those that may have several streams.
+    wide: Vec<(usize, u8)>,
 }
 
 impl TcpPipes {
     pub(super) fn new(reactor: &Arc<Reactor>, redialler: Redialler, patience: Duration) -> Arc<Self> {
-        Arc::new(Self { reactor: Arc::clone(reactor), redialler, patience, resumable: Mutex::default() })
+        let (resumable, striped) = Default::default();
+        Arc::new(Self { reactor: Arc::clone(reactor), redialler, patience, resumable, striped })
     }
 
     pub(super) fn open(self: &Arc<Self>, peer: usize, lane: u8, link: TcpLink) -> io::Result<Box<dyn Pipe>> {
@@ -49,6 +81,18 @@ impl TcpPipes {
             assert!(!link.encryption.is_on(), "an encrypted link is resumable");
             return Ok(Box::new(self.reactor.register(link.socket)?));
         }
+        let first = ResumablePipe(self.new_stream(peer, lane));
+        first.0.connect(link)?;
+        if lane == CONTROL_LANE {
+            return Ok(Box::new(first));
+        }
+        let pipes = Arc::clone(self);
+        let striped = Arc::new(Striped::new(first, Box::new(move || pipes.widen(peer, lane))));
+        self.striped.lock().all.insert((peer, lane), Arc::downgrade(&striped));
+        Ok(Box::new(StripedPipe(striped)))
+    }
+
+    fn new_stream(self: &Arc<Self>, peer: usize, lane: u8) -> Arc<Shared> {
         let shared = Arc::new_cyclic(|own| Shared {
             pipes: Arc::clone(self),
             link: (peer, lane),
@@ -56,21 +100,56 @@ impl TcpPipes {
             state: Mutex::default(),
         });
         self.resumable.lock().insert((peer, lane), Arc::downgrade(&shared));
-        shared.connect(link)?;
-        Ok(Box::new(ResumablePipe(shared)))
+        shared
+    }
+
+    /// Gives a link that is open, if it may have several streams.
+    fn claim_wide(&self, link: (usize, u8)) -> Option<Arc<Striped<ResumablePipe>>> {
+        let StripedLinks { all, wide } = &mut *self.striped.lock();
+        wide.retain(|other| *other != link && all[other].strong_count() > 0);
+        let striped = all.get(&link).filter(|_| wide.len() < MOST_WIDE)?.upgrade()?;
+        wide.push(link);
+        Some(striped)
+    }
+
+    /// Dials the streams that a link lacks.
+    fn widen(&self, peer: usize, lane: u8) {
+        let Some(striped) = self.claim_wide((peer, lane)) else { return };
+        for index in (1..STREAMS).filter(|&index| !striped.has(index)) {
+            self.redialler.redial(peer, lane + LANE_STEP * index as u8, clock::after(self.patience));
+        }
+    }
+
+    /// Takes a further stream of a link, whichever end has dialled it.
+    fn add_stream(self: &Arc<Self>, peer: usize, lane: u8, link: TcpLink) {
+        let index = usize::from(lane / LANE_STEP);
+        let striped = (index < STREAMS && link.is_resumable).then(|| self.claim_wide((peer, lane % LANE_STEP)));
+        let Some(striped) = striped.flatten() else { return stream::refuse(link) };
+        let shared = self.new_stream(peer, lane);
+        striped.add(index, ResumablePipe(Arc::clone(&shared)));
+        shared.connect_or_fail(link);
     }
 
     /// Takes what the link service delivers if it is for a link that has been open, and otherwise gives it back.
-    pub(super) fn resume(&self, peer: usize, lane: u8, link: Result<LinkSocket>) -> Option<Result<LinkSocket>> {
-        let Some(shared) = self.resumable.lock().get(&(peer, lane)).map(Weak::upgrade) else { return Some(link) };
-        match (shared.filter(|shared| !shared.state.lock().stream.has_failed()), link) {
+    pub(super) fn resume(
+        self: &Arc<Self>,
+        peer: usize,
+        lane: u8,
+        link: Result<LinkSocket>,
+    ) -> Option<Result<LinkSocket>> {
+        let Some(shared) = self.resumable.lock().get(&(peer, lane)).map(Weak::upgrade) else {
+            match link {
+                _ if lane < LANE_STEP => return Some(link),
+                Ok(LinkSocket::Tcp(link)) => self.add_stream(peer, lane, link),
+                // The link does without this stream.
+                _ => {}
+            }
+            return None;
+        };
+        match (shared.filter(|shared| shared.state.lock().stream.failure().is_none()), link) {
             (None, Ok(LinkSocket::Tcp(link))) => stream::refuse(link),
             (None, _) => {}
-            (Some(shared), Ok(LinkSocket::Tcp(link))) => {
-                if let Err(error) = shared.connect(link) {
-                    shared.change(true, |state| state.stream.fail(error.kind()));
-                }
-            }
+            (Some(shared), Ok(LinkSocket::Tcp(link))) => shared.connect_or_fail(link),
             // Nobody listens there any more, or nobody has answered in time.
             (Some(shared), _) => shared.change(true, |state| {
                 if std::mem::take(&mut state.is_dialling) && state.stream.needs_connection() {
@@ -116,6 +195,12 @@ impl Shared {
         Ok(())
     }
 
+    fn connect_or_fail(&self, link: TcpLink) {
+        if let Err(error) = self.connect(link) {
+            self.change(true, |state| state.stream.fail(error.kind()));
+        }
+    }
+
     /// Runs `act`, and then sees to whatever the link lacks. After `news` that no reader has had, all look again.
     fn change<R>(&self, news: bool, act: impl FnOnce(&mut State) -> R) -> R {
         let mut guard = self.state.lock();
@@ -140,7 +225,7 @@ impl Shared {
                 state.stream.fail(ErrorKind::UnexpectedEof);
             }
         }
-        let has_failed = state.stream.has_failed();
+        let has_failed = state.stream.failure().is_some();
         let reader = state.reader.take_if(|_| has_failed || !state.is_drained);
         let writer = state.writer.take_if(|_| has_failed || state.stream.can_write());
         drop(guard);
@@ -196,9 +281,46 @@ impl Pipe for ResumablePipe {
     }
 }
 
+impl Stream for ResumablePipe {
+    fn backlog(&self) -> Option<usize> {
+        let stream = &self.0.state.lock().stream;
+        stream.socket().filter(|_| !stream.interest()[0]).map(|socket| unsent(socket.tcp()))
+    }
+
+    fn failure(&self) -> Option<ErrorKind> {
+        self.0.state.lock().stream.failure()
+    }
+
+    fn read_counts(&self) {
+        self.0.change(false, |state| {
+            state.is_drained &= state.stream.find_payload().is_err_and(|error| error.kind() == ErrorKind::WouldBlock);
+        });
+    }
+}
+
 /// Without an end, the peer would dial again.
 impl Drop for ResumablePipe {
     fn drop(&mut self) {
         self.0.state.lock().stream.close();
+    }
+}
+
+struct StripedPipe(Arc<Striped<ResumablePipe>>);
+
+impl Pipe for StripedPipe {
+    fn try_write(&self, parts: &[IoSlice<'_>]) -> io::Result<usize> {
+        self.0.write(parts)
+    }
+
+    fn try_read(&self, buffer: &mut [u8]) -> io::Result<usize> {
+        self.0.read(buffer)
+    }
+
+    fn wake_when(&self, ready: Readiness, waker: &Waker) {
+        self.0.wake_when(ready, waker);
+    }
+
+    fn close(&self) {
+        self.0.close();
     }
 }

@@ -16,7 +16,7 @@ const HEADER: usize = 12;
 const END: u32 = u32::MAX;
 /// In place of a connection's first count: the sender has given the link up.
 const GONE: u64 = u64::MAX;
-const MAX_PAYLOAD: usize = 512 << 10;
+pub(super) const MAX_PAYLOAD: usize = 512 << 10;
 /// A side that has nothing to send gives its count after this many bytes.
 const REPORT_EVERY: u64 = 256 << 10;
 /// The most that is kept. That is more than the kernel's buffers hold, so it is seldom met.
@@ -74,8 +74,8 @@ impl<S: Socket> Resumable<S> {
         self.connection.as_ref().map(|connection| &connection.socket)
     }
 
-    pub(super) fn has_failed(&self) -> bool {
-        self.failure.is_some()
+    pub(super) fn failure(&self) -> Option<ErrorKind> {
+        self.failure
     }
 
     pub(super) fn needs_connection(&self) -> bool {
@@ -169,14 +169,22 @@ impl<S: Socket> Resumable<S> {
         self.reported = self.received;
     }
 
-    pub(super) fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
+    /// Reads frames up to the first that has a payload, and gives whether there is one.
+    pub(super) fn find_payload(&mut self) -> io::Result<bool> {
         while self.payload_left == 0 {
             if self.input.len() < HEADER && !self.receive_ahead() {
-                return self.nothing_more();
+                return self.nothing_more().map(|_| false);
             }
             if self.input.len() >= HEADER {
                 self.read_header()?;
             }
+        }
+        Ok(true)
+    }
+
+    pub(super) fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
+        if !self.find_payload()? {
+            return Ok(0);
         }
         let len = self.payload_left.min(buffer.len());
         let count = match self.input.is_empty() {
