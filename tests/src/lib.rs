@@ -1,6 +1,8 @@
 //! What several tests share. It also compiles and runs the Rust examples in the README and under `docs/`, each page
 //! as the docs of a struct.
 
+#[cfg(target_os = "linux")]
+mod delay;
 mod network;
 mod plugin;
 

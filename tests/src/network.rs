@@ -11,6 +11,8 @@ use std::process::{Child, Command, Stdio};
 pub struct Network {
     hosts: Vec<Host>,
     switch: Host,
+    /// What stops the relay of [`delay`](Self::delay) when it is dropped.
+    delay: Option<Box<dyn Send + Sync>>,
 }
 
 impl Network {
@@ -41,7 +43,7 @@ impl Network {
         switch.run(&format!(
             "for try in $(seq 500); do [ $(bridge link | grep -c forwarding) = {count} ] && exit; sleep 0.01; done; false"
         ));
-        Self { hosts, switch }
+        Self { hosts, switch, delay: None }
     }
 
     /// The host with this index.
@@ -66,6 +68,21 @@ impl Network {
         for (index, host) in self.hosts.iter().enumerate() {
             host.run(&limit("eth0"));
             self.switch.run(&limit(&format!("port{index}")));
+        }
+    }
+
+    /// Adds `round_trip` to the way between any two hosts, over IPv4. It can be done once, and needs `/dev/net/tun`.
+    #[cfg(target_os = "linux")]
+    pub fn delay(&mut self, round_trip: std::time::Duration) {
+        self.delay = Some(Box::new(crate::delay::Delay::start(self.switch.keeper.id(), "delay", round_trip / 2)));
+        // The switch becomes a router, which passes each packet through the device once.
+        self.switch.run(
+            "set -e; ip addr add 10.77.1.1/16 dev switch; ip link set delay txqueuelen 10000 up
+             ip rule add iif switch table 7; ip route add default dev delay table 7
+             cd /proc/sys/net/ipv4; echo 1 > ip_forward; for file in conf/*/rp_filter; do echo 0 > $file; done",
+        );
+        for host in &self.hosts {
+            host.run("ip route replace 10.77.0.0/24 via 10.77.1.1 dev eth0 onlink");
         }
     }
 

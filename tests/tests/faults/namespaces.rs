@@ -108,3 +108,32 @@ fn an_outage_just_under_the_heartbeat_timeout_loses_no_rank() {
     network.heal(1);
     (0..2).for_each(|rank| drop(job.succeeds(rank, "end")));
 }
+
+/// Deep pipelines of each plan, and far more one way than a stream keeps unconfirmed, with all sockets full at times.
+#[test]
+#[ignore = "needs root"]
+fn large_transfers_are_right_on_a_long_link() {
+    ranks_run(|comm| {
+        let (rank, ranks, len) = (comm.rank() as u32, comm.world_size() as u32, 8 << 20);
+        let mut data = Vec::from_iter((0..len).map(|at| at + rank));
+        comm.allreduce(&mut data, ReduceOp::Sum)?;
+        let sums = || (0..len).map(|at| ranks * at + (0..ranks).sum::<u32>());
+        assert!(data.iter().copied().eq(sums()));
+        for _ in 0..if ranks == 2 { 10 } else { 0 } {
+            if rank == 0 {
+                comm.send(&data, 1)?;
+            } else {
+                data.fill(0);
+                comm.recv(&mut data, 0)?;
+                assert!(data.iter().copied().eq(sums()));
+            }
+        }
+        Ok(())
+    });
+    let mut network = Network::new(3);
+    network.delay(Duration::from_millis(20));
+    for hosts in [&[0, 1][..], &[0, 1, 2], &[0, 0, 1, 1]] {
+        let mut job = Spec::new(hosts.len(), Transport::Auto).start_on(&network, hosts);
+        (0..hosts.len()).for_each(|rank| drop(job.succeeds(rank, "end")));
+    }
+}
