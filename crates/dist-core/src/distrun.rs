@@ -1,6 +1,6 @@
 //! The lines that `distrun` and its ranks exchange over two pipes.
 //!
-//! A rank writes [`Report`]s to `DIST_REPORT_FD`, and reads [`Exited`] from `DIST_EXITS_FD`. Ranks are job ranks.
+//! A rank writes [`Report`]s to `DIST_REPORT_FD`, and reads [`Notice`]s from `DIST_EXITS_FD`. Ranks are job ranks.
 //! `Display` and `FromStr` give and take a line without its end.
 
 use std::fmt;
@@ -25,7 +25,7 @@ pub enum Report {
     Suspects { culprit: usize, is_gone: bool, message: String },
     /// The program has gone on after that.
     Recovers,
-    /// This process begins to meet the job's first ranks, which takes all of them.
+    /// This process begins to meet the job's first ranks.
     Starting,
     /// This process has become a member, under this rank.
     Member { rank: usize },
@@ -102,27 +102,37 @@ impl FromStr for Report {
     }
 }
 
-/// The launcher's word that a rank's process has ended.
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub struct Exited {
-    /// The rank that the process had.
-    pub rank: usize,
-    /// The highest generation in its [`Report::Votes`], or 0.
-    pub voted: u64,
+/// What the launcher tells a rank.
+#[derive(Debug, Clone, PartialEq, Eq)]
+#[allow(missing_docs, reason = "each variant's doc explains its fields")]
+pub enum Notice {
+    /// That rank's process has ended. `voted` is the highest generation in its [`Report::Votes`], or 0.
+    Exited { rank: usize, voted: u64 },
+    /// The job is to start without that rank. On several nodes, the lowest rank that is left is on `master_host`.
+    Absent { rank: usize, master_host: Option<String> },
 }
 
-impl fmt::Display for Exited {
+impl fmt::Display for Notice {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "exited {} {}", self.rank, self.voted)
+        match self {
+            Self::Exited { rank, voted } => write!(f, "exited {rank} {voted}"),
+            Self::Absent { rank, master_host: Some(host) } => write!(f, "absent {rank} {host}"),
+            Self::Absent { rank, master_host: None } => write!(f, "absent {rank}"),
+        }
     }
 }
 
-impl FromStr for Exited {
+impl FromStr for Notice {
     type Err = Garbled;
 
     fn from_str(line: &str) -> Result<Self, Garbled> {
-        let (rank, voted) = split(line.strip_prefix("exited ").ok_or(Garbled)?)?;
-        Ok(Self { rank: number(rank)?, voted: number(voted)? })
+        let (word, rest) = split(line)?;
+        Ok(match (word, split(rest)) {
+            ("exited", Ok((rank, voted))) => Self::Exited { rank: number(rank)?, voted: number(voted)? },
+            ("absent", Ok((rank, host))) => Self::Absent { rank: number(rank)?, master_host: Some(host.to_owned()) },
+            ("absent", Err(_)) => Self::Absent { rank: number(rest)?, master_host: None },
+            _ => return Err(Garbled),
+        })
     }
 }
 
@@ -158,14 +168,19 @@ mod tests {
         ] {
             assert_eq!((report.to_string(), line.parse()), (line.to_owned(), Ok(report)));
         }
-        let exited = Exited { rank: 3, voted: 9 };
-        assert_eq!((exited.to_string(), "exited 3 9".parse()), ("exited 3 9".to_owned(), Ok(exited)));
+        for (notice, line) in [
+            (Notice::Exited { rank: 3, voted: 9 }, "exited 3 9"),
+            (Notice::Absent { rank: 0, master_host: None }, "absent 0"),
+            (Notice::Absent { rank: 1, master_host: Some("fd00::2".into()) }, "absent 1 fd00::2"),
+        ] {
+            assert_eq!((notice.to_string(), line.parse()), (line.to_owned(), Ok(notice)));
+        }
     }
 
     #[test]
     fn garbled_lines_are_refused() {
         for line in ["", "member", "member -1", "blames 2", "votes 1 2", "exited 1", "exited 1 x", "hello 1"] {
-            assert_eq!((line.parse::<Report>(), line.parse::<Exited>()), (Err(Garbled), Err(Garbled)), "{line}");
+            assert_eq!((line.parse::<Report>(), line.parse::<Notice>()), (Err(Garbled), Err(Garbled)), "{line}");
         }
     }
 

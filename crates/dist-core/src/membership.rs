@@ -15,7 +15,8 @@ pub struct Membership {
     pub generation: u64,
     /// Each member's job rank, in the order of its rank in the group.
     pub ranks: Vec<usize>,
-    /// The job ranks that were in the group that `regroup` was called on, and are not in this one.
+    /// The job ranks that were in the group that `regroup` was called on, and are not in this one. In generation 0, those
+    /// without which the job has started.
     pub left: Vec<usize>,
     /// The job ranks that are new. A process that joins finds itself here.
     pub joined: Vec<usize>,

@@ -19,6 +19,7 @@ pub(crate) enum Kind {
     Mailbox,
     SubGroup,
     FramedMessages,
+    JobMailbox,
 }
 
 /// Who is in a group. Its channels share this.

@@ -202,7 +202,10 @@ impl<'job> Attempt<'job> {
         if !self.workers.is_ending() {
             self.job.logger.say(reason);
         }
-        self.job_state.lose_node(node);
+        let ranks = self.job.nodes.ranks_of(node);
+        if self.job_state.lose_node(node, ranks.len()) {
+            ranks.for_each(|rank| self.relay(RankEvent::Absent { rank }, Some(node)));
+        }
         self.awaited.remove(&node);
         (self.is_coordinator, self.may_restart) = (true, false);
     }

@@ -6,12 +6,15 @@ use dist_core::config::{Variables, join_address, unsized_thread_pools};
 use dist_transport::Config;
 
 use crate::error::{Context, Result};
+use crate::messages::Place;
 use crate::options::Options;
 
 /// This node's place in the job.
 pub(crate) struct NodeAssignment {
     pub(crate) first_rank: u32,
     pub(crate) world_size: u32,
+    /// By node, if there are several.
+    pub(crate) places: Vec<Place>,
     pub(crate) master_addr: String,
     pub(crate) master_port: u16,
     /// The first attempt's run id.

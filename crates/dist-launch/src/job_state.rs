@@ -24,7 +24,7 @@ pub(crate) struct SlotReport {
 pub(crate) enum SlotState {
     /// A member, or a program that has not called the library.
     Working,
-    /// It waits for all of the first ranks to meet.
+    /// It waits for the first ranks to meet.
     Starting,
     /// A replacement is on its way.
     Joining,
@@ -58,6 +58,10 @@ pub(crate) struct JobState {
     lost_in_start_up: bool,
     /// A node has been lost. Its ranks may still be members, so only the ranks themselves can count.
     has_lost_node: bool,
+    /// How many ranks the lost nodes began with.
+    out_of_sight: usize,
+    /// Those may have started without this side, and have a quorum.
+    cannot_start: bool,
 }
 
 impl JobState {
@@ -92,9 +96,16 @@ impl JobState {
         self.out.insert(rank)
     }
 
-    pub(crate) fn lose_node(&mut self, node: u32) {
+    /// Tells whether the job, unless it has started, may start without the node's `ranks`. Only node 0 can say so.
+    pub(crate) fn lose_node(&mut self, node: u32, ranks: usize) -> bool {
         self.slots.retain(|_, report| report.node != node || matches!(report.state, SlotState::Finished { .. }));
-        self.has_lost_node = true;
+        (self.has_lost_node, self.out_of_sight) = (true, self.out_of_sight + ranks);
+        // A slot that has not been heard of yet has only just been filled.
+        let has_ended = |state| !matches!(state, SlotState::Working | SlotState::Starting);
+        let running = (self.world_size - self.count(|state, _| has_ended(state))).saturating_sub(self.out_of_sight);
+        let has_lowest = !self.slots.get(&0).is_some_and(|report| has_ended(report.state));
+        self.cannot_start |= node == 0 || running + usize::from(has_lowest) <= self.out_of_sight;
+        !self.cannot_start
     }
 
     /// The members have finished, so the replacements that made up the minimum are no longer needed.
@@ -114,8 +125,8 @@ impl JobState {
         let alive = self.count(|state, _| matches!(state, Working | Starting | Joining | Lost { replaced: true, .. }));
         let (left, min_ranks) = (finished + alive, self.min_ranks);
 
-        if (self.lost_in_start_up || self.has_lost_node) && self.count(|state, _| state == Starting) > 0 {
-            self.failure("the job had not started yet, and can start only with all of its ranks".to_owned())
+        if self.cannot_start && self.count(|state, _| state == Starting) > 0 {
+            self.failure("the job had not started yet, and cannot without node 0 or without a quorum".to_owned())
         } else if self.slots.len() < self.world_size && !self.has_lost_node {
             JobStatus::Running
         } else if left < min_ranks && !self.has_lost_node {
@@ -200,7 +211,7 @@ mod tests {
     #[test]
     fn a_replacement_that_never_voted_can_finish_the_job() {
         let mut job_state = after(1, &[(0, LOST), (1, REPLACED)]);
-        job_state.lose_node(1);
+        job_state.lose_node(1, 2);
         job_state.update(SlotReport { node: 0, slot: 1, rank: 4, state: Finished { voted: 0 } });
         assert_eq!(job_state.status(), JobStatus::Finished);
     }
@@ -215,17 +226,21 @@ mod tests {
     }
 
     #[test]
-    fn a_loss_before_the_ranks_have_met_fails_those_that_wait_to_meet() {
-        let early = Lost { voted: 0, culprit: None, met: false, replaced: true };
-        assert_eq!(after(1, &[(2, early)]).status(), JobStatus::Running);
-        fails(&after(1, &[(2, early), (0, Starting)]), "had not started");
-        assert_eq!(after(1, &[(2, LOST), (0, Starting)]).status(), JobStatus::Running);
+    fn a_job_starts_without_a_lost_rank_and_with_a_quorum_without_a_lost_node() {
+        let early = Lost { voted: 0, culprit: None, met: false, replaced: false };
+        assert_eq!(after(3, &[(2, early), (0, Starting)]).status(), JobStatus::Running);
+        fails(&after(4, &[(2, early), (0, Starting)]), "too few");
+        for (first, lost_node, may_start) in [(Starting, 1, true), (early, 1, false), (Starting, 0, false)] {
+            let mut job_state = after(1, &[(0, first), (1, Starting), (2, Starting)]);
+            assert_eq!(job_state.lose_node(lost_node, 2), may_start);
+            assert_eq!(job_state.status() == JobStatus::Running, may_start);
+        }
     }
 
     #[test]
     fn with_a_node_lost_a_replacement_may_still_find_the_job() {
         let mut job_state = after(4, &[(0, LOST), (1, REPLACED)]);
-        job_state.lose_node(1);
+        job_state.lose_node(1, 2);
         assert_eq!(job_state.status(), JobStatus::Running);
         job_state.update(SlotReport { node: 0, slot: 1, rank: 1, state: Empty });
         fails(&job_state, "the job may go on");

@@ -1,6 +1,8 @@
 //! What the launchers of a job say to each other.
 
 use std::fmt::Display;
+use std::net::IpAddr;
+use std::ops::Range;
 
 use serde::{Deserialize, Serialize};
 
@@ -22,12 +24,18 @@ pub(crate) struct Hello {
     pub(crate) elastic: bool,
 }
 
+/// A node's ranks, and the address at which other hosts reach it, if one is known.
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub(crate) struct Place {
+    pub(crate) ranks: Range<u32>,
+    pub(crate) host: Option<IpAddr>,
+}
+
 #[derive(Debug, Serialize, Deserialize)]
 pub(crate) enum Message {
     /// From node 0, once all nodes have come.
     Start {
-        first_rank: u32,
-        world_size: u32,
+        places: Vec<Place>,
         job_id: String,
     },
     StopCause(StopCause),

@@ -7,7 +7,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use dist_core::config::pipe_variables;
-use dist_core::distrun::Exited;
+use dist_core::distrun::Notice;
 use dist_core::process::clock;
 use parking_lot::Mutex;
 use rustix::process::{Pid, Signal, WaitStatus, kill_process, kill_process_group, test_kill_process_group};
@@ -34,6 +34,10 @@ pub(crate) struct Rank<'job> {
     pid: Pid,
     watchdog: &'job Watchdog,
     frozen: bool,
+    /// Its rank at the start of the job, which a replacement has not.
+    first_rank: Option<u32>,
+    /// The others have been told not to wait for it.
+    is_absent: bool,
     /// Its own exit has been passed on.
     vouched_for: bool,
     /// The rank and all of its children have ended.
@@ -84,6 +88,8 @@ impl<'job> Rank<'job> {
             pid,
             watchdog: &job.watchdog,
             frozen: false,
+            first_rank,
+            is_absent: false,
             vouched_for: false,
             gone: false,
             asked_to_stop: None,
@@ -114,15 +120,23 @@ impl<'job> Rank<'job> {
     pub(crate) fn rank_events(&mut self) -> Vec<RankEvent> {
         let mut reports = self.reports.lock();
         let mut rank_events = std::mem::take(&mut reports.catch_up().rank_events);
-        let exit = reports.proof_of_exit().filter(|_| self.ending.exit.is_some() && !self.vouched_for);
+        let exit = reports.proof_of_exit(self.first_rank).filter(|_| self.ending.exit.is_some() && !self.vouched_for);
         self.vouched_for |= exit.is_some();
-        rank_events.extend(exit);
+        // One that has voted shows that the job has started.
+        let is_absent = !self.is_running() && (reports.rank.is_none() || self.vouched_for && reports.voted == 0);
+        let absent = self.first_rank.filter(|_| is_absent && !std::mem::replace(&mut self.is_absent, true));
+        rank_events.extend(exit.into_iter().chain(absent.map(|rank| RankEvent::Absent { rank })));
         rank_events
     }
 
-    /// Tells the rank of another's exit. One that does not read its pipe misses that.
-    pub(crate) fn tell(&self, exited: Exited) {
-        let _ = (&self.exits).write(format!("{exited}\n").as_bytes());
+    /// Whether it is one of the job's first ranks, and has yet to meet the others.
+    pub(crate) fn is_to_start(&self) -> bool {
+        self.first_rank.is_some() && self.reports.lock().rank.is_none()
+    }
+
+    /// A rank that does not read its pipe misses this.
+    pub(crate) fn tell(&self, notice: &Notice) {
+        let _ = (&self.exits).write(format!("{notice}\n").as_bytes());
     }
 
     /// Whether the rank and all of its children have ended.

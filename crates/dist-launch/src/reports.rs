@@ -21,6 +21,8 @@ const SUSPICION_LIFETIME: Duration = Duration::from_secs(10);
 pub(crate) enum RankEvent {
     /// Its process has ended for certain, and voted for no later generation than this.
     Exited { rank: u32, voted: u64 },
+    /// The job, unless it has started, is to start without it.
+    Absent { rank: u32 },
     /// It holds other ranks up, by their word.
     Blamed { rank: u32 },
     /// The others have regrouped without it.
@@ -109,8 +111,10 @@ impl Reports {
     ///
     /// Ranks stake their quorum on it. The process that the launcher started may be a script whose child lives on, but
     /// the member itself wrote to this pipe, and so holds it open.
-    pub(crate) fn proof_of_exit(&self) -> Option<RankEvent> {
+    /// One that was starting under its `first_rank` may be a member to the others already.
+    pub(crate) fn proof_of_exit(&self, first_rank: Option<u32>) -> Option<RankEvent> {
         self.rank
+            .or(first_rank.filter(|_| self.starting))
             .filter(|_| self.pipe.is_none() && !self.doubtful)
             .map(|rank| RankEvent::Exited { rank, voted: self.voted })
     }
@@ -159,12 +163,15 @@ mod tests {
     #[test]
     fn an_exit_is_certain_only_once_the_pipe_has_closed_with_no_vote_dropped() {
         let (mut reports, pipe) = after("member 4\nvotes 3\n");
-        assert_eq!(reports.proof_of_exit(), None);
+        assert_eq!(reports.proof_of_exit(None), None);
         drop(pipe);
-        assert_eq!(reports.catch_up().proof_of_exit(), Some(RankEvent::Exited { rank: 4, voted: 3 }));
+        assert_eq!(reports.catch_up().proof_of_exit(None), Some(RankEvent::Exited { rank: 4, voted: 3 }));
         for text in ["votes 3\n".to_owned(), "member 4\nvotes 3\n".repeat(NEARLY_FULL / 17 + 1)] {
             let mut reports = after(&text).0;
-            assert_eq!(reports.catch_up().proof_of_exit(), None);
+            assert_eq!(reports.catch_up().proof_of_exit(Some(2)), None);
         }
+        assert_eq!(after("starting\n").0.proof_of_exit(Some(2)), None);
+        let mut reports = after("starting\n").0;
+        assert_eq!(reports.catch_up().proof_of_exit(Some(2)), Some(RankEvent::Exited { rank: 2, voted: 0 }));
     }
 }

@@ -92,12 +92,14 @@ impl<'job> Slot<'job> {
     }
 
     /// Kills a frozen rank that the others have given up on, so that its exit is certain and its port is free. A live
-    /// one that is out gets as long to rejoin as the library would wait.
+    /// one that is out gets as long to rejoin as the library would wait, unless it has missed that the job started.
     pub(crate) fn remove_if_given_up(&mut self) {
         self.holds_up &= self.rank.is_frozen();
+        let is_starting = || self.rank.is_to_start() && self.rank.reports.lock().starting;
+        let is_overdue = self.out_since.is_some_and(|since| clock::since(since) > self.job.timeout || is_starting());
         if self.rank.is_frozen() && (self.holds_up || self.out_since.is_some()) {
             self.rank.kill_frozen();
-        } else if self.rank.is_running() && self.out_since.is_some_and(|since| clock::since(since) > self.job.timeout) {
+        } else if self.rank.is_running() && is_overdue {
             self.rank.ask_to_stop(Signal::TERM);
         }
     }
@@ -185,14 +187,16 @@ impl<'job> Slot<'job> {
     }
 
     /// Starts the replacement if it is due and nothing is left of the last process. Gives how that one ended.
-    pub(crate) fn replace(&mut self, run: &Run, contacts: &str) -> Option<RankExit> {
-        let ready = self.due.is_some_and(|due| due <= clock::now());
+    pub(crate) fn replace(&mut self, run: &Run, contacts: Option<&str>) -> Option<RankExit> {
+        // Until the job has started, there is none to join.
+        let has_started = contacts.is_some() || !self.rank.is_to_start();
+        let ready = has_started && self.due.is_some_and(|due| due <= clock::now());
         if !(ready && self.rank.is_gone() && self.rank.output.drained()) {
             return None;
         }
         self.due = None;
         let former = self.rank.ending.rank;
-        match Rank::start(self.job, run, self.local_rank, Some(contacts)) {
+        match Rank::start(self.job, run, self.local_rank, Some(contacts.unwrap_or_default())) {
             Ok(mut rank) => {
                 rank.ending.rank = former;
                 let next =

@@ -3,7 +3,7 @@
 use std::collections::{BTreeSet, VecDeque};
 use std::time::{Duration, Instant};
 
-use dist_core::distrun::Exited;
+use dist_core::distrun::Notice;
 use dist_core::process::clock;
 use rustix::process::{Signal, WaitOptions, getpid, kill_process, wait};
 
@@ -28,7 +28,8 @@ pub(crate) struct WorkerGroup<'job> {
     slots: Vec<Slot<'job>>,
     past: VecDeque<RankExit>,
     /// The latest generation that a rank gave addresses for, and those.
-    contacts: (u64, String),
+    contacts: Option<(u64, String)>,
+    absent: BTreeSet<u32>,
     /// Since when whatever still runs here has been due to end.
     ending_since: Option<Instant>,
     blamed: BTreeSet<u32>,
@@ -44,7 +45,8 @@ impl<'job> WorkerGroup<'job> {
             run,
             slots: slots.collect::<Result<_>>()?,
             past: VecDeque::new(),
-            contacts: (0, String::new()),
+            contacts: None,
+            absent: BTreeSet::new(),
             ending_since: None,
             blamed: BTreeSet::new(),
             finished: false,
@@ -78,7 +80,15 @@ impl<'job> WorkerGroup<'job> {
     pub(crate) fn handle(&mut self, rank_events: &RankEvent) -> bool {
         match *rank_events {
             RankEvent::Exited { rank, voted } => {
-                self.slots.iter().for_each(|slot| slot.rank.tell(Exited { rank: rank as usize, voted }));
+                self.slots.iter().for_each(|slot| slot.rank.tell(&Notice::Exited { rank: rank as usize, voted }));
+            }
+            RankEvent::Absent { .. } if !self.job.options.survives() || self.is_ending() => return false,
+            RankEvent::Absent { rank } => {
+                self.absent.insert(rank);
+                let master = (0..self.job.world_size).find(|rank| !self.absent.contains(rank));
+                let master_host = master.and_then(|rank| self.job.nodes.host_of(rank)).map(|ip| ip.to_string());
+                let notice = Notice::Absent { rank: rank as usize, master_host };
+                self.slots.iter().filter(|slot| slot.rank.is_to_start()).for_each(|slot| slot.rank.tell(&notice));
             }
             RankEvent::Blamed { rank } => {
                 self.slots.iter_mut().filter(|slot| slot.has_rank(rank)).for_each(Slot::blame)
@@ -87,11 +97,11 @@ impl<'job> WorkerGroup<'job> {
                 self.slots.iter_mut().filter(|slot| slot.has_rank(rank)).for_each(Slot::mark_excluded)
             }
             RankEvent::Contacts { generation, ref addresses } => {
-                let known = self.contacts.0;
-                if generation >= known {
-                    self.contacts = (generation, addresses.clone());
+                let known = self.contacts.as_ref().map(|(known, _)| *known);
+                if Some(generation) >= known {
+                    self.contacts = Some((generation, addresses.clone()));
                 }
-                return generation > known;
+                return Some(generation) > known;
             }
         }
         true
@@ -115,7 +125,7 @@ impl<'job> WorkerGroup<'job> {
                 slot.rank.ask_to_stop(Signal::TERM);
             } else if !self.finished && (self.job.options.survives() || only_frozen) {
                 slot.remove_if_given_up();
-                self.past.extend(slot.replace(self.run, &self.contacts.1));
+                self.past.extend(slot.replace(self.run, self.contacts.as_ref().map(|(_, addresses)| &**addresses)));
             }
             slot.rank.kill_after(grace);
         }

@@ -27,12 +27,13 @@ impl ControlLinks {
     /// Dials the lower ranks. `obstacle` says why this rank cannot share memory at all, if it wants to.
     pub(crate) fn start(rank: usize, mut connector: Connector, obstacle: Option<String>) -> Self {
         let ranks = connector.directory.entries.len();
-        (0..rank).for_each(|peer| connector.dial(peer, CONTROL_LANE, None));
+        let present = Vec::from_iter((0..ranks).filter(|&peer| !connector.directory.entries[peer].is_absent()));
+        present.iter().filter(|&&peer| peer < rank).for_each(|&peer| connector.dial(peer, CONTROL_LANE, None));
         let host = (0..rank).find(|&peer| is_here(&connector, peer)).unwrap_or(rank);
         let found = Neighbours { host, shares_with: None, obstacle };
         let control = (0..ranks).map(|_| None).collect();
         let mut control_links =
-            Self { rank, connector, control, early: Vec::new(), missing: ranks - 1, trying: None, found };
+            Self { rank, connector, control, early: Vec::new(), missing: present.len() - 1, trying: None, found };
         if control_links.connector.directory.entries[rank].shares {
             control_links.try_sharing_from(host);
         }
@@ -82,7 +83,9 @@ impl ControlLinks {
 
     /// The failure to report when nothing has happened for long. A link that a higher rank dials is for it to report.
     pub(crate) fn stalled(&self) -> Option<StartFailure> {
-        let peer = (0..self.rank).find(|&peer| self.control[peer].is_none()).or(self.trying)?;
+        let is_missing =
+            |&peer: &usize| self.control[peer].is_none() && !self.connector.directory.entries[peer].is_absent();
+        let peer = (0..self.rank).find(is_missing).or(self.trying)?;
         Some(self.unreachable(peer, "no answer"))
     }
 

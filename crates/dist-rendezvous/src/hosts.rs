@@ -23,9 +23,14 @@ pub(crate) fn topology(entries: &[RankAddress], found: &[Neighbours], oversubscr
     Topology::new(hosts, shared, oversubscribed)
 }
 
-/// Fails unless all ranks share memory.
-pub(crate) fn require_shared_memory(topology: &Topology, found: &[Neighbours]) -> Result<(), StartError> {
-    let Some(rank) = topology.shared.iter().position(|&group| group != Some(0)) else { return Ok(()) };
-    let reason = found[rank].obstacle.clone().unwrap_or_else(|| "it is on another host than rank 0".to_owned());
+/// Fails unless all `ranks` share memory.
+pub(crate) fn require_shared_memory(
+    topology: &Topology,
+    ranks: &[usize],
+    found: &[Neighbours],
+) -> Result<(), StartError> {
+    let Some(&rank) = ranks.iter().find(|&&rank| topology.shared[rank] != Some(ranks[0])) else { return Ok(()) };
+    let reason =
+        found[rank].obstacle.clone().unwrap_or_else(|| format!("it is on another host than rank {}", ranks[0]));
     Err(StartError::NoSharedMemory { rank, reason })
 }

@@ -34,7 +34,7 @@ use crate::message_socket::MessageSocket;
 use crate::messages::{RankAddress, RankInfo, RunningJob, ToJoiner};
 use crate::poll::PollSet;
 use crate::secret::Secret;
-use crate::{LinkService, Rendezvous, address, fresh_token, limits, master_address, member, system};
+use crate::{ExitReports, LinkService, Rendezvous, address, fresh_token, limits, master_address, member, system};
 
 /// How long every address may refuse before the job counts as over. A survivor may be about to take the master's port.
 const GONE_AFTER: Duration = Duration::from_secs(5);
@@ -116,7 +116,7 @@ impl Joiner<'_> {
         let link_service =
             link_service.map_err(|error| TryError::Final(TransportError::io("start a thread", error)))?;
         let (topology, view) = (Arc::unwrap_or_clone(job.topology), Arc::unwrap_or_clone(view));
-        Ok(Rendezvous { topology, view, control: Vec::new(), link_service })
+        Ok(Rendezvous { topology, view, control: Vec::new(), link_service, exits: ExitReports::open(self.config) })
     }
 
     /// Asks the first contact that answers who is in the job. Also gives the interface of link-local addresses.

@@ -16,10 +16,13 @@
 //! A failure in any round goes to the master, which tells everyone the first that it hears of. After that, links
 //! open directly between ranks, through each one's [`LinkService`]. A process that comes later is a `joiner`.
 //!
+//! Where the launcher says that the job is to start without a lost rank, the others make another `attempt`.
+//!
 //! This crate is internal to `dist`, and may change in any release. Programs use `dist-transport`.
 #![allow(missing_docs, reason = "only the crates of this workspace use what `dist-transport` does not export")]
 
 mod address;
+mod attempt;
 mod connector;
 mod control_links;
 mod cores;
@@ -58,7 +61,7 @@ use std::net::TcpStream;
 use std::os::fd::OwnedFd;
 use std::os::unix::net::UnixStream;
 use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use dist_core::config::Config;
 use dist_core::error::{Result, StartError};
@@ -67,6 +70,7 @@ use dist_core::process::clock;
 use dist_core::topology::Topology;
 use sha2::{Digest, Sha256};
 
+use self::attempt::Attempt;
 pub use self::connector::CONTROL_LANE;
 pub use self::encryption::Encryption;
 pub use self::exits::ExitReports;
@@ -82,6 +86,7 @@ pub struct Rendezvous {
     /// A non-blocking link to each rank, and `None` for this one. A rank that joins gets them from the link service.
     pub control: Vec<Option<TcpLink>>,
     pub link_service: LinkService,
+    pub exits: ExitReports,
 }
 
 /// A link to a rank: proven, non-blocking, and with nothing read past the handshake.
@@ -97,34 +102,39 @@ pub struct TcpLink {
     pub is_resumable: bool,
 }
 
-/// Meets the other ranks of a job of two or more. Every rank gets the same topology, or the same error.
+/// Meets the job's other ranks. Every rank gets the same topology, or the same error.
 pub fn rendezvous(config: &Config) -> Result<Rendezvous> {
     let started = clock::now();
     config.validate()?;
     limits::check_heartbeats(config)?;
-    limits::make_room(config.rank, config.world_size).inspect_err(|error| _ = report_to_master(config, error))?;
-    let (connection, key, master) = reach_master(config, started)?;
-    member::run_rounds(config, started, connection, key, master)
+    let exits = ExitReports::open(config);
+    limits::make_room(config.rank, config.world_size)
+        .inspect_err(|error| _ = report_to_master(config, &exits, error))?;
+    loop {
+        let attempt = Attempt::new(config, &exits, started);
+        match reach_master(&attempt)
+            .and_then(|(connection, key, master)| member::run_rounds(&attempt, connection, key, master))
+        {
+            Err(error) if attempt.can_be_repeated_after(&error) => {}
+            outcome => return outcome,
+        }
+    }
 }
 
-/// The connection to the master, which rank 0 first starts, and the job's key.
-fn reach_master(
-    config: &Config,
-    started: Instant,
-) -> Result<(message_socket::MessageSocket, JobKey, Option<Arc<master::Master>>)> {
-    let (join, secret) = (member::rank_info(config)?, master_address::secret_for(config)?);
-    if config.rank != 0 {
-        return master_client::find_master(config, &secret, started, join)
-            .map(|(connection, key)| (connection, key, None));
+/// The connection to the master, which the lowest rank first starts, and the job's key.
+fn reach_master(attempt: &Attempt) -> Result<(message_socket::MessageSocket, JobKey, Option<Arc<master::Master>>)> {
+    let (join, secret) = (member::rank_info(&attempt.config)?, master_address::secret_for(&attempt.config)?);
+    if attempt.config.rank != attempt.master {
+        return master_client::find_master(attempt, &secret, join).map(|(connection, key)| (connection, key, None));
     }
-    master::Master::start(config, secret, started, join)
-        .map(|(master, connection, key)| (connection, key, Some(master)))
+    master::Master::start(attempt, secret, join).map(|(master, connection, key)| (connection, key, Some(master)))
 }
 
 /// Tells the ranks that come at about the same time why this one cannot start. They would wait for it otherwise.
-fn report_to_master(config: &Config, error: &StartError) -> Result<()> {
+fn report_to_master(config: &Config, exits: &ExitReports, error: &StartError) -> Result<()> {
     const TIMEOUT: Duration = Duration::from_secs(2);
-    let (mut connection, _, master) = reach_master(&Config { timeout: TIMEOUT, ..config.clone() }, clock::now())?;
+    let attempt = Attempt::new(&Config { timeout: TIMEOUT, ..config.clone() }, exits, clock::now());
+    let (mut connection, _, master) = reach_master(&attempt)?;
     connection.send(&messages::ToMaster::Failed { failure: error.clone().into() });
     // To hang up on the master's unread answer would reset the connection, and might lose the message.
     connection.await_end(clock::now() + TIMEOUT);

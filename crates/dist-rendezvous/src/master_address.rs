@@ -2,6 +2,7 @@
 
 use std::fmt;
 use std::io::{self, ErrorKind};
+use std::net::{IpAddr, SocketAddr, UdpSocket};
 use std::time::Duration;
 
 use dist_core::config::{Config, invalid, is_loopback, join_address, parse_address};
@@ -15,6 +16,9 @@ use crate::{Token, address, digest_name, system};
 
 /// How long a port may stay taken before that is an error. Its last owner may be just ending.
 const PORT_GRACE: Duration = Duration::from_millis(500);
+
+/// How long the master may look its own name up, in which it sends no heartbeat.
+const LOOKUP_TIME: Duration = Duration::from_secs(3);
 
 #[derive(Clone, PartialEq)]
 pub(crate) enum MasterAddress {
@@ -52,6 +56,14 @@ impl MasterAddress {
     /// Whether only processes of its own host can reach the master.
     pub(crate) fn is_on_loopback(&self) -> bool {
         !matches!(self, Self::Store { has_other_nodes: true, .. }) && self.host().is_none_or(is_loopback)
+    }
+
+    /// Those of its addresses that are this host's, and that other hosts can reach.
+    pub(crate) fn own_addresses(&self) -> Vec<IpAddr> {
+        let addresses = self.host().and_then(|host| address::resolve(host, 0, clock::now() + LOOKUP_TIME).ok());
+        let is_own = |address: &SocketAddr| UdpSocket::bind(address).is_ok();
+        let own = addresses.into_iter().flatten().filter(|address| address::scope_of(*address) == 0).filter(is_own);
+        own.map(|address| address.ip()).filter(|ip| !ip.is_loopback() && !ip.is_unspecified()).collect()
     }
 
     /// Opens the master's listeners.

@@ -13,6 +13,7 @@ use dist_core::wire;
 use socket2::Socket;
 
 use crate::address::start_connecting;
+use crate::attempt::Attempt;
 use crate::heartbeat::{WARN_AFTER, pause_after, silence_limit};
 use crate::job_key::JobKey;
 use crate::master_address::MasterAddress;
@@ -49,15 +50,15 @@ impl From<io::Error> for TryError {
 }
 
 /// The connection to a master that has let this rank in, and its job's key.
-pub(crate) fn find_master(
-    config: &Config,
-    secret: &Secret,
-    started: Instant,
-    join: RankInfo,
-) -> Result<(MessageSocket, JobKey)> {
-    let mut client = MasterClient::new(config, secret, started);
+pub(crate) fn find_master(attempt: &Attempt, secret: &Secret, join: RankInfo) -> Result<(MessageSocket, JobKey)> {
+    let mut client =
+        MasterClient { master: attempt.master, ..MasterClient::new(&attempt.config, secret, attempt.started) };
     let mut ticket = None;
     client.retry(|client| {
+        if attempt.master_is_absent() {
+            let reason = "it ended before the job had started".to_owned();
+            return Err(TryError::Final(TransportError::RankLost { rank: attempt.master, reason }));
+        }
         let socket = match client.master_address.clone() {
             MasterAddress::Port { host, port } => client.connect(&host, port)?,
             MasterAddress::Store { host, port, .. } => {
@@ -116,6 +117,8 @@ struct MasterClient<'a> {
     config: &'a Config,
     secret: &'a Secret,
     master_address: MasterAddress,
+    /// The rank that runs the master.
+    master: usize,
     started: Instant,
     /// When the current try must end.
     deadline: Instant,
@@ -127,7 +130,16 @@ struct MasterClient<'a> {
 impl<'a> MasterClient<'a> {
     fn new(config: &'a Config, secret: &'a Secret, started: Instant) -> Self {
         let (master_address, deadline) = (MasterAddress::of(config), started + config.timeout);
-        Self { config, secret, master_address, started, deadline, resolved: None, has_warned: Cell::new(false) }
+        Self {
+            config,
+            secret,
+            master_address,
+            master: 0,
+            started,
+            deadline,
+            resolved: None,
+            has_warned: Cell::new(false),
+        }
     }
 
     /// Says what is being waited for, once that has taken long.
@@ -137,8 +149,9 @@ impl<'a> MasterClient<'a> {
             let is_doubtful = master_address.is_on_loopback() && !self.config.single_host;
             let doubt = if is_doubtful { "; if rank 0 is on another host, MASTER_ADDR must name that" } else { "" };
             warn(&format!(
-                "start-up has waited {} s for rank 0 at {master_address}: {reason}{doubt}",
-                waited.as_secs()
+                "start-up has waited {} s for rank {} at {master_address}: {reason}{doubt}",
+                waited.as_secs(),
+                self.master
             ));
         }
     }
@@ -156,7 +169,7 @@ impl<'a> MasterClient<'a> {
             std::thread::sleep(pause_after(waited).min(self.config.timeout.saturating_sub(waited)));
             if clock::since(self.started) >= self.config.timeout {
                 let call = format!("start-up at {master_address} ({reason})");
-                return Err(TransportError::Timeout { call, waited: self.config.timeout, late: vec![0] });
+                return Err(TransportError::Timeout { call, waited: self.config.timeout, late: vec![self.master] });
             }
         }
     }
@@ -260,7 +273,8 @@ impl<'a> MasterClient<'a> {
             match step(connection) {
                 Ok(Some(done)) => return Ok(done),
                 Ok(None) if clock::now() >= limit => {
-                    return Err(self.not_a_master(format!("it said nothing for {max_wait:.1?}, or rank 0 is frozen")));
+                    let reason = format!("it said nothing for {max_wait:.1?}, or rank {} is frozen", self.master);
+                    return Err(self.not_a_master(reason));
                 }
                 Ok(None) if clock::now() >= self.deadline => {
                     return Err(TryError::Again("it does not answer".to_owned()));

@@ -14,6 +14,7 @@ use dist_core::process::clock;
 use dist_core::topology::Topology;
 use socket2::Socket;
 
+use crate::attempt::Attempt;
 use crate::connector::{Connector, Directory};
 use crate::control_links::{ControlLinks, TRIAL_BYTES};
 use crate::heartbeat::{Heartbeat, silence_limit};
@@ -70,15 +71,16 @@ pub(crate) fn listen(
 
 /// Goes through the rounds that follow the join.
 pub(crate) fn run_rounds(
-    config: &Config,
-    started: Instant,
+    attempt: &Attempt,
     connection: MessageSocket,
     key: JobKey,
     master: Option<Arc<Master>>,
 ) -> Result<Rendezvous> {
-    let deadline = started + config.timeout + GRACE;
+    let config = &attempt.config;
+    let deadline = attempt.started + config.timeout + GRACE;
     let mut member = Member {
         config,
+        master: attempt.master,
         connection,
         deadline,
         heartbeat: Heartbeat::new(),
@@ -87,13 +89,17 @@ pub(crate) fn run_rounds(
     };
     let (topology, control_links) = member.rounds(key)?;
     let ControlLinks { connector, control, early, .. } = control_links;
+    let mut view = View::first(config.world_size);
+    view.ranks.retain(|&rank| !connector.directory.entries[rank].is_absent());
     let link_service = LinkService::start(config.rank, &topology, connector, early, master)
         .map_err(|error| TransportError::io("start the thread that opens links", error))?;
-    Ok(Rendezvous { topology, view: View::first(config.world_size), control, link_service })
+    Ok(Rendezvous { topology, view, control, link_service, exits: attempt.exits.clone() })
 }
 
 struct Member<'a> {
     config: &'a Config,
+    /// The rank that runs the master.
+    master: usize,
     connection: MessageSocket,
     deadline: Instant,
     heartbeat: Heartbeat,
@@ -106,7 +112,7 @@ impl Member<'_> {
     fn rounds(&mut self, key: JobKey) -> Result<(Topology, ControlLinks), StartFailure> {
         let Config { rank, world_size, .. } = *self.config;
 
-        let ToMember::Listen { ip, scope: masters_scope } = self.next()? else { return Err(out_of_turn()) };
+        let ToMember::Listen { ip, scope: masters_scope } = self.next()? else { return Err(self.out_of_turn()) };
         let scope = address::local_end(self.connection.socket()).map(address::scope_of).filter(|&scope| scope != 0);
         let scope = scope.unwrap_or(masters_scope);
         let (listeners, entry, obstacle) = match listen(self.config, ip, scope) {
@@ -120,16 +126,16 @@ impl Member<'_> {
         self.connection.send(&ToMaster::Listening { entry });
         let listener = Listener::new(listeners, key.clone(), world_size);
 
-        let ToMember::Directory { entries } = self.next()? else { return Err(out_of_turn()) };
-        if entries.len() != world_size {
-            return Err(out_of_turn());
+        let ToMember::Directory { entries } = self.next()? else { return Err(self.out_of_turn()) };
+        if entries.len() != world_size || entries[rank].is_absent() {
+            return Err(self.out_of_turn());
         }
         limits::check_host(rank, &entries).map_err(|error| self.give_up(error.into()))?;
         let connector = Connector::new(rank, key, Directory { entries, scope }, listener);
         let mut control_links = ControlLinks::start(rank, connector, obstacle);
 
-        let ToMember::Done { topology } = self.link(&mut control_links)? else { return Err(out_of_turn()) };
-        let found = control_links.finished().filter(|_| topology.fits(world_size)).ok_or_else(out_of_turn)?;
+        let ToMember::Done { topology } = self.link(&mut control_links)? else { return Err(self.out_of_turn()) };
+        let found = control_links.finished().filter(|_| topology.fits(world_size)).ok_or_else(|| self.out_of_turn())?;
         let has_neighbours = topology.hosts.iter().filter(|&&host| host == topology.hosts[rank]).count() > 1;
         if let Some(obstacle) = found.obstacle.as_ref().filter(|_| has_neighbours) {
             warn(&format!("rank {rank} uses TCP within its host, as it cannot have shared memory: {obstacle}"));
@@ -173,7 +179,7 @@ impl Member<'_> {
     /// Reports a failure, and gives the job's first.
     fn give_up(&mut self, failure: StartFailure) -> StartFailure {
         self.report(failure);
-        self.next().err().unwrap_or_else(out_of_turn)
+        self.next().err().unwrap_or_else(|| self.out_of_turn())
     }
 
     /// Waits for the master to open the next round.
@@ -195,7 +201,7 @@ impl Member<'_> {
 
     /// Reads what the master has said, and sends heartbeats.
     fn hear(&mut self) -> Result<Option<ToMember>, StartFailure> {
-        while let Some(message) = self.connection.receive().map_err(|error| StartFailure::lost(0, &error))? {
+        while let Some(message) = self.connection.receive().map_err(|error| StartFailure::lost(self.master, &error))? {
             self.heard = self.heartbeat.now();
             match message {
                 ToMember::Alive => {}
@@ -210,15 +216,15 @@ impl Member<'_> {
             self.connection.send(&ToMaster::Alive);
         }
         if self.heartbeat.now() - self.heard > silence_limit(self.config) {
-            return Err(StartFailure::silent(0, silence_limit(self.config)));
+            return Err(StartFailure::silent(self.master, silence_limit(self.config)));
         }
         if clock::now() >= self.deadline {
-            return Err(StartFailure::Timeout { waited: self.config.timeout, late: vec![0] });
+            return Err(StartFailure::Timeout { waited: self.config.timeout, late: vec![self.master] });
         }
         Ok(None)
     }
-}
 
-fn out_of_turn() -> StartFailure {
-    StartFailure::out_of_turn(0)
+    fn out_of_turn(&self) -> StartFailure {
+        StartFailure::out_of_turn(self.master)
+    }
 }

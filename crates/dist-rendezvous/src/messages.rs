@@ -78,6 +78,11 @@ pub(crate) struct RankAddress {
 
 impl RankAddress {
     pub(crate) const NOWHERE: Self = Self { ip: IpAddr::V4(Ipv4Addr::LOCALHOST), port: 0, local: None, shares: false };
+
+    /// Whether it stands in the directory for a rank without which the job starts.
+    pub(crate) fn is_absent(&self) -> bool {
+        *self == Self::NOWHERE
+    }
 }
 
 /// Its TCP address.

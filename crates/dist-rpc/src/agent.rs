@@ -42,12 +42,12 @@ impl RpcAgent {
         Self { client: RpcClient { core: Core::start(backend.group().clone(), options) } }
     }
 
-    /// This rank, in the backend's group.
+    /// This rank, in the backend's group, or its job rank if the agent is [elastic](RpcOptions::elastic).
     pub fn rank(&self) -> usize {
         self.client.rank()
     }
 
-    /// The number of ranks in the backend's group.
+    /// The number of ranks in the backend's group, or of the job ranks given so far if the agent is elastic.
     pub fn world_size(&self) -> usize {
         self.client.world_size()
     }

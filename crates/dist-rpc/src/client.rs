@@ -27,12 +27,12 @@ pub struct RpcClient {
 impl RpcClient {
     /// This rank, in the agent's group.
     pub fn rank(&self) -> usize {
-        self.core.group.rank()
+        self.core.rank()
     }
 
     /// The number of ranks in the agent's group.
     pub fn world_size(&self) -> usize {
-        self.core.group.size()
+        self.core.size()
     }
 
     /// Addresses one rank, which may be this one.

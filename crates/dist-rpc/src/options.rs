@@ -2,7 +2,7 @@
 
 use std::time::{Duration, Instant};
 
-/// The settings of one [`RpcAgent`](crate::RpcAgent). Ranks need not agree on them.
+/// The settings of one [`RpcAgent`](crate::RpcAgent). Ranks need agree only on [`elastic`](Self::elastic).
 ///
 /// ```
 /// let options = dist_rpc::RpcOptions::default().pool_size(2).timeout(std::time::Duration::from_secs(10));
@@ -17,6 +17,7 @@ pub struct RpcOptions {
     pub(crate) max_message_bytes: usize,
     pub(crate) window_calls: usize,
     pub(crate) window_bytes: usize,
+    pub(crate) elastic: bool,
 }
 
 impl Default for RpcOptions {
@@ -29,6 +30,7 @@ impl Default for RpcOptions {
             max_message_bytes: 1 << 30,
             window_calls: 1024,
             window_bytes: 64 << 20,
+            elastic: false,
         }
     }
 }
@@ -74,6 +76,13 @@ impl RpcOptions {
     /// One call that is larger than the window may be under way beside it, and calls of up to 8 KiB do not count.
     pub fn window_bytes(self, bytes: usize) -> Self {
         Self { window_bytes: bytes, ..self }
+    }
+
+    /// Has the agent follow the whole job: it numbers ranks by job rank, and reaches each joiner once that is admitted.
+    ///
+    /// Such agents pair up by the order in which each process makes them, whatever their backend's group.
+    pub fn elastic(self, elastic: bool) -> Self {
+        Self { elastic, ..self }
     }
 }
 

@@ -100,7 +100,7 @@ pub(crate) fn decode_result<T>(
     decode: Decode<T>,
 ) -> Result<T> {
     decode(result).map_err(|reason| RpcError::TypeMismatch {
-        rank: core.group.job_rank(callee),
+        rank: core.job_rank(callee),
         function: function.to_owned(),
         reason: format!("the result cannot be decoded: {reason}"),
     })

@@ -4,11 +4,11 @@
 //! `distrun -n 4 --min-ranks 3 --elastic actor_learner`
 
 use std::collections::BTreeSet;
-use std::sync::{Arc, Mutex};
+use std::sync::Mutex;
 use std::thread;
 use std::time::Duration;
 
-use dist::{Change, Communicator, Function, ReduceOp, RpcAgent, TransportError};
+use dist::{Change, Communicator, Function, ReduceOp, RpcAgent, RpcOptions, TransportError};
 
 /// The job ranks below this learn. All others act, so a replacement does too.
 const LEARNERS: usize = 2;
@@ -23,20 +23,6 @@ type Policy = [f32; ARMS];
 /// From a policy and a seed to the arm and the reward of each episode.
 const PLAY: Function<(Policy, u64), Vec<(usize, f32)>> = Function::new("play");
 
-/// An agent reaches the ranks of one generation, whose job ranks these are.
-struct Generation {
-    agent: RpcAgent,
-    ranks: Vec<usize>,
-}
-
-impl Generation {
-    fn new(world: &Communicator) -> Arc<Self> {
-        let agent = RpcAgent::new(world.backend().clone());
-        agent.register_typed(PLAY, |(policy, seed)| Ok(play(policy, seed)));
-        Arc::new(Self { agent, ranks: world.membership().ranks.clone() })
-    }
-}
-
 fn main() -> dist::Result<()> {
     run(&dist::init()?, |step| step >= STEPS)
 }
@@ -44,16 +30,18 @@ fn main() -> dist::Result<()> {
 /// Runs one rank, until `is_done` says so on any learner.
 pub(crate) fn run(world: &Communicator, is_done: impl Fn(u64) -> bool) -> dist::Result<()> {
     assert!(world.job_rank() >= LEARNERS || world.world_size() > LEARNERS, "start more than {LEARNERS} ranks");
-    let latest = Mutex::new(Generation::new(world));
+    let agent = RpcAgent::with_options(world.backend().clone(), RpcOptions::default().elastic(true));
+    agent.register_typed(PLAY, |(policy, seed)| Ok(play(policy, seed)));
+    let members = Mutex::new(world.membership().ranks.clone());
     if world.job_rank() >= LEARNERS {
         println!("acting, as process {}", std::process::id());
-        return keep_up(world.clone(), &latest);
+        return keep_up(world.clone(), &members);
     }
     // It has no actor, so it outlives every generation.
     let learners = world.sub_group((0..LEARNERS).collect())?;
     thread::scope(|scope| {
-        scope.spawn(|| keep_up(world.clone(), &latest));
-        let outcome = learn(&learners, &latest, is_done);
+        scope.spawn(|| keep_up(world.clone(), &members));
+        let outcome = learn(&learners, &agent, &members, is_done);
         // This ends the other thread, and tells the actors.
         world.leave();
         outcome
@@ -61,7 +49,7 @@ pub(crate) fn run(world: &Communicator, is_done: impl Fn(u64) -> bool) -> dist::
 }
 
 /// Regroups whenever a rank has gone or wants to join, until a learner goes.
-fn keep_up(mut world: Communicator, latest: &Mutex<Arc<Generation>>) -> dist::Result<()> {
+fn keep_up(mut world: Communicator, members: &Mutex<Vec<usize>>) -> dist::Result<()> {
     let mut changes = world.changes();
     while world.membership().ranks[0] < LEARNERS {
         let is_due = world.regroup_due(Duration::from_millis(100));
@@ -74,27 +62,31 @@ fn keep_up(mut world: Communicator, latest: &Mutex<Arc<Generation>>) -> dist::Re
         }
         if is_due {
             world = world.regroup()?;
-            // The old agent is dropped after the lock has been let go.
-            let _old = std::mem::replace(&mut *latest.lock().unwrap(), Generation::new(&world));
+            members.lock().unwrap().clone_from(&world.membership().ranks);
         }
     }
     Ok(())
 }
 
 /// REINFORCE, on the episodes of whichever actors answer.
-fn learn(learners: &Communicator, latest: &Mutex<Arc<Generation>>, is_done: impl Fn(u64) -> bool) -> dist::Result<()> {
+fn learn(
+    learners: &Communicator,
+    agent: &RpcAgent,
+    members: &Mutex<Vec<usize>>,
+    is_done: impl Fn(u64) -> bool,
+) -> dist::Result<()> {
     let (mut preferences, mut known) = ([0.0f32; ARMS], BTreeSet::new());
     for step in 0.. {
         let total: f32 = preferences.iter().map(|preference| preference.exp()).sum();
         let policy = preferences.map(|preference| preference.exp() / total);
 
-        let Generation { agent, ranks } = &*latest.lock().unwrap().clone();
-        let ask = |(rank, &actor): (usize, &usize)| {
+        let ranks = members.lock().unwrap().clone();
+        let ask = |actor: usize| {
             let seed = step << 24 | (actor * LEARNERS + learners.rank()) as u64;
-            (actor, agent.to(rank).start(PLAY, &(policy, seed)))
+            (actor, agent.to(actor).start(PLAY, &(policy, seed)))
         };
-        let calls = Vec::from_iter(ranks.iter().enumerate().filter(|(_, actor)| **actor >= LEARNERS).map(ask));
-        // An actor that has died, or has moved on to the next generation, is left out of this step.
+        let calls = Vec::from_iter(ranks.into_iter().filter(|&actor| actor >= LEARNERS).map(ask));
+        // An actor that has died is left out of this step.
         let answers = Vec::from_iter(calls.into_iter().filter_map(|(actor, call)| Some((actor, call.wait().ok()?))));
 
         let mut sums = [0.0; ARMS + 2];

@@ -2,10 +2,10 @@
 
 use std::time::{Duration, Instant};
 
-use dist::Transport;
+use dist::{CallContext, RpcAgent, RpcError, RpcOptions, Transport};
 use rustix::process::Signal;
 
-use crate::harness::{Job, Spec, TRANSPORTS, folder, ranks_run};
+use crate::harness::{Job, Spec, TRANSPORTS, folder, mark, ranks_run};
 use crate::regrouping::carry_on;
 
 #[path = "../../../crates/dist-rs/examples/actor_learner.rs"]
@@ -89,6 +89,47 @@ fn the_masters_port_outlives_every_first_rank_and_open_files_stay_flat() {
             std::thread::sleep(Duration::from_millis(20));
         }
         assert!(is_flat(), "files, threads and shared regions went from {before:?} to {:?}", count());
+    }
+}
+
+#[test]
+fn a_world_of_one_is_joined_and_outlived() {
+    ranks_run(|comm| carry_on(comm, |_| false));
+    for mut job in TRANSPORTS.map(|transport| Spec::new(1, transport).env("DIST_MIN_RANKS", 1).start()) {
+        job.succeeds(0, "with [0]");
+        join(&mut job, &[]);
+        (0..2).for_each(|process| drop(job.succeeds(process, "with [0, 1]")));
+        job.signal(0, Signal::KILL);
+        job.succeeds(1, "with [1]");
+    }
+}
+
+#[test]
+fn elastic_agents_call_and_serve_a_joiner_and_shut_down_with_it() {
+    ranks_run(|comm| {
+        let make = || RpcAgent::with_options(comm.backend().clone(), RpcOptions::default().elastic(true));
+        let (agent, own) = (make(), comm.job_rank() as u8);
+        agent.register("who", move |_| Ok(vec![own, CallContext::current().unwrap().caller() as u8]));
+        // The first ranks drop this one before the joiner comes.
+        let second = Some(make()).filter(|_| own == 3);
+        carry_on(comm, |comm| comm.membership().ranks == [1, 2, 3])?;
+
+        assert_eq!((agent.rank(), agent.world_size()), (own.into(), 4));
+        (1..4).for_each(|rank| assert_eq!(agent.rpc_sync(rank.into(), "who", b"").unwrap(), [rank, own]));
+        for (agent, gone) in second.iter().map(|second| (second, 1)).chain([(&agent, 0)]) {
+            let error = agent.rpc_sync(gone, "who", b"").unwrap_err();
+            assert!(matches!(error, RpcError::NoConnection { rank, .. } if rank == gone), "{error}");
+        }
+        agent.shutdown().unwrap();
+        mark("served");
+        Ok(())
+    });
+    for mut job in TRANSPORTS.map(|transport| Spec::new(3, transport).start()) {
+        (0..3).for_each(|rank| drop(job.succeeds(rank, "with [0, 1, 2]")));
+        job.signal(0, Signal::KILL);
+        (1..3).for_each(|rank| drop(job.succeeds(rank, "with [1, 2]")));
+        join(&mut job, &[]);
+        (1..4).for_each(|process| drop(job.succeeds(process, "served")));
     }
 }
 

@@ -116,7 +116,7 @@ fn the_launcher_explains_a_job_that_cannot_go_on() {
     for (mut job, status, words) in [
         (spec().launch("--min-ranks 3"), 137, "too few ranks were left"),
         (spec().env("PLAIN", 1).launch("--elastic"), 137, "that takes a call of `regroup`"),
-        (spec().env("EARLY", 2).launch("--min-ranks 1"), 9, "the job had not started yet"),
+        (spec().env("EARLY", 2).launch("--min-ranks 3"), 9, "too few ranks were left"),
     ] {
         let (code, output) = job.exit(0);
         let is_right = code == Some(status) && output.contains("because of rank 2") && output.contains(words);

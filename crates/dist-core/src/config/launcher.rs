@@ -97,10 +97,11 @@ impl Launcher {
 /// Fills in who this rank is and where it finds the others.
 pub(super) fn read(variables: &Variables<'_>, config: &mut Config) -> Result<()> {
     if !config.join.is_empty() {
-        return read_as_joiner(variables, config);
+        return read_without_rank(variables, config);
     }
     let Some(launcher) = Launcher::detect(variables) else {
         return match variables.number("WORLD_SIZE", 1..=MAX_RANKS)? {
+            None | Some(1) if config.is_meant_to_change() => read_without_rank(variables, config),
             None | Some(1) => Ok(()),
             Some(size) => Err(invalid("RANK", format!("is not set, though WORLD_SIZE is {size}"))),
         };
@@ -127,8 +128,8 @@ pub(super) fn read(variables: &Variables<'_>, config: &mut Config) -> Result<()>
     read_master(launcher, variables, config)
 }
 
-/// A process that joins gets its rank from the job. It needs the master's address only to take that over one day.
-fn read_as_joiner(variables: &Variables<'_>, config: &mut Config) -> Result<()> {
+/// For a process that joins, and may take the master's address over one day, or a world of one that others may join.
+fn read_without_rank(variables: &Variables<'_>, config: &mut Config) -> Result<()> {
     config.run_id = variables.text("DIST_RUN_ID")?;
     config.master_port = variables.port("MASTER_PORT")?;
     config.master_addr = variables.text("MASTER_ADDR")?.unwrap_or(std::mem::take(&mut config.master_addr));

@@ -114,7 +114,8 @@ pub struct Config {
     /// default a rank times both ways, and takes the faster.
     pub single_copy: Option<bool>,
     /// The fewest ranks that `regroup` gives (`DIST_MIN_RANKS`). A launcher sets it for a
-    /// job that is meant to survive the loss of ranks.
+    /// job that is meant to survive the loss of ranks. With this or `elastic`, a world of one that has a `master_port`
+    /// listens there for processes that want to join.
     pub min_ranks: Option<usize>,
     /// Lost ranks are replaced, so with too few left, `regroup` waits for new ones (`DIST_ELASTIC`).
     pub elastic: bool,
@@ -213,7 +214,17 @@ impl Config {
     pub fn validate(&self) -> Result<()> {
         self.validate_local()?;
         self.join.iter().try_for_each(|address| split_address("DIST_JOIN", address).map(drop))?;
-        if self.world_size == 1 || !self.join.is_empty() { Ok(()) } else { self.validate_master() }
+        if self.stays_alone() || !self.join.is_empty() { Ok(()) } else { self.validate_master() }
+    }
+
+    /// Whether this is a world of one that no process can join, and so needs no socket.
+    #[doc(hidden)]
+    pub fn stays_alone(&self) -> bool {
+        self.world_size == 1 && self.join.is_empty() && !(self.is_meant_to_change() && self.master_port.is_some())
+    }
+
+    fn is_meant_to_change(&self) -> bool {
+        self.min_ranks.is_some() || self.elastic
     }
 
     /// Checks all but how to find the master.

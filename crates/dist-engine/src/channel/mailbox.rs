@@ -22,7 +22,15 @@ thread_local! {
 
 /// A channel on the RPC lane, which any number of threads may use at once. A rank that is lost or has left fails only
 /// the operations on that rank; an abort fails all.
-pub struct Mailbox(Channel);
+pub struct Mailbox(Channel, Reach);
+
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum Reach {
+    /// The members of the channel's group, by their ranks there.
+    Group,
+    /// Every rank that the job has had so far, by job rank.
+    Job,
+}
 
 struct AnyPiece<F>(Option<F>);
 
@@ -39,14 +47,44 @@ impl<F: FnOnce(u64, &[u8])> Sink for AnyPiece<F> {
 }
 
 impl Mailbox {
-    pub(crate) fn new(channel: Channel) -> Self {
+    pub(crate) fn new(channel: Channel, reach: Reach) -> Self {
         MAILBOXES.fetch_add(1, Relaxed);
-        Self(channel)
+        Self(channel, reach)
+    }
+
+    /// This rank's number.
+    pub fn rank(&self) -> usize {
+        if self.1 == Reach::Job { self.0.endpoint.rank() } else { self.0.members.rank }
+    }
+
+    /// How many ranks it can address. If that grows, every `wait` polls again.
+    #[inline]
+    pub fn size(&self) -> usize {
+        if self.1 == Reach::Job { self.0.endpoint.ranks().end } else { self.0.members.job_ranks().len() }
+    }
+
+    pub fn job_rank(&self, rank: usize) -> usize {
+        if self.1 == Reach::Job { rank } else { self.0.members.job_ranks()[rank] }
+    }
+
+    /// Whether it follows the job, and that has regrouped without the rank.
+    pub fn has_gone_on_without(&self, rank: usize) -> bool {
+        self.1 == Reach::Job && rank < self.size() && self.0.endpoint.is_retired(rank)
+    }
+
+    #[inline]
+    fn peer(&self, rank: usize) -> Result<usize> {
+        match self.1 {
+            Reach::Group => self.0.members.peer(rank),
+            Reach::Job if rank >= self.size() => Err(TransportError::InvalidRank { rank, world_size: self.size() }),
+            Reach::Job if rank == self.rank() => Err(TransportError::SelfSend { rank }),
+            Reach::Job => Ok(rank),
+        }
     }
 
     /// Sends one piece, or gives `false` if there is no credit or no room yet.
     pub fn try_send(&self, to: usize, tag: u64, parts: &[&[u8]]) -> Result<bool> {
-        let (channel, peer) = (&self.0, self.0.members.peer(to)?);
+        let (channel, peer) = (&self.0, self.peer(to)?);
         channel.endpoint.check_process()?;
         self.check(peer, true)?;
         // The caller may not be receiving, so credit has to be dug out from behind the peer's pieces.
@@ -62,7 +100,7 @@ impl Mailbox {
     /// Fails once `from` is gone and its pieces have been taken. Opens no link.
     #[inline]
     pub fn try_recv(&self, from: usize, take: impl FnOnce(u64, &[u8])) -> Result<bool> {
-        let (channel, peer) = (&self.0, self.0.members.peer(from)?);
+        let (channel, peer) = (&self.0, self.peer(from)?);
         channel.endpoint.check_process()?;
         if !channel.is_closed() && channel.try_recv(peer, &mut AnyPiece(Some(take)), EFFORT.get()) == Received::Taken {
             return Ok(true);
@@ -106,7 +144,14 @@ impl Mailbox {
 
     /// Ends the mailbox, as dropping it does. Its peers get `ChannelClosed` once they have taken what was sent.
     pub fn close(&self) {
-        self.0.close(true);
+        let endpoint = &self.0.endpoint;
+        if self.1 == Reach::Group || endpoint.is_forked_child() {
+            self.0.close(true);
+        } else {
+            // A joiner hears of it either now or when it is admitted.
+            let _no_admission = endpoint.job_mailboxes.lock();
+            self.0.close_among(&Vec::from_iter(endpoint.ranks()), true);
+        }
         self.wake();
     }
 

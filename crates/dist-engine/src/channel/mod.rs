@@ -255,11 +255,15 @@ impl Channel {
 
     /// Frees what the channel holds. Peers that wait on it find out by probing, or at once if `tell_members`.
     pub(crate) fn close(&self, tell_members: bool) {
+        self.close_among(self.members.job_ranks(), tell_members);
+    }
+
+    fn close_among(&self, members: &[usize], tell_members: bool) {
         if self.closed.swap(true, Relaxed) || self.endpoint.is_forked_child() {
             return;
         }
         self.endpoint.closed_channels.add(self.id);
-        let peers = || self.members.job_ranks().iter().copied().filter(|&peer| peer != self.endpoint.rank());
+        let peers = || members.iter().copied().filter(|&peer| peer != self.endpoint.rank());
         let forget = |peer| Some((peer, self.endpoint.existing_link(peer, self.lane)?.forget(self.id)));
         let closed = Closed { tail: self.call_log.tail(), sent: peers().filter_map(forget).collect() };
         for peer in peers().filter(|_| tell_members) {

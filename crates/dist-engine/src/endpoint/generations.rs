@@ -168,12 +168,22 @@ impl Endpoint {
         drop(failure_log);
         self.monitor.with_fabric(|fabric| fabric.install(&view, &topology));
         self.monitor.add_task(MonitorTask::Generation);
+        self.tell_of_closed_mailboxes(&view);
 
         let State { installed, join_requests, admitted, version_seen, .. } = &mut *self.generations.state.lock();
         admitted.extend(view.joiners.iter().map(|joiner| joiner.token));
         join_requests.retain(|join_request| !admitted.contains(&join_request.token));
         // A joiner may be known to be lost already.
         (*installed, *version_seen) = ((view, changes_before), 0);
-        self.control_events.notify();
+        self.wake_all();
+    }
+
+    /// Joiners would wait for those in vain.
+    fn tell_of_closed_mailboxes(&self, view: &View) {
+        for &id in self.job_mailboxes.lock().iter() {
+            let Some(tail) = self.call_logs.lock().get_closed(id).map(|closed| closed.tail.clone()) else { continue };
+            let message = ControlMessage::Tail { tail, closed_after: Some(0) };
+            view.joiner_ranks().for_each(|(rank, _)| self.send_control(rank, &message));
+        }
     }
 }

@@ -139,6 +139,8 @@ pub struct Endpoint {
     pub(crate) has_reported_failure: AtomicBool,
     pub(crate) call_logs: Mutex<CallLogs>,
     pub(crate) closed_channels: Arc<ClosedChannels>,
+    /// The ids of the mailboxes that follow the job, closed ones too.
+    pub(crate) job_mailboxes: Mutex<Vec<u64>>,
     pub(crate) waits: Waits,
     pub(crate) turns: crate::turns::Turns,
     pub(crate) status_queries: StatusQueries,
@@ -184,6 +186,7 @@ impl Endpoint {
             has_reported_failure: false.into(),
             call_logs: Mutex::default(),
             closed_channels: Arc::default(),
+            job_mailboxes: Mutex::default(),
             waits: Waits::default(),
             turns: Default::default(),
             status_queries: StatusQueries::default(),

@@ -110,7 +110,7 @@ impl MonitorHandle {
     }
 
     pub(crate) fn add_task(&self, task: MonitorTask) {
-        // In a world of one nobody would take it.
+        // In a world that stays one, nobody would take it.
         if self.is_running.load(SeqCst) {
             self.tasks.add(task);
         }

@@ -35,9 +35,11 @@ impl Endpoint {
         let spin_policy =
             if topology.oversubscribed[config.rank] { SpinPolicy::OVERSUBSCRIBED } else { SpinPolicy::DEDICATED };
         let endpoint = Self::new(config, Arc::new(topology), Arc::new(view), spin_policy, Arc::clone(&monitor))?;
-        connect(&endpoint, &monitor)?.into_iter().for_each(|fabric| monitor.set_fabric(fabric));
+        let fabric = connect(&endpoint, &monitor)?;
+        let may_have_peers = fabric.is_some() || endpoint.view().ranks.len() > 1;
+        fabric.into_iter().for_each(|fabric| monitor.set_fabric(fabric));
         let leave_guard = LeaveGuard(Arc::clone(&endpoint));
-        if endpoint.view().ranks.len() > 1 {
+        if may_have_peers {
             let (polled, ticker) = (Monitor::new(Arc::clone(&endpoint), Instant::now()), Ticker::start());
             let thread = spawn_service("dist-monitor", move || drive(polled, &signal, &ticker));
             *monitor.thread.lock() = Some(thread.map_err(|error| TransportError::io("start a thread", error))?);

@@ -13,7 +13,7 @@ use parking_lot::Mutex;
 
 use crate::call_log::Signature;
 use crate::channel::Channel;
-use crate::channel::mailbox::Mailbox;
+use crate::channel::mailbox::{Mailbox, Reach};
 use crate::channel::messages::{Messages, Transfer};
 use crate::channel::sequence::Sequence;
 use crate::creation::Origin;
@@ -24,7 +24,7 @@ use crate::failure::{Cause, Failure, Scope};
 use crate::lane::Lane;
 use crate::members::{Kind, Members};
 use crate::timeline::Event;
-use crate::{Changes, mix};
+use crate::{Changes, ids, mix};
 
 impl Members {
     fn sequence(self: &Arc<Self>, describe: fn(Signature) -> String) -> Sequence {
@@ -50,7 +50,9 @@ struct Inner {
 impl Group {
     /// The first group of all ranks that this one is in.
     pub fn world(leave_guard: LeaveGuard) -> Self {
-        let before = leave_guard.0.view().survivors().to_vec();
+        let view = leave_guard.0.view();
+        // The ranks without which the job has started count as having left.
+        let before = if view.generation == 0 { (0..view.next_rank).collect() } else { view.survivors().to_vec() };
         Self::current(Arc::new(leave_guard), &before)
     }
 
@@ -214,7 +216,16 @@ impl Group {
     /// Opens the next channel on the RPC lane.
     pub fn mailbox(&self) -> Mailbox {
         let members = self.members();
-        Mailbox::new(Channel::open(members, members.next_id(Kind::Mailbox as u64), Lane::Rpc, None))
+        Mailbox::new(Channel::open(members, members.next_id(Kind::Mailbox as u64), Lane::Rpc, None), Reach::Group)
+    }
+
+    /// Like [`mailbox`](Self::mailbox), but among all ranks of the job, those that join too. Such mailboxes pair up by
+    /// the order in which each process opens them, whatever the group.
+    pub fn job_mailbox(&self) -> Mailbox {
+        let mut opened = self.endpoint().job_mailboxes.lock();
+        let id = ids::id(mix(0, Kind::JobMailbox as u64), opened.len() as u64 + 1);
+        opened.push(id);
+        Mailbox::new(Channel::open(self.members(), id, Lane::Rpc, None), Reach::Job)
     }
 
     /// To be held while a background thread runs code that may yet send.

@@ -42,7 +42,7 @@ impl Group {
         next.inspect_err(|error| dist_core::distrun::blame(config, error))
     }
 
-    /// For a process that has just been admitted: the first generation that has enough members.
+    /// For a process that has just been admitted, or has started without some ranks: the first generation that has enough members.
     pub fn await_min_ranks(self) -> Result<Self> {
         let is_enough = self.size() >= self.config().min_ranks.unwrap_or(1);
         if is_enough { Ok(self) } else { self.fill(self.endpoint().view().survivors()) }

@@ -1,7 +1,7 @@
 //! The connection between two launchers: a JSON message a line, and empty lines as heartbeats.
 
 use std::io::{self, BufRead, BufReader, Read, Write};
-use std::net::{Shutdown, TcpStream};
+use std::net::{IpAddr, Shutdown, TcpStream};
 use std::sync::Arc;
 use std::sync::mpsc::SyncSender;
 use std::time::Duration;
@@ -48,6 +48,14 @@ impl Link {
             }
         })?;
         Ok(Self { node, stream: writer })
+    }
+
+    /// The addresses of this end and of the other, where they mean the same on every host.
+    pub(super) fn ends(&self) -> [Option<IpAddr>; 2] {
+        let stream = self.stream.lock();
+        let is_local = |ip: &IpAddr| ip.is_loopback() || matches!(ip, IpAddr::V6(ip) if ip.is_unicast_link_local());
+        let ends = [stream.socket().local_addr(), stream.socket().peer_addr()];
+        ends.map(|end| end.ok().map(|end| end.ip().to_canonical()).filter(|ip| !is_local(ip)))
     }
 
     pub(super) fn send(&self, message: &Message) {

@@ -6,7 +6,8 @@
 mod link;
 mod rendezvous;
 
-use std::net::{Ipv4Addr, SocketAddr};
+use std::net::{IpAddr, Ipv4Addr, SocketAddr};
+use std::ops::Range;
 
 use dist_transport::Config;
 use socket2::{Domain, Socket, Type};
@@ -14,13 +15,14 @@ use socket2::{Domain, Socket, Type};
 use crate::environment::{NodeAssignment, job_id};
 use crate::error::{Context, Result};
 use crate::event::Events;
-use crate::messages::Message;
+use crate::messages::{Message, Place};
 use crate::options::Options;
 
 pub(crate) struct Nodes {
     leader: bool,
     /// On node 0, to every other node; elsewhere, to node 0.
     links: Vec<link::Link>,
+    places: Vec<Place>,
     _reserved_port: Option<Socket>,
 }
 
@@ -34,15 +36,34 @@ impl Nodes {
             let port = options.master_port.unwrap_or(0);
             let (socket, master_port) = reserve(port).doing(format!("take port {port} of {}", Ipv4Addr::LOCALHOST))?;
             let (master_addr, job_id) = (Ipv4Addr::LOCALHOST.to_string(), job_id()?);
-            let assignment =
-                NodeAssignment { first_rank: 0, world_size: options.nproc_per_node, master_addr, master_port, job_id };
+            let assignment = NodeAssignment {
+                first_rank: 0,
+                world_size: options.nproc_per_node,
+                places: Vec::new(),
+                master_addr,
+                master_port,
+                job_id,
+            };
             (Vec::new(), assignment, Some(socket))
         };
-        Ok((Self { leader: options.node_rank == 0, links, _reserved_port: reserved }, assignment))
+        Ok((
+            Self { leader: options.node_rank == 0, links, places: assignment.places.clone(), _reserved_port: reserved },
+            assignment,
+        ))
     }
 
     pub(crate) fn is_leader(&self) -> bool {
         self.leader
+    }
+
+    /// The ranks that a node began with.
+    pub(crate) fn ranks_of(&self, node: u32) -> Range<u32> {
+        self.places.get(node as usize).map_or(0..0, |place| place.ranks.clone())
+    }
+
+    /// Where the other hosts reach one of the job's first ranks, if there are any.
+    pub(crate) fn host_of(&self, rank: u32) -> Option<IpAddr> {
+        self.places.iter().find(|place| place.ranks.contains(&rank))?.host
     }
 
     /// On node 0, tells all others; elsewhere, tells node 0.

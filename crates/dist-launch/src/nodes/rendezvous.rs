@@ -19,7 +19,7 @@ use crate::environment::{NodeAssignment, job_id};
 use crate::error::{Context, Error, Result};
 use crate::event::{self, Event, Events, NewConnection};
 use crate::job_result::runs;
-use crate::messages::{Hello, Message};
+use crate::messages::{Hello, Message, Place};
 use crate::options::{MAX_RANKS, Options};
 
 const DEFAULT_HOST: &str = "127.0.0.1";
@@ -74,13 +74,15 @@ impl NodeRendezvous<'_> {
             joined.values().for_each(|(link, _)| link.send(&Message::quit(0, &error)));
             return Err(error);
         }
-        let world_size = self.hello.ranks + joined.values().map(|(_, ranks)| ranks).sum::<u32>();
-        let (mut first_rank, job_id) = (self.hello.ranks, job_id()?);
+        let own_host = joined.values().find_map(|(link, _)| link.ends()[0]);
+        let (mut places, job_id) = (vec![Place { ranks: 0..self.hello.ranks, host: own_host }], job_id()?);
         for (link, ranks) in joined.values() {
-            link.send(&Message::Start { first_rank, world_size, job_id: job_id.clone() });
-            first_rank += ranks;
+            let first = places[places.len() - 1].ranks.end;
+            places.push(Place { ranks: first..first + ranks, host: link.ends()[1].or(own_host) });
         }
-        Ok((joined.into_values().map(|(link, _)| link).collect(), self.assignment(0, world_size, job_id)))
+        let start = Message::Start { places: places.clone(), job_id: job_id.clone() };
+        joined.values().for_each(|(link, _)| link.send(&start));
+        Ok((joined.into_values().map(|(link, _)| link).collect(), self.assignment(places, job_id)?))
     }
 
     /// Listens until `joined` has the link and rank count of every other node.
@@ -149,8 +151,8 @@ impl NodeRendezvous<'_> {
                 || if reached { "the other nodes".to_owned() } else { format!("{master} ({})", obstacle.lock()) };
             match self.next_event(awaited)? {
                 Some(Event::Connected(connection)) => link = Some(self.open(connection?.0, 0)?),
-                Some(Event::Message { message: Message::Start { first_rank, world_size, job_id }, .. }) => {
-                    return Ok((link.into_iter().collect(), self.assignment(first_rank, world_size, job_id)));
+                Some(Event::Message { message: Message::Start { places, job_id }, .. }) => {
+                    return Ok((link.into_iter().collect(), self.assignment(places, job_id)?));
                 }
                 Some(Event::Message { message: Message::Quit { reason }, .. }) => return Err(Error::Nodes(reason)),
                 Some(Event::NodeLost { reason, .. }) => {
@@ -215,8 +217,11 @@ impl NodeRendezvous<'_> {
         Link::open(stream, node, self.settings.heartbeat_timeout, self.events.sender())
     }
 
-    fn assignment(self, first_rank: u32, world_size: u32, job_id: String) -> NodeAssignment {
-        NodeAssignment { first_rank, world_size, master_addr: self.host, master_port: self.port, job_id }
+    fn assignment(self, places: Vec<Place>, job_id: String) -> Result<NodeAssignment> {
+        let own_and_last = places.get(self.hello.node as usize).zip(places.last());
+        let (own, last) = own_and_last.ok_or_else(|| Error::Nodes("node 0 has given this node no ranks".to_owned()))?;
+        let (first_rank, world_size) = (own.ranks.start, last.ranks.end);
+        Ok(NodeAssignment { first_rank, world_size, places, master_addr: self.host, master_port: self.port, job_id })
     }
 }
 

@@ -77,7 +77,8 @@ fn a_replacement_takes_the_place_of_a_lost_rank_but_not_of_one_that_left() {
 
 #[test]
 fn replacements_that_keep_crashing_slow_down_and_run_out() {
-    let job = run("-n 2 --min-ranks 2 --elastic --max-replacements 3", "[ $RANK = 0 ] && sleep 60; echo try; exit 4");
+    let script = "[ $RANK = 0 ] && report contacts a:1 && sleep 60; echo try; exit 4";
+    let job = run("-n 2 --min-ranks 2 --elastic --max-replacements 3", script);
     let job = job.expect(4, &["it in 100ms", "it in 200ms", "no more replacements", "too few ranks were left: 1"]);
     assert_eq!(job.lines(), ["[joining] try", "[joining] try", "[joining] try", "[rank 1] try"]);
 }
@@ -85,7 +86,7 @@ fn replacements_that_keep_crashing_slow_down_and_run_out() {
 #[test]
 fn whoever_waits_to_join_when_the_job_finishes_is_sent_away() {
     let script = r#"[ "$DIST_JOIN" ] && echo pids $$ && exec sleep 60
-                    case $RANK in 0) report out 2; await end;; 1) exit 1;; 2) echo pids $$; exec sleep 60;; esac"#;
+                    case $RANK in 0) report contacts a:1; report out 2; await end;; 1) exit 1;; 2) echo pids $$; exec sleep 60;; esac"#;
     let (job, folder) = begin("waiting", "-n 3 --min-ranks 3 --elastic", script);
     let pids = job.pids(2);
     release(&folder);
@@ -118,7 +119,7 @@ fn a_rank_that_is_out_and_does_not_come_back_is_replaced() {
 #[test]
 fn a_signal_stops_the_replacing_and_a_job_that_saves_itself_succeeds() {
     let script = r#"[ "$DIST_JOIN" ] && echo pids $$ && exec sleep 60; [ $RANK = 1 ] && exit 1
-                    trap 'exit 0' TERM; echo pids $$; await end"#;
+                    trap 'exit 0' TERM; report contacts a:1; echo pids $$; await end"#;
     let (job, _) = begin("saving", "-n 2 --elastic", script);
     let pids = job.pids(2);
     job.signal(Signal::TERM);
@@ -128,7 +129,7 @@ fn a_signal_stops_the_replacing_and_a_job_that_saves_itself_succeeds() {
 
 #[test]
 fn the_launchers_open_files_and_threads_do_not_grow_with_replacements() {
-    let script = r#"echo pids $$; exec sleep 60"#;
+    let script = "report contacts a:1; echo pids $$; exec sleep 60";
     let job = start(&mut distrun("-n 9 --elastic", script));
     let count = || ["fd", "task"].map(|what| std::fs::read_dir(format!("/proc/{}/{what}", job.pid())).unwrap().count());
     let first = job.pids(9);

@@ -1,4 +1,4 @@
-//! The thread on rank 0 that gathers the ranks, and afterwards serves its port for those that come late.
+//! The thread on the lowest rank that gathers the ranks, and afterwards serves its port for those that come late.
 
 mod duplicate_check;
 mod registry;
@@ -9,7 +9,7 @@ use std::net::Shutdown;
 use std::os::unix::net::UnixStream;
 use std::sync::{Arc, Weak};
 use std::thread::JoinHandle;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use dist_core::config::Config;
 use dist_core::error::{Result, TransportError};
@@ -17,6 +17,7 @@ use dist_core::process::clock;
 use parking_lot::Mutex;
 
 use self::rounds::Rounds;
+use crate::attempt::Attempt;
 use crate::job_key::JobKey;
 use crate::listener::Listener;
 use crate::master_address::MasterAddress;
@@ -43,13 +44,13 @@ pub(crate) struct Master {
 }
 
 impl Master {
-    /// Starts the master, and gives the connection on which rank 0 takes part like any other rank, and the job's key.
+    /// Starts the master, and gives the connection on which this rank takes part like any other, and the job's key.
     pub(crate) fn start(
-        config: &Config,
+        attempt: &Attempt,
         secret: Secret,
-        started: Instant,
         join: RankInfo,
     ) -> Result<(Arc<Self>, MessageSocket, JobKey)> {
+        let (config, started, rank) = (&attempt.config, attempt.started, attempt.master);
         let master_address = MasterAddress::of(config);
         let earlier: Vec<_> = STARTED.take().iter().filter_map(Weak::upgrade).collect();
         earlier.iter().filter(|master| master.master_address == master_address).for_each(|master| master.stop());
@@ -68,10 +69,10 @@ impl Master {
         let key = JobKey::create(&secret).map_err(failed)?.encrypting(config.encrypt);
         let listener =
             Listener::new(listeners, key.clone(), config.world_size).for_master(master_address.host(), &secret);
-        let rounds = Rounds::new(config.clone(), secret, started, listener, store, theirs, join);
+        let rounds = Rounds::new(attempt.clone(), secret, listener, store, theirs, join);
         let master = Self::spawn(master_address, move |stopped| {
             if let Some((listener, registry)) = rounds.run() {
-                serve_port(listener, &registry.entries[0], stopped, |hello| registry.answer_while_running(hello));
+                serve_port(listener, &registry.entries[rank], stopped, |hello| registry.answer_while_running(hello));
             }
         });
         let master = master.map_err(failed)?;

@@ -21,7 +21,8 @@ pub(super) enum Refusal {
 
 pub(super) struct Registry {
     run_id: Option<String>,
-    /// By rank. Rank 0 is always there, and the others must agree with it.
+    rank: usize,
+    /// By rank. The master's own is always there, and the others must agree with it.
     pub(super) joins: BTreeMap<usize, RankInfo>,
     /// Where each rank listens, once all do.
     pub(super) entries: Vec<RankAddress>,
@@ -29,7 +30,12 @@ pub(super) struct Registry {
 
 impl Registry {
     pub(super) fn new(config: &Config, own: RankInfo) -> Self {
-        Self { run_id: config.run_id.clone(), joins: BTreeMap::from([(0, own)]), entries: Vec::new() }
+        Self {
+            run_id: config.run_id.clone(),
+            rank: config.rank,
+            joins: BTreeMap::from([(config.rank, own)]),
+            entries: Vec::new(),
+        }
     }
 
     pub(super) fn check(&self, hello: &Hello) -> Result<RankInfo, Refusal> {
@@ -46,8 +52,8 @@ impl Registry {
             let error = StartError::VersionMismatch { rank, version: hello.version.clone(), expected: version() };
             return Err(Refusal::Mismatch(error));
         }
-        let own = &self.joins[&0];
-        let is_own = |join: &RankInfo| rank == 0 && join.thread == own.thread;
+        let own = &self.joins[&self.rank];
+        let is_own = |join: &RankInfo| rank == self.rank && join.thread == own.thread;
         let join = wire::decode::<RankInfo>(&hello.join).filter(|join| rank < join.world_size && !is_own(join));
         let join = join.ok_or(Refusal::Ignored)?;
         let differing = join.settings.iter().zip(&own.settings).find(|(theirs, ours)| theirs != ours);

@@ -1,6 +1,6 @@
 //! The master's side of the three rounds.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::net::{IpAddr, SocketAddr};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -13,10 +13,13 @@ use dist_core::topology::Topology;
 
 use super::duplicate_check::DuplicateCheck;
 use super::registry::{Refusal, Registry};
+use crate::attempt::Attempt;
+use crate::exits::ExitReports;
 use crate::heartbeat::{Heartbeat, WARN_AFTER, pause_after, silence_limit};
 use crate::listener::Listener;
+use crate::master_address::MasterAddress;
 use crate::message_socket::{MessageSocket, frame};
-use crate::messages::{RankInfo, StartFailure, ToMaster, ToMember};
+use crate::messages::{Neighbours, RankAddress, RankInfo, StartFailure, ToMaster, ToMember};
 use crate::poll::{PollSet, Ready};
 use crate::secret::Secret;
 use crate::store::Store;
@@ -37,7 +40,10 @@ struct Registered {
 
 pub(super) struct Rounds {
     config: Config,
+    exits: ExitReports,
     started: Instant,
+    /// Until the first round is over, the ranks that have yet to come and are not absent.
+    awaited: BTreeSet<usize>,
     listener: Listener,
     /// torchrun's store and the port to announce there, until all have joined.
     store: Option<(Store, u16)>,
@@ -54,9 +60,8 @@ pub(super) struct Rounds {
 
 impl Rounds {
     pub(super) fn new(
-        config: Config,
+        Attempt { config, exits, started, .. }: Attempt,
         secret: Secret,
-        started: Instant,
         listener: Listener,
         store: Option<(Store, u16)>,
         connection: MessageSocket,
@@ -65,7 +70,7 @@ impl Rounds {
         Self {
             registry: Registry::new(&config, join),
             ranks: BTreeMap::from([(
-                0,
+                config.rank,
                 Registered { connection, heard: Duration::ZERO, answer: None, unwarned_since: Some(started) },
             )]),
             heartbeat: Heartbeat::new(),
@@ -73,7 +78,9 @@ impl Rounds {
             deadline: (started + config.timeout, config.timeout),
             arrivals: 1,
             warned_of_other_job: false,
+            awaited: (config.rank + 1..config.world_size).collect(),
             config,
+            exits,
             started,
             listener,
             store,
@@ -99,7 +106,7 @@ impl Rounds {
     }
 
     fn rounds(&mut self) -> Result<Topology, StartFailure> {
-        while self.ranks.len() < self.config.world_size {
+        while self.awaits_any() {
             self.listener.check_keys()?;
             self.turn()?;
         }
@@ -108,23 +115,42 @@ impl Rounds {
 
         let entries =
             self.collect(|answer| if let ToMaster::Listening { entry } = answer { Some(entry) } else { None })?;
+        let entries = self.by_rank(entries, |_| RankAddress::NOWHERE);
         self.registry.entries.clone_from(&entries);
         self.tell_all(&ToMember::Directory { entries });
 
         let found =
             self.collect(|answer| if let ToMaster::Linked { neighbours } = answer { Some(neighbours) } else { None })?;
         let cores: Vec<_> = self.registry.joins.values().map(|join| &join.cores).collect();
-        let topology = hosts::topology(&self.registry.entries, &found, cores::oversubscribed(&cores));
+        let found = self.by_rank(found, |rank| Neighbours { host: rank, shares_with: None, obstacle: None });
+        let topology =
+            hosts::topology(&self.registry.entries, &found, self.by_rank(cores::oversubscribed(&cores), |_| false));
         if self.config.transport == Transport::Shm {
-            hosts::require_shared_memory(&topology, &found)?;
+            hosts::require_shared_memory(&topology, &Vec::from_iter(self.ranks.keys().copied()), &found)?;
         }
         Ok(topology)
+    }
+
+    fn awaits_any(&mut self) -> bool {
+        self.exits.absent().iter().for_each(|rank| _ = self.awaited.remove(rank));
+        !self.awaited.is_empty()
+    }
+
+    /// Makes a list by job rank of one with an item for each rank that has come.
+    fn by_rank<T>(&self, items: Vec<T>, for_absent: impl Fn(usize) -> T) -> Vec<T> {
+        let mut items: BTreeMap<_, _> = self.ranks.keys().copied().zip(items).collect();
+        (0..self.config.world_size).map(|rank| items.remove(&rank).unwrap_or_else(|| for_absent(rank))).collect()
     }
 
     fn assign_addresses(&mut self) {
         let ends = self.ranks.values().filter_map(|registered| address::local_end(registered.connection.socket()));
         let (inside, outside): (Vec<SocketAddr>, Vec<_>) = ends.partition(|end| end.ip().is_loopback());
-        let reached: Vec<IpAddr> = outside.iter().map(SocketAddr::ip).collect();
+        let mut reached: Vec<IpAddr> = outside.iter().map(SocketAddr::ip).collect();
+        let awaits_joiners = self.ranks.len() == 1 || self.ranks.len() < self.config.world_size;
+        if reached.is_empty() && awaits_joiners {
+            // No other host has come yet, but one may.
+            reached = MasterAddress::of(&self.config).own_addresses();
+        }
         let loopback = address::LOOPBACK[usize::from(inside.first().is_some_and(SocketAddr::is_ipv6))];
         let candidates: Vec<_> = self.registry.joins.values().map(|join| join.addresses.as_slice()).collect();
         let ips = address::assign(&candidates, &reached, loopback);
@@ -196,6 +222,8 @@ impl Rounds {
         let mut mismatch: Option<StartFailure> = None;
         for (mut connection, hello) in self.listener.admit_hellos(ready) {
             match self.registry.check(&hello) {
+                // The job starts without it.
+                Ok(_) if !self.awaited.remove(&hello.rank) => {}
                 Ok(join) => self.register(hello.rank, connection, join),
                 Err(Refusal::Ignored) => {}
                 Err(Refusal::OtherJob(error)) => {
@@ -242,7 +270,7 @@ impl Rounds {
             }
         }
         if self.ranks.len() == 1 {
-            self.duplicate_check.check(&self.config, self.started, &self.registry.joins[&0])?;
+            self.duplicate_check.check(&self.config, self.started, &self.registry.joins[&self.config.rank])?;
         }
         let late = self.late();
         for registered in self.ranks.values_mut().filter(|_| !late.is_empty()) {
@@ -255,12 +283,11 @@ impl Rounds {
 
     /// The ranks that hold up this round.
     fn late(&self) -> Vec<usize> {
-        let all = 0..self.config.world_size;
-        if self.ranks.len() < all.len() {
-            return all.filter(|rank| !self.ranks.contains_key(rank)).collect();
+        if !self.awaited.is_empty() {
+            return self.awaited.iter().copied().collect();
         }
         // While links open, healthy ranks wait for a frozen one. Only that one has also fallen silent.
-        let unanswered = all.filter(|rank| self.ranks[rank].answer.is_none());
+        let unanswered = self.ranks.keys().copied().filter(|rank| self.ranks[rank].answer.is_none());
         let is_silent = |rank: &usize| self.heartbeat.now() - self.ranks[rank].heard >= Duration::from_secs(1);
         let (silent, others): (Vec<_>, Vec<_>) = unanswered.partition(is_silent);
         if silent.is_empty() { others } else { silent }
@@ -271,10 +298,10 @@ impl Rounds {
         self.ranks.values_mut().for_each(|registered| registered.connection.send_frame(Arc::clone(&frame)));
     }
 
-    /// Sends the last message. Rank 0 hears it last, since its process may end as soon as it has.
+    /// Sends the last message. This rank hears it last, since its process may end as soon as it has.
     fn conclude(&mut self, message: &ToMember) {
         let (frame, deadline) = (frame(message), clock::now() + silence_limit(&self.config));
-        let mut others = self.ranks.split_off(&1);
+        let mut others = self.ranks.split_off(&(self.config.rank + 1));
         for ranks in [&mut others, &mut self.ranks] {
             ranks.values_mut().for_each(|registered| registered.connection.send_frame(Arc::clone(&frame)));
             ranks.values_mut().for_each(|registered| registered.connection.drain(deadline));

@@ -10,7 +10,7 @@ mod strangers;
 use std::io::{Read, Write};
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::thread;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use dist_core::error::TransportError;
 use dist_core::wire;

@@ -69,7 +69,7 @@ impl Core {
     pub(crate) fn start_call(self: &Arc<Self>, call: &Call<'_>, args: Outgoing<'_>) -> Result<Sent> {
         let (sent, request) = self.begin(call, args.len(), None)?;
         let head = Head::Request(request);
-        if self.batches && call.callee != self.group.rank() && !wire::is_streamed(&args) {
+        if self.batches && call.callee != self.rank() && !wire::is_streamed(&args) {
             let mut state = self.state.lock();
             // The next driver sends it: this caller once it waits, or else the standby.
             if state.calls.joins_batch(call.callee, sent.started) && state.pool.driver().is_none() {
@@ -95,14 +95,14 @@ impl Core {
     /// Makes a call whose request the program carries.
     pub(crate) fn start_carried(self: &Arc<Self>, call: &Call<'_>, args: &[u8]) -> Result<(Sent, Vec<u8>)> {
         let (sent, request) = self.begin(call, args.len(), Some(Cost::Carried))?;
-        Ok((sent, Carried { caller: self.group.rank(), callee: call.callee, request, args }.encode()))
+        Ok((sent, Carried { caller: self.rank(), callee: call.callee, request, args }.encode()))
     }
 
     pub(crate) fn serve_carried(self: &Arc<Self>, from: usize, bytes: &[u8]) -> Result<()> {
         self.check_rank(from)?;
-        let invalid = |reason: String| RpcError::InvalidMessage { rank: self.group.job_rank(from), reason };
+        let invalid = |reason: String| RpcError::InvalidMessage { rank: self.job_rank(from), reason };
         let Carried { caller, callee, request, args } = Carried::decode(bytes).map_err(|why| invalid(why.into()))?;
-        if (caller, callee) != (from, self.group.rank()) {
+        if (caller, callee) != (from, self.rank()) {
             return Err(invalid(format!("it is a request that rank {caller} made for rank {callee}")));
         }
         let fits = self.check_size(args.len());
@@ -111,7 +111,7 @@ impl Core {
             Err(_) => Err(Refusal::TooLarge { size: args.len() }),
         };
         let event = Event::Message(Head::Request(request).into_owned(), args);
-        self.update(|state| match state.unreachable(from) {
+        self.update(|state| match state.with_room_for(from).unreachable(from) {
             Some(error) => Err(error.clone()),
             None => {
                 state.apply(from, event, clock::now());
@@ -142,16 +142,20 @@ impl Core {
         let one_way = matches!(action, Action::OneWay | Action::Release).then_some(name);
         let by_handler = parent.map(|parent| NestedCall { parent, function: name, site, started });
         let new = NewCall { callee, deadline, cost, one_way, nested: by_handler.filter(|_| one_way.is_none()), keep };
-        let enter =
-            |state: &mut State| match state.unreachable(callee).cloned().map_or_else(|| Ok(state.begin(&new)), Err) {
-                Err(error) => Some(Err(error)),
-                Ok(Ok(id)) => Some(Ok(id)),
-                Ok(Err(NoRoom::WindowFull)) => None,
-                Ok(Err(NoRoom::Overloaded)) => Some(Err(RpcError::Overloaded {
-                    rank: self.group.job_rank(self.group.rank()),
-                    reason: format!("its handlers have {MAX_UNCOUNTED} calls unanswered"),
-                })),
-            };
+        let enter = |state: &mut State| match state
+            .with_room_for(callee)
+            .unreachable(callee)
+            .cloned()
+            .map_or_else(|| Ok(state.begin(&new)), Err)
+        {
+            Err(error) => Some(Err(error)),
+            Ok(Ok(id)) => Some(Ok(id)),
+            Ok(Err(NoRoom::WindowFull)) => None,
+            Ok(Err(NoRoom::Overloaded)) => Some(Err(RpcError::Overloaded {
+                rank: self.job_rank(self.rank()),
+                reason: format!("its handlers have {MAX_UNCOUNTED} calls unanswered"),
+            })),
+        };
         let entered = enter(&mut self.state.lock());
         let is_prompt = entered.is_some();
         let id = entered.unwrap_or_else(|| self.await_room(call, started, deadline, enter));
@@ -177,7 +181,7 @@ impl Core {
                 Some(entered) => return entered,
                 None if until == deadline => return Err(self.timeout_error(callee, name, clock::since(started))),
                 None if self.warnings.claim(site, clock::since(started)) => {
-                    let [own, callee] = [self.group.rank(), callee].map(|rank| self.group.job_rank(rank));
+                    let [own, callee] = [self.rank(), callee].map(|rank| self.job_rank(rank));
                     warn(&format!(
                         "rank {own} has waited {} s to call `{name}` on rank {callee}, at {site}; its window is full \
                          of calls that rank {callee} has not answered",

@@ -26,8 +26,8 @@ impl Core {
             let until = self.links.backlogged().map(due).max().map(|due| due.min(deadline_after(started, limit)));
             let Some(until) = until.filter(|&until| clock::now() < until) else { break };
             if warn_at.take_if(|moment| clock::now() >= *moment).is_some() {
-                let peers = Vec::from_iter(self.links.backlogged().map(|peer| self.group.job_rank(peer)));
-                let (own, peers) = (self.group.job_rank(self.group.rank()), name_ranks(&peers));
+                let peers = Vec::from_iter(self.links.backlogged().map(|peer| self.job_rank(peer)));
+                let (own, peers) = (self.job_rank(self.rank()), name_ranks(&peers));
                 warn(&format!("rank {own} waits to stop its RPC agent until {peers} has taken what was sent"));
             }
             if self.links.drain(warn_at.map_or(until, |moment| moment.min(until))) {
@@ -36,7 +36,7 @@ impl Core {
         }
         self.links.close();
         for (&peer, calls) in one_way.iter().filter(|&(&peer, _)| self.links.has_dropped(peer)) {
-            let (count, peer) = (calls.count, self.group.job_rank(peer));
+            let (count, peer) = (calls.count, self.job_rank(peer));
             warn(&format!("the RPC agent has stopped, and up to {count} one-way calls did not reach rank {peer}"));
         }
     }

@@ -32,7 +32,7 @@ impl Core {
         waited: Duration,
         outcome: Outcome,
     ) -> Result<Payload> {
-        let (rank, own_rank) = (self.group.job_rank(callee), self.group.job_rank(self.group.rank()));
+        let (rank, own_rank) = (self.job_rank(callee), self.job_rank(self.rank()));
         let (status, payload) = match outcome {
             Outcome::Response(status, payload) => (status, payload),
             Outcome::Expired => return Err(self.timeout_error(callee, function, waited)),
@@ -67,11 +67,11 @@ impl Core {
     }
 
     pub(super) fn timeout_error(&self, late: usize, function: &str, waited: Duration) -> RpcError {
-        RpcError::Timeout { function: function.to_owned(), waited, late: vec![self.group.job_rank(late)] }
+        RpcError::Timeout { function: function.to_owned(), waited, late: vec![self.job_rank(late)] }
     }
 
     pub(crate) fn too_large(&self, size: usize) -> RpcError {
-        let rank = self.group.job_rank(self.group.rank());
+        let rank = self.job_rank(self.rank());
         RpcError::MessageTooLarge { rank, size, limit: self.options.max_message_bytes }
     }
 
@@ -80,7 +80,7 @@ impl Core {
     }
 
     pub(super) fn check_rank(&self, rank: usize) -> Result<()> {
-        let world_size = self.group.size();
+        let world_size = self.size();
         if rank < world_size { Ok(()) } else { Err(TransportError::InvalidRank { rank, world_size }.into()) }
     }
 }

@@ -1,11 +1,11 @@
 //! Moves pieces between the mailbox and each peer's outbox and inbox.
 
-use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
+use std::sync::{Arc, OnceLock};
 use std::time::{Duration, Instant};
 
 use dist_core::process::clock;
-use dist_engine::{Group, Mailbox};
+use dist_engine::{Group, Mailbox, Table};
 use dist_transport::TransportError;
 use parking_lot::Mutex;
 
@@ -20,13 +20,13 @@ const TURN_PIECES: usize = 64;
 const MIN_REPLY_BACKLOG: usize = 64 << 20;
 
 pub(super) struct Links {
-    mailbox: Mailbox,
+    pub(super) mailbox: Mailbox,
     group: Group,
-    peers: Box<[Peer]>,
+    peers: Table<OnceLock<Peer>>,
     /// Locked under the state, or alone.
     inbound: Mutex<Inbound>,
     pub(super) spare: Arc<Spare>,
-    max_reply_backlog: usize,
+    max_message_bytes: usize,
     congestion_changed: AtomicBool,
     interrupts: AtomicU64,
 }
@@ -44,6 +44,8 @@ struct Peer {
 struct Inbound {
     /// The peers that are not gone.
     sources: Vec<Source>,
+    /// The ranks below this have been among those.
+    ranks: usize,
     /// In order of arrival, whichever thread polled.
     events: Vec<(usize, Event)>,
 }
@@ -55,26 +57,26 @@ struct Source {
 
 impl Links {
     pub(super) fn new(group: &Group, options: &RpcOptions) -> Self {
-        let peer = |_| Peer {
-            outbox: Mutex::new(Outbox::new(group.max_piece())),
+        Self {
+            mailbox: if options.elastic { group.job_mailbox() } else { group.mailbox() },
+            group: group.clone(),
+            peers: Table::new(group.size()),
+            inbound: Mutex::new(Inbound { sources: Vec::new(), ranks: 0, events: Vec::new() }),
+            spare: Arc::default(),
+            max_message_bytes: options.max_message_bytes,
+            congestion_changed: AtomicBool::new(false),
+            interrupts: AtomicU64::new(0),
+        }
+    }
+
+    fn peer(&self, rank: usize) -> &Peer {
+        self.peers[rank].get_or_init(|| Peer {
+            outbox: Mutex::new(Outbox::new(self.group.max_piece())),
             backlogged: AtomicBool::new(false),
             congested: AtomicBool::new(false),
             heard: AtomicBool::new(false),
             dropped: AtomicBool::new(false),
-        };
-        let spare = Arc::default();
-        let source = |rank| Source { rank, inbox: Inbox::new(options.max_message_bytes, Arc::clone(&spare)) };
-        let sources = (0..group.size()).filter(|&rank| rank != group.rank()).map(source).collect();
-        Self {
-            mailbox: group.mailbox(),
-            group: group.clone(),
-            peers: (0..group.size()).map(peer).collect(),
-            inbound: Mutex::new(Inbound { sources, events: Vec::new() }),
-            spare,
-            max_reply_backlog: options.max_message_bytes.max(MIN_REPLY_BACKLOG),
-            congestion_changed: AtomicBool::new(false),
-            interrupts: AtomicU64::new(0),
-        }
+        })
     }
 
     /// Sends what fits at once, and tells whether nothing is left over.
@@ -107,15 +109,16 @@ impl Links {
 
     /// The peers for which something waits to leave.
     pub(super) fn backlogged(&self) -> impl Iterator<Item = usize> {
-        (0..self.peers.len()).filter(|&to| self.peers[to].backlogged.load(Ordering::Acquire))
+        let is_backlogged = |peer: &Peer| peer.backlogged.load(Ordering::Acquire);
+        (0..self.mailbox.size()).filter(move |&to| self.peers[to].get().is_some_and(is_backlogged))
     }
 
     pub(super) fn has_heard(&self, peer: usize) -> bool {
-        self.peers[peer].heard.load(Ordering::Relaxed)
+        self.peer(peer).heard.load(Ordering::Relaxed)
     }
 
     pub(super) fn has_dropped(&self, peer: usize) -> bool {
-        self.peers[peer].dropped.load(Ordering::Relaxed)
+        self.peer(peer).dropped.load(Ordering::Relaxed)
     }
 
     /// Sends a turn's worth to each peer, and tells whether anything left.
@@ -133,14 +136,14 @@ impl Links {
     }
 
     fn with_outbox<T>(&self, to: usize, work: impl FnOnce(&mut Outbox) -> T) -> T {
-        let peer = &self.peers[to];
+        let peer = self.peer(to);
         let mut outbox = peer.outbox.lock();
         let result = work(&mut outbox);
         if outbox.is_empty() && self.group.is_in_large_job() {
             outbox.clear();
         }
         peer.backlogged.store(!outbox.is_empty(), Ordering::Release);
-        let congested = outbox.streamed_replies() > self.max_reply_backlog;
+        let congested = outbox.streamed_replies() > self.max_message_bytes.max(MIN_REPLY_BACKLOG);
         if congested != peer.congested.load(Ordering::Relaxed) {
             peer.congested.store(congested, Ordering::Relaxed);
             self.congestion_changed.store(true, Ordering::Release);
@@ -149,9 +152,9 @@ impl Links {
     }
 
     /// Tells, if that has changed, for each peer whether more replies wait to go to it than should.
-    pub(super) fn take_congestion(&self, mut apply: impl FnMut(usize, bool)) {
+    pub(super) fn take_congestion(&self, ranks: usize, mut apply: impl FnMut(usize, bool)) {
         if self.congestion_changed.load(Ordering::Relaxed) && self.congestion_changed.swap(false, Ordering::Acquire) {
-            self.peers.iter().enumerate().for_each(|(rank, peer)| apply(rank, peer.congested.load(Ordering::Relaxed)));
+            (0..ranks).for_each(|rank| apply(rank, self.peer(rank).congested.load(Ordering::Relaxed)));
         }
     }
 
@@ -168,14 +171,19 @@ impl Links {
     }
 
     fn discard(&self, to: usize, outbox: &mut Outbox) {
-        self.peers[to].dropped.fetch_or(!outbox.is_empty(), Ordering::Relaxed);
+        self.peer(to).dropped.fetch_or(!outbox.is_empty(), Ordering::Relaxed);
         outbox.clear();
     }
 
     /// Moves pieces both ways, and tells whether anything happened.
     pub(super) fn poll(&self) -> bool {
         let mut moved = self.flush();
-        let Inbound { sources, events } = &mut *self.inbound.lock();
+        let Inbound { sources, ranks, events } = &mut *self.inbound.lock();
+        for rank in *ranks..self.mailbox.size() {
+            let inbox = Inbox::new(self.max_message_bytes, Arc::clone(&self.spare));
+            sources.extend((rank != self.mailbox.rank()).then_some(Source { rank, inbox }));
+            (*ranks, moved) = (rank + 1, true);
+        }
         sources.retain_mut(|source| {
             let from = source.rank;
             let received = self.receive(source, |event| events.push((from, event)));
@@ -197,9 +205,12 @@ impl Links {
             if let Err(reason) = accepted {
                 // The peer must hear of it, or its calls would wait for their deadlines.
                 self.send_note(source.rank, &Note::Reject);
-                return Err(RpcError::InvalidMessage { rank: self.group.job_rank(source.rank), reason: reason.into() });
+                return Err(RpcError::InvalidMessage {
+                    rank: self.mailbox.job_rank(source.rank),
+                    reason: reason.into(),
+                });
             }
-            self.peers[source.rank].heard.store(true, Ordering::Relaxed);
+            self.peer(source.rank).heard.store(true, Ordering::Relaxed);
             pieces += 1;
         }
         Ok(pieces > 0)
@@ -209,7 +220,7 @@ impl Links {
     fn loss(&self, peer: usize, source: TransportError) -> RpcError {
         match source {
             TransportError::Aborted { .. } => RpcError::Transport(source),
-            _ => RpcError::NoConnection { rank: self.group.job_rank(peer), source },
+            _ => RpcError::NoConnection { rank: self.mailbox.job_rank(peer), source },
         }
     }
 
@@ -246,7 +257,9 @@ impl Links {
     /// Tells the peers that nothing more will come.
     pub(super) fn close(&self) {
         self.mailbox.close();
-        self.inbound.lock().sources.clear();
-        (0..self.peers.len()).for_each(|to| self.with_outbox(to, |outbox| self.discard(to, outbox)));
+        let mut inbound = self.inbound.lock();
+        (inbound.sources, inbound.ranks) = (Vec::new(), usize::MAX);
+        drop(inbound);
+        (0..self.mailbox.size()).for_each(|to| self.with_outbox(to, |outbox| self.discard(to, outbox)));
     }
 }

@@ -71,11 +71,13 @@ impl Core {
     pub(crate) fn start(group: Group, options: RpcOptions) -> Arc<Self> {
         // A random start keeps a response to another agent's carried request from being taken for one of ours.
         let first_id = RandomState::new().hash_one(group.rank());
+        let links = Links::new(&group, &options);
+        let rank = links.mailbox.rank();
         let core = Arc::new(Self {
             timeout: options.timeout.unwrap_or(group.config().timeout),
             batches: !group.all_shared_memory(),
-            links: Links::new(&group, &options),
-            state: Mutex::new(State::new(group.rank(), group.size(), &options, first_id, clock::now())),
+            state: Mutex::new(State::new(rank, links.mailbox.size(), &options, first_id, clock::now())),
+            links,
             busy: Mutex::new(None),
             threads: Mutex::new(Vec::new()),
             standby: Condvar::new(),
@@ -93,6 +95,18 @@ impl Core {
         core.update(|_| {});
         at_exit(&core);
         core
+    }
+
+    pub(crate) fn rank(&self) -> usize {
+        self.links.mailbox.rank()
+    }
+
+    pub(crate) fn size(&self) -> usize {
+        self.links.mailbox.size()
+    }
+
+    pub(crate) fn job_rank(&self, rank: usize) -> usize {
+        self.links.mailbox.job_rank(rank)
     }
 
     /// Changes the state, on a thread that is not about to serve or drive.
@@ -175,7 +189,7 @@ impl Core {
             self.warn_of_one_way(callee, &function, outcome);
         }
         for (caller, count) in unserved {
-            let caller = self.group.job_rank(caller);
+            let caller = self.job_rank(caller);
             warn(&format!("the RPC agent has stopped without running {count} one-way calls of rank {caller}"));
         }
         // A panic in a waker or a `drop` has been printed, and must not take one of our threads with it.
@@ -196,7 +210,7 @@ impl Core {
 
     /// Sends what fits at once, and tells whether that was all.
     fn try_send(self: &Arc<Self>, to: usize, head: Head<'_>, payload: Outgoing<'_>) -> bool {
-        if to != self.group.rank() {
+        if to != self.rank() {
             return self.links.send(to, &head, payload);
         }
         self.receive_own(Event::Message(head.into_owned(), Ok::<_, Refusal>(payload.into_payload())));
@@ -204,7 +218,7 @@ impl Core {
     }
 
     fn send_note(self: &Arc<Self>, to: usize, note: Note) {
-        if to == self.group.rank() {
+        if to == self.rank() {
             self.receive_own(Event::Note(note));
         } else if !self.links.send_note(to, &note) {
             self.request_driver();
@@ -213,7 +227,7 @@ impl Core {
 
     fn receive_own(self: &Arc<Self>, event: Event) {
         self.update(|state| {
-            state.apply(self.group.rank(), event, clock::now());
+            state.apply(self.rank(), event, clock::now());
             state.interrupt |= state.pool.driver() == Some(Driver::Caller);
         });
     }
@@ -238,8 +252,9 @@ impl Core {
 
     fn take_events(&self, state: &mut State) -> Instant {
         let now = clock::now();
-        self.links.take_events(|from, event| state.apply(from, event, now));
-        self.links.take_congestion(|caller, congested| state.server.pause(caller, congested));
+        state.grow(self.size());
+        self.links.take_events(|from, event| state.with_room_for(from).apply(from, event, now));
+        self.links.take_congestion(state.ranks(), |caller, congested| state.server.pause(caller, congested));
         state.expire(now);
         now
     }

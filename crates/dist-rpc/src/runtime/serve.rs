@@ -47,7 +47,7 @@ impl Core {
             return true;
         }
         let (head, payload) = self.response(address, answer);
-        if more_to_come && address.caller != self.group.rank() && payload.len() <= MAX_INLINE {
+        if more_to_come && address.caller != self.rank() && payload.len() <= MAX_INLINE {
             self.links.queue(address.caller, &head, payload);
             return false;
         }

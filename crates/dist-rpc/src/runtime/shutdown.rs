@@ -44,8 +44,7 @@ impl Core {
                 self.say_goodbye(&mut state);
                 break Ok(());
             } else if now - started >= timeout {
-                let late =
-                    Some(state.calls.callees()).filter(|late| !late.is_empty()).unwrap_or(vec![self.group.rank()]);
+                let late = Some(state.calls.callees()).filter(|late| !late.is_empty()).unwrap_or(vec![self.rank()]);
                 break Err(RpcError::Timeout {
                     function: "drain".into(),
                     waited: now - started,
@@ -60,8 +59,9 @@ impl Core {
     }
 
     fn say_goodbye(self: &Arc<Self>, state: &mut Locked<'_>) {
+        state.grow(self.size());
         let State { quiet, effects, .. } = &mut **state;
-        quiet.living().filter(|&rank| rank != self.group.rank()).for_each(|rank| effects.note(rank, Note::Goodbye));
+        quiet.living().filter(|&rank| rank != self.rank()).for_each(|rank| effects.note(rank, Note::Goodbye));
         self.settle(state);
     }
 
@@ -75,6 +75,7 @@ impl Core {
     fn wait_until_quiet(self: &Arc<Self>, timeout: Duration, site: Site) -> Result<()> {
         let started = clock::now();
         let mut state = self.state.lock();
+        state.grow(self.size());
         state.shutting_down = true;
         let deadline = deadline_after(started, timeout);
         // A rank that only serves is meant to wait.
@@ -96,7 +97,8 @@ impl Core {
                     late: self.in_job(late),
                 })
             }
-            ShutdownResult::Quiet { lost } => {
+            ShutdownResult::Quiet { mut lost } => {
+                lost.retain(|&rank| !self.links.mailbox.has_gone_on_without(rank));
                 // A rank that died is the cause, if others merely left after it.
                 let left = |error: &&RpcError| {
                     matches!(error, RpcError::NoConnection { source: TransportError::ChannelClosed { .. }, .. })
@@ -114,7 +116,7 @@ impl Core {
     }
 
     fn in_job(&self, ranks: Vec<usize>) -> Vec<usize> {
-        ranks.into_iter().filter(|&rank| rank < self.group.size()).map(|rank| self.group.job_rank(rank)).collect()
+        ranks.into_iter().filter(|&rank| rank < self.size()).map(|rank| self.job_rank(rank)).collect()
     }
 
     /// Sleeps and leaves the driving to the pool, since a server may spend its whole life here. Given the `site` of the
@@ -150,7 +152,7 @@ impl Core {
 
     fn warn_if_held_up(&self, state: &mut Locked<'_>, site: Site, waited: Duration) {
         if self.warnings.claim(site, waited) {
-            let (own, late) = (self.group.job_rank(self.group.rank()), self.in_job(state.quiet.held_up_by()));
+            let (own, late) = (self.job_rank(self.rank()), self.in_job(state.quiet.held_up_by()));
             let (seconds, late) = (waited.as_secs(), name_ranks(&late));
             let mut text = format!("rank {own} has waited {seconds} s in `shutdown` for {late}, called at {site}");
             if state.responders > 0 {

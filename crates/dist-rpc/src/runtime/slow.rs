@@ -92,13 +92,13 @@ impl Core {
     }
 
     fn describe_wait(&self, sent: &Sent, function: &str, waited: Duration, chain: &Chain) -> String {
-        let (own, site) = (self.group.job_rank(self.group.rank()), sent.site);
-        let (seconds, mut callee) = (waited.as_secs(), self.group.job_rank(sent.callee));
+        let (own, site) = (self.job_rank(self.rank()), sent.site);
+        let (seconds, mut callee) = (waited.as_secs(), self.job_rank(sent.callee));
         let mut text = format!("rank {own} has waited {seconds} s for `{function}` on rank {callee}, called at {site}");
         let mut callers = vec![own];
         for hop in &chain.hops {
             let who = if hop.by_handler { "its handler".to_owned() } else { format!("meanwhile rank {callee}") };
-            callers.push(std::mem::replace(&mut callee, self.group.job_rank(hop.callee)));
+            callers.push(std::mem::replace(&mut callee, self.job_rank(hop.callee)));
             let _ = write!(text, "; {who} waits for `{}` on rank {callee}, called at {}", hop.function, hop.site);
         }
         let _ = match chain.end {

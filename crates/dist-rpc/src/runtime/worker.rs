@@ -48,7 +48,7 @@ pub(super) fn yield_permit() -> Result<Option<Yielded>> {
     };
     if !core.update(|state| state.pool.yield_permit()) {
         let reason = format!("{} of its handlers are waiting for calls", core.options.max_waiting_handlers);
-        return Err(RpcError::Overloaded { rank: core.group.job_rank(core.group.rank()), reason });
+        return Err(RpcError::Overloaded { rank: core.job_rank(core.rank()), reason });
     }
     HAS_PERMIT.set(false);
     Ok(Some(Yielded(core)))
@@ -175,7 +175,7 @@ impl Core {
         state.pool.finish_handler();
         let State { server, effects, .. } = &mut **state;
         server.started.end(key, effects);
-        self.links.take_congestion(|caller, congested| state.server.pause(caller, congested));
+        self.links.take_congestion(state.ranks(), |caller, congested| state.server.pause(caller, congested));
         // Whoever drives next sends what is queued, but a driver that is there already may be asleep.
         if state.pool.driver().is_some() {
             state.interrupt |= !all_sent;

@@ -87,6 +87,26 @@ impl State {
         }
     }
 
+    pub(crate) fn ranks(&self) -> usize {
+        self.gone.len()
+    }
+
+    /// Makes room for the ranks that have joined, if there are any.
+    pub(crate) fn grow(&mut self, ranks: usize) {
+        if ranks > self.ranks() {
+            self.gone.resize(ranks, None);
+            self.calls.grow(ranks, &self.options);
+            self.server.grow(ranks);
+            self.quiet.grow(ranks, &mut self.effects);
+        }
+    }
+
+    /// A caller, or a thread that polls, may hear of a joiner before the driver does.
+    pub(crate) fn with_room_for(&mut self, rank: usize) -> &mut Self {
+        self.grow(rank + 1);
+        self
+    }
+
     pub(crate) fn stopped(&self) -> Option<&RpcError> {
         self.stopped.as_ref()
     }

@@ -17,8 +17,13 @@ struct CallerQueue<T> {
 
 impl<T> Queue<T> {
     pub(super) fn new(ranks: usize) -> Self {
-        let callers = (0..ranks).map(|_| CallerQueue { calls: VecDeque::new(), paused: false }).collect();
-        Self { nested: VecDeque::new(), callers, turns: VecDeque::new(), len: 0 }
+        let mut queue = Self { nested: VecDeque::new(), callers: Vec::new(), turns: VecDeque::new(), len: 0 };
+        queue.grow(ranks);
+        queue
+    }
+
+    pub(super) fn grow(&mut self, ranks: usize) {
+        self.callers.resize_with(ranks, || CallerQueue { calls: VecDeque::new(), paused: false });
     }
 
     pub(super) fn len(&self) -> usize {

@@ -51,6 +51,17 @@ impl Quiescence {
         }
     }
 
+    /// Ranks have joined, which owe a report for the first wave, unless they hear of a later one.
+    pub(crate) fn grow(&mut self, ranks: usize, effects: &mut Effects) {
+        let joiners = (self.alive.len()..ranks).filter(|_| (1..u64::MAX).contains(&self.wave));
+        joiners.for_each(|rank| effects.note(rank, Note::Probe { wave: self.wave, last: self.is_last }));
+        self.alive.resize(ranks, true);
+        self.has_said_goodbye.resize(ranks, false);
+        self.reports.resize(ranks, None);
+        self.waits.resize(ranks, Vec::new());
+        self.previous_total = None;
+    }
+
     pub(crate) fn coordinator(&self) -> usize {
         self.alive.iter().position(|&alive| alive).unwrap_or(self.rank)
     }

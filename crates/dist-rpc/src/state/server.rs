@@ -55,6 +55,11 @@ impl Server {
         }
     }
 
+    pub(crate) fn grow(&mut self, ranks: usize) {
+        self.queue.grow(ranks);
+        self.objects.resize_with(ranks, HashMap::new);
+    }
+
     /// The calls that have not started.
     pub(crate) fn len(&self) -> usize {
         self.queue.len() + self.held.len()

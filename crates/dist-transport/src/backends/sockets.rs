@@ -64,14 +64,13 @@ impl Backend for TcpBackend {
 fn join(config: Config) -> Result<Group> {
     let is_late = !config.join.is_empty();
     let group = Group::world(start(config)?);
-    if is_late { group.await_min_ranks() } else { Ok(group) }
+    if is_late || !group.membership().left.is_empty() { group.await_min_ranks() } else { Ok(group) }
 }
 
 fn start(mut config: Config) -> Result<LeaveGuard> {
     config.validate()?;
     fill_standard_descriptors();
-    let is_late = !config.join.is_empty();
-    if config.world_size == 1 && !is_late {
+    if config.stays_alone() {
         return Endpoint::start(config, Topology::apart(1), View::first(1), |_, _| Ok(None));
     }
     if config.transport != Transport::Tcp && config.single_copy != Some(false) {
@@ -79,17 +78,22 @@ fn start(mut config: Config) -> Result<LeaveGuard> {
         dist_core::ipc::survives_reading();
     }
     let _ticking = TickerThread::start().map_err(|error| TransportError::io("start a thread", error))?;
-    let rendezvous = if is_late {
+    let rendezvous = if !config.join.is_empty() {
         dist_rendezvous::join(&mut config)
     } else {
         Report::Starting.send(&config);
         dist_rendezvous::rendezvous(&config)
     };
-    let Rendezvous { topology, view, control, link_service } =
+    let Rendezvous { topology, view, control, link_service, mut exits } =
         rendezvous.inspect_err(|error| distrun::blame(&config, error))?;
     // A launcher that has not heard of this rank will not vouch for it, and need not hear of its votes.
     if !(Report::Member { rank: config.rank }).send(&config) {
-        config.exits_fd = None;
+        (config.exits_fd, exits) = (None, ExitReports::default());
+    }
+    if view.generation == 0 {
+        (0..view.next_rank)
+            .filter(|&rank| !view.contains(rank))
+            .for_each(|rank| _ = Report::Out { rank }.send(&config));
     }
     let cannot_register = |error| TransportError::io("watch the job's sockets", error);
     let reactor = ReactorThread::start().map_err(cannot_register)?;
@@ -98,7 +102,7 @@ fn start(mut config: Config) -> Result<LeaveGuard> {
         for (peer, link) in control.into_iter().enumerate().filter_map(|(peer, link)| Some((peer, link?))) {
             monitor.attach(peer, pipes.open(peer, CONTROL_LANE, link).map_err(cannot_register)?);
         }
-        Ok(Some(Box::new(Sockets::new(link_service, reactor, pipes, endpoint, monitor))))
+        Ok(Some(Box::new(Sockets::new(link_service, exits, reactor, pipes, endpoint, monitor))))
     })
 }
 
@@ -116,6 +120,7 @@ struct Sockets {
 impl Sockets {
     fn new(
         mut link_service: LinkService,
+        exits: ExitReports,
         thread: ReactorThread,
         pipes: Arc<TcpPipes>,
         endpoint: &Arc<Endpoint>,
@@ -137,7 +142,7 @@ impl Sockets {
                 );
             }
         }));
-        let (shared_bytes, exits) = (Layout::new(endpoint.max_piece()).bytes(), ExitReports::open(&config));
+        let shared_bytes = Layout::new(endpoint.max_piece()).bytes();
         let (exclusions, contacts) = (ExclusionListener::open().ok(), Vec::new());
         let mut sockets = Self { config, link_service, shared_bytes, exits, exclusions, contacts, _reactor: thread };
         sockets.choose_contacts(&endpoint.view());

@@ -119,6 +119,10 @@ impl Calls {
         }
     }
 
+    pub(crate) fn grow(&mut self, ranks: usize, options: &RpcOptions) {
+        self.windows.resize_with(ranks, || Window::new(options));
+    }
+
     pub(crate) fn live(&self) -> usize {
         self.live
     }
