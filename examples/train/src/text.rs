@@ -6,19 +6,25 @@ use std::{fs, io};
 use anyhow::{Result, anyhow, ensure};
 use candle_core::{Device, Tensor};
 use dist::Communicator;
-use dist::ddp::rank_zero_first;
+use dist::ddp::{DdpError, rank_zero_first};
 
 /// Gives every rank the bytes of `file`. Only rank 0 reads it, so it may be a pipe, or lie on one host only.
 ///
-/// A process that joins later must read it for itself, since the others are busy training.
+/// A process that joins later must read it for itself, since the others are busy training. So must all after a loss.
 pub(crate) fn load(comm: &Communicator, file: Option<&Path>, min_len: usize) -> Result<Vec<u8>> {
     if comm.membership().generation > 0 {
         return read(file, min_len);
     }
-    let own = rank_zero_first(comm, || if comm.rank() == 0 { read(file, min_len) } else { Ok(Vec::new()) })?;
-    let mut text = Vec::new();
-    comm.all_gather_uneven(&own, &mut text)?;
-    Ok(text)
+    let (mut own, mut text) = (Vec::new(), Vec::new());
+    let read_first = || if comm.rank() == 0 { read(file, min_len).map(|read| own = read) } else { Ok(()) };
+    let shared = rank_zero_first(comm, read_first)
+        .and_then(|()| comm.all_gather_uneven(&own, &mut text).map_err(|error| DdpError::from(error).into()));
+    match shared {
+        Err(error) if !error.downcast_ref().is_some_and(DdpError::is_survivable) => Err(error),
+        Err(_) if own.is_empty() => read(file, min_len),
+        Err(_) => Ok(own),
+        Ok(_) => Ok(text),
+    }
 }
 
 /// One row of `len` bytes from each of `starts`.

@@ -19,4 +19,5 @@ mod regrouping;
 mod resets;
 mod seeds;
 mod single_copy;
+mod starting;
 mod traces;

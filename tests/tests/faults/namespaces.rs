@@ -9,6 +9,7 @@ use rustix::process::Signal;
 use socket2::{Domain, Socket, Type};
 
 use crate::harness::{Event, Spec, linger, mark, now, ranks_run, report, send_self};
+use crate::starting::{ends_with, meet};
 
 #[test]
 #[ignore = "needs root"]
@@ -136,4 +137,13 @@ fn large_transfers_are_right_on_a_long_link() {
         let mut job = Spec::new(hosts.len(), Transport::Auto).start_on(&network, hosts);
         (0..hosts.len()).for_each(|rank| drop(job.succeeds(rank, "end")));
     }
+}
+
+#[test]
+#[ignore = "needs root"]
+fn the_master_moves_to_the_next_host_if_the_first_loses_its_rank() {
+    meet();
+    let network = Network::new(3);
+    let mut job = Spec::new(1, Transport::Auto).env("AT_ONCE", 0).launch_on(&network, 3, "--min-ranks 2");
+    (1..3).for_each(|node| ends_with(&mut job, node, "@with [1, 2]", 1));
 }

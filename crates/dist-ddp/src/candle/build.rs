@@ -44,7 +44,8 @@ impl Ddp {
         let builders = &builders(comm, &options)?;
         let position = position(comm, &options)?;
         let among = DeviceComm::open(builders, source.device(), &options)?;
-        let overlaps = options.overlap && comm.world_size() > 1;
+        let may_grow = options.fault_tolerant && !comm.backend().group().config().stays_alone();
+        let overlaps = options.overlap && (comm.world_size() > 1 || may_grow);
         let inline = options.strategy == Strategy::NoShard && !overlaps && !options.recomputes();
         let (entries, seen, replaced, has_variables) = Default::default();
         let registry = Registry { source, options: options.clone(), position, entries, seen, replaced, has_variables };

@@ -1,10 +1,12 @@
 //! One rank's part in training a model that is known only as named buffers.
 //!
-//! A [`Replica`] holds the parts and calls them in order: for a `step`, for a `checkpoint`, and for a `gradient_check`.
+//! A [`Replica`] holds the parts and calls them in order: for its `set_up`, for a `step`, for a `checkpoint`, and for a `gradient_check`.
 
 mod checkpoint;
 #[cfg(feature = "candle")]
 mod gradient_check;
+pub(crate) mod members;
+pub(crate) mod set_up;
 mod step;
 
 use std::sync::Arc;
@@ -15,12 +17,13 @@ use dist_engine::CallSite;
 
 #[cfg(feature = "candle")]
 pub(crate) use gradient_check::check_gradients;
+use set_up::Start;
 pub(crate) use step::Prepared;
 
 use crate::announce::Call;
 use crate::checkpoint::{Locks, Requested};
 use crate::context::Context;
-use crate::layout::{Layout, Position};
+use crate::layout::Position;
 use crate::model::{Groups, Loader, Model, Snapshot, Spec};
 use crate::reduce::{LocalSgd, Reducer};
 use crate::step::{Skips, Verifier};
@@ -49,6 +52,7 @@ use crate::{Buffer, DdpError, Options, Parameter, Result};
 pub struct Replica<B: Buffer> {
     /// All ranks, for the user's own calls.
     comm: Communicator,
+    pub(crate) start: Start,
     pub(crate) options: Options,
     pub(crate) context: Arc<Context>,
     pub(crate) groups: Arc<Groups<B::Comm>>,
@@ -75,47 +79,24 @@ pub(crate) trait HasReplica<B: Buffer> {
     fn with_replica<R>(&mut self, work: impl FnOnce(&mut Replica<B>) -> R) -> R;
 }
 
-/// Whether this process has joined a running job, and `comm` is the group that admitted it.
-pub(crate) fn is_joiner(comm: &Communicator) -> bool {
-    comm.membership().joined.contains(&comm.job_rank())
-}
-
-/// The ranks that make a model together: all of `comm`, or a joiner by itself, whose peers are busy training.
+/// The ranks that check a model together before [`Replica::build`]: all of `comm`, or each by itself if ranks may be lost.
+#[cfg_attr(not(feature = "candle"), allow(dead_code))]
 pub(crate) fn builders(comm: &Communicator, options: &Options) -> Result<Communicator> {
-    if options.fault_tolerant && !is_joiner(comm) && !comm.membership().joined.is_empty() {
-        return Err(DdpError::invalid(
-            "this group has admitted new ranks, which wait for a running Trainer: leave regrouping to the Trainer",
-        ));
-    }
-    Ok(if options.fault_tolerant && is_joiner(comm) { comm.sub_group(vec![comm.rank()])? } else { comm.clone() })
+    Ok(if options.fault_tolerant && comm.world_size() > 1 { comm.sub_group(vec![comm.rank()])? } else { comm.clone() })
 }
 
-/// This rank's part of a model that is made on `comm`. A joiner is told by the ranks that train. Collective.
+/// This rank's part of a model that is made on `comm`. A joiner is told by the other ranks. Collective.
 #[cfg(feature = "candle")]
 pub(crate) fn position(comm: &Communicator, options: &Options) -> Result<Position> {
-    let layout = options.layout();
-    if options.fault_tolerant && is_joiner(comm) {
-        layout.check(layout.parts().max(1))?;
-        return Ok(Position { layout, part: assign_parts(comm, layout, None)?[comm.rank()] });
+    let (layout, membership) = (options.layout(), comm.membership());
+    // A job that has lost or gained ranks may have some to spare.
+    let has_changed = options.fault_tolerant && !(membership.left.is_empty() && membership.joined.is_empty());
+    let ranks = if has_changed { layout.parts().max(1) } else { comm.world_size() };
+    crate::agree::if_all_succeed(&builders(comm, options)?, layout.check(ranks))?;
+    if options.fault_tolerant && members::is_joiner(comm) {
+        return Ok(Position { layout, part: members::assign_parts(comm, layout, None)?[comm.rank()] });
     }
-    crate::agree::if_all_succeed(comm, layout.check(comm.world_size()))?;
     Ok(Position { layout, part: comm.rank() % layout.parts() })
-}
-
-/// Each rank's part of the model in a new generation. Joiners get those that the fewest have. Collective.
-pub(crate) fn assign_parts(job: &Communicator, layout: Layout, own: Option<usize>) -> Result<Vec<usize>> {
-    if !layout.is_split() {
-        return Ok(vec![0; job.world_size()]);
-    }
-    let (mut all, mut counts) = (vec![0; job.world_size()], vec![0; layout.parts().min(dist_core::config::MAX_RANKS)]);
-    job.sub_group((0..job.world_size()).collect())?
-        .all_gather(&[own.map_or(u64::MAX, |part| part as u64)], &mut all)?;
-    all.iter().for_each(|&part| counts.get_mut(part as usize).into_iter().for_each(|count| *count += 1));
-    let assign = |part: u64| {
-        let rarest = (0..counts.len()).min_by_key(|&part| counts[part]).unwrap_or(0);
-        if (part as usize) < counts.len() { part as usize } else { (counts[rarest] += 1, rarest).1 }
-    };
-    Ok(all.into_iter().map(assign).collect())
 }
 
 impl<B: Buffer> Replica<B> {
@@ -123,15 +104,9 @@ impl<B: Buffer> Replica<B> {
     #[track_caller]
     pub fn new(comm: &B::Comm, parameters: Vec<Parameter<B>>, options: Options) -> Result<Self> {
         let _call = CallSite::enter("Replica::new");
-        let builders = builders(comm.host(), &options)?;
-        let alone = (builders.world_size() < comm.host().world_size()).then(|| B::reconnect(comm, &builders));
-        Self::build(
-            comm.host(),
-            alone.transpose()?.as_ref().unwrap_or(comm),
-            parameters,
-            (options, Position::default()),
-            &|spec| Err(DdpError::invalid(format!("parameter `{}` has no values", spec.name))),
-        )
+        Self::build(comm.host(), comm, parameters, (options, Position::default()), &|spec| {
+            Err(DdpError::invalid(format!("parameter `{}` has no values", spec.name)))
+        })
     }
 
     /// As [`new`](Self::new), where `among` joins the [`builders`] of `comm` on the model's device.
@@ -145,13 +120,20 @@ impl<B: Buffer> Replica<B> {
         if options.layout() != position.layout {
             return Err(DdpError::invalid("Options::tensor and Options::pipeline need a model that Ddp::build makes"));
         }
-        let has_values = !(options.fault_tolerant && is_joiner(comm));
-        let (model, groups) = Model::distribute(among, parameters, (&options, position), has_values.then_some(load))?;
+        let (job, (model, groups), start) = if options.fault_tolerant {
+            set_up::distribute(comm, among, parameters, (&options, position), load)?
+        } else {
+            (comm.clone(), Model::distribute(among, parameters, (&options, position), Some(load))?, Start::default())
+        };
         let (groups, context) =
             (Arc::new(groups), Context::new(comm, position.layout.parts(), !options.fault_tolerant));
+        if job.membership().generation != comm.membership().generation {
+            context.regroup(&job);
+        }
         let whole_weights = model.all_trained().map(|(index, values)| (index, values.clone()));
         Ok(Self {
-            comm: comm.clone(),
+            comm: job,
+            start,
             reducer: Reducer::new(&model, &groups, &options, &context, None)?,
             local_sgd: LocalSgd::new(&groups.world, options.hook, whole_weights)?,
             snapshot: Snapshot::new(&groups.world, &model)?,

@@ -91,10 +91,9 @@ fn check_errors(plan: &Plan, lives: &[Life]) {
     let losses = count(|fault| !matches!(fault, Fault::Join(_)));
     let is_partitioned = count(|fault| matches!(fault, Fault::Partition(_))) > 0;
     let is_uncertain = is_partitioned || count(|fault| matches!(fault, Fault::Freeze(_))) > 0;
-    let all_began = lives.iter().all(|life| life.began_to_train);
     let loses_nothing = match plan.strategy {
         _ if losses == 0 => true,
-        Strategy::HybridShard { .. } => plan.faults.len() == 1 && plan.leaver.is_none() && !is_partitioned && all_began,
+        Strategy::HybridShard { .. } => plan.faults.len() == 1 && plan.leaver.is_none() && !is_partitioned,
         _ => false,
     };
     for (rank, life) in lives.iter().enumerate() {
@@ -109,7 +108,6 @@ fn check_errors(plan: &Plan, lives: &[Life]) {
         };
         let is_explained = match error {
             _ if plan.faults.iter().any(strikes) => true,
-            _ if !life.began_to_train => losses > 0,
             // With checkpoints, only before the first is saved. Without sharding, only once all copies are lost.
             DdpError::ShardLost { .. } => {
                 !loses_nothing

@@ -56,11 +56,11 @@ impl Plan {
         plan.checkpoints = (below(4) < if strategy == Strategy::NoShard { 1 } else { 3 }).then(|| below(2) == 0);
         plan.leaver = (below(4) == 0).then(|| (below(ranks), 1 + below(STEPS as usize) as u64));
 
-        let (first, last) = plan.pieces();
+        let last = plan.pieces();
         let (mut job_ranks, mut piece) = (ranks, 0);
         for number in 0..1 + below(4) {
             // Half of the later faults follow closely, to strike while the job recovers.
-            piece = if number > 0 && below(2) == 0 { piece + below(15 * ranks) } else { first + below(last - first) };
+            piece = if number > 0 && below(2) == 0 { piece + below(15 * ranks) } else { below(last) };
             let rank = below(job_ranks);
             let fault = match below(10) {
                 0..4 => Fault::Crash(rank),
@@ -76,12 +76,12 @@ impl Plan {
         plan
     }
 
-    /// Roughly how many pieces a rank has sent when it starts to train, and when it ends.
-    fn pieces(&self) -> (usize, usize) {
+    /// Roughly how many pieces a rank has sent when it ends.
+    fn pieces(&self) -> usize {
         let (saves, sharded) = (usize::from(self.checkpoints.is_some()), self.strategy != Strategy::NoShard);
         let a_step = if sharded { 10 } else { 6 } + 3 * saves;
         let (setup, a_call) = (12 + 4 * saves, [1, 2, 3, 3, 4][self.ranks - 2]);
-        (setup * a_call, (setup + (STEPS as usize + 1) * a_step) * a_call)
+        (setup + (STEPS as usize + 1) * a_step) * a_call
     }
 
     /// The life of each process, in the order of their first job ranks.

@@ -9,7 +9,7 @@ use dist_ddp::{
 };
 use dist_transport::testing::Simulation;
 
-use crate::plan::Plan;
+use crate::plan::{Fault, Plan};
 
 pub(crate) const STEPS: u64 = 8;
 pub(crate) const BATCH: usize = 11;
@@ -91,10 +91,12 @@ pub(crate) fn live(plan: &Plan, comm: &Communicator, folder: &Path) -> Life {
 }
 
 fn train(plan: &Plan, comm: &Communicator, folder: &Path, life: &mut Life) -> dist_ddp::Result<()> {
-    // Only rank 0 starts with the right values.
-    let start = if comm.job_rank() == 0 { first_weights() } else { vec![f64::NAN; first_weights().len()] };
+    // Only rank 0 starts with the right values, unless it may be lost before it has handed them out.
+    let spares_rank_zero = |(fault, _): &(Fault, u64)| matches!(fault, Fault::Crash(1..) | Fault::Join(_));
+    let is_source = comm.job_rank() == 0 || !life.is_joiner && !plan.faults.iter().all(spares_rank_zero);
+    let start = if is_source { first_weights() } else { vec![f64::NAN; first_weights().len()] };
     let (a, b) = start.split_at(LENGTHS[0]);
-    let [a, b, passes] = [a.to_vec(), b.to_vec(), vec![comm.job_rank() as f64]].map(HostBuffer::from);
+    let [a, b, passes] = [a.to_vec(), b.to_vec(), vec![f64::from(!is_source)]].map(HostBuffer::from);
     let named = [("a", &a), ("b", &b), ("passes", &passes)];
     let parameters = named.map(|(name, values)| Parameter::new(name, &[values.len()], values.clone()));
     let options = Options::default().strategy(plan.strategy).hook(plan.hook).buffer("passes").bucket_bytes(60);

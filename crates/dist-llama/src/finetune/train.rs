@@ -95,7 +95,11 @@ impl<'a> Job<'a> {
     fn set_up(&self, comm: &Communicator, state: State) -> Result<(Trainer<AdamW, State>, Network)> {
         let (args, seed) = (self.args, self.args.common.seed);
         if comm.membership().generation == 0 {
-            let all = comm.all_gather_values(&self.examples.checksum)?;
+            // After a loss, making the model regroups.
+            let all = match comm.all_gather_values(&self.examples.checksum) {
+                Err(error) if error.is_survivable() => Vec::new(),
+                all => all?,
+            };
             let other = all.iter().position(|checksum| *checksum != all[0]);
             ensure!(other.is_none(), "rank {} has read other examples than rank 0", other.unwrap_or(0));
         }

@@ -110,12 +110,15 @@ fn a_checkpoint_resumes_under_any_other_layout_and_exports_whole() {
     }
 }
 
-/// Each rank's last loss and ending, where `victim` is lost in the middle of the third of four steps.
-fn lose(ranks: usize, case: Case, victim: usize) -> Vec<Option<Result<(f64, Ending), String>>> {
+/// Each rank's last loss and ending, where `victim` is lost `at_once`, or in the middle of the third of four steps.
+fn lose(ranks: usize, case: Case, victim: usize, at_once: bool) -> Vec<Option<Result<(f64, Ending), String>>> {
     let case = case.with(|options| options.fault_tolerant(true));
     simulate(ranks, |comm| {
         let run = AssertUnwindSafe(|| {
             let (comm, mut loss) = (comm, f64::NAN);
+            if at_once && comm.rank() == victim {
+                panic::resume_unwind(Box::new(()));
+            }
             let (ddp, optimizer, model) = case.build(&comm)?;
             let mut trainer = Trainer::new(ddp, optimizer, sampler())?;
             while let Some(step) = trainer.step(|ddp, _, sampler| {
@@ -143,15 +146,20 @@ fn lose(ranks: usize, case: Case, victim: usize) -> Vec<Option<Result<(f64, Endi
 #[test]
 fn after_a_loss_the_whole_copies_go_on_and_without_one_the_lost_rank_is_named() {
     let expected = simulate(1, |comm| Case::new(1, 1).train(&comm, 4).unwrap().steps[3].loss)[0];
-    let ends = lose(8, Case::new(2, 2), 2);
-    let stopped =
-        Vec::from_iter(ends.iter().flatten().map(|end| end.clone().unwrap()).filter(|end| end.1 == Ending::Stopped));
-    assert_eq!(stopped.len(), 4);
-    stopped.iter().for_each(|(loss, _)| assert_near(*loss, expected, &ends));
-    for end in lose(4, Case::new(2, 2), 3).into_iter().flatten() {
-        assert!(
-            end.as_ref().unwrap_err().starts_with("no rank is left for a part of the model after the loss of rank 3"),
-            "{end:?}"
+    for at_once in [false, true] {
+        let ends = lose(8, Case::new(2, 2), 2, at_once);
+        let stopped = Vec::from_iter(
+            ends.iter().flatten().map(|end| end.clone().unwrap()).filter(|end| end.1 == Ending::Stopped),
         );
+        assert_eq!(stopped.len(), 4);
+        stopped.iter().for_each(|(loss, _)| assert_near(*loss, expected, &ends));
+        for end in lose(4, Case::new(2, 2), 3, at_once).into_iter().flatten() {
+            assert!(
+                end.as_ref()
+                    .unwrap_err()
+                    .starts_with("no rank is left for a part of the model after the loss of rank 3"),
+                "{end:?}"
+            );
+        }
     }
 }

@@ -5,7 +5,6 @@
 //! After a failure the survivors compare how many changes they have applied: if one is ahead, the others apply what
 //! they have prepared, and otherwise all drop it.
 
-mod members;
 mod recovery;
 
 use std::time::Duration;
@@ -23,7 +22,7 @@ use crate::checkpoint::{Requested, Unsaved};
 use crate::model::{Role, Spec};
 use crate::optim::{Optimizer, check_fits};
 use crate::reduce::Average;
-use crate::replica::{Prepared, is_joiner};
+use crate::replica::Prepared;
 use crate::{Buffer, Checkpoints, DdpError, Replica, Result, Step};
 
 /// How long a rank whose very last call has failed waits to hear that another has passed it.
@@ -55,7 +54,7 @@ enum Change<B, S> {
 
 #[derive(Clone, Copy, PartialEq)]
 enum Phase {
-    /// A regroup has admitted this rank, and the others wait for it.
+    /// The job has regrouped, and this rank has yet to take part in the recovery.
     Admitted,
     /// The ranks have made the model together, and not yet compared their states.
     New,
@@ -84,6 +83,8 @@ pub(crate) struct Driver<B, S> {
     version: u64,
     /// Whether this rank's part of the model is that of `version`.
     has_state: bool,
+    /// Whether some rank has yet to read the checkpoint that the job starts from, or to find that there is none.
+    must_resume: bool,
     prepared: Option<Change<B, S>>,
     /// While a change is prepared, which alters the model's buffers and the learning rate: that rate as it was.
     undo: Option<Option<f64>>,
@@ -112,17 +113,18 @@ impl<B: Buffer, S: Clone + PartialEq + Serialize + DeserializeOwned> Driver<B, S
         replica.reducer.check_between_steps()?;
         check_fits(&replica.model, &optimizer.states()?)?;
         replica.requested = Requested::new(optimizer.learning_rate(), &state);
-        let (job, joins) = (replica.comm().clone(), is_joiner(replica.comm()));
+        let (job, start) = (replica.comm().clone(), &replica.start);
         Ok(Self {
             groups: groups_of(replica).collect(),
-            phase: if joins { Phase::Admitted } else { Phase::New },
+            phase: if start.must_recover { Phase::Admitted } else { Phase::New },
             leaving: false,
             is_dropped: false,
-            is_first_step: !joins,
+            is_first_step: !start.must_recover,
             state,
-            history: if joins { History::default() } else { History::first(job.membership()) },
+            history: History::first(start),
             version: 0,
-            has_state: !joins,
+            has_state: !start.members.is_empty(),
+            must_resume: false,
             prepared: None,
             undo: None,
             unreported: None,
@@ -148,15 +150,25 @@ impl<B: Buffer, S: Clone + PartialEq + Serialize + DeserializeOwned> Driver<B, S
                 spec.name
             )));
         }
-        if self.has_state {
-            let (comm, writer) = (parts.replica.groups.host(), parts.replica.writer());
-            from_rank_zero(comm, || checkpoints.lock(&writer))?;
+        (self.checkpoints, self.save_every, self.must_resume) = (Some(checkpoints), every, self.has_state);
+        while self.must_resume && self.ending().is_none() {
+            let outcome = if self.phase == Phase::New { self.load_first(parts) } else { self.recover(parts) };
+            match outcome {
+                Err(error) if self.phase == Phase::New && self.survivable_cause(&error).is_none() => return Err(error),
+                Err(error) => self.survive(parts, error)?,
+                Ok(()) => {}
+            }
         }
-        (self.checkpoints, self.save_every) = (Some(checkpoints), every);
-        if self.has_state {
-            self.compare_settings(parts)?;
-            self.load(parts)?.into_iter().for_each(|state| self.state = state);
-        }
+        Ok(())
+    }
+
+    /// It needs no vote: no step is taken while any rank lacks it, so all can simply do it again.
+    fn load_first(&mut self, parts: &mut Parts<B>) -> Result<()> {
+        let (comm, writer) = (parts.replica.groups.host(), parts.replica.writer());
+        from_rank_zero(comm, || self.checkpoints.iter().try_for_each(|checkpoints| checkpoints.lock(&writer)))?;
+        self.compare_settings(parts)?;
+        self.load(parts)?.into_iter().for_each(|state| self.state = state);
+        self.must_resume = false;
         Ok(())
     }
 

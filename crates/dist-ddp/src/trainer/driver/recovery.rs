@@ -12,20 +12,18 @@ use dist_transport::{Membership, TransportError};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
-use super::members::{Candidate, whole_copies};
 use super::{Change, Driver, Parts, Phase, groups_of};
 use crate::agree::{difference, difference_within};
 use crate::model::Shard;
 use crate::optim::check_fits;
 use crate::reduce::Progress;
-use crate::replica::assign_parts;
+use crate::replica::members::{Candidate, whole_copies};
+use crate::replica::set_up::{MAX_FRUITLESS_REGROUPS, Start, announce_training, everyone};
 use crate::shard::{Resharding, Shares};
 use crate::step::Skips;
 use crate::trainer::Ending;
 use crate::{Buffer, DdpError, OptimizerState, Replica, Result, Strategy};
 
-/// A failure that comes back this often without a rank being lost, such as ranks that wait for each other, is final.
-const MAX_FRUITLESS_REGROUPS: u32 = 3;
 /// How long the ranks of a copy that has lost one wait for its replacement, while other copies could go on.
 const REPLACEMENT_TIME: Duration = Duration::from_secs(60);
 
@@ -42,8 +40,9 @@ pub(crate) struct History {
 }
 
 impl History {
-    pub(super) fn first(membership: &Membership) -> Self {
-        Self { generation: membership.generation, members: membership.ranks.clone(), ..Self::default() }
+    pub(super) fn first(start: &Start) -> Self {
+        let ranks_lost = start.lost.iter().copied().filter(|rank| !start.members.contains(rank)).collect();
+        Self { members: start.members.clone(), ranks_lost, ..Self::default() }
     }
 
     /// Ends going back, at a checkpoint of `steps`.
@@ -60,6 +59,7 @@ struct Report {
     part: usize,
     steps: u64,
     leaving: bool,
+    must_resume: bool,
     saved: Option<u64>,
     history: History,
 }
@@ -159,7 +159,7 @@ impl<B: Buffer, S: Clone + PartialEq + Serialize + DeserializeOwned> Driver<B, S
         Ok(())
     }
 
-    fn survivable_cause(&self, error: &DdpError) -> Option<TransportError> {
+    pub(super) fn survivable_cause(&self, error: &DdpError) -> Option<TransportError> {
         let cause = match error {
             // The user's code may have wrapped our error, and a rank that is out may find that its files are gone.
             DdpError::Framework(_) | DdpError::Io { .. } | DdpError::FolderInUse { .. } => {
@@ -190,10 +190,9 @@ impl<B: Buffer, S: Clone + PartialEq + Serialize + DeserializeOwned> Driver<B, S
             self.wait_for_save()?;
             self.regroup(parts).inspect_err(|_| self.phase = Phase::Failed)?;
             // A rank that has just been admitted did this when it made its model.
-            assign_parts(&self.job, position.layout, Some(position.part))?;
+            announce_training(&self.job, position)?;
         }
-        // Sub-groups pair up whatever a joiner's program has made of its first communicator.
-        let all = self.job.sub_group((0..self.job.world_size()).collect())?;
+        let all = everyone(&self.job)?;
         self.groups = vec![all.clone()];
         self.settle(parts, &all)?;
         let reports = self.exchange_reports(parts, &all)?;
@@ -241,6 +240,9 @@ impl<B: Buffer, S: Clone + PartialEq + Serialize + DeserializeOwned> Driver<B, S
             self.fall_back(parts, &comm, shard)?;
         }
         parts.replica.refresh_wholes()?;
+        if self.must_resume {
+            self.load_first(parts)?;
+        }
         self.phase = if closing { Phase::Closing } else { Phase::Training };
         Ok(())
     }
@@ -341,6 +343,7 @@ impl<B: Buffer, S: Clone + PartialEq + Serialize + DeserializeOwned> Driver<B, S
             part: parts.replica.model.position.part,
             steps,
             leaving,
+            must_resume: self.must_resume && self.has_state,
             saved,
             history,
         })?;
@@ -348,6 +351,7 @@ impl<B: Buffer, S: Clone + PartialEq + Serialize + DeserializeOwned> Driver<B, S
         if !self.job.membership().joined.is_empty() || reports.iter().any(|report| report.shard.is_none()) {
             self.check_like(parts, all, &reports, first)?;
         }
+        self.must_resume = reports.iter().any(|report| report.must_resume);
         self.saved = reports.iter().filter(|report| report.shard.is_some()).map(|report| report.saved).min().flatten();
         Ok(reports)
     }
@@ -447,7 +451,7 @@ impl<B: Buffer, S: Clone + PartialEq + Serialize + DeserializeOwned> Driver<B, S
         self.reconnect(parts, comm)?;
         let state = self.load(parts)?.ok_or(shard_lost)?;
         let (reached, steps) = (self.history.reached, parts.replica.steps());
-        if comm.rank() == 0 {
+        if !std::mem::take(&mut self.must_resume) && comm.rank() == 0 {
             warn(&format!(
                 "a part of the model has no copy left after the loss of {}: going back from step {reached} to the \
                  checkpoint of step {steps}",
