@@ -80,7 +80,7 @@ pub(crate) trait HasReplica<B: Buffer> {
 }
 
 /// The ranks that check a model together before [`Replica::build`]: all of `comm`, or each by itself if ranks may be lost.
-#[cfg_attr(not(feature = "candle"), allow(dead_code))]
+#[cfg(any(feature = "candle", feature = "burn"))]
 pub(crate) fn builders(comm: &Communicator, options: &Options) -> Result<Communicator> {
     Ok(if options.fault_tolerant && comm.world_size() > 1 { comm.sub_group(vec![comm.rank()])? } else { comm.clone() })
 }
