@@ -27,6 +27,7 @@ struct Source {
 }
 
 /// Distributes `module`. A sharded weight that is still lazy is initialised only by rank 0, for as long as it sends it.
+/// Where ranks may be lost, that is until all weights have arrived.
 pub(super) fn build<M: Module>(comm: &Communicator, module: &mut M, options: Options) -> Result<Arc<Graph>> {
     let among = &builders(comm, &options)?;
     let (sources, units, device) = if_all_succeed(among, describe(module, &options))?;
@@ -43,14 +44,20 @@ pub(super) fn build<M: Module>(comm: &Communicator, module: &mut M, options: Opt
     let sharded = RefCell::new(HashMap::<_, _>::from_iter(sharded.map(|source| (source.param.id(), source))));
     let id_of = HashMap::<_, _>::from_iter(sharded.borrow().iter().map(|(id, source)| (source.spec.name.clone(), *id)));
     walk::map(module, ("", None), |_, param| Ok(sharded.borrow().contains_key(&param.id()).then(|| param.blank())))?;
+    // A lazy weight can be initialised only once, and a loss has it sent again.
+    let may_load_again = options.fault_tolerant;
     let replica = Replica::build(comm, among, parameters, (options, Position::default()), &|spec| {
-        let source = sharded.borrow_mut().remove(&id_of[&spec.name]).expect("each parameter is loaded once");
+        let (mut sharded, id) = (sharded.borrow_mut(), id_of[&spec.name]);
+        let source = &sharded[&id];
         let values = buffer_of(source.param.tensor().flat())?;
         if values.element_type() != spec.element_type || source.param.tensor().shape() != spec.shape {
             return Err(DdpError::invalid(format!(
                 "`{}` changes when it is initialised: call its val() first",
                 spec.name
             )));
+        }
+        if !may_load_again {
+            sharded.remove(&id);
         }
         Ok(values)
     });
