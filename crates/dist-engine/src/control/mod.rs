@@ -2,7 +2,7 @@
 
 pub(crate) mod message;
 
-use std::io::IoSlice;
+use std::io::{ErrorKind, IoSlice};
 use std::task::Waker;
 
 use dist_core::wire;
@@ -80,6 +80,9 @@ impl Control {
         let Some((pipe, waker)) = &self.pipe else { return Ok(0) };
         match ready(pipe.try_read(buffer)) {
             _ if self.has_overflowed => Err("1 GiB of control messages wait for it to read them"),
+            Err(error) if error.kind() == ErrorKind::InvalidData => {
+                Err("its connection's bytes were altered on their way")
+            }
             Ok(Some(0)) | Err(_) => Err("its connection closed without a goodbye, so it was killed or it crashed"),
             Ok(count) => {
                 pipe.wake_when(Readiness::Readable, waker);
@@ -123,5 +126,37 @@ impl Unread {
             left => drop(self.0.drain(..self.0.len() - left)),
         }
         Ok(())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::io;
+
+    use super::*;
+
+    struct Broken(ErrorKind);
+
+    impl Pipe for Broken {
+        fn try_write(&self, _: &[IoSlice<'_>]) -> io::Result<usize> {
+            Err(self.0.into())
+        }
+
+        fn try_read(&self, _: &mut [u8]) -> io::Result<usize> {
+            Err(self.0.into())
+        }
+
+        fn wake_when(&self, _: Readiness, _: &Waker) {}
+
+        fn close(&self) {}
+    }
+
+    #[test]
+    fn altered_bytes_are_not_taken_for_a_crash() {
+        for (kind, reason) in [(ErrorKind::InvalidData, "altered"), (ErrorKind::ConnectionReset, "crashed")] {
+            let mut control = Control::default();
+            control.attach(Box::new(Broken(kind)), Waker::noop().clone());
+            assert!(control.read(&mut [0]).unwrap_err().contains(reason));
+        }
     }
 }
