@@ -28,7 +28,7 @@ def last_line(*command: object) -> str:
 
 def turn(args: argparse.Namespace, model: str, data: Path, batch: int, mode: str) -> list[Results]:
     """Ours, PyTorch's, and for a split model ours on one rank."""
-    flags = ["--model", model, "--data", data, "--batch", batch, "--steps", args.steps]
+    flags = ["--model", model, "--data", data, "--batch", batch, "--steps", args.steps, "--no-save"]
     command = [args.ours, "finetune", *flags, "--in-order", "--lr", "1e-5", "--seq-len", "1000000", "--json"]
     ours = json.loads(last_line(*command, "--ranks", args.ranks, *FLAGS.get(mode, [f"--{mode}", args.ranks])))
     peer = "torch-split" if mode in SPLITS else "torch-finetune"

@@ -4,7 +4,7 @@ use std::num::NonZeroUsize;
 use std::path::PathBuf;
 
 use candle_core::DType;
-use clap::{Args, Parser, ValueEnum};
+use clap::{ArgGroup, Args, Parser, ValueEnum};
 use dist::ddp::Strategy;
 
 /// Fine-tunes Llama, Mistral and Qwen models, and generates text with them.
@@ -57,6 +57,7 @@ pub(crate) struct Layout {
 
 #[derive(Args)]
 #[command(allow_negative_numbers = true)]
+#[command(group = ArgGroup::new("result").args(["export", "checkpoint", "no_save"]).required(true).multiple(true))]
 pub(crate) struct Finetune {
     #[command(flatten)]
     pub(crate) common: Common,
@@ -68,6 +69,10 @@ pub(crate) struct Finetune {
     /// Write the trained model there, for transformers and for `generate`
     #[arg(long, value_name = "FOLDER")]
     pub(crate) export: Option<PathBuf>,
+
+    /// Keep nothing of the trained model, as in a trial or a benchmark
+    #[arg(long, conflicts_with_all = ["export", "checkpoint"])]
+    no_save: bool,
 
     /// Where each rank trains
     #[arg(long, default_value = "cpu")]

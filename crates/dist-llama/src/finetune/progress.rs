@@ -147,8 +147,6 @@ impl Progress {
         if let Some(target) = export {
             let adapter = args.lora.map(|_| format!(", and its adapter to {}", target.join(ADAPTER).display()));
             self.say(ddp, &format!("Exported the model to {}{}", target.display(), adapter.unwrap_or_default()));
-        } else if args.checkpoint.is_none() {
-            self.say(ddp, "The trained model is not kept: for that, give --export or --checkpoint");
         }
         if args.common.json && ddp.comm().rank() == 0 {
             let (ranks_lost, steps_lost) = (trainer.ranks_lost().len(), trainer.steps_lost());

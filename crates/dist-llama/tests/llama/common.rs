@@ -87,8 +87,15 @@ impl Model {
         self
     }
 
-    /// The program with these space-separated words, in the temporary folder.
+    /// The program with these space-separated words, in the temporary folder. A run that names no output saves none.
     pub(crate) fn command(&self, words: &str) -> Command {
+        let saves = ["--export", "--checkpoint"].iter().any(|flag| words.contains(flag));
+        let mut command = self.bare_command(words);
+        command.args((words.starts_with("finetune") && !saves).then_some("--no-save"));
+        command
+    }
+
+    pub(crate) fn bare_command(&self, words: &str) -> Command {
         // `cargo xtask package` tests one that it has installed.
         let program = std::env::var_os("DIST_LLAMA").unwrap_or(env!("CARGO_BIN_EXE_dist-llama").into());
         let mut command = Command::new(program);

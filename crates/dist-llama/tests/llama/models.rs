@@ -38,6 +38,13 @@ fn a_setting_that_would_be_ignored_and_files_that_do_not_fit_are_refused_by_name
 }
 
 #[test]
+fn a_run_that_would_keep_nothing_is_refused_before_it_trains() {
+    let output = Model::plain().with_ids().bare_command("finetune --model model --data data.jsonl").output().unwrap();
+    let refusal = String::from_utf8_lossy(&output.stderr);
+    assert!(output.status.code() == Some(2) && refusal.contains("--export <FOLDER>|--checkpoint"), "{output:?}");
+}
+
+#[test]
 fn slips_on_the_command_line_are_named() {
     let model = Model::plain().with_ids();
     for (words, reason) in [

@@ -73,7 +73,7 @@ fn compare(flags: &str, tolerance: f64) {
     let [found, expected] = ["cuda", "cpu"].map(|device| {
         let [first, last] =
             finetune(&format!("--model model --steps 3 --ranks {ranks} --device {device} --export {device} {flags}"));
-        [first, last, finetune(&format!("--model {device} --steps 1"))[0]]
+        [first, last, finetune(&format!("--model {device} --steps 1 --no-save"))[0]]
     });
     let is_close = found.iter().zip(expected).all(|(found, expected)| (found - expected).abs() <= tolerance);
     assert!(is_close && found[2] < found[0], "{found:?} on the GPU, and {expected:?} on the CPU");
