@@ -10,6 +10,7 @@ use crate::error::TransportError;
 /// A process's *job rank* is its rank at the start of the job, or the next unused number if it joined later. It never
 /// changes and is never given again. Errors name job ranks.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
 pub struct Membership {
     /// 0 at the start, and higher after each `regroup`. A sub-group has its parent's.
     pub generation: u64,
@@ -23,6 +24,11 @@ pub struct Membership {
 }
 
 impl Membership {
+    #[doc(hidden)]
+    pub fn new(generation: u64, ranks: Vec<usize>) -> Self {
+        Self { generation, ranks, ..Self::default() }
+    }
+
     /// A process's rank in the group, if it is a member.
     pub fn rank_of(&self, job_rank: usize) -> Option<usize> {
         self.ranks.iter().position(|&member| member == job_rank)

@@ -25,6 +25,7 @@ pub fn no_grad<R>(work: impl FnOnce() -> R) -> R {
 }
 
 /// Runs `work` with a graph, even within [`no_grad`].
+#[doc(hidden)]
 pub fn with_grad<R>(work: impl FnOnce() -> R) -> R {
     recording(true, work)
 }
@@ -41,11 +42,13 @@ fn recording<R>(is_recording: bool, work: impl FnOnce() -> R) -> R {
 }
 
 /// `false` within [`no_grad`].
+#[doc(hidden)]
 pub fn is_recording() -> bool {
     IS_RECORDING.get()
 }
 
 /// Whether an operation on `tensor` must be ready to give its gradient.
+#[doc(hidden)]
 pub fn needs_gradient(tensor: &Tensor) -> bool {
     is_recording() && tensor.track_op() && tensor.dtype().is_float()
 }

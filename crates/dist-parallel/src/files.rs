@@ -53,6 +53,7 @@ impl SafetensorsFiles {
     }
 
     /// The CRC-32 of a tensor's first `limit` bytes.
+    #[doc(hidden)]
     pub fn checksum(&self, name: &str, limit: usize) -> Result<u32> {
         let (file, start, info) = self.entry(name)?;
         let (first, end) = (info.data_offsets.0, info.data_offsets.1.min(info.data_offsets.0.saturating_add(limit)));

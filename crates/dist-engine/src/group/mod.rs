@@ -63,12 +63,9 @@ impl Group {
 
     fn current(leave_guard: Arc<LeaveGuard>, before: &[usize]) -> Self {
         let (view, changes_before) = leave_guard.0.generations.installed();
-        let membership = Membership {
-            generation: view.generation,
-            ranks: view.ranks.clone(),
-            left: before.iter().copied().filter(|&rank| !view.contains(rank)).collect(),
-            joined: view.ranks.iter().copied().filter(|rank| before.binary_search(rank).is_err()).collect(),
-        };
+        let mut membership = Membership::new(view.generation, view.ranks.clone());
+        membership.left.extend(before.iter().filter(|&&rank| !view.contains(rank)));
+        membership.joined.extend(view.ranks.iter().filter(|rank| before.binary_search(rank).is_err()));
         // Every channel's id comes from this one, so no generation takes another's bytes.
         Self::new(Members::new(leave_guard, view.generation, membership, changes_before))
     }
@@ -88,7 +85,7 @@ impl Group {
         }
         let id = parent.id_for(ranks.iter().fold(Kind::SubGroup as u64, |hash, &rank| mix(hash, rank as u64)), origin);
         let ranks = ranks.iter().map(|&rank| parent.job_ranks()[rank]).collect();
-        let membership = Membership { generation: parent.membership.generation, ranks, ..Membership::default() };
+        let membership = Membership::new(parent.membership.generation, ranks);
         Ok(Self::new(Members::new(Arc::clone(&parent.leave_guard), id, membership, parent.changes_before)))
     }
 
