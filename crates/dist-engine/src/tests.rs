@@ -141,5 +141,8 @@ fn a_peer_that_breaks_the_protocol_is_lost() {
     assert!(error_after(0, &[1, 0, 0, 0, 99]).contains("makes no sense"));
     assert!(error_after(1, &frame(7, u32::MAX)).contains("a frame is too long"));
     let piece = [frame(7, 256 << 10), vec![0; 256 << 10]].concat();
-    assert!(error_after(1, &piece.repeat(9)).contains("more than its credit"));
+    assert!(
+        error_after(1, &piece.repeat((crate::link::flow::MAX_WINDOW >> 18) as usize + 1))
+            .contains("more than its credit")
+    );
 }
