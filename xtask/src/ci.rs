@@ -19,6 +19,11 @@ pub(crate) const WORKSPACE: &str =
     "--locked --workspace --no-default-features --features dist-rs/default,dist-tests/candle,dist-tests/nccl";
 const MACOS: &str = "aarch64-apple-darwin";
 
+/// `cargo test` with these words. All suites use CI's features, so that they share one build.
+pub(crate) fn test(words: &str) -> Command {
+    cargo(&format!("test {WORKSPACE} {words}"))
+}
+
 struct Step {
     name: &'static str,
     /// What it needs and cannot find.
@@ -84,12 +89,9 @@ fn steps() -> Result<Vec<Step>> {
             ..step("macos", vec![cargo(&format!("check --locked --package dist-collectives --target {MACOS}"))])
         },
         // This includes a short chaos run, and a few histories.
-        step("test", vec![cargo(&format!("test {WORKSPACE} --no-fail-fast"))]),
+        step("test", vec![test("--no-fail-fast")]),
         step("api", vec![cargo("xtask api --check")]),
-        Step {
-            missing: (!has_namespaces).then_some("root and iproute2"),
-            ..step("hosts", vec![cargo(&format!("test {WORKSPACE} {hosts}"))])
-        },
+        Step { missing: (!has_namespaces).then_some("root and iproute2"), ..step("hosts", vec![test(hosts)]) },
         step("loom", vec![loom]),
     ])
 }

@@ -6,7 +6,7 @@ use std::path::PathBuf;
 use std::process::Command;
 
 use crate::shell::{self, cargo};
-use crate::{Flags, Result};
+use crate::{Flags, Result, ci};
 
 /// The oldest NCCL that is accepted, the first with 8-bit floats, and the newest that has been checked.
 const NCCL_VERSIONS: [&str; 3] = ["2.17.1", "2.24.3", "2.32.7"];
@@ -26,7 +26,7 @@ pub(crate) fn is_chosen(flags: &mut Flags) -> Result<bool> {
 
 /// Holds our declarations against the header and the library in NVIDIA's wheels. Also runs the doubles' slow cases.
 pub(crate) fn nccl() -> Result {
-    shell::run(&mut cargo("test --package dist-gpu-check --test gpu -- --ignored --skip real_nccl::"))?;
+    shell::run(&mut ci::test("--test gpu -- --ignored --skip real_nccl::"))?;
     NCCL_VERSIONS.into_iter().try_for_each(|version| {
         let folder = shell::target_dir().join(format!("nccl-{version}"));
         let wheel = folder.join("nvidia/nccl");
@@ -34,7 +34,7 @@ pub(crate) fn nccl() -> Result {
             let install = format!("-m pip install -q --no-deps nvidia-nccl-cu12=={version} --target");
             shell::run(shell::command("python3", &install).arg(&folder))?;
         }
-        shell::run(cargo("test --package dist-gpu-check --test gpu -- --ignored real_nccl::").env("NCCL_WHEEL", wheel))
+        shell::run(ci::test("--test gpu -- --ignored real_nccl::").env("NCCL_WHEEL", wheel))
     })
 }
 
@@ -107,18 +107,18 @@ fn has_driver() -> bool {
 }
 
 /// Builds the program of `package`, with its feature `cuda` if that is wanted. Gives the command that runs it.
-pub(crate) fn build(package: &str, with_cuda: bool) -> Result<Command> {
+pub(crate) fn build(package: &str, profile: &str, with_cuda: bool) -> Result<Command> {
     let variables = if with_cuda { toolkit()? } else { Vec::new() };
     let features = if with_cuda { "--features cuda" } else { "" };
-    shell::run(cargo(&format!("build --release --package {package} {features}")).envs(variables.clone()))?;
-    let mut program = Command::new(shell::target_dir().join("release").join(package));
+    shell::run(cargo(&format!("build --profile {profile} --package {package} {features}")).envs(variables.clone()))?;
+    let mut program = Command::new(shell::target_dir().join(profile).join(package));
     program.envs(variables);
     Ok(program)
 }
 
 /// `cargo xtask gpu`: builds the program for real hardware, and runs it if there is an NVIDIA driver here.
 pub(crate) fn run(mut flags: Flags) -> Result {
-    let mut program = build("dist-gpu-check", !flags.switch("--no-training"))?;
+    let mut program = build("dist-gpu-check", "release", !flags.switch("--no-training"))?;
     let (path, args) = (PathBuf::from(program.get_program()), flags.rest());
     let bytes = path.metadata().map_err(|error| format!("{}: {error}", path.display()))?.len();
     eprintln!("{}: {:.1} MiB", path.display(), bytes as f64 / f64::from(1 << 20));
@@ -131,5 +131,5 @@ pub(crate) fn run(mut flags: Flags) -> Result {
 
 /// `cargo xtask bench --device cuda`.
 pub(crate) fn bench(flags: Flags) -> Result {
-    shell::exec(build("dist-gpu-check", false)?.arg("bench").args(flags.rest()))
+    shell::exec(build("dist-gpu-check", "release", false)?.arg("bench").args(flags.rest()))
 }

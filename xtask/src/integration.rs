@@ -3,7 +3,7 @@
 use std::num::NonZeroU32;
 use std::time::Instant;
 
-use crate::{Flags, Result, gpu, scale, shell, torch, training_suites, valgrind};
+use crate::{Flags, Result, ci, gpu, scale, shell, torch, training_suites, valgrind};
 
 const USAGE: &str = "\
 Usage: cargo xtask integration [FLAGS]
@@ -42,14 +42,10 @@ type Suite = (&'static str, fn() -> Result);
 
 /// The slower suites, by their flags.
 const SUITES: &[Suite] = &[
-    ("--model", || shell::run(&mut shell::cargo("test --package dist-engine --lib -- --ignored --nocapture model::"))),
+    ("--model", || shell::run(&mut ci::test("--lib -- --ignored --nocapture model::"))),
     ("--namespaces", || run_ignored("namespaces::")),
     ("--launchers", || install_launchers().and_then(|()| run_ignored("launchers::"))),
-    ("--large", || {
-        shell::run(&mut shell::cargo(
-            "test --package dist-collectives --test collectives -- --ignored --test-threads 1",
-        ))
-    }),
+    ("--large", || shell::run(&mut ci::test("--test collectives -- --ignored --test-threads 1"))),
     ("--scale", scale::measure),
     ("--valgrind", valgrind::run),
     ("--oracle", training_suites::oracle),
@@ -95,7 +91,7 @@ pub(crate) fn run(mut flags: Flags) -> Result {
     }
     if let Some(jobs) = flags.value("--simulate")? {
         let seed = flags.value("--seed")?.unwrap_or(0);
-        return flags.finish().and_then(|()| simulated("dist-transport", jobs, seed));
+        return flags.finish().and_then(|()| simulated("or_loses_a_message", jobs, seed));
     }
     if let Some(jobs) = flags.value("--histories")? {
         let seed = flags.value("--seed")?.unwrap_or(0);
@@ -105,7 +101,7 @@ pub(crate) fn run(mut flags: Flags) -> Result {
         return if is_real {
             seeded("histories::", jobs, seed, across_hosts)
         } else {
-            simulated("dist-ddp", jobs, seed)
+            simulated("or_loses_a_step", jobs, seed)
         };
     }
     if let Some(cases) = flags.value("--training")? {
@@ -120,9 +116,7 @@ pub(crate) fn run(mut flags: Flags) -> Result {
     if !chosen.is_empty() {
         return chosen.into_iter().try_for_each(|(_, suite)| suite());
     }
-    shell::run(&mut shell::cargo(
-        "test --package dist-tests --package dist-launch --package dist-train --package dist-gpu-check",
-    ))
+    shell::run(&mut ci::test("--test job --test faults --test scale --test distrun --test train --test gpu"))
 }
 
 /// Goes on after a failure, and lists the outcomes at the end.
@@ -142,20 +136,20 @@ fn run_all() -> Result {
 
 /// Runs the seeded jobs of real processes whose tests' path has `filter` in it.
 fn seeded(filter: &str, jobs: NonZeroU32, first_seed: u32, across_hosts: bool) -> Result {
-    let mut test = shell::cargo(&format!("test --package dist-tests --test faults -- --nocapture {filter}"));
+    let mut test = ci::test(&format!("--test faults -- --nocapture {filter}"));
     test.args(across_hosts.then_some("--ignored"));
     shell::run(test.env("FAULTS_JOBS", jobs.to_string()).env("FAULTS_SEED", first_seed.to_string()))
 }
 
-/// Runs a package's seeded histories of simulated jobs.
-fn simulated(package: &str, jobs: NonZeroU32, first_seed: u32) -> Result {
-    let mut test = shell::cargo(&format!("test --package {package} --test histories -- --nocapture no_history"));
+/// Runs the seeded histories of simulated jobs whose test has `filter` in its name.
+fn simulated(filter: &str, jobs: NonZeroU32, first_seed: u32) -> Result {
+    let mut test = ci::test(&format!("--test histories -- --nocapture {filter}"));
     shell::run(test.env("HISTORIES", jobs.to_string()).env("HISTORIES_SEED", first_seed.to_string()))
 }
 
 /// Runs the ignored tests whose path has `filter` in it.
 fn run_ignored(filter: &str) -> Result {
-    shell::run(&mut shell::cargo(&format!("test --package dist-tests --test job --test faults -- --ignored {filter}")))
+    shell::run(&mut ci::test(&format!("--test job --test faults -- --ignored {filter}")))
 }
 
 fn install_launchers() -> Result {

@@ -30,7 +30,7 @@ type Result<T = ()> = std::result::Result<T, String>;
 const USAGE: &str = "\
 Usage: cargo xtask TASK [FLAGS]
 
-  train         train a small language model on several processes
+  train         train a small language model on several processes; --release builds longer, and runs faster
   finetune      fine-tune a Llama, Mistral or Qwen model on a file
   generate      have such a model answer a prompt
   bench         time the collectives, alone or beside MPI and PyTorch

@@ -3,10 +3,9 @@
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
-use crate::ci::WORKSPACE;
 use crate::files::{self, Scratch};
 use crate::shell::{self, cargo};
-use crate::{Flags, Result, crates, torch};
+use crate::{Flags, Result, ci, crates, torch};
 
 const USAGE: &str = "\
 Usage: cargo xtask package [--target-dir DIR]
@@ -59,7 +58,7 @@ pub(crate) fn run(mut flags: Flags) -> Result {
 /// Has an installed `dist-llama` teach a tiny model, export it, and answer with it.
 fn fine_tune(program: &Path) -> Result {
     let test = "--test llama -- --exact runs::a_model_learns_to_answer_as_its_data_does";
-    let printed = shell::output(cargo(&format!("test {WORKSPACE} {test}")).env("DIST_LLAMA", program))?;
+    let printed = shell::output(ci::test(test).env("DIST_LLAMA", program))?;
     if printed.contains(" 1 passed") { Ok(()) } else { Err(format!("the test did not run:\n{printed}")) }
 }
 

@@ -22,6 +22,12 @@ pub(crate) fn target_dir() -> PathBuf {
 pub(crate) fn command(program: impl AsRef<OsStr>, words: &str) -> Command {
     let mut command = Command::new(program);
     command.current_dir(root()).args(words.split_whitespace());
+    // `cargo run` sets these for this program. ring's build script watches them, so they would have all built anew.
+    let is_own =
+        |name: &OsStr| ["CARGO_PKG_", "CARGO_MANIFEST_"].iter().any(|it| name.to_string_lossy().starts_with(it));
+    for (name, _) in std::env::vars_os().filter(|(name, _)| is_own(name)) {
+        command.env_remove(name);
+    }
     command
 }
 

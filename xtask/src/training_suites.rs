@@ -3,14 +3,8 @@
 use std::path::PathBuf;
 use std::{env, fs};
 
-use crate::Result;
-use crate::ci::WORKSPACE;
 use crate::shell::{self, cargo};
-
-/// Runs the ignored tests of `suite` whose path has `filter` in it.
-fn ignored_tests(suite: &str, filter: &str) -> std::process::Command {
-    cargo(&format!("test --package dist-ddp --package dist-train --test {suite} -- --ignored --nocapture {filter}"))
-}
+use crate::{Result, ci};
 
 pub(crate) fn oracle() -> Result {
     let programs = |which: &str| {
@@ -21,13 +15,13 @@ pub(crate) fn oracle() -> Result {
     let inherited = env::var_os("PATH").unwrap_or_default();
     let folders = [programs("transformers")?, programs("main")?].into_iter().chain(env::split_paths(&inherited));
     let path = env::join_paths(folders).map_err(|error| error.to_string())?;
-    let mut tests = cargo(&format!("test {WORKSPACE} --test training --test llama -- --ignored --nocapture oracle::"));
+    let mut tests = ci::test("--test training --test llama -- --ignored --nocapture oracle::");
     shell::run(tests.env("PATH", path))
 }
 
 /// Holds `cases` seeded jobs to one process, and has as many rough but sound models pass the gradient check.
 pub(crate) fn properties(cases: u32, first_seed: u32) -> Result {
-    let mut test = cargo(&format!("test {WORKSPACE} --test training -- property:: are_no_cuts"));
+    let mut test = ci::test("--test training -- property:: are_no_cuts");
     let cases = cases.to_string();
     shell::run(
         test.env("TRAINING_CASES", &cases).env("ROUGH_MODELS", &cases).env("TRAINING_SEED", first_seed.to_string()),
@@ -36,12 +30,12 @@ pub(crate) fn properties(cases: u32, first_seed: u32) -> Result {
 
 pub(crate) fn s3() -> Result {
     let programs = shell::output(&mut shell::command(shell::root().join("benches/peers/run"), "env seaweedfs"))?;
-    let mut test = cargo(&format!("test {WORKSPACE},dist-rs/s3 --test training -- --ignored s3::"));
+    let mut test = ci::test("--features dist-rs/s3 --test training -- --ignored s3::");
     shell::run(test.env("WEED", PathBuf::from(programs.trim()).join("weed")))
 }
 
 pub(crate) fn memory() -> Result {
-    shell::run(&mut ignored_tests("train", "memory::"))
+    shell::run(&mut ci::test("--test train -- --ignored --nocapture memory::"))
 }
 
 /// Downloads a real model, and teaches it the manner of the sample file.

@@ -2,9 +2,7 @@
 
 use std::fs;
 
-use crate::{Result, shell};
-
-const PACKAGES: &str = "--package dist-transport --package dist-collectives --package dist-rpc";
+use crate::{Result, ci, shell};
 
 /// Each test binary, and the arguments that pick tests. They leave out what moves gigabytes or takes time.
 const TESTS: [(&str, &str); 3] = [
@@ -32,7 +30,7 @@ pub(crate) fn run() -> Result {
     let log = format!("--log-file={}/%p", logs.display());
     let runner: Vec<_> = ["valgrind", &log].into_iter().chain(OPTIONS.split(' ')).collect();
     let outcome = TESTS.into_iter().try_for_each(|(binary, tests)| {
-        let mut test = shell::cargo(&format!("test {PACKAGES} --test {binary} --config"));
+        let mut test = ci::test(&format!("--test {binary} --config"));
         test.arg(format!("target.'cfg(unix)'.runner = {runner:?}"));
         shell::run(test.args(["--", "--test-threads", "1"]).args(tests.split_whitespace()))
     });
