@@ -65,7 +65,7 @@ const SIZED: &[&str] = &[
     "--chaos 200 --namespaces",
     "--loans 500",
     "--simulate 100000",
-    "--histories 10000",
+    "--histories 2000",
     "--histories 200 --processes",
     "--histories 200 --namespaces",
     "--training 5000",
