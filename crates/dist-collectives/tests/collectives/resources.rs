@@ -91,6 +91,8 @@ mod linux {
     use std::fs;
     use std::time::{Duration, Instant};
 
+    use dist_transport::testing::Processes;
+
     use super::*;
 
     /// The most that this process has had resident, shared memory and the program itself included.
@@ -136,16 +138,22 @@ mod linux {
         assert_eq!(data[len - 1], 8);
     }
 
+    /// The test profile inlines nothing in the kernels, so on a busy machine this sum takes minutes.
+    fn spawn_past_4_gib(transport: Transport) {
+        let processes = Processes::new(2).transport(transport).env("DIST_TIMEOUT", "600");
+        processes.deadline(Duration::from_secs(900)).check(|backend| check_past_4_gib(&Communicator::new(backend)));
+    }
+
     #[test]
     #[ignore = "needs 9 GiB; run by `cargo xtask integration --large`"]
     fn past_4_gib_over_shared_memory() {
-        spawn(2, Transport::Shm, |comm| check_past_4_gib(&comm));
+        spawn_past_4_gib(Transport::Shm);
     }
 
     #[test]
     #[ignore = "needs 9 GiB; run by `cargo xtask integration --large`"]
     fn past_4_gib_over_tcp() {
-        spawn(2, Transport::Tcp, |comm| check_past_4_gib(&comm));
+        spawn_past_4_gib(Transport::Tcp);
     }
 
     /// Of all this process's threads.
