@@ -65,7 +65,7 @@ fn measure(comm: &Communicator) -> Result<String> {
 #[test]
 #[ignore = "needs 16 GiB of memory: cargo xtask integration --memory"]
 fn full_shard_needs_at_most_40_percent_of_ddps_memory_on_4_ranks() {
-    let processes = Processes::new(4).env("RAYON_NUM_THREADS", "1");
+    let processes = Processes::new(4).env("RAYON_NUM_THREADS", "1").deadline(std::time::Duration::from_secs(900));
     for (rank, report) in processes.run(|backend| measure(&Communicator::new(backend)).unwrap()).into_iter().enumerate()
     {
         println!("rank {rank}: {}", report.unwrap());
