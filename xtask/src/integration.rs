@@ -10,7 +10,7 @@ Usage: cargo xtask integration [FLAGS]
 
 With no flag, runs the multi-process tests.
 
-  --all          every suite below, the seeded ones at the sizes that the docs report; it takes hours, and needs root
+  --all          every suite below, the seeded ones on all the seeds that the docs report; it takes hours, and needs root
 
   --chaos N      N jobs with a kill, a freeze or a mismatch at a seeded moment; --seed S gives the first job's seed,
                  and --namespaces spreads each job over hosts
@@ -65,7 +65,7 @@ const SIZED: &[&str] = &[
     "--chaos 200 --namespaces",
     "--loans 500",
     "--simulate 100000",
-    "--histories 2000",
+    "--histories 10000",
     "--histories 200 --processes",
     "--histories 200 --namespaces",
     "--training 5000",
