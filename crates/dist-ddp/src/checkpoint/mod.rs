@@ -66,6 +66,7 @@ pub struct Checkpoints {
     storage: Arc<dyn Storage>,
     job_rank: usize,
     pub(crate) restart_epoch: bool,
+    pub(crate) state_of_rank: Option<usize>,
     saving: Option<(Pending<Result<()>>, Arc<ExitGuard>)>,
 }
 
@@ -88,7 +89,7 @@ impl Checkpoints {
 
     pub(crate) fn with_settings(comm: &Communicator, settings: SaveSettings) -> Self {
         let storage = storage::open(settings.folder.clone().into());
-        Self { settings, storage, job_rank: comm.job_rank(), restart_epoch: false, saving: None }
+        Self { settings, storage, job_rank: comm.job_rank(), restart_epoch: false, state_of_rank: None, saving: None }
     }
 
     /// After each save, deletes all but the newest `count` of the checkpoints saved here. 0, the default, keeps all.
@@ -119,6 +120,15 @@ impl Checkpoints {
     #[must_use]
     pub fn restart_epoch(mut self, restart_epoch: bool) -> Self {
         self.restart_epoch = restart_epoch;
+        self
+    }
+
+    /// Gives this rank the state that `rank` saved, where each rank saved its own and their number has changed.
+    ///
+    /// Without it that is an error, since a state such as a position in one rank's file may not suit another.
+    #[must_use]
+    pub fn state_of_rank(mut self, rank: usize) -> Self {
+        self.state_of_rank = Some(rank);
         self
     }
 

@@ -180,7 +180,7 @@ impl<B: Buffer> Replica<B> {
             check_fits(&self.model, optimizer)?;
             let tensors = Tensors::new(&self.model, &self.groups, (optimizer, self.options.hook.trains_alone()), hook);
             let before = contents.requested.clone().unwrap_or_default();
-            let state = own_state(comm, contents, resume).and_then(|json| match resume {
+            let state = own_state(comm, contents, checkpoints.state_of_rank).and_then(|json| match resume {
                 true => self.requested.resume(json, &before, checkpoints.restart_epoch),
                 false => from_json(json),
             });
@@ -263,21 +263,16 @@ fn gather_states(
     Ok((raw(&common)?, differing.iter().map(|own| raw(own.as_ref().unwrap_or(&common))).collect::<Result<_>>()?))
 }
 
-fn own_state<'a>(comm: &Communicator, contents: &'a Contents, resume: bool) -> Result<&'a RawValue, String> {
-    match contents.states_by_rank.len() {
-        0 => Ok(&contents.state),
-        ranks if ranks == comm.world_size() => Ok(&contents.states_by_rank[comm.rank()]),
-        ranks if !resume => {
-            if comm.rank() == 0 {
-                warn(&format!(
-                    "each of a checkpoint's {ranks} ranks saved a state of its own, and all now get rank 0's"
-                ));
-            }
-            Ok(&contents.state)
-        }
-        ranks => Err(format!(
-            "each of its {ranks} ranks saved a state of its own, which {} ranks cannot carry on with: resume on {ranks}, \
-             or `load` it for that of rank 0",
+fn own_state<'a>(comm: &Communicator, contents: &'a Contents, chosen: Option<usize>) -> Result<&'a RawValue, String> {
+    let states = &contents.states_by_rank;
+    match (states.len(), chosen) {
+        (0, _) => Ok(&contents.state),
+        (ranks, _) if ranks == comm.world_size() => Ok(&states[comm.rank()]),
+        (ranks, Some(rank)) if rank < ranks => Ok(&states[rank]),
+        (ranks, Some(rank)) => Err(format!("`state_of_rank` names rank {rank}, but {ranks} ranks saved it")),
+        (ranks, None) => Err(format!(
+            "each of its {ranks} ranks saved a state of its own, and this job has {}: run on {ranks}, or choose a state \
+             with `Checkpoints::state_of_rank`",
             comm.world_size()
         )),
     }

@@ -138,20 +138,27 @@ fn each_rank_gets_its_own_state_back_or_hears_why_it_cannot() -> Result {
     on_ranks(3, |comm| {
         let (mut run, own) =
             (Run::new(comm, Options::default())?, (Sampler::new(9, 3, comm.rank() as u64)?, u128::MAX));
-        let mut checkpoints = Checkpoints::new(comm, folder.path());
+        let mut checkpoints = Checkpoints::new(comm, folder.path()).state_of_rank(0);
         run.ddp.save(&mut checkpoints, &run.optimizer, &own)?;
         assert_eq!(run.ddp.load(&mut checkpoints, &mut run.optimizer)?, Some(own));
         Ok(())
     });
     on_ranks(2, |comm| {
-        let (Run { mut ddp, mut optimizer, .. }, first) =
-            (Run::new(comm, Options::default())?, (Sampler::new(9, 3, 0)?, u128::MAX));
-        let mut checkpoints = Checkpoints::new(comm, folder.path());
+        let Run { mut ddp, mut optimizer, .. } = Run::new(comm, Options::default())?;
+        let state_of = |rank: usize| Sampler::new(9, 3, rank as u64).map(|sampler| (sampler, u128::MAX));
+        let checkpoints = || Checkpoints::new(comm, folder.path());
+        let refusal = "each of its 3 ranks saved a state of its own, and this job has 2";
+        assert_says(ddp.resume(&mut checkpoints(), &mut optimizer, state_of(0)?), refusal);
+        assert_says(ddp.load::<(Sampler, u128)>(&mut checkpoints(), &mut optimizer), refusal);
         assert_says(
-            ddp.resume(&mut checkpoints, &mut optimizer, first.clone()),
-            "each of its 3 ranks saved a state of its own",
+            ddp.load::<(Sampler, u128)>(&mut checkpoints().state_of_rank(3), &mut optimizer),
+            "names rank 3, but 3 ranks saved it",
         );
-        assert_eq!(ddp.load(&mut checkpoints, &mut optimizer)?, Some(first));
+
+        let chosen = comm.rank() + 1;
+        let mut checkpoints = checkpoints().state_of_rank(chosen);
+        assert_eq!(ddp.load(&mut checkpoints, &mut optimizer)?, Some(state_of(chosen)?));
+        assert_eq!(ddp.resume(&mut checkpoints, &mut optimizer, state_of(chosen)?)?, state_of(chosen)?);
         Ok(())
     });
     Ok(())
