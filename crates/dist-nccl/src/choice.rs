@@ -8,6 +8,7 @@ use dist_core::config::{Variables, invalid};
 use dist_core::log::warn;
 use dist_transport::Backend;
 
+use crate::network::encrypts_between_hosts;
 use crate::session::exchange;
 use crate::{NcclBackend, NcclError, NcclOptions, Result, StagedBackend};
 
@@ -15,8 +16,9 @@ const SETTING: &str = "DIST_NCCL";
 
 /// An [`NcclBackend`] on `host` if NCCL starts on every rank, and otherwise `host` itself, on all ranks. Collective.
 ///
-/// Rank 0 warns with the reason if the choice is the host. With `DIST_NCCL=1` on any rank, that is an error on all
-/// instead, and with `DIST_NCCL=0` NCCL is not tried.
+/// NCCL cannot encrypt, so a job of several hosts takes it only with `DIST_ENCRYPT=0`. Rank 0 warns with the reason if
+/// the choice is the host. With `DIST_NCCL=1` on any rank, it is NCCL or an error on all, and with `DIST_NCCL=0` NCCL
+/// is not tried.
 pub fn gpu_backend(host: Arc<dyn Backend>) -> Result<Arc<dyn Backend>> {
     Ok(choose(&host, NcclOptions::default())?.unwrap_or(host))
 }
@@ -34,6 +36,10 @@ fn choose(host: &Arc<dyn Backend>, options: NcclOptions) -> Result<Option<Arc<dy
         Some(false) => return Ok(None),
         None if host.group().config().encrypt == Some(true) => {
             format!("DIST_ENCRYPT is 1, and NCCL cannot encrypt; {SETTING}=1 takes it all the same")
+        }
+        None if encrypts_between_hosts(host.group()) => {
+            "NCCL cannot encrypt between hosts. That is slower: on a trusted network, set DIST_ENCRYPT=0 for NCCL"
+                .into()
         }
         None => match NcclBackend::with_options(host.clone(), options) {
             Ok(backend) => return Ok(Some(Arc::new(backend))),

@@ -60,23 +60,28 @@ fn interface_with(address: IpAddr) -> Option<String> {
     if_addrs::get_if_addrs().ok()?.into_iter().find(|one| one.ip() == address).map(|one| one.name)
 }
 
+/// Whether the group's own traffic between hosts is encrypted, which NCCL's would not be.
+pub(crate) fn encrypts_between_hosts(group: &Group) -> bool {
+    group.hosts().iter().any(|&host| host > 0) && group.config().encrypt != Some(false)
+}
+
 /// Says once where NCCL's connections are less than the host's.
 pub(crate) fn warn_of_gaps(group: &Group) {
     static WARNED: Once = Once::new();
     if group.rank() == 0 && group.size() > 1 {
-        let spans_hosts = group.hosts().iter().any(|&host| host > 0);
-        WARNED.call_once(|| gaps(group.config(), spans_hosts, is_set).iter().for_each(|gap| warn(gap)));
+        let encrypts = encrypts_between_hosts(group);
+        WARNED.call_once(|| gaps(group.config(), encrypts, is_set).iter().for_each(|gap| warn(gap)));
     }
 }
 
-fn gaps(config: &Config, spans_hosts: bool, is_set: impl Fn(&str) -> bool) -> Vec<String> {
+fn gaps(config: &Config, encrypts: bool, is_set: impl Fn(&str) -> bool) -> Vec<String> {
     let missing = variables_for(config).into_iter().filter(|(name, _)| !is_set(name));
     let missing = missing.map(|(name, value)| {
         format!("settings that the program makes do not reach NCCL's own connections: start it with {name}={value}")
     });
-    let is_open = (spans_hosts && config.encrypt != Some(false)).then(|| {
+    let is_open = encrypts.then(|| {
         "NCCL's own connections between hosts are not encrypted, and do not prove the job's secret: set DIST_ENCRYPT=0 \
-         if the network is trusted, and otherwise DIST_NCCL=0"
+         if the network is trusted, and otherwise do not ask for NCCL"
             .to_owned()
     });
     missing.chain(is_open).collect()
@@ -113,7 +118,7 @@ mod tests {
     fn what_does_not_reach_nccl_is_said() {
         let trusting = Config { encrypt: Some(false), interface: Some("eth1".into()), ..on_two_hosts() };
         assert!(gaps(&on_two_hosts(), true, |_| false).concat().contains("not encrypted"));
-        assert!(gaps(&trusting, true, |_| false).concat().ends_with("start it with NCCL_SOCKET_IFNAME==eth1"));
-        assert!(gaps(&trusting, true, |_| true).is_empty() && gaps(&on_two_hosts(), false, |_| false).is_empty());
+        assert!(gaps(&trusting, false, |_| false).concat().ends_with("start it with NCCL_SOCKET_IFNAME==eth1"));
+        assert!(gaps(&trusting, false, |_| true).is_empty() && gaps(&on_two_hosts(), false, |_| false).is_empty());
     }
 }

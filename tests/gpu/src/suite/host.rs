@@ -2,8 +2,10 @@
 
 use dist_collectives::{Element, ReduceOp, f16};
 use dist_nccl::{AsNcclBackend, gpu_allreduce, gpu_backend, gpu_broadcast, gpu_context};
+use dist_transport::Config;
+use dist_transport::testing::Simulation;
 
-use super::Needs::{AnyGpus, OneGpu};
+use super::Needs::{Alone, AnyGpus, OneGpu};
 use super::{Case, Host, Number, OLD_NCCL, ON_ONE_GPU, ONLY_NCCL, assert_fails, case, download, stage, upload, victim};
 use crate::faults::Fault;
 
@@ -29,7 +31,17 @@ pub(super) const CASES: &[Case] = &[
     case("host/nccl-cannot-encrypt", AnyGpus, |host| choice(host, false))
         .with(&[(None, "DIST_ENCRYPT", "1"), (None, "DIST_SECRET", "known to these ranks")])
         .saying("NCCL cannot encrypt"),
+    case("host/hosts-encrypt-by-default", Alone, |_| on_two_hosts(None)).saying("NCCL cannot encrypt between hosts"),
+    case("host/hosts-are-trusted", Alone, |_| on_two_hosts(Some(false)))
+        .with(&[(None, "DIST_NCCL_LIB", "/nowhere")])
+        .saying("cannot load NCCL"),
 ];
+
+/// The hosts are simulated, so NCCL never starts: the warning shows whether it was tried.
+fn on_two_hosts(encrypt: Option<bool>) {
+    let job = Simulation::new(2).hosts(&[0, 1]).config(Config { encrypt, ..Config::default() });
+    assert_eq!(job.run(|host| gpu_backend(host).unwrap().as_nccl_backend().is_some()), [false; 2]);
+}
 
 /// One rank's wish binds all.
 fn asked_for(host: Host) {

@@ -21,7 +21,8 @@ use crate::{DdpError, Result};
 ///
 /// The communicator has the ranks of `comm`, and carries host memory as that does. A [`Ddp`](crate::candle::Ddp) made
 /// from it sends the tensors of that device through NCCL. Where that does not start on every rank, or is older than
-/// 2.27, they go through host memory, with a warning; or with `DIST_NCCL=1`, this fails.
+/// 2.27, they go through host memory, with a warning; or with `DIST_NCCL=1`, this fails. NCCL cannot encrypt, so a job
+/// of several hosts takes it only with `DIST_ENCRYPT=0` or `DIST_NCCL=1`.
 ///
 /// Each rank's device draws other random numbers.
 #[track_caller]
