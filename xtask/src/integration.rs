@@ -34,7 +34,7 @@ With no flag, runs the multi-process tests.
   --bert         trains candle-transformers' BERT with one import changed (downloads its source and MiniLM's weights)
   --burn         the tests of the Burn adapter (compiles Burn)
   --s3           checkpoints on an S3 server on loopback (installs SeaweedFS from conda-forge)
-  --torch        the backend for PyTorch, on our tests and PyTorch's own (installs it from conda-forge)
+  --torch        the backend for PyTorch, on our tests and PyTorch's own (installs it from conda-forge, then PyPI)
   --nccl         our declarations against NCCL's header and library (installs NVIDIA's wheels; needs c++)
   --cuda         training through candle's CUDA path, on test doubles (needs no toolkit)";
 

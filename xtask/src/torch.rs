@@ -54,8 +54,16 @@ impl Environment {
 pub(crate) fn test() -> Result {
     let (environment, tests) = (Environment::new()?, shell::root().join("crates/dist-torch/tests"));
     let distrun = shell::build_release(&["dist-launch"])?.join("distrun");
-    shell::run(environment.python("-m unittest discover -s").arg(&tests).env("DISTRUN", distrun))?;
-    shell::run(environment.python("").arg(tests.join("pytorch_suite.py")))
+    let run_tests = || {
+        shell::run(&mut environment.python("-c print(__import__('torch').__version__)"))?;
+        environment.train()?;
+        shell::run(environment.python("-m unittest discover -s").arg(&tests).env("DISTRUN", &distrun))?;
+        shell::run(environment.python("").arg(tests.join("pytorch_suite.py")))
+    };
+    run_tests()?;
+    // Users get PyPI's newest, which is ahead of conda-forge's, and releases change what they ask of a group.
+    shell::run(&mut environment.python("-m pip install --quiet --upgrade torch"))?;
+    run_tests()
 }
 
 /// Writes the wheel to `target/package`, and trains with it and with what pip makes of `url`.

@@ -59,6 +59,9 @@ class Calls(unittest.TestCase):
             same(whole, torch.stack(every))
             dist.gather(own, list(whole := form(blank)) if rank == 1 else None, 1)
             same(whole, torch.stack(every)) if rank == 1 else None
+            if hasattr(dist, "gather_single"):
+                dist.gather_single(own, (whole := form(blank)) if rank == 1 else None, 1)
+                same(whole, torch.stack(every)) if rank == 1 else None
             dist.scatter(data := form(own), [form(it) for it in every[::-1]] if rank == 0 else None, 0)
             same(data, every[2 - rank])
             dist.all_to_all_single(data := form(own), own)

@@ -13,6 +13,8 @@ from ._start import create_group
 __all__ = ["ProcessGroupDist"]
 
 dist.Backend.register_backend("dist", create_group, extended_api=True, devices=["cpu"])
+# Newer PyTorch hooks its flight recorder into the groups of all other backends, which fails for one written in Python.
+getattr(distributed_c10d, "_FR_SELF_RECORDING_BACKENDS", set[str]()).add("dist")
 
 _gloo_barrier = dist.monitored_barrier
 

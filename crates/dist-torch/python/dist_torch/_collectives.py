@@ -131,6 +131,14 @@ class Collectives:
         check_alike([tensor, *outputs], len(outputs), self.size if root == self.rank else 0)
         self.exchange("gather", root, {root: tensor}, dict(enumerate(outputs)))
 
+    def gather_flat(self, whole: Tensor, part: Tensor, root: int) -> None:
+        staging = Staging()
+        if root == self.rank:
+            check_parts(whole, part, self.size)
+        parts = staging.write(whole).detach().view(self.size, part.numel()).unbind() if root == self.rank else ()
+        self.gather(parts, part, root)
+        staging.finish()
+
     def scatter(self, tensor: Tensor, inputs: Sequence[Tensor], root: int) -> None:
         check_alike([tensor, *inputs], len(inputs), self.size if root == self.rank else 0)
         self.exchange("scatter", root, dict(enumerate(inputs)), {root: tensor})

@@ -53,6 +53,16 @@ def root_of(opts: Options, root: int) -> int:
     return getattr(opts, "rootRank", root if opts is None else opts)
 
 
+class Capabilities:
+    """What PyTorch asks a group's backend before it chooses how to make a call."""
+
+    supports_coalescing = supports_splitting = supports_shrinking = False
+    options = None
+
+    def supports_tensor_alloc(self, device: torch.device) -> bool:
+        return False
+
+
 class ProcessGroupDist(dist.ProcessGroup):
     """What `init_process_group("dist")` and `new_group` give."""
 
@@ -129,6 +139,10 @@ class ProcessGroupDist(dist.ProcessGroup):
     def gather(self, outputs: list[Tensors], tensors: Tensors, opts: Options = None, root: int = 0) -> Work:
         calls, wholes, root = self._open(), parts(outputs), root_of(opts, root)
         return self._start(wholes, lambda: calls.gather(wholes, only(tensors), root), opts)
+
+    def gather_single(self, output: Tensor, tensor: Tensor, opts: Options = None) -> Work:
+        calls, root = self._open(), root_of(opts, 0)
+        return self._start([output], lambda: calls.gather_flat(output, tensor, root), opts)
 
     def scatter(self, outputs: Tensors, inputs: list[Tensors], opts: Options = None, root: int = 0) -> Work:
         calls, output, root = self._open(), only(outputs), root_of(opts, root)
@@ -223,6 +237,9 @@ class ProcessGroupDist(dist.ProcessGroup):
     @property
     def _device_types(self) -> list[torch.device]:
         return [torch.device("cpu")]
+
+    def _get_backend(self, device: torch.device) -> Capabilities:
+        return Capabilities() if device.type == "cpu" else super()._get_backend(device)
 
     def get_group_store(self) -> dist.Store:
         return self._store
