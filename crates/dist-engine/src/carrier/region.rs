@@ -66,6 +66,7 @@ pub(super) enum Place {
     /// The payload starts `skew` bytes in, which for a small block is 0.
     Block {
         block: usize,
+        #[cfg_attr(loom, expect(dead_code, reason = "the model has one cell for a block"))]
         skew: usize,
     },
 }
