@@ -28,7 +28,8 @@ pub(crate) fn run() -> Result {
     let _ = fs::remove_dir_all(&logs);
     fs::create_dir_all(&logs).map_err(cannot)?;
     let log = format!("--log-file={}/%p", logs.display());
-    let runner: Vec<_> = ["valgrind", &log].into_iter().chain(OPTIONS.split(' ')).collect();
+    let suppressions = format!("--suppressions={}", shell::root().join("xtask/valgrind.supp").display());
+    let runner: Vec<_> = ["valgrind", &log, &suppressions].into_iter().chain(OPTIONS.split(' ')).collect();
     let outcome = TESTS.into_iter().try_for_each(|(binary, tests)| {
         let mut test = ci::test(&format!("--test {binary} --config"));
         test.arg(format!("target.'cfg(unix)'.runner = {runner:?}"));
