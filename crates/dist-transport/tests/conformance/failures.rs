@@ -51,6 +51,9 @@ pub(crate) fn a_panic_reaches_every_rank(backend: Arc<dyn Backend>) {
     if backend.rank() == 1 {
         return die(backend);
     }
+    // Unwinding closes rank 1's channels before it is known that nothing catches the panic, and a call may see that.
+    let is_unwinding = |_: &u32| matches!(backend.recv(&mut [], 1), Err(TransportError::ChannelClosed { rank: 1 }));
+    (0..6000).take_while(is_unwinding).for_each(|_| thread::sleep(Duration::from_millis(10)));
     assert_eq!(backend.recv(&mut [], 1).unwrap_err().to_string(), "rank 1 was lost: it panicked");
     assert!(matches!(backend.send(&[], 1), Err(TransportError::RankLost { rank: 1, .. })));
     // Messages between the others go on, and their collective calls do not.
