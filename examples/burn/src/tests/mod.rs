@@ -21,7 +21,9 @@ fn assert_says<T: std::fmt::Debug>(outcome: dist::ddp::Result<T>, words: &str) {
 
 fn on_two_processes(rank: fn(&Communicator)) {
     for outcome in Processes::new(2).run(|backend| {
-        rank(&Communicator::new(backend));
+        let comm = Communicator::new(backend);
+        Device::flex().seed(comm.rank() as u64);
+        rank(&comm);
         String::new()
     }) {
         outcome.unwrap();
