@@ -29,7 +29,7 @@ pub(crate) fn survivors_go_on_without_rank_zero(backend: Arc<dyn Backend>) {
         return die(backend);
     }
     assert!(backend.barrier().unwrap_err().is_survivable());
-    assert!(backend.regroup_due(Duration::from_secs(60)));
+    assert!(backend.regroup_due(LONG));
     assert!(matches!(
         changes.next_timeout(LONG),
         Some(Change::Left { rank: 0, cause: TransportError::RankLost { .. } })
